@@ -1,0 +1,20 @@
+"""Geometry. Nothing here imports from the rest of manopt."""
+
+from .base import Manifold
+from .euclidean import Euclidean
+from .frames.grassmann import Grassmann
+from .frames.orthogonal import Orthogonal, SpecialOrthogonal
+from .frames.stiefel import Stiefel
+from .product import Product
+from .sphere import Sphere
+
+__all__ = [
+    "Euclidean",
+    "Grassmann",
+    "Manifold",
+    "Orthogonal",
+    "Product",
+    "SpecialOrthogonal",
+    "Sphere",
+    "Stiefel",
+]

@@ -1,0 +1,156 @@
+"""The checks and conversions at the entry of every public operation."""
+
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._host import can_look
+
+HALF = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float64, *HALF)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which input of this dtype is computed."""
+    return torch.float32 if dtype in HALF else dtype
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The largest violation of a constraint that counts as rounding."""
+    return math.pow(torch.finfo(dtype).eps, 2 / 3)
+
+
+def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """A context that switches autocast off on the device of `like`."""
+    device = like.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return nullcontext()
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    """`value` as an int that is at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def number(name: str, value: Any, below: float = math.inf) -> float:
+    """`value` as a float in [0, below)."""
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 <= float(value) < below:
+        expected = "finite and not negative" if below == math.inf else f"in [0, {below:g})"
+        raise ValueError(f"{name} must be {expected}, got {value}")
+    return float(value)
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> None:
+    """Raise unless `value` is one of `options`."""
+    if value not in list(options):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+
+
+def as_tensor(name: str, value: Any, like: Tensor | None = None) -> Tensor:
+    """`value` as a real floating-point tensor.
+
+    A tensor passes unchanged, and must agree with `like` in dtype and device. Arrays and lists are
+    copied, and take the dtype and device of `like`; without it, lists and integers become float64.
+    """
+    if not isinstance(value, Tensor):
+        tensor = _from_array(name, value)
+        return tensor if like is None else tensor.to(like)
+    if value.dtype not in FLOATS:
+        raise TypeError(f"{name} must have a real floating-point dtype, got {value.dtype}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
+    if like is not None:
+        if value.dtype != like.dtype:
+            raise TypeError(f"{name} must have the point's dtype {like.dtype}, got {value.dtype}")
+        if value.device != like.device:
+            raise ValueError(
+                f"{name} must be on the point's device {like.device}, got {value.device}"
+            )
+    return value
+
+
+def _from_array(name: str, value: Any) -> Tensor:
+    expected = f"{name} must be a tensor, array or list of real numbers"
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TypeError(f"{expected}, got a {type(value).__name__} that is not: {error}") from None
+    if array.dtype.kind not in "fiu":
+        detail = f" of {array.dtype}" if array.ndim else ""
+        raise TypeError(f"{expected}, got {type(value).__name__}{detail}")
+    width = min(array.dtype.itemsize, 8) if array.dtype.kind == "f" else 8
+    # The copy also cures what torch refuses: read-only memory, negative strides, foreign byte order.
+    return torch.from_numpy(np.array(array, dtype=f"f{width}", order="C"))
+
+
+def check_shape(name: str, a: Tensor, manifold: Any) -> None:
+    """Raise unless the last axes of `a` are those of a point of `manifold`."""
+    shape = tuple(manifold.shape)
+    if a.ndim < len(shape) or a.shape[a.ndim - len(shape) :] != shape:
+        expected = ", ".join(["...", *map(str, shape)])
+        raise ValueError(
+            f"{name} must have shape ({expected}) on {manifold!r}, got {tuple(a.shape)}"
+        )
+
+
+def as_tensors(manifold: Any, names: Sequence[str], values: Sequence[Any]) -> list[Tensor]:
+    """The arguments of one operation, as tensors that agree with each other and the manifold."""
+    like = next((value for value in values if isinstance(value, Tensor)), None)
+    tensors = []
+    for name, value in zip(names, values, strict=True):
+        tensor = as_tensor(name, value, like)
+        check_shape(name, tensor, manifold)
+        tensors.append(tensor)
+        like = tensor
+    if any(tensor.shape != tensors[0].shape for tensor in tensors[1:]):
+        try:
+            torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+        except RuntimeError:
+            got = ", ".join(f"{n} {tuple(t.shape)}" for n, t in zip(names, tensors, strict=True))
+            raise ValueError(f"the batch axes must broadcast, got shapes {got}") from None
+    return tensors
+
+
+def checked(formula: Callable[..., Any], arity: int) -> Callable[..., Any]:
+    """The public form of a manifold's method whose first `arity` arguments are tensors.
+
+    The formula gets validated tensors in float32 or float64, with autocast off.
+    """
+    signature = inspect.signature(formula)
+    names = [*signature.parameters][1 : arity + 1]
+    names += [f"argument {i + 1}" for i in range(len(names), arity)]
+    needs_finite = formula.__name__ == "project"
+
+    @functools.wraps(formula)
+    def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for name in names[len(args) :]:
+            if name not in kwargs:
+                raise TypeError(f"{formula.__name__}() is missing the argument {name!r}")
+            args = (*args, kwargs.pop(name))
+        tensors = as_tensors(self, names, args[:arity])
+        first = tensors[0]
+        if needs_finite and can_look(first) and not first.isfinite().all():
+            raise ValueError(f"{names[0]} must be finite to be projected, but holds NaN or inf")
+        if first.dtype in HALF:
+            tensors = [tensor.float() for tensor in tensors]
+        with no_autocast(first):
+            result = formula(self, *tensors, *args[arity:], **kwargs)
+        return result.to(first.dtype) if first.dtype in HALF else result
+
+    operation.formula = formula  # type: ignore[attr-defined]
+    return operation

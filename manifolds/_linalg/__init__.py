@@ -1,0 +1,1 @@
+"""Linear algebra for the geometry: accurate, differentiable, and fast where it counts."""

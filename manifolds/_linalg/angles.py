@@ -1,0 +1,93 @@
+"""Angles from cosines, and the real logarithm of a rotation."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._host import has_values
+from .products import identity, matmul, skew, sym
+from .spectral import ScalarFunction, eigh, first_order_only, from_eigen, in_eigenbasis
+
+# At δ from a half turn the formula by cosines errs by eps / δ², so closer ones take a Schur form.
+_HALF_TURN_COSINE = -math.cos(0.05)
+
+
+def _angle_over_sine(cos: Tensor) -> Tensor:
+    return 1 / torch.sinc(torch.acos(cos.clamp(-1, 1)) / math.pi)
+
+
+def _angle_over_sine_slope(cos: Tensor) -> Tensor:
+    gap = 1 - cos
+    series = -1 / 3 - gap * (4 / 15 + gap * 6 / 35)
+    return torch.where(gap < 1e-4, series, (cos * _angle_over_sine(cos) - 1) / (gap * (1 + cos)))
+
+
+#: θ / sin θ as a function of cos θ. Unlike θ itself, it is smooth at cos θ = 1.
+ANGLE_OVER_SINE = ScalarFunction(_angle_over_sine, _angle_over_sine_slope)
+
+
+def rotation_log(change: Tensor) -> Tensor:
+    """A skew matrix of least norm whose exponential is the rotation `I + change`.
+
+    Taking the difference from I keeps small angles accurate. A reflection gives NaN.
+    """
+    log: Tensor = _RotationLog.apply(change)
+    return log
+
+
+class _RotationLog(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(change: Tensor) -> Tensor:
+        # In each plane of rotation the symmetric part is cos θ, and the skew part sin θ.
+        rotation = identity(change) + change
+        cos, vectors = eigh(sym(rotation))
+        log = skew(matmul(skew(change), from_eigen(_angle_over_sine(cos), vectors)))
+        hard = cos[..., 0] < _HALF_TURN_COSINE
+        if not has_values(change):
+            return torch.where(hard[..., None, None], math.nan, log)
+        if hard.any():
+            logs = [_schur_log(matrix) for matrix in rotation[hard].cpu().numpy()]
+            log[hard] = skew(torch.from_numpy(np.stack(logs)).to(log))
+        return log
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        # Divided differences of the logarithm between the eigenvalues exp(iθ) of the rotation.
+        change, log = ctx.saved_tensors
+        angles, vectors = eigh(-1j * log.detach())
+        rows, columns = angles.unsqueeze(-1), angles.unsqueeze(-2)
+        weights = torch.exp(0.5j * (rows + columns)) / torch.sinc((rows - columns) / math.tau)
+        # Work with the skew generator: at a half turn only its part of the derivative is finite.
+        turn = in_eigenbasis(vectors, weights * torch.exp(-1j * rows), skew(grad).to(vectors.dtype))
+        return first_order_only(matmul(identity(change) + change, skew(turn.real)), change)
+
+
+def _schur_log(rotation: NDArray[Any]) -> NDArray[Any]:
+    from scipy.linalg import schur  # Here, since it is slow to import and rarely needed.
+
+    form, basis = schur(rotation)
+    log = np.zeros_like(form)
+    reversed_axes = []
+    i = 0
+    while i < len(form):
+        if i + 1 < len(form) and form[i + 1, i] != 0:
+            (a, b), (c, d) = form[i : i + 2, i : i + 2]
+            log[i + 1, i] = math.atan2(c - b, a + d)
+            i += 1
+        elif form[i, i] < 0:
+            reversed_axes.append(i)
+        i += 1
+    if len(reversed_axes) % 2:
+        return np.full_like(form, math.nan)
+    log[reversed_axes[1::2], reversed_axes[::2]] = math.pi
+    return np.asarray(basis @ (log - log.T) @ basis.T)

@@ -1,0 +1,109 @@
+"""The polar factor of x + v, for orthonormal x and tangent v, by matrix products alone.
+
+The iteration y ← y − c·y(yᴴy − I) changes only the singular values, by σ ← σ(1 − c(σ² − 1)). With
+c = 1/2 it is Newton–Schulz, and converges quadratically to 1. Those of x + v lie in some [1, s].
+For large s, c = 1/(s² + s) holds 1 fixed and sends s to 1, which shrinks the interval 2.6-fold.
+
+The "defect" below is the Frobenius norm of yᴴy − I, a bound on every |σ² − 1|.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._host import has_values, on_host
+from .._inputs import tolerance
+from .products import add_product, gram_defect, length
+
+# The longest step that is retracted where no value can be read. It takes 16 iterations or so.
+LONGEST_BLIND_STEP = 1e4
+# The reach of code that has an exact path to fall back on. A tangent step adds only the square of
+# its length to the defect, so this serves tangent steps up to length 0.4.
+SHORT_REACH = 0.075
+# Past this defect (a step of length 10) the SVD costs less than the iterations.
+_LARGEST_ITERATED_DEFECT = 100.0
+_MOST_ITERATIONS = 12
+
+
+def orthonormalize(y: Tensor, exact: Callable[[Tensor], Tensor], reach: float | None) -> Tensor:
+    """The polar factor of `y`, which `exact` computes by a factorisation.
+
+    With a `reach`, no value is read, and the result is NaN if `y` is much further than that from
+    orthonormal. The same holds past `LONGEST_BLIND_STEP` in code compiled for an accelerator.
+    """
+    if reach is None and has_values(y):
+        return _adaptive(y, exact)
+    if reach is None and on_host(y):
+        if not torch.compiler.is_compiling() or y.requires_grad:
+            return exact(y)
+        q, converged = _planned(y, SHORT_REACH)
+        chosen: Tensor = torch.cond(
+            converged.all(),
+            lambda q, y: q.clone(memory_format=torch.contiguous_format),
+            lambda q, y: exact(y).contiguous(),
+            (q, y),
+        )
+        return chosen
+    q, converged = _planned(y, LONGEST_BLIND_STEP if reach is None else reach)
+    return torch.where(converged, q, math.nan)
+
+
+def _adaptive(y: Tensor, exact: Callable[[Tensor], Tensor]) -> Tensor:
+    """As many iterations as the worst matrix of the batch needs."""
+    if not y.numel():
+        return y
+    q, goal = y, _last_defect(y)
+    for _ in range(_MOST_ITERATIONS):
+        error = gram_defect(q)
+        sizes = length(error, 2)
+        defect = (sizes.max() if sizes.ndim else sizes).item()
+        if not defect < _LARGEST_ITERATED_DEFECT:
+            break
+        q = add_product(q, q, error, -_coefficient(defect))
+        if defect < goal:
+            # Derivatives converge one iteration behind the value.
+            return add_product(q, q, gram_defect(q), -0.5) if q.requires_grad else q
+    return exact(y)
+
+
+def _planned(y: Tensor, reach: float) -> tuple[Tensor, Tensor]:
+    """A number of iterations fixed by `reach`, and for each matrix whether they were enough."""
+    goal = _last_defect(y)
+    limit = (1 + min(reach, LONGEST_BLIND_STEP)) ** 2 - 1 + tolerance(y.dtype) * y.shape[-1]
+    errors = []
+    for c in _plan(limit, goal):
+        errors.append(gram_defect(y))
+        y = add_product(y, y, errors[-1], -c)
+    # The first test matters too: a singular value past the limit could converge to −1.
+    first, last = length(errors[0], 2, keepdim=True), length(errors[-1], 2, keepdim=True)
+    return y, (first <= limit) & (last <= goal)
+
+
+def _plan(defect: float, goal: float) -> list[float]:
+    """The coefficients that take any defect up to this one to rounding."""
+    # Rounding can leave a step that is far from tangent, and with it singular values below 1.
+    low, high = math.sqrt(max(1 - defect, 0.5)), math.sqrt(1 + defect)
+    plan = []
+    while max(1 - low * low, high * high - 1) > goal:
+        c = _coefficient(high * high - 1)
+        peak = min(max(math.sqrt((1 + c) / (3 * c)), low), high)
+        images = [s * (1 - c * (s * s - 1)) for s in (low, peak, high)]
+        low, high = min(images), max(images)
+        plan.append(c)
+    return [*plan, 0.5]
+
+
+def _coefficient(defect: float) -> float:
+    if defect < 0.2:
+        return 0.5
+    # The margin keeps the largest singular value from being rounded through zero.
+    s = 1.01 * math.sqrt(1 + defect)
+    return 1 / (s * s + s)
+
+
+def _last_defect(y: Tensor) -> float:
+    """The defect from which one more iteration reaches rounding."""
+    eps = torch.finfo(y.dtype).eps
+    return math.sqrt(eps) + y.shape[-1] * eps

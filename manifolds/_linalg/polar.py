@@ -1,0 +1,80 @@
+"""The polar factor of any matrix, by the SVD, with derivatives that hold at repeated values."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .products import add_product, gram, gram_defect, largest, matmul, skew, sym
+from .spectral import eigh, in_eigenbasis
+
+
+def polar(a: Tensor, proper: bool = False) -> Tensor:
+    """A nearest matrix to `a` with orthonormal columns, and with determinant +1 if `proper`.
+
+    A rank-deficient matrix has many, and gets one of them. A matrix that is not finite gets NaN.
+    """
+    scale = largest(a.detach(), 2, keepdim=True)
+    finite = scale.isfinite()
+    a = torch.where(finite, a / torch.where(finite & (scale > 0), scale, 1), 0)
+    tracked = a.requires_grad and torch.is_grad_enabled()
+    q: Tensor = _Polar.apply(a, proper) if tracked else _Polar.forward(a, proper)
+    return torch.where(finite, q, math.nan)
+
+
+class _Polar(torch.autograd.Function):
+    """The SVD's own derivative divides by σᵢ − σⱼ; that of UVᴴ needs only σᵢ + σⱼ."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, proper: bool) -> Tensor:
+        u, _, vh = torch.linalg.svd(a, full_matrices=False)
+        if proper:
+            u = orient(u, torch.linalg.slogdet(vh).sign)
+        q = matmul(u, vh)
+        # One Newton–Schulz step removes the SVD's rounding, which grows with the size.
+        return add_product(q, q, gram_defect(q), -0.5)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        a, q = ctx.saved_tensors
+        stretch, along = sym(gram(q, a)), gram(q, grad)
+        result = 2 * matmul(q, skew(_Lyapunov.apply(stretch, skew(along))))
+        if a.shape[-2] > a.shape[-1]:
+            across = add_product(grad, q, along, -1)
+            result = result + torch.linalg.solve_ex(stretch, across, left=False).result
+        return result, None
+
+
+class _Lyapunov(torch.autograd.Function):
+    """The solution Z of PZ + ZP = C for Hermitian P, differentiable to any order."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(p: Tensor, c: Tensor) -> Tensor:
+        values, vectors = eigh(p)
+        sums = values.unsqueeze(-1) + values.unsqueeze(-2)
+        return in_eigenbasis(vectors, torch.where(sums == 0, 0, 1 / sums), c)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        p, z = ctx.saved_tensors
+        w = _Lyapunov.apply(p, grad)
+        return -matmul(w, z.mH) - gram(z, w), w
+
+
+def orient(q: Tensor, sign: Tensor | float = 1.0) -> Tensor:
+    """The orthogonal matrix `q`, its last column negated if its determinant is not `sign`."""
+    flip = torch.linalg.slogdet(q.detach()).sign * sign
+    return torch.cat([q[..., :-1], q[..., -1:] * flip[..., None, None]], -1)

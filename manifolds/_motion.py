@@ -1,0 +1,80 @@
+"""A manifold as a stepper sees it, and the place where a manifold offers its short cuts."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ._linalg.products import length
+
+if TYPE_CHECKING:
+    from .base import Manifold
+
+# A Python number where the host knows the value, else a tensor on the point's device.
+Scalar: TypeAlias = float | Tensor
+
+
+class Direction(NamedTuple):
+    """The vector `gain * vector / divisor`, unevaluated so that adding it takes one pass."""
+
+    vector: Tensor
+    gain: Scalar = 1.0
+    divisor: Tensor | None = None
+
+    def evaluate(self) -> Tensor:
+        return self.vector * (self.gain if self.divisor is None else self.gain / self.divisor)
+
+    def added_to(self, x: Tensor) -> Tensor:
+        # torch refuses a multiplier that overflows the dtype, and the step should report that.
+        if isinstance(self.gain, Tensor) or abs(self.gain) > 1e38:
+            return x + self.evaluate()
+        if self.divisor is None:
+            return torch.add(x, self.vector, alpha=self.gain)
+        return torch.addcdiv(x, self.vector, self.divisor, value=self.gain)
+
+
+class Motion:
+    """The four things that a step asks of a manifold, on input that is already checked.
+
+    Tangent vectors may be held in any linear coordinates, as long as the four agree on them.
+    """
+
+    def __init__(self, manifold: "Manifold") -> None:
+        self.manifold = manifold
+        self.rank = len(manifold.shape)
+
+    def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+        return self.manifold._raw_riemannian_gradient(x, egrad)
+
+    def squared_norm(self, x: Tensor, v: Tensor) -> Tensor:
+        """One number a point, with unit axes so that it broadcasts against the point."""
+        return self.manifold._spread(self.manifold._raw_inner(x, v, v))
+
+    def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
+        """Retract along `step`.
+
+        With a `reach` the result must be found without reading any value. It is exact for steps up
+        to that length, and exact or NaN for longer ones.
+        """
+        return self.manifold._raw_retract(x, step.evaluate())
+
+    def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self.manifold._raw_transport(x, y, v)
+
+
+class EmbeddedMotion(Motion):
+    """For a built-in manifold with the ambient metric, whose retraction takes a `Direction`."""
+
+    def __init__(
+        self, manifold: "Manifold", retract: Callable[[Tensor, Direction, float | None], Tensor]
+    ) -> None:
+        super().__init__(manifold)
+        self.retract = retract
+
+    def squared_norm(self, x: Tensor, v: Tensor) -> Tensor:
+        size = length(v, self.rank, keepdim=True)
+        return size * size
+
+    def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
+        return self.retract(x, step, reach)

@@ -1,0 +1,219 @@
+"""The interface of a manifold, with defaults for one embedded in Euclidean space."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ._config import Configurable
+from ._inputs import FLOATS, as_tensors, checked, choice, integer, no_autocast, tolerance
+from ._inputs import working_dtype as working
+from ._linalg.products import dot, largest, length, safe_length
+from ._motion import Motion
+
+# A tensor or, on a `Product`, a tuple or dict of points. Arrays and lists are accepted as input.
+Point: TypeAlias = Any
+Device: TypeAlias = torch.device | str | int | None
+
+# The operations that get entry checks, and how many tensors each takes.
+_OPERATIONS = {
+    "project": 1,
+    "to_tangent": 2,
+    "retract": 2,
+    "transport": 3,
+    "inner": 3,
+    "norm": 2,
+    "riemannian_gradient": 2,
+    "riemannian_hessian": 4,
+    "exp": 2,
+    "log": 2,
+    "dist": 2,
+    "parallel_transport": 3,
+    "random_tangent": 1,
+}
+
+
+class Manifold(Configurable):
+    """A Riemannian manifold whose points and tangent vectors are tensors.
+
+    The last axes of a tensor have the manifold's `shape`; any axes before them are a batch, and
+    broadcast. For a manifold of your own, subclass this and give `shape`, `dim`, `project` and
+    `to_tangent`. The defaults then use the metric of the surrounding space.
+
+    Each operation of a subclass is wrapped in the entry checks, so it receives validated float32
+    or float64 tensors. The bare formula stays available to the library as `_raw_<name>`.
+    """
+
+    if TYPE_CHECKING:  # A subclass may give these as attributes, fields or properties.
+
+        @property
+        def shape(self) -> tuple[int, ...]:
+            """The shape of one point."""
+
+        @property
+        def dim(self) -> int:
+            """The real dimension of the manifold."""
+
+    #: True if all points have the same Euclidean norm, so that weight decay can do nothing.
+    constant_norm: ClassVar[bool] = False
+
+    _raw_project: Callable[..., Tensor]
+    _raw_to_tangent: Callable[..., Tensor]
+    _raw_retract: Callable[..., Tensor]
+    _raw_transport: Callable[..., Tensor]
+    _raw_inner: Callable[..., Tensor]
+    _raw_norm: Callable[..., Tensor]
+    _raw_riemannian_gradient: Callable[..., Tensor]
+    _raw_log: Callable[..., Tensor]
+    _composite: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, arity in _OPERATIONS.items():
+            method = getattr(cls, name)
+            if not hasattr(method, "formula") and not cls._composite:
+                setattr(cls, name, checked(method, arity))
+            setattr(cls, f"_raw_{name}", getattr(method, "formula", method))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={getattr(self, 'shape', None)})"
+
+    def project(self, a: Point) -> Point:
+        """A nearest point of the manifold to `a`."""
+        raise self._missing("project")
+
+    def to_tangent(self, x: Point, a: Point) -> Point:
+        """The orthogonal projection of `a` onto the tangent space at `x`."""
+        raise self._missing("to_tangent")
+
+    def retract(self, x: Point, v: Point) -> Point:
+        """A point that agrees with `exp(x, v)` to first order in `v`, and costs less."""
+        return self._raw_project(x + v)
+
+    def transport(self, x: Point, y: Point, v: Point) -> Point:
+        """Carry the tangent vector `v` from `x` to a nearby `y`; it need not keep its length."""
+        return self._raw_to_tangent(y, v)
+
+    def inner(self, x: Point, u: Point, v: Point) -> Tensor:
+        """The inner product of two tangent vectors at `x`, one value a point."""
+        return self._over_batch(dot(u, v, len(self.shape)), x)
+
+    def norm(self, x: Point, v: Point) -> Tensor:
+        """The length of a tangent vector at `x`, one value a point."""
+        # Scaled, so that no square overflows or underflows; the gradient at zero is zero.
+        scale = largest(v.detach(), len(self.shape))
+        zero = scale == 0
+        unit = v / self._spread(torch.where(zero, 1, scale))
+        return scale * torch.where(zero, 1, self._raw_inner(x, unit, unit)).sqrt()
+
+    def riemannian_gradient(self, x: Point, egrad: Point) -> Point:
+        """The Riemannian gradient of a cost whose Euclidean gradient at `x` is `egrad`."""
+        return self._raw_to_tangent(x, egrad)
+
+    def riemannian_hessian(self, x: Point, egrad: Point, ehess_v: Point, v: Point) -> Point:
+        """The Riemannian Hessian applied to `v`, given the Euclidean Hessian applied to `v`."""
+        # The tangent part of the derivative of the gradient field along v.
+        x, egrad, ehess_v, v = (a.clone() for a in torch.broadcast_tensors(x, egrad, ehess_v, v))
+        change = torch.func.jvp(self._raw_riemannian_gradient, (x, egrad), (v, ehess_v))[1]
+        return self._raw_to_tangent(x, change)
+
+    def exp(self, x: Point, v: Point) -> Point:
+        """The point at time 1 on the geodesic that leaves `x` with velocity `v`."""
+        raise self._missing("exp")
+
+    def log(self, x: Point, y: Point) -> Point:
+        """A shortest tangent vector `v` at `x` with `exp(x, v) = y`."""
+        raise self._missing("log")
+
+    def dist(self, x: Point, y: Point) -> Tensor:
+        """The length of a shortest geodesic, one value a point."""
+        return self._raw_norm(x, self._raw_log(x, y))
+
+    def parallel_transport(self, x: Point, y: Point, v: Point) -> Point:
+        """Carry `v` from `x` to `y` along the geodesic of `log(x, y)`, keeping inner products."""
+        raise self._missing("parallel_transport")
+
+    def random_point(
+        self,
+        *batch: int,
+        generator: torch.Generator | None = None,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+    ) -> Point:
+        """The projection of Gaussian noise, which is uniform on the built-in compact manifolds."""
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        choice("dtype", dtype, FLOATS)
+        shape = (*(integer("each batch size", size, 0) for size in batch), *self.shape)
+        return self.project(_noise(shape, generator, working(dtype), device)).to(dtype)
+
+    def random_tangent(self, x: Point, generator: torch.Generator | None = None) -> Point:
+        """A tangent vector at `x` of unit length (zero if `dim` is 0), in a random direction."""
+        if self.dim == 0:
+            return torch.zeros_like(x)
+        v = _noise(x.shape, generator, x.dtype, x.device)
+        # Twice: noise that is almost normal leaves a remainder which is mostly rounding.
+        v = self._raw_to_tangent(x, self._raw_to_tangent(x, v))
+        return v / self._spread(self._raw_norm(x, v))
+
+    def contains(self, x: Point) -> Tensor:
+        """Whether `x` is on the manifold up to the rounding of its dtype, one bool a point."""
+        (x,) = as_tensors(self, ["x"], [x])
+        with no_autocast(x):
+            return self._defect(x.detach().to(working(x.dtype))) <= tolerance(x.dtype)
+
+    def is_tangent(self, x: Point, v: Point) -> Tensor:
+        """Whether `v` is tangent at `x` up to the rounding of its dtype, one bool a point."""
+        x, v = as_tensors(self, ["x", "v"], [x, v])
+        limit = tolerance(x.dtype)
+        x, v = (a.detach().to(working(a.dtype)) for a in (x, v))
+        normal = safe_length(v - self.to_tangent(x, v), len(self.shape))
+        return normal <= limit * safe_length(v, len(self.shape)).clamp_min(1)
+
+    def _defect(self, x: Tensor) -> Tensor:
+        """How far each point is from meeting the constraint; NaN or inf if it is not finite."""
+        rank = len(self.shape)
+        nearest = self._raw_project(x.nan_to_num(0, 0, 0))
+        return length(x - nearest, rank) / length(nearest, rank).clamp_min(1)
+
+    def _motion(self, ambient: bool) -> Motion:
+        """The view for steppers; `ambient` asks for tangent vectors in the point's coordinates."""
+        return Motion(self)
+
+    def _is_plain(self) -> bool:
+        """Whether no user's subclass has replaced an operation, so that short cuts still hold."""
+        return all(getattr(self, name).__module__.startswith(f"{__package__}.") for name in _OPERATIONS)
+
+    def _spread(self, values: Tensor) -> Tensor:
+        """One value a point, given unit axes to broadcast against points."""
+        return values.reshape(*values.shape, *[1] * len(self.shape)) if self.shape else values
+
+    def _over_batch(self, values: Tensor, x: Tensor) -> Tensor:
+        """One value a point, broadcast over the batch of `x` too."""
+        batch = x.shape[: x.ndim - len(self.shape)]
+        return values if values.shape == batch else values + values.new_zeros(batch)
+
+    def _missing(self, operation: str) -> NotImplementedError:
+        return NotImplementedError(f"{operation} is not implemented on {self!r}")
+
+    # A point is a tree of tensors, here of one. `Product` overrides these three.
+
+    def _leaves(self) -> list[tuple[tuple[int | str, ...], "Manifold"]]:
+        """The manifold of each tensor in a point, with the keys that lead to it."""
+        return [((), self)]
+
+    def _flatten(self, x: Point, name: str) -> list[Any]:
+        return [x]
+
+    def _unflatten(self, leaves: Iterator[Any]) -> Point:
+        return next(leaves)
+
+
+def _noise(
+    shape: tuple[int, ...], generator: torch.Generator | None, dtype: torch.dtype, device: Device
+) -> Tensor:
+    if generator is None:
+        return torch.randn(shape, dtype=dtype, device=device)
+    # Drawn where the generator lives, so that one seed gives the same points on every device.
+    noise = torch.randn(shape, generator=generator, dtype=dtype, device=generator.device)
+    return noise if device is None else noise.to(device)

@@ -1,0 +1,75 @@
+"""Flat space."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ._inputs import integer
+from ._linalg.products import largest
+from ._motion import Direction, EmbeddedMotion, Motion
+from .base import Manifold
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Euclidean(Manifold):
+    """All tensors of the given shape, with no constraint: `Euclidean(3)`, `Euclidean(4, 5)`."""
+
+    _shape: tuple[int, ...]
+
+    def __init__(self, *shape: int) -> None:
+        sizes = tuple(integer("each size in shape", size, 0) for size in shape)
+        object.__setattr__(self, "_shape", sizes)
+
+    def __repr__(self) -> str:
+        return f"Euclidean({', '.join(map(str, self.shape))})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dim(self) -> int:
+        return math.prod(self.shape)
+
+    def project(self, a: Tensor) -> Tensor:
+        return a
+
+    def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        return _broadcast(a, x)
+
+    def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return _broadcast(_broadcast(v, x), y)
+
+    def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        return _broadcast(ehess_v, x)
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return x + v
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return y - x
+
+    def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self._raw_transport(x, y, v)
+
+    def _defect(self, x: Tensor) -> Tensor:
+        return torch.where(largest(x, len(self.shape)).isfinite(), 0.0, math.inf)
+
+    def _motion(self, ambient: bool) -> Motion:
+        return EmbeddedMotion(self, _translate) if self._is_plain() else Motion(self)
+
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        rest = dict(arguments)
+        return cls(*rest.pop("shape", None), **rest)
+
+
+def _broadcast(a: Tensor, x: Tensor) -> Tensor:
+    return a if a.shape == x.shape else a + torch.zeros_like(x)
+
+
+def _translate(x: Tensor, step: Direction, reach: float | None) -> Tensor:
+    return step.added_to(x)

@@ -1,0 +1,1 @@
+"""Manifolds whose points are matrices with orthonormal columns."""

@@ -1,0 +1,117 @@
+"""What all manifolds of orthonormal frames share: projection, retractions and geodesics.
+
+The formulas are those of Edelman, Arias and Smith (1998), for the metric trace(uᴴv).
+"""
+
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._inputs import choice, integer
+from .._linalg.newton_schulz import orthonormalize
+from .._linalg.polar import polar
+from .._linalg.products import (
+    add_product,
+    gram,
+    gram_defect,
+    identity,
+    largest,
+    length,
+    matmul,
+    skew,
+    sym,
+    widen,
+)
+from .._motion import Direction
+from ..base import Manifold
+
+
+class Frames(Manifold):
+    """A manifold whose points are n × p matrices with orthonormal columns."""
+
+    if TYPE_CHECKING:
+        n: int
+        retraction: str
+
+        @property
+        def p(self) -> int: ...
+
+    constant_norm: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        for name in ("n", "p"):
+            if name in vars(self):
+                object.__setattr__(self, name, integer(name, getattr(self, name), 1))
+        if self.p > self.n:
+            raise ValueError(
+                f"p must be at most n, got n={self.n} and p={self.p}; "
+                "for orthonormal rows, work with the transpose"
+            )
+        choice("retraction", self.retraction, ("polar", "qr", "cayley"))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n, self.p)
+
+    def project(self, a: Tensor) -> Tensor:
+        """The polar factor of `a`; one of the many nearest points if `a` is rank-deficient."""
+        return polar(a)
+
+    def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        along = gram(x, a)
+        return add_product(a, x, along + along.mH, -0.5)
+
+    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        """The polar factor of `x + v`, its Q factor, or a Cayley transform, by `retraction`."""
+        return self._retract(x, Direction(v), None)
+
+    def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        return self._raw_to_tangent(x, add_product(ehess_v, v, sym(gram(x, egrad)), -1))
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        # In double precision, since vᴴv squares the spread of the step's singular values.
+        dtype = x.dtype
+        x, v = torch.broadcast_tensors(widen(x), widen(v))
+        turn = skew(gram(x, v))
+        if self.n == self.p:
+            y = matmul(x, torch.linalg.matrix_exp(turn))
+        else:
+            # Scaling v gives the two off-diagonal blocks one size, which long steps need.
+            scale = length(v.detach(), 2, keepdim=True).clamp_min(1)
+            top = torch.cat([turn, -gram(v, v) / scale], -1)
+            bottom = torch.cat([scale * identity(turn), turn], -1)
+            flow = torch.linalg.matrix_exp(torch.cat([top, bottom], -2))[..., : self.p]
+            y = matmul(matmul(torch.cat([x, v / scale], -1), flow), torch.linalg.matrix_exp(-turn))
+        return self._orthonormalize(y, None).to(dtype)
+
+    def _retract(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
+        if self.retraction == "polar":
+            return self._orthonormalize(step.added_to(x), reach)
+        if self.retraction == "qr":
+            return self._q_factor(step.added_to(x))
+        # The Cayley transform keeps the rounding error of x, so repair that.
+        return self._orthonormalize(_cayley(x, step.evaluate()), reach and min(reach, 1.0))
+
+    def _orthonormalize(self, y: Tensor, reach: float | None) -> Tensor:
+        return orthonormalize(y, self._raw_project, reach)
+
+    def _q_factor(self, a: Tensor) -> Tensor:
+        q, r = torch.linalg.qr(a)
+        diagonal = r.detach().diagonal(dim1=-2, dim2=-1).unsqueeze(-2)
+        signed: Tensor = q * torch.where(diagonal == 0, 1, diagonal / diagonal.abs())
+        return signed
+
+    def _defect(self, x: Tensor) -> Tensor:
+        return largest(gram_defect(x), 2)
+
+
+def _cayley(x: Tensor, v: Tensor) -> Tensor:
+    """(I − W/2)⁻¹(I + W/2)x for the skew n × n generator W of v, by one p × p solve."""
+    dtype = x.dtype
+    x, v = widen(x), widen(v)
+    along = gram(x, v)
+    across = add_product(v, x, along, -1)
+    core = identity(along) - skew(along) / 2 + gram(across, across) / 4
+    y: Tensor = torch.linalg.solve_ex(core, 2 * x + across, left=False).result - x
+    return y.to(dtype)

@@ -1,0 +1,60 @@
+"""Subspaces."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .._linalg.angles import ANGLE_OVER_SINE
+from .._linalg.polar import polar
+from .._linalg.products import add_product, gram, identity, matmul, sym, widen
+from .._linalg.spectral import matrix_function
+from .._motion import EmbeddedMotion, Motion
+from ._base import Frames
+
+
+@dataclass(frozen=True)
+class Grassmann(Frames):
+    """The p-dimensional subspaces of Rⁿ, each held as an n × p orthonormal basis.
+
+    A cost must depend on the span alone. Tangent vectors at `x` are the `v` with xᴴv = 0, and the
+    distance is the norm of the principal angles. `retraction` is as on `Stiefel`.
+    """
+
+    n: int
+    p: int = field()
+    retraction: str = field(default="polar", kw_only=True)
+
+    @property
+    def dim(self) -> int:
+        return self.p * (self.n - self.p)
+
+    def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        return add_product(a, x, gram(x, a), -1)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`exp(x, log(x, y))` spans what `y` spans, in the basis that is nearest to `x`."""
+        dtype = x.dtype
+        x, y = widen(x), widen(y)
+        rotation, cosines = _align(x, y)
+        # y − x has the same tangent part as y, and is exact for close bases.
+        sines = matmul(self._raw_to_tangent(x, self._raw_to_tangent(x, y - x)), rotation)
+        return matmul(sines, matrix_function(cosines, ANGLE_OVER_SINE)).to(dtype)
+
+    def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        dtype = x.dtype
+        x, y, v = widen(x), widen(y), widen(v)
+        rotation, cosines = _align(x, y)
+        aligned = matmul(y, rotation)
+        weights = matmul(torch.linalg.inv_ex(identity(cosines) + cosines).inverse, gram(aligned, v))
+        return matmul(add_product(v, x + aligned, weights, -1), rotation.mH).to(dtype)
+
+    def _motion(self, ambient: bool) -> Motion:
+        return EmbeddedMotion(self, self._retract) if self._is_plain() else Motion(self)
+
+
+def _align(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The R that brings yR nearest to x, and xᴴyR, whose eigenvalues are the principal cosines."""
+    overlap = gram(y, x)
+    rotation = polar(overlap)
+    return rotation, sym(gram(rotation, overlap))

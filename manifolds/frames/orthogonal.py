@@ -1,0 +1,80 @@
+"""The orthogonal group and the rotations."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .._host import has_values
+from .._linalg.angles import rotation_log
+from .._linalg.polar import orient, polar
+from .._linalg.products import gram, matmul, safe_length, skew, widen
+from .stiefel import StiefelGeometry
+
+
+@dataclass(frozen=True)
+class _Group(StiefelGeometry):
+    n: int
+    retraction: str = field(default="polar", kw_only=True)
+
+    @property
+    def p(self) -> int:
+        return self.n
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """Raises if one matrix is a rotation and the other a reflection."""
+        return matmul(widen(x), self._generator(x, y)).to(x.dtype)
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        """√2 times the norm of the angles of xᴴy; inf between a rotation and a reflection."""
+        apart = _apart(x, y)
+        size = safe_length(self._generator(x, torch.where(self._spread(apart), x, y)), 2)
+        return torch.where(apart, math.inf, size.to(x.dtype))
+
+    def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        half = torch.linalg.matrix_exp(self._generator(x, y) / 2)
+        turned = gram(half, matmul(skew(gram(widen(x), widen(v))), half))
+        return matmul(y, turned.to(y.dtype))
+
+    def _generator(self, x: Tensor, y: Tensor) -> Tensor:
+        """The skew matrix Ω of least norm with y = x exp(Ω), in double precision."""
+        if has_values(x) and _apart(x, y).any():
+            raise ValueError(
+                f"no geodesic of {self!r} joins x and y: their determinants have opposite signs"
+            )
+        x, y = widen(x), widen(y)
+        return rotation_log(gram(x, y - x))
+
+
+@dataclass(frozen=True)
+class Orthogonal(_Group):
+    """The n × n orthogonal matrices O(n), with the metric trace(uᴴv).
+
+    Rotations and reflections are separate components, and steps stay in the one they start in.
+    """
+
+
+@dataclass(frozen=True)
+class SpecialOrthogonal(_Group):
+    """The rotations SO(n): orthogonal matrices with determinant +1, with the metric trace(uᴴv)."""
+
+    def project(self, a: Tensor) -> Tensor:
+        """A nearest rotation to `a`."""
+        return polar(a, proper=True)
+
+    def _q_factor(self, a: Tensor) -> Tensor:
+        # After a very long step, rounding decides the sign of the last column.
+        return orient(super()._q_factor(a))
+
+    def _defect(self, x: Tensor) -> Tensor:
+        return torch.where(_sign(x) < 0, 2, super()._defect(x))
+
+
+def _sign(x: Tensor) -> Tensor:
+    sign: Tensor = torch.linalg.slogdet(x.detach()).sign
+    return sign
+
+
+def _apart(x: Tensor, y: Tensor) -> Tensor:
+    return _sign(x) * _sign(y) < 0

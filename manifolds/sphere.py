@@ -1,0 +1,117 @@
+"""Unit vectors."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ._host import can_look
+from ._inputs import integer
+from ._linalg.products import dot, largest, length
+from ._motion import Direction, EmbeddedMotion, Motion
+from .base import Manifold
+
+
+@dataclass(frozen=True)
+class Sphere(Manifold):
+    """Unit vectors in Rⁿ, a manifold of dimension n − 1."""
+
+    n: int
+    constant_norm: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n", integer("n", self.n, 1))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n,)
+
+    @property
+    def dim(self) -> int:
+        return self.n - 1
+
+    def project(self, a: Tensor) -> Tensor:
+        """`a / |a|`. Every point is equally near to zero, which goes to the first axis."""
+        return _normalize(a)
+
+    def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        return torch.addcmul(a, x, _dot(x, a), value=-1)
+
+    def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        return self._raw_to_tangent(x, ehess_v - _dot(x, egrad) * v)
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        cos, sinc = _cos_and_sinc(_dot(v, v))
+        return _normalize(cos * x + sinc * v)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """At the antipode every direction is shortest; one is chosen from `x` alone."""
+        cos = _dot(x, y)
+        # The shorter chord has the same tangent part as y, and suffers no cancellation.
+        chord = torch.where(cos >= 0, y - x, y + x)
+        u = self._raw_to_tangent(x, self._raw_to_tangent(x, chord))
+        sin2 = _dot(u, u)
+        eps = torch.finfo(x.dtype).eps
+        near, opposite = (sin2 < eps) & (cos > 0), (sin2 < eps**3) & (cos < 0)
+        sin = torch.where(near | opposite, 1, sin2).sqrt()
+        v = u * torch.where(near, 1 + sin2 / 6, torch.atan2(sin, cos) / sin)
+        if self.n == 1:  # Two points, which no path joins.
+            return torch.where(opposite, math.nan, v)
+        axis = torch.arange(self.n, device=x.device) == x.abs().argmin(-1, keepdim=True)
+        detour = _normalize(self._raw_to_tangent(x, axis.to(x.dtype)))
+        return torch.where(opposite, math.pi * detour, v)
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        """Great-circle distance, in [0, π]."""
+        # acos(<x, y>) loses half its digits near 0 and π; the chord form loses none.
+        return 2 * torch.atan2(length(x - y, 1), length(x + y, 1))
+
+    def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        # The part of v along u turns with the geodesic. In half angles nothing cancels near u = 0.
+        u = self._raw_log(x, y)
+        cos, sinc = _cos_and_sinc(_dot(u, u) / 4)
+        return v - _dot(u, v) * sinc * (cos * x + sinc / 2 * u)
+
+    def _defect(self, x: Tensor) -> Tensor:
+        return (length(x, 1) - 1).abs()
+
+    def _motion(self, ambient: bool) -> Motion:
+        return EmbeddedMotion(self, _retract) if self._is_plain() else Motion(self)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return dot(a, b, 1, keepdim=True)
+
+
+def _retract(x: Tensor, step: Direction, reach: float | None) -> Tensor:
+    y = step.added_to(x)
+    if reach is None:
+        return _normalize(y)
+    size = length(y, 1, keepdim=True)
+    return y / torch.where(size.isfinite(), size, math.nan)
+
+
+def _normalize(a: Tensor) -> Tensor:
+    """`a / |a|` for any finite `a`."""
+    if can_look(a) and a.numel():
+        size = length(a, 1, keepdim=True)
+        least, most = torch.aminmax(size.detach())
+        if least.item() > 1e-12 and most.item() < math.inf:
+            return a / size
+    # The squares may overflow or underflow, so bring the largest entry to 1 first.
+    scale = largest(a.detach(), 1, keepdim=True)
+    first_axis = torch.arange(a.shape[-1], device=a.device) == 0
+    a = torch.where(scale == 0, first_axis.to(a.dtype), a / torch.where(scale == 0, 1, scale))
+    return a / length(a, 1, keepdim=True)
+
+
+def _cos_and_sinc(square: Tensor) -> tuple[Tensor, Tensor]:
+    """cos θ and sin θ / θ from θ², with series near 0 where the root has no derivative."""
+    small = square < torch.finfo(square.dtype).eps ** 0.5
+    angle = torch.where(small, 1, square).sqrt()
+    return (
+        torch.where(small, 1 - square / 2 * (1 - square / 12), angle.cos()),
+        torch.where(small, 1 - square / 6 * (1 - square / 20), angle.sin() / angle),
+    )

@@ -1,0 +1,41 @@
+"""Optimization on Riemannian manifolds, built on PyTorch."""
+
+from . import manifolds, schedules
+from ._checkpoint import load, save
+from ._errors import NonFiniteError
+from ._gradient import gradient
+from .manifolds import (
+    Euclidean,
+    Grassmann,
+    Manifold,
+    Orthogonal,
+    Product,
+    SpecialOrthogonal,
+    Sphere,
+    Stiefel,
+)
+from .steppers import Adam, GradientDescent, Momentum, RMSProp, Stepper
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Adam",
+    "Euclidean",
+    "GradientDescent",
+    "Grassmann",
+    "Manifold",
+    "Momentum",
+    "NonFiniteError",
+    "Orthogonal",
+    "Product",
+    "RMSProp",
+    "SpecialOrthogonal",
+    "Sphere",
+    "Stepper",
+    "Stiefel",
+    "gradient",
+    "load",
+    "manifolds",
+    "save",
+    "schedules",
+]

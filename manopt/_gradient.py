@@ -1,0 +1,58 @@
+"""Gradient functions from costs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from .manifolds._inputs import as_tensor
+from .manifolds.base import Point
+
+
+def gradient(cost: Callable[[Point], Tensor]) -> Callable[[Point], Point]:
+    """The function that gives the Euclidean gradient of `cost`, by autograd.
+
+    A cost with several values is a batch of independent problems, and is summed. A factor of a
+    `Product` that the cost does not use gets a zero gradient.
+    """
+    if not callable(cost):
+        raise TypeError(f"cost must be callable, got {type(cost).__name__}")
+    return Gradient(cost)
+
+
+class Gradient:
+    """A class and not a closure, so that it pickles whenever the cost does."""
+
+    def __init__(self, cost: Callable[[Point], Tensor]) -> None:
+        self.__wrapped__ = cost
+
+    def __call__(self, x: Point) -> Point:
+        if torch.compiler.is_compiling():
+            return torch.func.grad(self._total)(x)
+        parts, structure = ([x], None) if isinstance(x, Tensor) else _flatten(x)
+        leaves = [as_tensor("x", part).detach().requires_grad_() for part in parts]
+        with torch.enable_grad():
+            total = self._total(leaves[0] if structure is None else tree_unflatten(leaves, structure))
+        grads = [None]
+        if total.requires_grad:
+            grads = list(torch.autograd.grad(total, leaves, allow_unused=True))
+        if all(grad is None for grad in grads):
+            raise ValueError(
+                "cost does not depend on x through torch operations, so autograd finds no "
+                "gradient; look for .detach(), .item(), NumPy or torch.inference_mode"
+            )
+        filled = [torch.zeros_like(a) if g is None else g for a, g in zip(leaves, grads, strict=True)]
+        return filled[0] if structure is None else tree_unflatten(filled, structure)
+
+    def _total(self, x: Point) -> Tensor:
+        value = self.__wrapped__(x)
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            got = value.dtype if isinstance(value, Tensor) else type(value).__name__
+            raise TypeError(f"cost must return a real floating-point tensor, got {got}")
+        return value.sum() if value.ndim else value
+
+
+def _flatten(x: Point) -> tuple[list[Any], Any]:
+    return tree_flatten(x, is_leaf=lambda part: not isinstance(part, (tuple, dict)))

@@ -1,0 +1,63 @@
+"""Reading a starting point, and refusing one that is off its manifold."""
+
+import torch
+from torch import Tensor
+
+from .manifolds import Manifold
+from .manifolds._host import has_values
+from .manifolds._inputs import as_tensor, check_shape
+from .manifolds._linalg.products import safe_length
+from .manifolds.base import Point
+
+
+def check_manifold_argument(manifold: object) -> None:
+    """Raise unless `manifold` is a manifold with the attributes that every user of one needs."""
+    if not isinstance(manifold, Manifold):
+        raise TypeError(f"manifold must be a Manifold such as Sphere(3), got {manifold!r}")
+    for name in ("shape", "dim"):
+        if not hasattr(manifold, name):
+            raise TypeError(f"manifold must have a {name}, but {type(manifold).__name__} has none")
+
+
+def label(name: str, path: tuple[int | str, ...]) -> str:
+    """How a part of a point is written in Python, such as `x['u'][0]`."""
+    return name + "".join(f"[{key!r}]" for key in path)
+
+
+def read_point(manifold: Manifold, x: Point, name: str) -> list[Tensor]:
+    """The tensors of `x`, checked for type and shape, on one device and detached."""
+    tensors: list[Tensor] = []
+    for (path, leaf), part in zip(manifold._leaves(), manifold._flatten(x, name), strict=True):
+        where = label(name, path) if path else name
+        tensor = as_tensor(where, part)
+        check_shape(where, tensor, leaf)
+        if tensors and tensor.device != tensors[0].device:
+            raise ValueError(
+                f"{where} must be on {tensors[0].device} like the other parts, got {tensor.device}"
+            )
+        tensors.append(tensor.detach() if tensor.requires_grad else tensor)
+    return tensors
+
+
+def admit(manifold: Manifold, tensors: list[Tensor], name: str) -> list[Tensor]:
+    """The tensors of a start, which must be on the manifold up to single-precision rounding."""
+    return [
+        admit_tensor(leaf, tensor, label(name, path), "M.project(x)")
+        for (path, leaf), tensor in zip(manifold._leaves(), tensors, strict=True)
+    ]
+
+
+def admit_tensor(manifold: Manifold, x: Tensor, name: str, cure: str) -> Tensor:
+    """`x` itself if it is on the manifold, its projection if only rounding keeps it off."""
+    if not has_values(x) or manifold.contains(x).all():
+        return x
+    if not x.isfinite().all():
+        raise ValueError(f"{name} must be finite, but holds NaN or inf")
+    nearest: Tensor = manifold.project(x)
+    if x.dtype == torch.float64 and manifold.contains(x.float()).all():
+        return nearest
+    distance = safe_length(x - nearest, len(manifold.shape)).max().item()
+    raise ValueError(
+        f"{name} is not on {manifold!r}: its distance from the manifold is {distance:.3g}. "
+        f"Use {cure} to move it there."
+    )

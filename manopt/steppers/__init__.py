@@ -1,0 +1,9 @@
+"""Functional steppers: small Euclidean rules under one shared Riemannian step."""
+
+from .adam import Adam
+from .base import Stepper
+from .gradient_descent import GradientDescent
+from .momentum import Momentum
+from .rmsprop import RMSProp
+
+__all__ = ["Adam", "GradientDescent", "Momentum", "RMSProp", "Stepper"]

@@ -1,0 +1,183 @@
+"""The compiled forms of the step that `many_steps` uses."""
+
+import functools
+import inspect
+import math
+import random
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch._dynamo
+from torch import Tensor
+from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+
+from ..manifolds._host import can_look
+from ..manifolds._linalg.newton_schulz import SHORT_REACH
+from ..manifolds._motion import Scalar
+from ._problem import Problem
+from ._state import rate_dtype
+from ._step import Iterate, masked_step, try_step
+
+if TYPE_CHECKING:
+    from .base import Stepper
+
+# A point with fewer entries than this is bound by the cost of calls, not by arithmetic.
+_SMALL = 16384
+_STEPS_A_CALL = 4
+
+
+class Compiled:
+    """The compiled programs for one run. Each gives way to a slower one where it cannot work."""
+
+    def __init__(self, problem: Problem, start: Iterate) -> None:
+        self.problem, self.like = problem, start.xs[0]
+        small = sum(x.numel() for x in start.xs) < _SMALL
+        self.steps_a_call = _STEPS_A_CALL if small else 1
+        options: dict[str, Any] = {}
+        if self.like.is_cuda:
+            options["triton.cudagraphs"] = True
+        elif small:
+            options["cpp.threads"] = 1
+        key = (repr(problem.stepper), *((x.shape, x.dtype, x.device) for x in start.xs))
+        source = _source(problem.grad_function)
+        self._single = _program(_single_step, key, **options)
+        self._fused = _program(_fused_steps, (key, source), **options)
+        self._probe = _program(_gradients, (key, source))
+        self._start: Iterate | None = _contiguous(start)
+        self._works = not self.like.is_meta
+
+    def can_fuse(self) -> bool:
+        """Whether the gradient function is pure, and compiles together with the step."""
+        if self._start is not None and self._works and not self._fused.failed:
+            xs, self._start = self._start.xs, None
+            self._fused.failed = not _is_pure(self._probe, self.problem, xs)
+        return self._works and not self._fused.failed
+
+    def fused_steps(self, now: Iterate, rates: list[Scalar]) -> tuple[Iterate, int]:
+        """The iterate after the steps up to the first that is long or bad, and their number."""
+        # A rate of NaN makes a bad step, which is how the last call ends early.
+        padded = self._on_device([*rates, *[math.nan] * (-len(rates) % self.steps_a_call)])
+        new, good = _contiguous(now), self.like.new_ones((), dtype=torch.bool)
+        look = can_look(good)
+        try:
+            for chunk in padded.view(-1, self.steps_a_call).unbind():
+                xs, state, good = self._call(self._fused, self.problem, chunk, *new, good)
+                new = Iterate(xs, state)
+                if look and not good:
+                    break
+        except Exception:
+            self._fused.failed = True
+            return now, 0
+        return new, int(new.state["step"] - now.state["step"])
+
+    def single_step(self, lr: Scalar, now: Iterate, grads: list[Any]) -> Iterate | None:
+        """The next iterate, or None if the eager step should be taken instead."""
+        if not self._works:
+            return None
+        grads = [None if g is None else g.contiguous() for g in grads]
+        if not isinstance(lr, Tensor):
+            lr = self.like.new_full((), lr, dtype=rate_dtype(self.like))
+        try:
+            with torch.no_grad():
+                xs, state, _ = self._call(
+                    self._single, self.problem.stepper, lr, *_contiguous(now), grads
+                )
+        except Exception as error:
+            self._works = False
+            reason = str(error).strip().partition("\n")[0]
+            warnings.warn(f"compile=True failed, so the steps run eagerly: {reason}", stacklevel=6)
+            return None
+        # The eager step can say what went wrong.
+        return None if can_look(self.like) and state["pending"] else Iterate(xs, state)
+
+    def _call(self, program: "_Program", *arguments: Any) -> Any:
+        if not self.like.is_cuda:
+            return program.function(*arguments)
+        # The next replay of a CUDA graph overwrites its outputs, which the caller may keep.
+        torch.compiler.cudagraph_mark_step_begin()
+        xs, state, good = program.function(*arguments)
+        return [x.clone() for x in xs], {k: v.clone() for k, v in state.items()}, good.clone()
+
+    def _on_device(self, rates: list[Scalar]) -> Tensor:
+        dtype, device = rate_dtype(self.like), self.like.device
+        if any(isinstance(rate, Tensor) for rate in rates):
+            return torch.stack([torch.as_tensor(rate, dtype=dtype, device=device) for rate in rates])
+        return torch.tensor(rates, dtype=dtype, device=device)
+
+
+def _fused_steps(problem: Problem, rates: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
+    now = Iterate(xs, state)
+    for i in range(len(rates)):
+        grads = problem.gradients(now.xs)
+        now, good = try_step(problem.stepper, rates[i], now, grads, good, SHORT_REACH)
+    return now.xs, now.state, good
+
+
+def _single_step(stepper: "Stepper", lr: Tensor, xs: Any, state: Any, grads: list[Any]) -> Any:
+    allowed = state["pending"] == 0
+    new = masked_step(stepper, lr, Iterate(xs, state), grads, allowed)
+    return new.xs, new.state, allowed
+
+
+def _gradients(problem: Problem, xs: list[Tensor]) -> list[Any]:
+    return problem.gradients(xs)
+
+
+def _contiguous(now: Iterate) -> Iterate:
+    # Other strides would be another compilation.
+    return Iterate([x.contiguous() for x in now.xs], {k: v.contiguous() for k, v in now.state.items()})
+
+
+class _Program:
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        # torch allows a few variants for each code object, so each program gets a copy of its own.
+        own = types.FunctionType(function.__code__.replace(), function.__globals__)
+        how: Any = {"backend": _refuse_impure} if function is _gradients else {"options": options}
+        self.function = torch.compile(own, fullgraph=True, dynamic=False, **how)
+        self.failed = False
+
+
+@functools.lru_cache(maxsize=128)
+def _program(function: Callable[..., Any], key: Hashable, **options: Any) -> _Program:
+    """One program a key. Keys serve speed alone: torch's guards see to it that the code fits."""
+    return _Program(function, options)
+
+
+def _source(function: Any) -> Hashable:
+    """What identifies the code of a callable, whatever data it has captured."""
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return _source(function.func)
+    code: Hashable = getattr(function, "__code__", type(function))
+    return code
+
+
+def _is_pure(probe: _Program, problem: Problem, xs: list[Tensor]) -> bool:
+    """Whether the gradient function traces to a graph with no randomness and no side effect."""
+    # The tracer defers calls to Python's `random` to run time, where only its state shows them.
+    before = random.getstate()
+    try:
+        with torch._dynamo.config.patch(side_effect_replay_policy="error"):
+            probe.function(problem, xs)
+        return random.getstate() == before
+    except Exception:
+        return False
+    finally:
+        random.setstate(before)
+
+
+def _refuse_impure(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """A compiler backend that compiles nothing, but raises on random draws and changed inputs."""
+    def inspect_graph(functional: torch.fx.GraphModule, _: Any) -> Any:
+        for node in functional.graph.nodes:
+            if isinstance(node.target, torch._ops.OpOverload) and (
+                torch.Tag.nondeterministic_seeded in node.target.tags
+                or node.target._schema.is_mutable
+            ):
+                raise ValueError(f"the gradient function is not pure: it calls {node.target}")
+        return make_boxed_func(functional)
+
+    return aot_module_simplified(graph, inputs, fw_compiler=inspect_graph, keep_inference_input_mutations=True)

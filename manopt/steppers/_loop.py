@@ -1,0 +1,135 @@
+"""The loop of `many_steps`."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..manifolds._host import can_look
+from ..manifolds._motion import Scalar
+from ..manifolds.base import Point
+from ._problem import Problem
+from ._state import State
+from ._step import Iterate, masked_step, raise_pending, take_step
+
+if TYPE_CHECKING:
+    from ._compiled import Compiled
+    from .base import Stepper
+
+# The most steps between two looks at an accelerator, and the most rates evaluated ahead.
+WINDOW = 256
+
+
+def run(
+    stepper: "Stepper",
+    lr_function: Any,
+    steps: range,
+    grad_function: Callable[[Point], Point],
+    start: Iterate,
+    tracked: list[bool],
+    callback: Callable[[int, Point, State], Any] | None,
+    progress: bool,
+    compile: bool,
+) -> Iterate:
+    """Take the steps; an exception leaves with the last good point and state attached."""
+    problem = Problem(stepper, lr_function, grad_function, tracked, start.xs[0])
+    raise_pending(stepper, start)
+    loop = _Loop(problem, start, steps)
+    try:
+        with _progress_bar(len(steps), progress) as report:
+            if compile and steps:
+                from ._compiled import Compiled  # Here, since the compiler is slow to import.
+
+                loop.compiled = Compiled(problem, start)
+                # A callback may change what the next gradient or rate is, so nothing runs ahead.
+                if callback is None:
+                    loop.run_fused(loop.compiled, report)
+            loop.run_singly(callback, report)
+        raise_pending(stepper, loop.now)
+    except BaseException as error:
+        xs, state = loop.now
+        state = {**state, "pending": torch.zeros_like(state["pending"])}
+        with contextlib.suppress(AttributeError):
+            error.x, error.state = stepper._leave(Iterate(xs, state))  # type: ignore[attr-defined]
+        raise
+    return loop.now
+
+
+class _Loop:
+    def __init__(self, problem: Problem, start: Iterate, steps: range) -> None:
+        self.problem, self.stepper = problem, problem.stepper
+        # Point and state change in one assignment, so that Ctrl-C cannot come between them.
+        self.now = start
+        self.i, self.stop = steps.start, steps.stop
+        self.compiled: Compiled | None = None
+        self.rates_ahead: deque[Scalar] = deque()
+
+    def run_singly(
+        self, callback: Callable[[int, Point, State], Any] | None, report: Callable[[int], Any]
+    ) -> None:
+        while self.i < self.stop:
+            self._step(self.compiled)
+            report(1)
+            if callback and _is_true(callback(self.i - 1, *self.stepper._leave(self.now))):
+                return
+            if self.i % WINDOW == 0:
+                raise_pending(self.stepper, self.now)
+
+    def run_fused(self, compiled: "Compiled", report: Callable[[int], Any]) -> None:
+        """Take steps in fused runs for as long as `compiled` can.
+
+        A run stops short at a step that is long or not finite, which the ordinary step then takes
+        or reports. The gradient function is pure, so it does not notice being asked twice.
+        """
+        window = WINDOW
+        while self.i < self.stop and compiled.can_fuse():
+            rates = self.rates_ahead
+            wanted = min(window, self.stop - self.i)
+            for i in range(self.i + len(rates), self.i + wanted):
+                rates.append(self.problem.rate(i))
+            self.now, taken = compiled.fused_steps(self.now, [*rates][:wanted])
+            self.i += taken
+            for _ in range(taken):
+                rates.popleft()
+            report(taken)
+            window = min(2 * window, WINDOW)
+            if taken < wanted:
+                self._step(None)
+                raise_pending(self.stepper, self.now)
+                report(1)
+                window = compiled.steps_a_call
+
+    def _step(self, compiled: "Compiled | None") -> None:
+        now = self.now
+        grads = self.problem.gradients(now.xs)
+        lr = self.rates_ahead.popleft() if self.rates_ahead else self.problem.rate(self.i)
+        new = compiled.single_step(lr, now, grads) if compiled else None
+        if new is None and can_look(now.xs[0]):
+            new = take_step(self.stepper, lr, now, grads)
+        elif new is None:
+            # After a masked step all others are too, so the error finds the last good point.
+            new = masked_step(self.stepper, lr, now, grads, now.state["pending"] == 0)
+        self.now = new
+        self.i += 1
+
+
+def _is_true(value: Any) -> bool:
+    # Not mere truthiness: a callback that happens to return its loss must not end the run.
+    if isinstance(value, Tensor):
+        return value.dtype == torch.bool and bool(value)
+    return isinstance(value, (bool, np.bool_)) and bool(value)
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], Any]]:
+    if not shown:
+        yield lambda steps: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, unit="step") as bar:
+        yield bar.update

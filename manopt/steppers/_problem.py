@@ -1,0 +1,47 @@
+"""The user's side of a loop: the gradient function and the schedule."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._gradient import Gradient
+from ..manifolds._motion import Scalar
+from ..manifolds.base import Point
+from ._state import read_gradient, read_rate
+
+if TYPE_CHECKING:
+    from .base import Stepper
+
+
+class Problem:
+    """Calls the user's functions and checks what they return."""
+
+    def __init__(
+        self,
+        stepper: "Stepper",
+        lr_function: Any,
+        grad_function: Callable[[Point], Point],
+        tracked: list[bool],
+        like: Tensor,
+    ) -> None:
+        self.stepper, self.grad_function, self.like = stepper, grad_function, like
+        self.lr = lr_function if callable(lr_function) else read_rate(lr_function, like, "lr_function")
+        # Which tensors of the point to hand over as leaves; `Gradient` makes its own.
+        self.tracked = tracked if any(tracked) and not isinstance(grad_function, Gradient) else None
+
+    def rate(self, i: int) -> Scalar:
+        if callable(self.lr):
+            return read_rate(self.lr(i), self.like, f"lr_function({i})")
+        return self.lr
+
+    def gradients(self, xs: list[Tensor]) -> list[Any]:
+        manifold = self.stepper.manifold
+        if self.tracked is None:
+            grad = self.grad_function(manifold._unflatten(iter(xs)))
+        else:
+            leaves = [x.detach().requires_grad_(t) for x, t in zip(xs, self.tracked, strict=True)]
+            with torch.enable_grad():
+                grad = self.grad_function(manifold._unflatten(iter(leaves)))
+        return read_gradient(self.stepper, xs, grad, "grad_function(x)")

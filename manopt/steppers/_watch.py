@@ -1,0 +1,36 @@
+"""Learning that a flag on a GPU was set, without ever waiting for the GPU."""
+
+import torch
+from torch import Tensor
+
+
+class Watch:
+    """Copies a flag to the host in the background; a later call finds it there."""
+
+    def __init__(self) -> None:
+        self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Watch, ()
+
+    def saw(self, flag: Tensor) -> bool:
+        """Whether a flag given to an earlier call has arrived set. Starts to fetch this one."""
+        if torch.compiler.is_compiling() or not _can_fetch(flag):
+            return False
+        seen, in_flight = False, self._in_flight
+        if in_flight is not None:
+            copy, arrival = in_flight
+            if not arrival.query():
+                return False
+            seen = bool(copy)
+        self._in_flight = _fetch(flag)
+        return seen
+
+
+def _can_fetch(flag: Tensor) -> bool:
+    return flag.is_cuda and not torch.cuda.is_current_stream_capturing()
+
+
+def _fetch(flag: Tensor) -> tuple[Tensor, torch.cuda.Event]:
+    copy = flag.to("cpu", non_blocking=True)
+    return copy, torch.cuda.current_stream(flag.device).record_event()
