@@ -1,27 +1,29 @@
 """When Python may look at the values in a tensor."""
 
-import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_dynamo_compiling as is_compiling
 
-HOST = "cpu"
+_TRACED = (FakeTensor, FunctionalTensor)
+
+# Tests switch this off, to run the code for accelerators on real values.
+CPU_IS_HOST = True
 
 
 def on_host(a: Tensor) -> bool:
     """Whether `a` lives where reading it stalls nothing."""
-    return a.device.type == HOST
+    return a.is_cpu and CPU_IS_HOST
 
 
 def has_values(a: Tensor) -> bool:
     """Whether `a` can be read at all, if need be by waiting for its device."""
     return not (
-        torch.compiler.is_compiling()
-        or a.is_meta
-        or isinstance(a, FakeTensor)
-        or torch._C._are_functorch_transforms_active()
+        is_compiling() or a.is_meta or type(a) in _TRACED or _are_functorch_transforms_active()
     )
 
 
 def can_look(a: Tensor) -> bool:
     """Whether `a` can be read without stalling a device or breaking a graph."""
-    return on_host(a) and has_values(a)
+    return CPU_IS_HOST and a.is_cpu and has_values(a)

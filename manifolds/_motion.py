@@ -1,12 +1,14 @@
 """A manifold as a stepper sees it, and the place where a manifold offers its short cuts."""
 
-from collections.abc import Callable
+import math
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
-from ._linalg.products import length
+from ._linalg.products import length, stored
 
 if TYPE_CHECKING:
     from .base import Manifold
@@ -22,12 +24,26 @@ class Direction(NamedTuple):
     gain: Scalar = 1.0
     divisor: Tensor | None = None
 
+    @classmethod
+    def over_root(cls, vector: Tensor, gain: Scalar, square: Tensor, eps: Scalar) -> "Direction":
+        """`gain * vector / (sqrt(square) + eps)`."""
+        if isinstance(square, ndarray):  # A single number, with which Python is quicker.
+            divisor = math.sqrt(square.item()) + eps
+            return cls(vector, gain / divisor if divisor else math.nan)
+        return cls(vector, gain, square.sqrt().add_(eps))
+
     def evaluate(self) -> Tensor:
-        return self.vector * (self.gain if self.divisor is None else self.gain / self.divisor)
+        gain = stored(self.gain) if isinstance(self.gain, Tensor) else self.gain
+        if self.divisor is None:
+            return self.vector * gain
+        factor = gain / self.divisor
+        return self.vector * (factor if factor.shape == self.vector.shape else stored(factor))
 
     def added_to(self, x: Tensor) -> Tensor:
+        if isinstance(x, ndarray):
+            return x + self.gain * self.vector
         # torch refuses a multiplier that overflows the dtype, and the step should report that.
-        if isinstance(self.gain, Tensor) or abs(self.gain) > 1e38:
+        if isinstance(self.gain, Tensor) or not abs(self.gain) < 1e38:
             return x + self.evaluate()
         if self.divisor is None:
             return torch.add(x, self.vector, alpha=self.gain)
@@ -39,6 +55,9 @@ class Motion:
 
     Tangent vectors may be held in any linear coordinates, as long as the four agree on them.
     """
+
+    #: Whether one point on the host is best stepped as NumPy arrays, which the four then accept.
+    takes_arrays = False
 
     def __init__(self, manifold: "Manifold") -> None:
         self.manifold = manifold
@@ -64,17 +83,13 @@ class Motion:
 
 
 class EmbeddedMotion(Motion):
-    """For a built-in manifold with the ambient metric, whose retraction takes a `Direction`."""
-
-    def __init__(
-        self, manifold: "Manifold", retract: Callable[[Tensor, Direction, float | None], Tensor]
-    ) -> None:
-        super().__init__(manifold)
-        self.retract = retract
+    """For a manifold with the metric of the surrounding space. By itself it moves as in flat space."""
 
     def squared_norm(self, x: Tensor, v: Tensor) -> Tensor:
+        if isinstance(v, ndarray):
+            return np.vdot(v, v)
         size = length(v, self.rank, keepdim=True)
         return size * size
 
     def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
-        return self.retract(x, step, reach)
+        return step.added_to(x)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._inputs import integer
 from ._linalg.products import largest
-from ._motion import Direction, EmbeddedMotion, Motion
+from ._motion import EmbeddedMotion, Motion
 from .base import Manifold
 
 
@@ -59,7 +59,7 @@ class Euclidean(Manifold):
         return torch.where(largest(x, len(self.shape)).isfinite(), 0.0, math.inf)
 
     def _motion(self, ambient: bool) -> Motion:
-        return EmbeddedMotion(self, _translate) if self._is_plain() else Motion(self)
+        return EmbeddedMotion(self) if self._is_plain() else Motion(self)
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
@@ -69,7 +69,3 @@ class Euclidean(Manifold):
 
 def _broadcast(a: Tensor, x: Tensor) -> Tensor:
     return a if a.shape == x.shape else a + torch.zeros_like(x)
-
-
-def _translate(x: Tensor, step: Direction, reach: float | None) -> Tensor:
-    return step.added_to(x)

@@ -78,19 +78,20 @@ class Sphere(Manifold):
         return (length(x, 1) - 1).abs()
 
     def _motion(self, ambient: bool) -> Motion:
-        return EmbeddedMotion(self, _retract) if self._is_plain() else Motion(self)
+        return _SphereMotion(self) if self._is_plain() else Motion(self)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return dot(a, b, 1, keepdim=True)
 
 
-def _retract(x: Tensor, step: Direction, reach: float | None) -> Tensor:
-    y = step.added_to(x)
-    if reach is None:
-        return _normalize(y)
-    size = length(y, 1, keepdim=True)
-    return y / torch.where(size.isfinite(), size, math.nan)
+class _SphereMotion(EmbeddedMotion):
+    def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
+        y = step.added_to(x)
+        if reach is None:
+            return _normalize(y)
+        size = length(y, 1, keepdim=True)
+        return y / torch.where(size.isfinite(), size, math.nan)
 
 
 def _normalize(a: Tensor) -> Tensor:

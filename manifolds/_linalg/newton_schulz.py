@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._host import has_values, on_host
 from .._inputs import tolerance
-from .products import add_product, gram_defect, length
+from .products import add_product, gram_defect, length, longest
 
 # The longest step that is retracted where no value can be read. It takes 16 iterations or so.
 LONGEST_BLIND_STEP = 1e4
@@ -34,7 +34,11 @@ def orthonormalize(y: Tensor, exact: Callable[[Tensor], Tensor], reach: float | 
     orthonormal. The same holds past `LONGEST_BLIND_STEP` in code compiled for an accelerator.
     """
     if reach is None and has_values(y):
-        return _adaptive(y, exact)
+        near = iterate(y)
+        if near is None:
+            return exact(y)
+        # Derivatives converge one iteration behind the value.
+        return add_product(near, near, gram_defect(near), -0.5) if near.requires_grad else near
     if reach is None and on_host(y):
         if not torch.compiler.is_compiling() or y.requires_grad:
             return exact(y)
@@ -50,22 +54,18 @@ def orthonormalize(y: Tensor, exact: Callable[[Tensor], Tensor], reach: float | 
     return torch.where(converged, q, math.nan)
 
 
-def _adaptive(y: Tensor, exact: Callable[[Tensor], Tensor]) -> Tensor:
-    """As many iterations as the worst matrix of the batch needs."""
-    if not y.numel():
-        return y
-    q, goal = y, _last_defect(y)
+def iterate(y: Tensor) -> Tensor | None:
+    """The polar factor, by as many iterations as the batch needs; None if `y` is too far off."""
+    goal = _last_defect(y)
     for _ in range(_MOST_ITERATIONS):
-        error = gram_defect(q)
-        sizes = length(error, 2)
-        defect = (sizes.max() if sizes.ndim else sizes).item()
+        error = gram_defect(y)
+        defect = longest(error)
         if not defect < _LARGEST_ITERATED_DEFECT:
             break
-        q = add_product(q, q, error, -_coefficient(defect))
+        y = add_product(y, y, error, -_coefficient(defect))
         if defect < goal:
-            # Derivatives converge one iteration behind the value.
-            return add_product(q, q, gram_defect(q), -0.5) if q.requires_grad else q
-    return exact(y)
+            return y
+    return None
 
 
 def _planned(y: Tensor, reach: float) -> tuple[Tensor, Tensor]:
@@ -105,5 +105,5 @@ def _coefficient(defect: float) -> float:
 
 def _last_defect(y: Tensor) -> float:
     """The defect from which one more iteration reaches rounding."""
-    eps = torch.finfo(y.dtype).eps
+    eps = 2.0**-23 if y.itemsize == 4 else 2.0**-52
     return math.sqrt(eps) + y.shape[-1] * eps

@@ -1,14 +1,25 @@
 """Inner products and matrix products, at full precision and valid for complex entries too.
 
 `rank` is the number of trailing axes that make up one point.
+
+A step on one small real matrix runs on NumPy arrays, where a call costs a third of torch's. So the
+helpers that such a step uses also take arrays in place of tensors.
 """
 
+import functools
 import math
+from typing import Any
 
+import numpy as np
 import torch
+from numpy import ndarray
+from numpy.typing import NDArray
 from torch import Tensor
+from torch._C import _get_fp32_precision_getter
+from torch.compiler import is_dynamo_compiling as is_compiling
 
 from .._host import on_host
+
 
 # Below this many multiplications a matrix, a fused loop beats a call into BLAS.
 _FUSED_PRODUCT = 8192
@@ -33,7 +44,7 @@ def length(a: Tensor, rank: int, keepdim: bool = False) -> Tensor:
     if rank == 1 and a.shape[-1] > _LONGEST_PLAIN_NORM:
         square = dot(a, a, rank, keepdim)
         return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
-    size: Tensor = torch.linalg.vector_norm(a, dim=_axes(rank), keepdim=keepdim)
+    size: Tensor = torch.linalg.vector_norm(a, 2, None if a.ndim == rank else _axes(rank), keepdim)
     return size
 
 
@@ -54,33 +65,90 @@ def safe_length(a: Tensor, rank: int) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, whatever the TF32 settings say."""
-    if torch.compiler.is_compiling() and _worth_fusing(a, b):
+    if isinstance(a, ndarray):
+        return a.dot(b)
+    if is_compiling() and _worth_fusing(a, b):
         return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
     if _would_lose_digits(a):
         # Switching the setting off instead would race with other threads and miss the backward.
-        return (a.double() @ b.double()).float()
-    return a @ b
+        return torch.matmul(a.double(), b.double()).float()
+    return torch.matmul(a, b)
 
 
 def add_product(c: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
     """`c + alpha * a @ b`, in one kernel where there is one."""
-    if not torch.compiler.is_compiling() and not _would_lose_digits(a):
+    if isinstance(a, ndarray):
+        return c + a.dot(alpha * b)
+    if not is_compiling() and not _would_lose_digits(a):
         if c.ndim == a.ndim == b.ndim == 2:
             return torch.addmm(c, a, b, alpha=alpha)
         if c.ndim == a.ndim == b.ndim == 3 and c.shape[0] == a.shape[0] == b.shape[0]:
             return torch.baddbmm(c, a, b, alpha=alpha)
-    return torch.add(c, matmul(a, b), alpha=alpha)
+    return stored(torch.add(c, matmul(a, b), alpha=alpha))
 
 
 def gram(a: Tensor, b: Tensor) -> Tensor:
     """`aᴴ b`: the inner products of the columns."""
+    if isinstance(a, ndarray):
+        return a.T.dot(b)
     return matmul(a.mH, b)
 
 
 def gram_defect(a: Tensor) -> Tensor:
     """`aᴴ a − I`, which is zero when the columns are orthonormal."""
     product = gram(a, a)
-    return product - identity(product)
+    if isinstance(product, ndarray):
+        return product - _array_identity(len(product), product.dtype)
+    if is_compiling():
+        return stored(product - identity(product))
+    product.diagonal(dim1=-2, dim2=-1).sub_(1)
+    return product
+
+
+def plus_adjoint(a: Tensor) -> Tensor:
+    """`a + aᴴ`."""
+    return a + a.T if isinstance(a, ndarray) else stored(a + a.mH)
+
+
+def blend(average: Tensor, value: Tensor, weight: float) -> Tensor:
+    """`average`, moved by the fraction `weight` of the way to `value`."""
+    if isinstance(average, ndarray):
+        return average + weight * (value - average)
+    return average.lerp(value, weight)
+
+
+def larger(a: Tensor, b: Tensor) -> Tensor:
+    """The elementwise maximum."""
+    return np.maximum(a, b) if isinstance(a, ndarray) else torch.maximum(a, b)
+
+
+def all_finite(a: Tensor) -> bool:
+    """Whether every entry is finite. This waits for the device."""
+    # One pass settles it, unless the sum itself overflows.
+    if isinstance(a, ndarray):
+        return math.isfinite(np.vdot(a, a)) or bool(np.isfinite(a).all())
+    return math.isfinite(a.sum().item()) or bool(a.isfinite().all())
+
+
+def finite_flag(a: Tensor) -> Tensor:
+    """Whether every entry is finite, as a tensor on the device."""
+    # Only NaN and inf survive this, and a float sum vectorises where a reduction of bools does not.
+    return (a - a).sum() == 0
+
+
+def longest(a: Tensor) -> float:
+    """The largest Frobenius norm in a batch of matrices. This waits for the device."""
+    if isinstance(a, ndarray):
+        return math.sqrt(np.vdot(a, a))
+    return length(a, 2).max().item() if a.numel() else 0.0
+
+
+def stored(a: Tensor) -> Tensor:
+    """The freshly computed `a`, which the compiler is to keep in memory.
+
+    Left to itself it evaluates a cheap formula again inside each loop that reads the result.
+    """
+    return a.as_strided(a.shape, a.stride()) if is_compiling() and on_host(a) else a
 
 
 def identity(like: Tensor) -> Tensor:
@@ -90,12 +158,12 @@ def identity(like: Tensor) -> Tensor:
 
 def sym(a: Tensor) -> Tensor:
     """The Hermitian part."""
-    return (a + a.mH) / 2
+    return plus_adjoint(a) / 2
 
 
 def skew(a: Tensor) -> Tensor:
     """The skew-Hermitian part."""
-    return (a - a.mH) / 2
+    return (a - a.T) / 2 if isinstance(a, ndarray) else stored((a - a.mH) / 2)
 
 
 def widen(a: Tensor) -> Tensor:
@@ -107,13 +175,18 @@ def _worth_fusing(a: Tensor, b: Tensor) -> bool:
     return on_host(a) and a.shape[-2] * a.shape[-1] * b.shape[-1] <= _FUSED_PRODUCT
 
 
+@functools.cache
+def _array_identity(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.eye(size, dtype=dtype)
+
+
 def _would_lose_digits(a: Tensor) -> bool:
-    return a.dtype == torch.float32 and _reduced_precision(a.is_cuda)
+    return a.dtype is torch.float32 and _reduced_precision(a.is_cuda)
 
 
 def _reduced_precision(cuda: bool) -> bool:
-    backend = torch.backends.cuda if cuda else torch.backends.mkldnn
-    return backend.matmul.fp32_precision in ("tf32", "bf16")
+    # This is torch.backends.<backend>.matmul.fp32_precision, at a seventh of the cost.
+    return _get_fp32_precision_getter("cuda" if cuda else "mkldnn", "matmul") in ("tf32", "bf16")
 
 
 # What `torch.compiler.assume_constant_result` sets; calling it would import the whole compiler.

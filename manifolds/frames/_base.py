@@ -19,6 +19,7 @@ from .._linalg.products import (
     largest,
     length,
     matmul,
+    plus_adjoint,
     skew,
     sym,
     widen,
@@ -59,8 +60,7 @@ class Frames(Manifold):
         return polar(a)
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        along = gram(x, a)
-        return add_product(a, x, along + along.mH, -0.5)
+        return add_product(a, x, plus_adjoint(gram(x, a)), -0.5)
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         """The polar factor of `x + v`, its Q factor, or a Cayley transform, by `retraction`."""

@@ -9,8 +9,9 @@ from .._linalg.angles import ANGLE_OVER_SINE
 from .._linalg.polar import polar
 from .._linalg.products import add_product, gram, identity, matmul, sym, widen
 from .._linalg.spectral import matrix_function
-from .._motion import EmbeddedMotion, Motion
+from .._motion import Motion
 from ._base import Frames
+from ._motion import FrameMotion
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Grassmann(Frames):
         return matmul(add_product(v, x + aligned, weights, -1), rotation.mH).to(dtype)
 
     def _motion(self, ambient: bool) -> Motion:
-        return EmbeddedMotion(self, self._retract) if self._is_plain() else Motion(self)
+        return FrameMotion(self) if self._is_plain() else Motion(self)
 
 
 def _align(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

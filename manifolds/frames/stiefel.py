@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from .._linalg.products import gram, matmul, skew
-from .._motion import Direction, EmbeddedMotion, Motion
+from .._motion import Motion
 from ._base import Frames
+from ._motion import BodyMotion, FrameMotion
 
 
 class StiefelGeometry(Frames):
@@ -25,8 +26,7 @@ class StiefelGeometry(Frames):
     def _motion(self, ambient: bool) -> Motion:
         if not self._is_plain():
             return Motion(self)
-        body = self.n == self.p and not ambient
-        return (_BodyMotion if body else EmbeddedMotion)(self, self._retract)
+        return BodyMotion(self) if self.n == self.p and not ambient else FrameMotion(self)
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,3 @@ class Stiefel(StiefelGeometry):
     n: int
     p: int = field()
     retraction: str = field(default="polar", kw_only=True)
-
-
-class _BodyMotion(EmbeddedMotion):
-    """Holds the tangent vector xΩ of a square matrix as the skew matrix Ω, which transport fixes.
-
-    A step then takes four matrix products instead of seven.
-    """
-
-    def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        return skew(gram(x, egrad))
-
-    def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
-        return self.retract(x, Direction(matmul(x, step.vector), step.gain, step.divisor), reach)
-
-    def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return v

@@ -14,7 +14,7 @@ import torch._dynamo
 from torch import Tensor
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 
-from ..manifolds._host import can_look
+from ..manifolds._host import can_look, on_host
 from ..manifolds._linalg.newton_schulz import SHORT_REACH
 from ..manifolds._motion import Scalar
 from ._problem import Problem
@@ -26,26 +26,29 @@ if TYPE_CHECKING:
 
 # A point with fewer entries than this is bound by the cost of calls, not by arithmetic.
 _SMALL = 16384
-_STEPS_A_CALL = 4
+# A CUDA graph cannot branch, so on an accelerator a fixed number of steps is written out.
+_UNROLLED = 4
 
 
 class Compiled:
     """The compiled programs for one run. Each gives way to a slower one where it cannot work."""
 
+    #: The most rates that `fused_steps` takes at once.
+    most_steps = 512
+
     def __init__(self, problem: Problem, start: Iterate) -> None:
         self.problem, self.like = problem, start.xs[0]
-        small = sum(x.numel() for x in start.xs) < _SMALL
-        self.steps_a_call = _STEPS_A_CALL if small else 1
-        options: dict[str, Any] = {}
-        if self.like.is_cuda:
-            options["triton.cudagraphs"] = True
-        elif small:
-            options["cpp.threads"] = 1
+        options: dict[str, Any] = {"triton.cudagraphs": True} if self.like.is_cuda else {}
         key = (repr(problem.stepper), *((x.shape, x.dtype, x.device) for x in start.xs))
-        source = _source(problem.grad_function)
+        small = on_host(self.like) and sum(x.numel() for x in start.xs) < _SMALL
+        if small:
+            options["cpp.threads"] = 1
         self._single = _program(_single_step, key, **options)
-        self._fused = _program(_fused_steps, (key, source), **options)
-        self._probe = _program(_gradients, (key, source))
+        if small:
+            options["cpp_wrapper"] = True
+        fused = _looped_steps if on_host(self.like) else _unrolled_steps
+        self._fused = _program(fused, (key, _source(problem.grad_function)), **options)
+        self._probe = _program(_gradients, (key, _source(problem.grad_function)))
         self._start: Iterate | None = _contiguous(start)
         self._works = not self.like.is_meta
 
@@ -58,16 +61,14 @@ class Compiled:
 
     def fused_steps(self, now: Iterate, rates: list[Scalar]) -> tuple[Iterate, int]:
         """The iterate after the steps up to the first that is long or bad, and their number."""
-        # A rate of NaN makes a bad step, which is how the last call ends early.
-        padded = self._on_device([*rates, *[math.nan] * (-len(rates) % self.steps_a_call)])
+        # A rate of NaN makes a bad step, which is how a run ends early.
+        width = self.most_steps if on_host(self.like) else _UNROLLED
+        padded = self._on_device([*rates, *[math.nan] * (-len(rates) % width)])
         new, good = _contiguous(now), self.like.new_ones((), dtype=torch.bool)
-        look = can_look(good)
         try:
-            for chunk in padded.view(-1, self.steps_a_call).unbind():
+            for chunk in padded.view(-1, width).unbind():
                 xs, state, good = self._call(self._fused, self.problem, chunk, *new, good)
                 new = Iterate(xs, state)
-                if look and not good:
-                    break
         except Exception:
             self._fused.failed = True
             return now, 0
@@ -98,8 +99,7 @@ class Compiled:
             return program.function(*arguments)
         # The next replay of a CUDA graph overwrites its outputs, which the caller may keep.
         torch.compiler.cudagraph_mark_step_begin()
-        xs, state, good = program.function(*arguments)
-        return [x.clone() for x in xs], {k: v.clone() for k, v in state.items()}, good.clone()
+        return _copies(*program.function(*arguments))
 
     def _on_device(self, rates: list[Scalar]) -> Tensor:
         dtype, device = rate_dtype(self.like), self.like.device
@@ -108,12 +108,34 @@ class Compiled:
         return torch.tensor(rates, dtype=dtype, device=device)
 
 
-def _fused_steps(problem: Problem, rates: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
-    now = Iterate(xs, state)
-    for i in range(len(rates)):
-        grads = problem.gradients(now.xs)
-        now, good = try_step(problem.stepper, rates[i], now, grads, good, SHORT_REACH)
-    return now.xs, now.state, good
+def _fused_step(problem: Problem, lr: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
+    grads = problem.gradients(xs)
+    new, good = try_step(problem.stepper, lr, Iterate(xs, state), grads, good, SHORT_REACH)
+    return new.xs, new.state, good
+
+
+def _unrolled_steps(problem: Problem, rates: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
+    for lr in rates.unbind():
+        xs, state, good = _fused_step(problem, lr, xs, state, good)
+    return xs, state, good
+
+
+def _looped_steps(problem: Problem, rates: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
+    count = (rates >= 0).sum()
+
+    def more(i: Tensor, xs: Any, state: Any, good: Tensor) -> Tensor:
+        return good & (i < count)
+
+    def step(i: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
+        lr = rates.index_select(0, i.view(1)).view(())
+        return i + 1, *_copies(*_fused_step(problem, lr, xs, state, good))
+
+    return torch.while_loop(more, step, (torch.zeros_like(count), xs, state, good))[1:]
+
+
+def _copies(xs: list[Tensor], state: dict[str, Tensor], flag: Tensor) -> Any:
+    copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+    return [copy(x) for x in xs], {name: copy(value) for name, value in state.items()}, copy(flag)
 
 
 def _single_step(stepper: "Stepper", lr: Tensor, xs: Any, state: Any, grads: list[Any]) -> Any:

@@ -1,14 +1,19 @@
 """The one Riemannian step, on one tensor of a point."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import on_host
-from ..manifolds._inputs import HALF, working_dtype
+from ..manifolds._inputs import HALF, no_autocast, working_dtype
+from ..manifolds._linalg.products import all_finite, finite_flag
 from ..manifolds._motion import Direction, Scalar
 from ._rule import Rule, Slots
 
@@ -24,9 +29,11 @@ class Factor:
         self.flat = isinstance(manifold, Euclidean)
         self.per_element = self.flat or rule._per_element
         self.motion = manifold._motion(ambient=self.per_element)
+        self.built_in = manifold._is_plain()
+        self.takes_arrays = self.motion.takes_arrays and not self.per_element
         self.slot_names = (*rule._vectors, *rule._moments)
-        # A moment bounds the vectors that it averages, so it alone can vouch that they are finite.
-        self.witnesses = rule._moments or rule._vectors
+        #: The slot that is finite only if all are: a moment bounds the vectors that it averages.
+        self.witness = (*rule._moments, *rule._vectors, "")[0]
 
     def slot_shapes(self, x: Tensor) -> dict[str, tuple[int, ...]]:
         """The name and shape of each slot that goes with `x`."""
@@ -39,19 +46,54 @@ class Factor:
         dtype = working_dtype(x.dtype)
         return x.to(dtype) if name == "master" else x.new_zeros(self.slot_shapes(x)[name], dtype=dtype)
 
-    def reach(self, lr: Scalar, x: Tensor) -> float | None:
-        """What the host knows of the step's length, for a device that it should not wait for."""
-        if on_host(x):
-            return None
-        if isinstance(lr, Tensor) or self.rule._longest == math.inf:
-            return math.inf
-        size = math.prod(self.manifold.shape) if self.per_element else 1
-        return lr * self.rule._longest * math.sqrt(size)
-
     def advance(
+        self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: int
+    ) -> tuple[Tensor, Slots] | None:
+        """The next point and slots, or None if they are not finite. No argument is changed."""
+        if self.takes_arrays and x.ndim == self.motion.rank and x.dtype not in HALF:
+            return self._advance_arrays(lr, x, egrad, slots, count)
+        try:
+            with _plain_arithmetic(x, self.built_in):
+                y, new = self._advance_any(lr, x, egrad, slots, count, None)
+        except (ValueError, RuntimeError):
+            # A user's geometry may refuse NaN where ours passes it on.
+            if all_finite(egrad):
+                raise
+            return None
+        return (y, new) if self._finite(y, new) else None
+
+    def advance_blind(
+        self, lr: Scalar, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar, reach: float | None
+    ) -> tuple[Tensor, Slots, Tensor]:
+        """The next point and slots and whether they are finite, without reading any value."""
+        if reach is None and not on_host(x):
+            # The host knows the rate, and with it a bound on the step of an adaptive rule.
+            reach = math.inf
+            if not isinstance(lr, Tensor) and self.rule._longest < math.inf:
+                size = math.prod(self.manifold.shape) if self.per_element else 1
+                reach = lr * self.rule._longest * math.sqrt(size)
+        dtype = working_dtype(x.dtype)
+        lr, count = (a.to(dtype) if isinstance(a, Tensor) else a for a in (lr, count))
+        with torch.no_grad(), no_autocast(x):
+            y, new = self._advance_any(lr, x, egrad, slots, count, reach)
+        return y, new, finite_flag(y) & finite_flag(new[self.witness]) if self.witness else finite_flag(y)
+
+    def _finite(self, y: Tensor, slots: Slots) -> bool:
+        return all_finite(y) and (not self.witness or all_finite(slots[self.witness]))
+
+    @np.errstate(all="ignore")
+    def _advance_arrays(
+        self, lr: float, x: Any, egrad: Any, slots: Any, count: int
+    ) -> tuple[Tensor, Slots] | None:
+        slots = {name: slots[name].numpy() for name in self.slot_names}
+        y, slots = self._advance(lr, x.numpy(), egrad.numpy(), slots, count, None)
+        if not self._finite(y, slots):
+            return None
+        return torch.from_numpy(y), {name: torch.from_numpy(slot) for name, slot in slots.items()}
+
+    def _advance_any(
         self, lr: Scalar, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar, reach: float | None
     ) -> tuple[Tensor, Slots]:
-        """The next point and slots, which may be non-finite. No argument is changed."""
         if x.dtype not in HALF:
             return self._advance(lr, x, egrad, slots, count, reach)
         # Small steps would round to nothing, so they add up in a float32 copy of the point.
@@ -76,6 +118,21 @@ class Factor:
         for name in self.rule._vectors:
             slots[name] = motion.carry(x, y, slots[name])
         return y, slots
+
+
+@contextlib.contextmanager
+def _switched_off(like: Tensor) -> Iterator[None]:
+    with torch.no_grad(), no_autocast(like):
+        yield
+
+
+def _plain_arithmetic(like: Tensor, built_in: bool) -> contextlib.AbstractContextManager[Any]:
+    """A context with neither autograd nor autocast, on the host."""
+    if built_in and not torch.is_autocast_enabled("cpu"):
+        # Skipping autograd's layers outright saves a seventh of a small step. A user's geometry
+        # might differentiate something, so it gets the ordinary switches.
+        return torch._C._AutoDispatchBelowADInplaceOrView()
+    return _switched_off(like)
 
 
 def _square(g: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The loop of `many_steps`."""
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -20,8 +21,10 @@ if TYPE_CHECKING:
     from ._compiled import Compiled
     from .base import Stepper
 
-# The most steps between two looks at an accelerator, and the most rates evaluated ahead.
-WINDOW = 256
+# The most steps between two looks at an accelerator.
+_LOOK_EVERY = 256
+# Fused runs grow until they take this many seconds, so that Ctrl-C and the bar stay responsive.
+_RUN_SECONDS = 0.1
 
 
 def run(
@@ -65,6 +68,7 @@ class _Loop:
         # Point and state change in one assignment, so that Ctrl-C cannot come between them.
         self.now = start
         self.i, self.stop = steps.start, steps.stop
+        self.look = can_look(start.xs[0])
         self.compiled: Compiled | None = None
         self.rates_ahead: deque[Scalar] = deque()
 
@@ -76,7 +80,7 @@ class _Loop:
             report(1)
             if callback and _is_true(callback(self.i - 1, *self.stepper._leave(self.now))):
                 return
-            if self.i % WINDOW == 0:
+            if self.i % _LOOK_EVERY == 0:
                 raise_pending(self.stepper, self.now)
 
     def run_fused(self, compiled: "Compiled", report: Callable[[int], Any]) -> None:
@@ -85,30 +89,32 @@ class _Loop:
         A run stops short at a step that is long or not finite, which the ordinary step then takes
         or reports. The gradient function is pure, so it does not notice being asked twice.
         """
-        window = WINDOW
+        window = 8
         while self.i < self.stop and compiled.can_fuse():
             rates = self.rates_ahead
             wanted = min(window, self.stop - self.i)
             for i in range(self.i + len(rates), self.i + wanted):
                 rates.append(self.problem.rate(i))
+            began = time.perf_counter()
             self.now, taken = compiled.fused_steps(self.now, [*rates][:wanted])
             self.i += taken
             for _ in range(taken):
                 rates.popleft()
             report(taken)
-            window = min(2 * window, WINDOW)
+            if time.perf_counter() - began < _RUN_SECONDS:
+                window = min(4 * window, compiled.most_steps)
             if taken < wanted:
                 self._step(None)
                 raise_pending(self.stepper, self.now)
                 report(1)
-                window = compiled.steps_a_call
+                window = 4
 
     def _step(self, compiled: "Compiled | None") -> None:
         now = self.now
         grads = self.problem.gradients(now.xs)
         lr = self.rates_ahead.popleft() if self.rates_ahead else self.problem.rate(self.i)
         new = compiled.single_step(lr, now, grads) if compiled else None
-        if new is None and can_look(now.xs[0]):
+        if new is None and self.look:
             new = take_step(self.stepper, lr, now, grads)
         elif new is None:
             # After a masked step all others are too, so the error finds the last good point.

@@ -1,5 +1,6 @@
 """The user's side of a loop: the gradient function and the schedule."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,10 @@ from ._state import read_gradient, read_rate
 
 if TYPE_CHECKING:
     from .base import Stepper
+
+
+def _traits(a: Tensor) -> tuple[Any, ...]:
+    return a.shape, a.dtype, a.device, a.layout, a.requires_grad
 
 
 class Problem:
@@ -33,12 +38,21 @@ class Problem:
 
     def rate(self, i: int) -> Scalar:
         if callable(self.lr):
-            return read_rate(self.lr(i), self.like, f"lr_function({i})")
+            lr = self.lr(i)
+            if type(lr) is float and 0 <= lr < math.inf:
+                return lr
+            return read_rate(lr, self.like, f"lr_function({i})")
         return self.lr
 
     def gradients(self, xs: list[Tensor]) -> list[Any]:
         manifold = self.stepper.manifold
-        if self.tracked is None:
+        if self.tracked is None and not manifold._composite:
+            x = xs[0]
+            grad = self.grad_function(x)
+            # The usual case, let through without the calls that would explain a mismatch.
+            if type(grad) is Tensor and _traits(grad) == _traits(x):
+                return [grad]
+        elif self.tracked is None:
             grad = self.grad_function(manifold._unflatten(iter(xs)))
         else:
             leaves = [x.detach().requires_grad_(t) for x, t in zip(xs, self.tracked, strict=True)]

@@ -1,6 +1,5 @@
 """A step of a whole point, taken entirely or not at all."""
 
-import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -8,10 +7,12 @@ from torch import Tensor
 
 from .._errors import NonFiniteError
 from .._start import label
-from ..manifolds._host import can_look, has_values
-from ..manifolds._inputs import no_autocast, working_dtype
+from ..manifolds._host import has_values
 from ..manifolds._linalg.newton_schulz import LONGEST_BLIND_STEP
+from ..manifolds._linalg.products import all_finite
 from ..manifolds._motion import Scalar
+from ._factor import Factor
+from ._rule import Slots
 from ._state import State
 
 if TYPE_CHECKING:
@@ -27,19 +28,36 @@ class Iterate(NamedTuple):
     state: State
 
 
-def take_step(stepper: "Stepper", lr: Scalar, old: Iterate, grads: list[Any]) -> Iterate:
-    """The next iterate. A bad step raises or is counted; where no value can be read, it is masked."""
-    if not can_look(old.xs[0]):
-        return masked_step(stepper, lr, old, grads)
-    try:
-        new, witnesses = _propose(stepper, lr, old, grads, None)
-    except (ValueError, RuntimeError):
-        # A user's geometry may refuse NaN where ours passes it on.
-        if all(g is None or all_finite(g) for g in grads):
-            raise
-    else:
-        if all(map(all_finite, witnesses)):
-            return new
+def take_step(stepper: "Stepper", lr: Any, old: Iterate, grads: list[Any]) -> Iterate:
+    """The next iterate, for a point whose values can be read. A bad step raises or is counted."""
+    xs, state = [*old.xs], {**old.state, "step": old.state["step"] + 1}
+    for i, factor in enumerate(stepper._factors):
+        if grads[i] is None:
+            continue
+        slots, count = _take_out(factor, xs[i], state)
+        result = factor.advance(lr, xs[i], grads[i], slots, count.item())  # type: ignore[arg-type]
+        if result is None:
+            return _bad_step(stepper, old, grads)
+        xs[i] = result[0]
+        _put_back(factor, result[1], state)
+    return Iterate(xs, state)
+
+
+def _take_out(factor: Factor, x: Tensor, state: State) -> tuple[Slots, Tensor]:
+    """The slots of `factor`, and its count of steps with this one."""
+    prefix = factor.prefix
+    if not prefix:
+        return state, state["step"]
+    count = state[prefix + "step"] = state[prefix + "step"] + 1
+    return {name: state[prefix + name] for name in factor.slot_shapes(x)}, count
+
+
+def _put_back(factor: Factor, slots: Slots, state: State) -> None:
+    prefix = factor.prefix
+    state.update({prefix + name: slot for name, slot in slots.items()} if prefix else slots)
+
+
+def _bad_step(stepper: "Stepper", old: Iterate, grads: list[Any]) -> Iterate:
     if stepper.nonfinite == "skip":
         return Iterate(old.xs, {**old.state, "skipped": old.state["skipped"] + 1})
     raise _error(stepper, old, _diagnosis(stepper, old, grads))
@@ -64,14 +82,18 @@ def try_step(
     reach: float | None,
 ) -> tuple[Iterate, Tensor]:
     """The next iterate if the step is `allowed` and good, else the old one; and which it was."""
-    new, witnesses = _propose(stepper, lr, old, grads, reach)
-    good = old.xs[0].new_ones((), dtype=torch.bool) if allowed is None else allowed
+    xs, state = [*old.xs], {**old.state, "step": old.state["step"] + 1}
+    good = xs[0].new_ones((), dtype=torch.bool) if allowed is None else allowed
     if isinstance(lr, Tensor):
         good = good & (lr >= 0)
-    for witness in witnesses:
-        good = good & finite_flag(witness)
-    xs = [select(good, y, x) for y, x in zip(new.xs, old.xs, strict=True)]
-    state = {name: select(good, value, old.state[name]) for name, value in new.state.items()}
+    for i, factor in enumerate(stepper._factors):
+        if grads[i] is not None:
+            slots, count = _take_out(factor, xs[i], state)
+            xs[i], slots, finite = factor.advance_blind(lr, xs[i], grads[i], slots, count, reach)
+            _put_back(factor, slots, state)
+            good = good & finite
+    xs = [select(good, y, x) for y, x in zip(xs, old.xs, strict=True)]
+    state = {name: select(good, value, old.state[name]) for name, value in state.items()}
     return Iterate(xs, state), good
 
 
@@ -91,47 +113,6 @@ MASKED_CAUSES = (
 
 def select(good: Tensor, new: Tensor, old: Tensor) -> Tensor:
     return old if new is old else torch.where(good, new, old)
-
-
-def finite_flag(a: Tensor) -> Tensor:
-    """Whether every entry is finite, as a tensor on the device."""
-    # Only NaN and inf survive this, and a float sum vectorises where a reduction of bools does not.
-    return (a - a).sum() == 0
-
-
-def all_finite(a: Tensor) -> bool:
-    # One pass settles it, unless the sum itself overflows.
-    return math.isfinite((a if a.numel() == 1 else a.sum()).item()) or bool(a.isfinite().all())
-
-
-def _propose(
-    stepper: "Stepper", lr: Scalar, old: Iterate, grads: list[Any], reach: float | None
-) -> tuple[Iterate, list[Tensor]]:
-    """The next iterate, and the tensors of it that must be finite for it to be good."""
-    xs, state, witnesses = list(old.xs), dict(old.state), []
-    look = can_look(xs[0])
-    state["step"] = state["step"] + 1
-    with torch.set_grad_enabled(False), no_autocast(xs[0]):
-        for i, factor in enumerate(stepper._factors):
-            if grads[i] is None:
-                continue
-            x, prefix, dtype = xs[i], factor.prefix, working_dtype(xs[i].dtype)
-            if prefix:
-                state[prefix + "step"] = state[prefix + "step"] + 1
-            count = state[prefix + "step"]
-            names = factor.slot_names if dtype == x.dtype else (*factor.slot_names, "master")
-            xs[i], slots = factor.advance(
-                lr.to(dtype) if isinstance(lr, Tensor) else lr,
-                x,
-                grads[i],
-                {name: state[prefix + name] for name in names},
-                count.item() if look else count.to(dtype),
-                factor.reach(lr, x) if reach is None else reach,
-            )
-            witnesses += [xs[i], *(slots[name] for name in factor.witnesses)]
-            for name, value in slots.items():
-                state[prefix + name] = value
-    return Iterate(xs, state), witnesses
 
 
 def _diagnosis(stepper: "Stepper", old: Iterate, grads: list[Any]) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..manifolds._inputs import choice, number
+from ..manifolds._linalg.products import blend, larger, stored
 from ..manifolds._motion import Direction, Scalar
 from ._rule import SecondMoment, Slots, Square
 from .base import Stepper
@@ -42,15 +43,15 @@ class Adam(Stepper):
         self, g: Tensor, slots: Slots, count: Scalar, square: Square
     ) -> tuple[Direction, Slots]:
         beta1, beta2 = self.betas
-        m = slots["first_moment"].lerp(g, 1 - beta1)
-        v = slots["second_moment"].lerp(square(g), 1 - beta2)
+        m = blend(slots["first_moment"], g, 1 - beta1)
+        v = blend(slots["second_moment"], square(g), 1 - beta2)
         new = {"first_moment": m, "second_moment": v}
         if self.amsgrad:
-            v = new["max_second_moment"] = torch.maximum(slots["max_second_moment"], v)
+            v = new["max_second_moment"] = larger(slots["max_second_moment"], v)
         # The bias corrections are moved onto the scalars, which saves two passes over the tensors.
         root = _one_minus_power(beta2, count) ** 0.5
         gain = root / _one_minus_power(beta1, count)
-        return Direction(m, gain, v.sqrt().add_(self.eps * root)), new
+        return Direction.over_root(m, gain, v, self.eps * root), new
 
     @property
     def _moments(self) -> tuple[str, ...]:
@@ -72,4 +73,4 @@ class Adam(Stepper):
 def _one_minus_power(beta: float, count: Scalar) -> Scalar:
     """1 − beta**count, which written so would lose half of float32's digits."""
     exponent = count * (math.log(beta) if beta else -math.inf)
-    return -torch.expm1(exponent) if isinstance(exponent, Tensor) else -math.expm1(exponent)
+    return stored(-torch.expm1(exponent)) if isinstance(exponent, Tensor) else -math.expm1(exponent)

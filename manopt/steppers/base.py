@@ -15,7 +15,7 @@ from ._factor import Factor
 from ._loop import run
 from ._rule import Rule
 from ._state import State, new_state, read_gradient, read_rate, read_state
-from ._step import Iterate, raise_pending, take_step
+from ._step import Iterate, masked_step, raise_pending, take_step
 from ._watch import Watch
 
 
@@ -60,11 +60,10 @@ class Stepper(Rule):
         now = self._enter(x, state, check_point=state is None)
         grads = read_gradient(self, now.xs, grad, "grad")
         rate = read_rate(lr, now.xs[0], "lr")
-        if self.nonfinite == "raise":
-            pending = now.state["pending"]
-            if can_look(pending) or self._watch.saw(pending):
-                raise_pending(self, now)
-        return self._leave(take_step(self, rate, now, grads))
+        look = can_look(now.xs[0])
+        if look or self._watch.saw(now.state["pending"]):
+            raise_pending(self, now)
+        return self._leave((take_step if look else masked_step)(self, rate, now, grads))
 
     def many_steps(
         self,

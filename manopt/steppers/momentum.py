@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from ..manifolds._inputs import number
@@ -38,5 +37,5 @@ class Momentum(Stepper):
     ) -> tuple[Direction, Slots]:
         later = count.clamp_max(2) - 1 if isinstance(count, Tensor) else min(count, 2) - 1
         v = Direction(g, 1 - self.dampening * later).added_to(self.momentum * slots["velocity"])
-        d = torch.add(g, v, alpha=self.momentum) if self.nesterov else v
+        d = Direction(v, self.momentum).added_to(g) if self.nesterov else v
         return Direction(d), {"velocity": v}

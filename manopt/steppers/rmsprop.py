@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from torch import Tensor
 
 from ..manifolds._inputs import choice, number
+from ..manifolds._linalg.products import blend
 from ..manifolds._motion import Direction, Scalar
 from ._rule import SecondMoment, Slots, Square
 from .base import Stepper
@@ -33,8 +34,8 @@ class RMSProp(Stepper):
     def _direction(
         self, g: Tensor, slots: Slots, count: Scalar, square: Square
     ) -> tuple[Direction, Slots]:
-        a = slots["square_average"].lerp(square(g), 1 - self.rho)
-        return Direction(g, 1.0, a.sqrt().add_(self.eps)), {"square_average": a}
+        a = blend(slots["square_average"], square(g), 1 - self.rho)
+        return Direction.over_root(g, 1.0, a, self.eps), {"square_average": a}
 
     @property
     def _moments(self) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""Speed and memory beside the peer libraries: `python -m benchmarks --help`."""

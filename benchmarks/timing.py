@@ -1,0 +1,71 @@
+"""Interleaved timing, and the table of results."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Timing:
+    first: float  # The first call, which includes any compilation.
+    rounds: list
+
+    @property
+    def median(self):
+        return statistics.median(self.rounds)
+
+    def speedup_over(self, other):
+        """The median ratio within a round, which cancels drift in the machine's speed."""
+        return statistics.median(b / a for a, b in zip(self.rounds, other.rounds, strict=True))
+
+
+def race(contenders, rounds, device):
+    """Time each callable once to warm up, then in turn for each round."""
+
+    def seconds(function):
+        wait(device)
+        began = time.perf_counter()
+        function()
+        wait(device)
+        return time.perf_counter() - began
+
+    timings = {name: Timing(seconds(function), []) for name, function in contenders.items()}
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            timings[name].rounds.append(seconds(function))
+    return timings
+
+
+def wait(device):
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def require(condition, message):
+    """A time counts only with a right result."""
+    if not condition:
+        raise SystemExit(f"wrong result: {message}")
+
+
+HEADER = (
+    "| Workload | Mode | Peer | Peer's step | Our step | Ratio | Target | First call |\n"
+    "| --- | --- | --- | ---: | ---: | ---: | ---: | ---: |"
+)
+
+
+def rows(title, timings, steps, targets):
+    """One table row for each of our modes, against the fastest of the other contenders."""
+    peer = min((name for name in timings if name not in targets), key=lambda n: timings[n].median)
+    for mode, target in targets.items():
+        ours = timings[mode]
+        ratio = ours.speedup_over(timings[peer])
+        verdict = "" if target is None else f"{target:g}" + (" (missed)" if ratio < target else "")
+        cells = [_duration(timings[peer].median / steps), _duration(ours.median / steps)]
+        first = f"{ours.first:.1f} s" if "compiled" in mode else ""
+        yield f"| {' | '.join([title, mode, peer, *cells, f'{ratio:.1f}', verdict, first])} |"
+
+
+def _duration(seconds):
+    return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"

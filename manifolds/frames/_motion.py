@@ -1,0 +1,49 @@
+"""The short cuts that a step on orthonormal frames takes."""
+
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from .._linalg.newton_schulz import iterate
+from .._linalg.products import gram, matmul, skew
+from .._motion import Direction, EmbeddedMotion
+from ._base import Frames
+
+# Up to this many multiplications a product, the cost of calling torch exceeds the arithmetic.
+_SMALL_PRODUCT = 65536
+
+
+class FrameMotion(EmbeddedMotion):
+    """Hands the step's reach to the retraction."""
+
+    def __init__(self, manifold: Frames) -> None:
+        super().__init__(manifold)
+        self.frames = manifold
+        small = manifold.n * manifold.p**2 <= _SMALL_PRODUCT
+        self.takes_arrays = small and manifold.retraction == "polar"
+
+    def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
+        if not isinstance(x, ndarray):
+            return self.frames._retract(x, step, reach)
+        y = step.added_to(x)
+        near = iterate(y)
+        if near is not None:
+            return near
+        with torch.autocast("cpu", enabled=False):
+            return self.frames._raw_project(torch.from_numpy(y)).numpy()
+
+
+class BodyMotion(FrameMotion):
+    """Holds the tangent vector xΩ of a square matrix as the skew matrix Ω, which transport fixes.
+
+    A step then takes four matrix products instead of six.
+    """
+
+    def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+        return skew(gram(x, egrad))
+
+    def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
+        return super().move(x, Direction(matmul(x, step.vector), step.gain, step.divisor), reach)
+
+    def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return v
