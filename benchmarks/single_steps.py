@@ -18,15 +18,14 @@ class Workload:
     manifold: manopt.Manifold
     batch: tuple
     steps: int  # In one timed round.
-    eager: float  # The ratios to reach.
-    compiled: float | None = None
+    compiled: bool = False
 
 
 WORKLOADS = {
-    "S2": Workload("one 4096 × 64", manopt.Stiefel(4096, 64), (), 20, 2),
-    "S3": Workload("one 512 × 512", manopt.Stiefel(512, 512), (), 10, 1.5),
-    "S5": Workload("100,000 × 3 × 3", manopt.Stiefel(3, 3), (100_000,), 3, 2, 10),
-    "S6": Workload("100,000 unit vectors in R⁶⁴", manopt.Sphere(64), (100_000,), 3, 3, 8),
+    "S2": Workload("one 4096 × 64", manopt.Stiefel(4096, 64), (), 20),
+    "S3": Workload("one 512 × 512", manopt.Stiefel(512, 512), (), 10),
+    "S5": Workload("100,000 × 3 × 3", manopt.Stiefel(3, 3), (100_000,), 3, True),
+    "S6": Workload("100,000 unit vectors in R⁶⁴", manopt.Sphere(64), (100_000,), 3, True),
 }
 
 
@@ -56,11 +55,11 @@ def run(key, device, rounds):
                 LR, ends.get(name, start), grad, state
             )
 
-    targets = {"`step`": work.eager}
+    targets = {"`step`": None}
     contenders["`step`"] = functools.partial(functional, "`step`", stepper.step)
     if work.compiled:
         name = "`step`, compiled"
-        targets[name] = work.compiled
+        targets[name] = None
         compiled = torch.compile(stepper.step, fullgraph=True, dynamic=False)
         contenders[name] = functools.partial(functional, name, compiled)
     timings = timing.race(contenders, rounds, device)

@@ -57,7 +57,7 @@ def _name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _family(cls: type) -> Iterator[Any]:
+def _family(cls: Any) -> Iterator[Any]:
     # In order of definition, so that a class redefined in a notebook replaces the older one.
     yield cls
     for subclass in cls.__subclasses__():

@@ -94,7 +94,7 @@ def _from_array(name: str, value: Any) -> Tensor:
         detail = f" of {array.dtype}" if array.ndim else ""
         raise TypeError(f"{expected}, got {type(value).__name__}{detail}")
     width = min(array.dtype.itemsize, 8) if array.dtype.kind == "f" else 8
-    # The copy also cures what torch refuses: read-only memory, negative strides, foreign byte order.
+    # The copy also cures what torch refuses: read-only memory, negative strides, swapped bytes.
     return torch.from_numpy(np.array(array, dtype=f"f{width}", order="C"))
 
 
@@ -126,7 +126,7 @@ def as_tensors(manifold: Any, names: Sequence[str], values: Sequence[Any]) -> li
     return tensors
 
 
-def checked(formula: Callable[..., Any], arity: int) -> Callable[..., Any]:
+def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[..., Any]:
     """The public form of a manifold's method whose first `arity` arguments are tensors.
 
     The formula gets validated tensors in float32 or float64, with autocast off.
@@ -134,14 +134,14 @@ def checked(formula: Callable[..., Any], arity: int) -> Callable[..., Any]:
     signature = inspect.signature(formula)
     names = [*signature.parameters][1 : arity + 1]
     names += [f"argument {i + 1}" for i in range(len(names), arity)]
-    needs_finite = formula.__name__ == "project"
+    needs_finite, scalar = name == "project", name in ("inner", "norm", "dist")
 
     @functools.wraps(formula)
     def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
-        for name in names[len(args) :]:
-            if name not in kwargs:
-                raise TypeError(f"{formula.__name__}() is missing the argument {name!r}")
-            args = (*args, kwargs.pop(name))
+        for keyword in names[len(args) :]:
+            if keyword not in kwargs:
+                raise TypeError(f"{name}() is missing the argument {keyword!r}")
+            args = (*args, kwargs.pop(keyword))
         tensors = as_tensors(self, names, args[:arity])
         first = tensors[0]
         if needs_finite and can_look(first) and not first.isfinite().all():
@@ -150,6 +150,11 @@ def checked(formula: Callable[..., Any], arity: int) -> Callable[..., Any]:
             tensors = [tensor.float() for tensor in tensors]
         with no_autocast(first):
             result = formula(self, *tensors, *args[arity:], **kwargs)
+        if any(tensor.shape != first.shape for tensor in tensors[1:]):
+            # A formula need not touch every argument, but its result has the batch of them all.
+            shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+            result = result.expand(shape[: len(shape) - len(self.shape)] if scalar else shape)
+            result = result.contiguous()
         return result.to(first.dtype) if first.dtype in HALF else result
 
     operation.formula = formula  # type: ignore[attr-defined]

@@ -58,6 +58,8 @@ class Motion:
 
     #: Whether one point on the host is best stepped as NumPy arrays, which the four then accept.
     takes_arrays = False
+    #: Whether a large batch on the host is best laid out with the batch axis last.
+    tiny = False
 
     def __init__(self, manifold: "Manifold") -> None:
         self.manifold = manifold
@@ -83,7 +85,7 @@ class Motion:
 
 
 class EmbeddedMotion(Motion):
-    """For a manifold with the metric of the surrounding space. By itself it moves as in flat space."""
+    """For the metric of the surrounding space. By itself it moves as in flat space."""
 
     def squared_norm(self, x: Tensor, v: Tensor) -> Tensor:
         if isinstance(v, ndarray):

@@ -73,7 +73,7 @@ class Manifold(Configurable):
         for name, arity in _OPERATIONS.items():
             method = getattr(cls, name)
             if not hasattr(method, "formula") and not cls._composite:
-                setattr(cls, name, checked(method, arity))
+                setattr(cls, name, checked(method, name, arity))
             setattr(cls, f"_raw_{name}", getattr(method, "formula", method))
 
     def __repr__(self) -> str:
@@ -97,7 +97,7 @@ class Manifold(Configurable):
 
     def inner(self, x: Point, u: Point, v: Point) -> Tensor:
         """The inner product of two tangent vectors at `x`, one value a point."""
-        return self._over_batch(dot(u, v, len(self.shape)), x)
+        return dot(u, v, len(self.shape))
 
     def norm(self, x: Point, v: Point) -> Tensor:
         """The length of a tangent vector at `x`, one value a point."""
@@ -182,16 +182,13 @@ class Manifold(Configurable):
 
     def _is_plain(self) -> bool:
         """Whether no user's subclass has replaced an operation, so that short cuts still hold."""
-        return all(getattr(self, name).__module__.startswith(f"{__package__}.") for name in _OPERATIONS)
+        return all(
+            getattr(self, name).__module__.startswith(f"{__package__}.") for name in _OPERATIONS
+        )
 
     def _spread(self, values: Tensor) -> Tensor:
         """One value a point, given unit axes to broadcast against points."""
         return values.reshape(*values.shape, *[1] * len(self.shape)) if self.shape else values
-
-    def _over_batch(self, values: Tensor, x: Tensor) -> Tensor:
-        """One value a point, broadcast over the batch of `x` too."""
-        batch = x.shape[: x.ndim - len(self.shape)]
-        return values if values.shape == batch else values + values.new_zeros(batch)
 
     def _missing(self, operation: str) -> NotImplementedError:
         return NotImplementedError(f"{operation} is not implemented on {self!r}")

@@ -38,13 +38,10 @@ class Euclidean(Manifold):
         return a
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        return _broadcast(a, x)
-
-    def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return _broadcast(_broadcast(v, x), y)
+        return a
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return _broadcast(ehess_v, x)
+        return ehess_v
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         return x + v
@@ -53,7 +50,7 @@ class Euclidean(Manifold):
         return y - x
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return self._raw_transport(x, y, v)
+        return v
 
     def _defect(self, x: Tensor) -> Tensor:
         return torch.where(largest(x, len(self.shape)).isfinite(), 0.0, math.inf)
@@ -65,7 +62,3 @@ class Euclidean(Manifold):
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
         rest = dict(arguments)
         return cls(*rest.pop("shape", None), **rest)
-
-
-def _broadcast(a: Tensor, x: Tensor) -> Tensor:
-    return a if a.shape == x.shape else a + torch.zeros_like(x)

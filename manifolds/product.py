@@ -175,11 +175,9 @@ class Product(Manifold):
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        def build(factors: list[Any], names: list[str] | None = None) -> Self:
-            manifolds = [Manifold.from_config(factor) for factor in factors]
-            return cls(manifolds if names is None else dict(zip(names, manifolds, strict=True)))
-
-        return build(**arguments)
+        factors, names = arguments.get("factors", ()), arguments.get("names")
+        manifolds = [Manifold.from_config(factor) for factor in factors]
+        return cls(manifolds if names is None else dict(zip(names, manifolds, strict=True)))
 
 
 def _side_by_side(values: list[Tensor]) -> Tensor:

@@ -50,7 +50,9 @@ def save(path: str | os.PathLike[str], stepper: Stepper, x: Point, state: State 
         draft.unlink(missing_ok=True)
 
 
-def load(path: str | os.PathLike[str], device: Device = None) -> tuple[Stepper, Point, State | None]:
+def load(
+    path: str | os.PathLike[str], device: Device = None
+) -> tuple[Stepper, Point, State | None]:
     """The stepper, point and state that `save` wrote, on `device` (by default the CPU).
 
     No code in the file is ever run.

@@ -34,8 +34,10 @@ class Gradient:
         parts, structure = ([x], None) if isinstance(x, Tensor) else _flatten(x)
         leaves = [as_tensor("x", part).detach().requires_grad_() for part in parts]
         with torch.enable_grad():
-            total = self._total(leaves[0] if structure is None else tree_unflatten(leaves, structure))
-        grads = [None]
+            total = self._total(
+                leaves[0] if structure is None else tree_unflatten(leaves, structure)
+            )
+        grads: list[Tensor | None] = [None]
         if total.requires_grad:
             grads = list(torch.autograd.grad(total, leaves, allow_unused=True))
         if all(grad is None for grad in grads):
@@ -43,7 +45,9 @@ class Gradient:
                 "cost does not depend on x through torch operations, so autograd finds no "
                 "gradient; look for .detach(), .item(), NumPy or torch.inference_mode"
             )
-        filled = [torch.zeros_like(a) if g is None else g for a, g in zip(leaves, grads, strict=True)]
+        filled = [
+            torch.zeros_like(a) if g is None else g for a, g in zip(leaves, grads, strict=True)
+        ]
         return filled[0] if structure is None else tree_unflatten(filled, structure)
 
     def _total(self, x: Point) -> Tensor:

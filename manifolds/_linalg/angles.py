@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._host import has_values
+from .autograd import apply, first_order_only
 from .products import identity, matmul, skew, sym
-from .spectral import ScalarFunction, eigh, first_order_only, from_eigen, in_eigenbasis
+from .spectral import ScalarFunction, eigh, from_eigen, in_eigenbasis
 
 # At δ from a half turn the formula by cosines errs by eps / δ², so closer ones take a Schur form.
 _HALF_TURN_COSINE = -math.cos(0.05)
@@ -35,8 +36,7 @@ def rotation_log(change: Tensor) -> Tensor:
 
     Taking the difference from I keeps small angles accurate. A reflection gives NaN.
     """
-    log: Tensor = _RotationLog.apply(change)
-    return log
+    return apply(_RotationLog, change)
 
 
 class _RotationLog(torch.autograd.Function):
@@ -90,4 +90,5 @@ def _schur_log(rotation: NDArray[Any]) -> NDArray[Any]:
     if len(reversed_axes) % 2:
         return np.full_like(form, math.nan)
     log[reversed_axes[1::2], reversed_axes[::2]] = math.pi
-    return np.asarray(basis @ (log - log.T) @ basis.T)
+    result: NDArray[Any] = basis @ (log - log.T) @ basis.T
+    return result

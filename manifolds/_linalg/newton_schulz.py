@@ -38,7 +38,7 @@ def orthonormalize(y: Tensor, exact: Callable[[Tensor], Tensor], reach: float | 
         if near is None:
             return exact(y)
         # Derivatives converge one iteration behind the value.
-        return add_product(near, near, gram_defect(near), -0.5) if near.requires_grad else near
+        return newton_schulz_step(near) if near.requires_grad else near
     if reach is None and on_host(y):
         if not torch.compiler.is_compiling() or y.requires_grad:
             return exact(y)
@@ -52,6 +52,11 @@ def orthonormalize(y: Tensor, exact: Callable[[Tensor], Tensor], reach: float | 
         return chosen
     q, converged = _planned(y, LONGEST_BLIND_STEP if reach is None else reach)
     return torch.where(converged, q, math.nan)
+
+
+def newton_schulz_step(y: Tensor) -> Tensor:
+    """One iteration, which takes a matrix that is off by rounding back to orthonormal."""
+    return add_product(y, y, gram_defect(y), -0.5)
 
 
 def iterate(y: Tensor) -> Tensor | None:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .products import add_product, gram, gram_defect, largest, matmul, skew, sym
+from .autograd import apply
+from .newton_schulz import newton_schulz_step
+from .products import add_product, gram, largest, matmul, skew, sym
 from .spectral import eigh, in_eigenbasis
 
 
@@ -18,9 +20,7 @@ def polar(a: Tensor, proper: bool = False) -> Tensor:
     scale = largest(a.detach(), 2, keepdim=True)
     finite = scale.isfinite()
     a = torch.where(finite, a / torch.where(finite & (scale > 0), scale, 1), 0)
-    tracked = a.requires_grad and torch.is_grad_enabled()
-    q: Tensor = _Polar.apply(a, proper) if tracked else _Polar.forward(a, proper)
-    return torch.where(finite, q, math.nan)
+    return torch.where(finite, apply(_Polar, a, proper), math.nan)
 
 
 class _Polar(torch.autograd.Function):
@@ -33,9 +33,7 @@ class _Polar(torch.autograd.Function):
         u, _, vh = torch.linalg.svd(a, full_matrices=False)
         if proper:
             u = orient(u, torch.linalg.slogdet(vh).sign)
-        q = matmul(u, vh)
-        # One Newton–Schulz step removes the SVD's rounding, which grows with the size.
-        return add_product(q, q, gram_defect(q), -0.5)
+        return newton_schulz_step(matmul(u, vh))  # The SVD's rounding grows with the size.
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
@@ -45,7 +43,7 @@ class _Polar(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         a, q = ctx.saved_tensors
         stretch, along = sym(gram(q, a)), gram(q, grad)
-        result = 2 * matmul(q, skew(_Lyapunov.apply(stretch, skew(along))))
+        result = 2 * matmul(q, skew(apply(_Lyapunov, stretch, skew(along))))
         if a.shape[-2] > a.shape[-1]:
             across = add_product(grad, q, along, -1)
             result = result + torch.linalg.solve_ex(stretch, across, left=False).result
@@ -70,7 +68,7 @@ class _Lyapunov(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         p, z = ctx.saved_tensors
-        w = _Lyapunov.apply(p, grad)
+        w = apply(_Lyapunov, p, grad)
         return -matmul(w, z.mH) - gram(z, w), w
 
 

@@ -20,7 +20,6 @@ from torch.compiler import is_dynamo_compiling as is_compiling
 
 from .._host import on_host
 
-
 # Below this many multiplications a matrix, a fused loop beats a call into BLAS.
 _FUSED_PRODUCT = 8192
 # torch's norm sums in one running total, whose error grows with the count; its `sum` does not.
@@ -44,6 +43,8 @@ def length(a: Tensor, rank: int, keepdim: bool = False) -> Tensor:
     if rank == 1 and a.shape[-1] > _LONGEST_PLAIN_NORM:
         square = dot(a, a, rank, keepdim)
         return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
+    if rank == 2 and _is_batch_last(a) and not a.requires_grad:
+        return dot(a, a, rank, keepdim).sqrt()
     size: Tensor = torch.linalg.vector_norm(a, 2, None if a.ndim == rank else _axes(rank), keepdim)
     return size
 
@@ -67,6 +68,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, whatever the TF32 settings say."""
     if isinstance(a, ndarray):
         return a.dot(b)
+    if _is_batch_last(a) and _is_batch_last(b):
+        product = a[..., :1] * b[..., :1, :]
+        for k in range(1, a.shape[-1]):
+            product = torch.addcmul(product, a[..., k : k + 1], b[..., k : k + 1, :])
+        return stored(product)
     if is_compiling() and _worth_fusing(a, b):
         return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
     if _would_lose_digits(a):
@@ -79,7 +85,7 @@ def add_product(c: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
     """`c + alpha * a @ b`, in one kernel where there is one."""
     if isinstance(a, ndarray):
         return c + a.dot(alpha * b)
-    if not is_compiling() and not _would_lose_digits(a):
+    if not (is_compiling() or _would_lose_digits(a) or _is_batch_last(a)):
         if c.ndim == a.ndim == b.ndim == 2:
             return torch.addmm(c, a, b, alpha=alpha)
         if c.ndim == a.ndim == b.ndim == 3 and c.shape[0] == a.shape[0] == b.shape[0]:
@@ -169,6 +175,15 @@ def skew(a: Tensor) -> Tensor:
 def widen(a: Tensor) -> Tensor:
     """`a` in double precision, on the devices that have it."""
     return a if a.device.type == "mps" else a.to(torch.promote_types(a.dtype, torch.float64))
+
+
+def batch_last(a: Tensor) -> Tensor:
+    """A batch of tiny matrices, laid out so that products vectorise across the batch."""
+    return stored(a.permute(1, 2, 0).clone(memory_format=torch.contiguous_format)).permute(2, 0, 1)
+
+
+def _is_batch_last(a: Tensor) -> bool:
+    return a.ndim == 3 and a.stride(0) == 1 and a.shape[0] > a.shape[1] * a.shape[2]
 
 
 def _worth_fusing(a: Tensor, b: Tensor) -> bool:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .products import gram, largest, matmul
+from .autograd import apply, first_order_only
+from .products import gram, identity, largest, matmul
 
 
 class ScalarFunction(NamedTuple):
@@ -34,10 +35,17 @@ def in_eigenbasis(vectors: Tensor, weights: Tensor, a: Tensor) -> Tensor:
     return matmul(matmul(vectors, weights * gram(vectors, matmul(a, vectors))), vectors.mH)
 
 
+def exponential(a: Tensor) -> Tensor:
+    """The exponential of a matrix with zero trace."""
+    # For one matrix with a norm near 0.04, torch picks a polynomial that errs by 1e-11 in float64.
+    # The shift keeps the norm at 1 or more.
+    shifted: Tensor = torch.linalg.matrix_exp(a + identity(a))
+    return shifted / math.e
+
+
 def matrix_function(a: Tensor, function: ScalarFunction) -> Tensor:
     """`function` applied to the eigenvalues of the Hermitian matrix `a`."""
-    result: Tensor = _MatrixFunction.apply(a, *eigh(a.detach()), function.value, function.slope)
-    return result
+    return apply(_MatrixFunction, a, *eigh(a.detach()), function.value, function.slope)
 
 
 class _MatrixFunction(torch.autograd.Function):
@@ -62,30 +70,3 @@ class _MatrixFunction(torch.autograd.Function):
         differences = (ctx.value(rows) - ctx.value(columns)) / torch.where(close, 1, gaps)
         weights = torch.where(close, ctx.slope((rows + columns) / 2), differences)
         return first_order_only(in_eigenbasis(vectors, weights, grad), a), None, None, None, None
-
-
-def first_order_only(grad: Tensor, argument: Tensor) -> Tensor:
-    """`grad`, made to raise if it is differentiated with respect to `argument`.
-
-    torch's `once_differentiable` would not do: `autograd.grad` prunes its error, and a term with it.
-    """
-    guarded: Tensor = _FirstOrderOnly.apply(grad, argument) if torch.is_grad_enabled() else grad
-    return guarded
-
-
-class _FirstOrderOnly(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(grad: Tensor, argument: Tensor) -> Tensor:
-        return grad.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        raise NotImplementedError(
-            "log, dist and parallel_transport on matrix manifolds have no second derivative"
-        )

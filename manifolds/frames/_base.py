@@ -24,6 +24,7 @@ from .._linalg.products import (
     sym,
     widen,
 )
+from .._linalg.spectral import exponential
 from .._motion import Direction
 from ..base import Manifold
 
@@ -75,14 +76,14 @@ class Frames(Manifold):
         x, v = torch.broadcast_tensors(widen(x), widen(v))
         turn = skew(gram(x, v))
         if self.n == self.p:
-            y = matmul(x, torch.linalg.matrix_exp(turn))
+            y = matmul(x, exponential(turn))
         else:
             # Scaling v gives the two off-diagonal blocks one size, which long steps need.
             scale = length(v.detach(), 2, keepdim=True).clamp_min(1)
             top = torch.cat([turn, -gram(v, v) / scale], -1)
             bottom = torch.cat([scale * identity(turn), turn], -1)
-            flow = torch.linalg.matrix_exp(torch.cat([top, bottom], -2))[..., : self.p]
-            y = matmul(matmul(torch.cat([x, v / scale], -1), flow), torch.linalg.matrix_exp(-turn))
+            flow = exponential(torch.cat([top, bottom], -2))[..., : self.p]
+            y = matmul(matmul(torch.cat([x, v / scale], -1), flow), exponential(-turn))
         return self._orthonormalize(y, None).to(dtype)
 
     def _retract(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:

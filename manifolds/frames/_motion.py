@@ -11,6 +11,8 @@ from ._base import Frames
 
 # Up to this many multiplications a product, the cost of calling torch exceeds the arithmetic.
 _SMALL_PRODUCT = 65536
+# Up to this many, a product is best written out entry by entry.
+_TINY_PRODUCT = 256
 
 
 class FrameMotion(EmbeddedMotion):
@@ -21,6 +23,7 @@ class FrameMotion(EmbeddedMotion):
         self.frames = manifold
         small = manifold.n * manifold.p**2 <= _SMALL_PRODUCT
         self.takes_arrays = small and manifold.retraction == "polar"
+        self.tiny = manifold.n * manifold.p**2 <= _TINY_PRODUCT and manifold.retraction == "polar"
 
     def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
         if not isinstance(x, ndarray):

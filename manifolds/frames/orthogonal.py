@@ -8,8 +8,10 @@ from torch import Tensor
 
 from .._host import has_values
 from .._linalg.angles import rotation_log
+from .._linalg.newton_schulz import newton_schulz_step
 from .._linalg.polar import orient, polar
 from .._linalg.products import gram, matmul, safe_length, skew, widen
+from .._linalg.spectral import exponential
 from .stiefel import StiefelGeometry
 
 
@@ -33,7 +35,7 @@ class _Group(StiefelGeometry):
         return torch.where(apart, math.inf, size.to(x.dtype))
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        half = torch.linalg.matrix_exp(self._generator(x, y) / 2)
+        half = exponential(self._generator(x, y) / 2)
         turned = gram(half, matmul(skew(gram(widen(x), widen(v))), half))
         return matmul(y, turned.to(y.dtype))
 
@@ -43,7 +45,9 @@ class _Group(StiefelGeometry):
             raise ValueError(
                 f"no geodesic of {self!r} joins x and y: their determinants have opposite signs"
             )
-        x, y = widen(x), widen(y)
+        if x.dtype != torch.float64:
+            # Near a half turn the logarithm would magnify single precision's rounding.
+            x, y = newton_schulz_step(widen(x)), newton_schulz_step(widen(y))
         return rotation_log(gram(x, y - x))
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch._dynamo
 from torch import Tensor
-from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 from ..manifolds._host import can_look, on_host
 from ..manifolds._linalg.newton_schulz import SHORT_REACH
@@ -104,7 +104,9 @@ class Compiled:
     def _on_device(self, rates: list[Scalar]) -> Tensor:
         dtype, device = rate_dtype(self.like), self.like.device
         if any(isinstance(rate, Tensor) for rate in rates):
-            return torch.stack([torch.as_tensor(rate, dtype=dtype, device=device) for rate in rates])
+            return torch.stack(
+                [torch.as_tensor(rate, dtype=dtype, device=device) for rate in rates]
+            )
         return torch.tensor(rates, dtype=dtype, device=device)
 
 
@@ -150,14 +152,16 @@ def _gradients(problem: Problem, xs: list[Tensor]) -> list[Any]:
 
 def _contiguous(now: Iterate) -> Iterate:
     # Other strides would be another compilation.
-    return Iterate([x.contiguous() for x in now.xs], {k: v.contiguous() for k, v in now.state.items()})
+    return Iterate(
+        [x.contiguous() for x in now.xs], {k: v.contiguous() for k, v in now.state.items()}
+    )
 
 
 class _Program:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         # torch allows a few variants for each code object, so each program gets a copy of its own.
         own = types.FunctionType(function.__code__.replace(), function.__globals__)
-        how: Any = {"backend": _refuse_impure} if function is _gradients else {"options": options}
+        how: Any = {"backend": _PURITY} if function is _gradients else {"options": options}
         self.function = torch.compile(own, fullgraph=True, dynamic=False, **how)
         self.failed = False
 
@@ -173,8 +177,7 @@ def _source(function: Any) -> Hashable:
     function = inspect.unwrap(function)
     if isinstance(function, functools.partial):
         return _source(function.func)
-    code: Hashable = getattr(function, "__code__", type(function))
-    return code
+    return getattr(function, "__code__", None) or type(function).__qualname__
 
 
 def _is_pure(probe: _Program, problem: Problem, xs: list[Tensor]) -> bool:
@@ -191,15 +194,19 @@ def _is_pure(probe: _Program, problem: Problem, xs: list[Tensor]) -> bool:
         random.setstate(before)
 
 
-def _refuse_impure(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """A compiler backend that compiles nothing, but raises on random draws and changed inputs."""
-    def inspect_graph(functional: torch.fx.GraphModule, _: Any) -> Any:
-        for node in functional.graph.nodes:
-            if isinstance(node.target, torch._ops.OpOverload) and (
-                torch.Tag.nondeterministic_seeded in node.target.tags
-                or node.target._schema.is_mutable
-            ):
-                raise ValueError(f"the gradient function is not pure: it calls {node.target}")
-        return make_boxed_func(functional)
+def _refuse_impure(graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
+    for node in graph.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and (
+            torch.Tag.nondeterministic_seeded in node.target.tags or node.target._schema.is_mutable
+        ):
+            raise ValueError(f"the gradient function is not pure: it calls {node.target}")
 
-    return aot_module_simplified(graph, inputs, fw_compiler=inspect_graph, keep_inference_input_mutations=True)
+    def run(arguments: list[Any]) -> Any:
+        return graph(*arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+# A backend that compiles nothing, but raises on random draws and on writes to its inputs.
+_PURITY = aot_autograd(fw_compiler=_refuse_impure, keep_inference_input_mutations=True)

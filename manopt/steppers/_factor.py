@@ -13,9 +13,12 @@ from torch import Tensor
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import on_host
 from ..manifolds._inputs import HALF, no_autocast, working_dtype
-from ..manifolds._linalg.products import all_finite, finite_flag
+from ..manifolds._linalg.products import all_finite, batch_last, finite_flag
 from ..manifolds._motion import Direction, Scalar
 from ._rule import Rule, Slots
+
+# The entries in a block of a large batch: a few such tensors fit in a processor's cache.
+_BLOCK = 2**18
 
 
 class Factor:
@@ -44,7 +47,9 @@ class Factor:
 
     def new_slot(self, name: str, x: Tensor) -> Tensor:
         dtype = working_dtype(x.dtype)
-        return x.to(dtype) if name == "master" else x.new_zeros(self.slot_shapes(x)[name], dtype=dtype)
+        return (
+            x.to(dtype) if name == "master" else x.new_zeros(self.slot_shapes(x)[name], dtype=dtype)
+        )
 
     def advance(
         self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: int
@@ -52,6 +57,33 @@ class Factor:
         """The next point and slots, or None if they are not finite. No argument is changed."""
         if self.takes_arrays and x.ndim == self.motion.rank and x.dtype not in HALF:
             return self._advance_arrays(lr, x, egrad, slots, count)
+        if self.built_in and x.numel() > _BLOCK and x.ndim > self.motion.rank and len(x) > 1:
+            return self._advance_blocks(lr, x, egrad, slots, count)
+        return self._advance_tensors(lr, x, egrad, slots, count)
+
+    def _advance_blocks(
+        self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: int
+    ) -> tuple[Tensor, Slots] | None:
+        """A large batch, in blocks whose temporaries stay in the cache."""
+        y, new = (
+            torch.empty_like(x),
+            {name: torch.empty_like(slots[name]) for name in self.slot_shapes(x)},
+        )
+        rows = max(1, _BLOCK * len(x) // x.numel())
+        for start in range(0, len(x), rows):
+            block = slice(start, start + rows)
+            old = {name: slots[name][block] for name in new}
+            result = self._advance_tensors(lr, x[block], egrad[block], old, count)
+            if result is None:
+                return None
+            y[block] = result[0]
+            for name, slot in new.items():
+                slot[block] = result[1][name]
+        return y, new
+
+    def _advance_tensors(
+        self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: int
+    ) -> tuple[Tensor, Slots] | None:
         try:
             with _plain_arithmetic(x, self.built_in):
                 y, new = self._advance_any(lr, x, egrad, slots, count, None)
@@ -76,7 +108,11 @@ class Factor:
         lr, count = (a.to(dtype) if isinstance(a, Tensor) else a for a in (lr, count))
         with torch.no_grad(), no_autocast(x):
             y, new = self._advance_any(lr, x, egrad, slots, count, reach)
-        return y, new, finite_flag(y) & finite_flag(new[self.witness]) if self.witness else finite_flag(y)
+        return (
+            y,
+            new,
+            finite_flag(y) & finite_flag(new[self.witness]) if self.witness else finite_flag(y),
+        )
 
     def _finite(self, y: Tensor, slots: Slots) -> bool:
         return all_finite(y) and (not self.witness or all_finite(slots[self.witness]))
@@ -92,6 +128,17 @@ class Factor:
         return torch.from_numpy(y), {name: torch.from_numpy(slot) for name, slot in slots.items()}
 
     def _advance_any(
+        self, lr: Scalar, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar, reach: float | None
+    ) -> tuple[Tensor, Slots]:
+        if self.motion.tiny and x.ndim == 3 and len(x) >= 512 and on_host(x):
+            slots = {name: batch_last(slots[name]) for name in self.slot_shapes(x)}
+            y, slots = self._advance_widened(
+                lr, batch_last(x), batch_last(egrad), slots, count, reach
+            )
+            return y.contiguous(), {name: slot.contiguous() for name, slot in slots.items()}
+        return self._advance_widened(lr, x, egrad, slots, count, reach)
+
+    def _advance_widened(
         self, lr: Scalar, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar, reach: float | None
     ) -> tuple[Tensor, Slots]:
         if x.dtype not in HALF:

@@ -32,7 +32,9 @@ class Problem:
         like: Tensor,
     ) -> None:
         self.stepper, self.grad_function, self.like = stepper, grad_function, like
-        self.lr = lr_function if callable(lr_function) else read_rate(lr_function, like, "lr_function")
+        self.lr = (
+            lr_function if callable(lr_function) else read_rate(lr_function, like, "lr_function")
+        )
         # Which tensors of the point to hand over as leaves; `Gradient` makes its own.
         self.tracked = tracked if any(tracked) and not isinstance(grad_function, Gradient) else None
 

@@ -97,7 +97,9 @@ class Stepper(Rule):
             raise TypeError(f"callback must be callable or None, got {type(callback).__name__}")
         start = self._enter(x, state, check_point=True)
         tracked = [getattr(part, "requires_grad", False) for part in self.manifold._flatten(x, "x")]
-        end = run(self, lr_function, steps, grad_function, start, tracked, callback, progress, compile)
+        end = run(
+            self, lr_function, steps, grad_function, start, tracked, callback, progress, compile
+        )
         return self._leave(end)
 
     def check(self, x: Point, state: State) -> None:

@@ -1,0 +1,32 @@
+# Each target works alone on a fresh clone, and creates .venv as needed.
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+
+.PHONY: demo test test-slow lint benchmark
+
+demo: .venv/has-examples
+	$(BIN)/python examples/pca.py
+	$(BIN)/python examples/procrustes.py
+	$(BIN)/python examples/eigenvector.py
+
+test: .venv/has-dev
+	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+
+test-slow: .venv/has-dev
+	$(BIN)/python -m pytest -q -n 2 -m slow
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy manopt
+
+benchmark: .venv/has-dev
+	$(BIN)/python -m benchmarks
+
+# torch goes first and pinned, or the package's range would fetch the newest build.
+.venv/has-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q $(TORCH)
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@

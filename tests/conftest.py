@@ -1,0 +1,51 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from manopt.manifolds import _host
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def blind(monkeypatch):
+    """Run the code for accelerators, which may read no value within a step, on the CPU."""
+    monkeypatch.setattr(_host, "CPU_IS_HOST", False)
+
+
+@pytest.fixture(params=["host", "blind"])
+def either_path(request):
+    if request.param == "blind":
+        request.getfixturevalue("blind")
+    return request.param
+
+
+@pytest.fixture
+def compiler():
+    """Keep one test's compiled code from counting against the next."""
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()

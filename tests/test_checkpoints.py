@@ -1,0 +1,127 @@
+import os
+import pathlib
+
+import pytest
+import torch
+from support import F64, Cylinder, close, every_stepper, leaves, noise, over, same
+
+import manopt
+from manopt import Adam, Euclidean, Product, Sphere, Stiefel
+
+FIXTURES = pathlib.Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    stepper = Adam(Stiefel(40, 10))
+    x = stepper.manifold.random_point()
+    run = (stepper, *stepper.step(0.1, x, noise(x)))
+    manopt.save(tmp_path / "run.pt", *run)
+    return tmp_path / "run.pt", run
+
+
+@every_stepper
+@over([Stiefel(5, 2), Cylinder(), Product({"b": Sphere(3), "a": Product((Euclidean(),))})])
+@pytest.mark.parametrize("kind", [F64, torch.bfloat16])
+def test_resuming_from_a_file_is_bit_for_bit(make, manifold, kind, device, tmp_path):
+    stepper, x = make(manifold), manifold.random_point(dtype=kind, device=device)
+    grad = noise(x)
+    manopt.save(tmp_path / "run.pt", stepper, *stepper.many_steps(0.1, 3, lambda x: grad, x))
+    loaded, *half = manopt.load(tmp_path / "run.pt", device=device)
+    assert loaded == stepper
+    same(
+        loaded.many_steps(0.1, 3, lambda x: grad, *half),
+        stepper.many_steps(0.1, 6, lambda x: grad, x),
+    )
+
+
+def test_no_state_and_another_device(saved):
+    path, (stepper, x, _) = saved
+    assert all(a.is_meta for a in leaves(manopt.load(path, "meta")[1:]))
+    manopt.save(str(path), stepper, x, None)
+    same(manopt.load(str(path))[1:], (x, None))
+
+
+def test_format_version_1_still_opens():
+    # Written after one step at rate 0.5 from ([1, 0], [1]) with the gradient ([0, 2], [3]).
+    stepper, x, state = manopt.load(FIXTURES / "checkpoint_v1.pt")
+    assert stepper == Adam(Product({"u": Sphere(2), "s": Euclidean(1)}), amsgrad=True)
+    close(x["u"], torch.tensor([1, -0.5], dtype=F64) / 1.25**0.5, 1e-8)
+    close(state["s.first_moment"], torch.tensor([0.3], dtype=F64))
+    assert stepper.step(0.5, x, noise(x), state)[1]["step"] == 2
+
+
+def test_a_truncated_or_damaged_file(saved):
+    path, (_, x, _) = saved
+    whole = path.read_bytes()
+    flipped = bytearray(whole)
+    flipped[whole.index(x.numpy().tobytes()[:16])] ^= 1
+    for content in (b"", b"x,y\n1,2\n", whole[:10], whole[: len(whole) // 2], whole[:-1], flipped):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="run.pt is not a manopt checkpoint, or it is trunc"):
+            manopt.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c: c["x"][0], "not a manopt checkpoint"),
+        (lambda c: {"weight": c["x"][0]}, "not a manopt checkpoint"),
+        (lambda c: {**c, "version": 2}, "version 2, newer.*upgrade"),
+        (lambda c: {**c, "version": "one"}, "no format version 'one'"),
+        (lambda c: {k: v for k, v in c.items() if k != "state"}, "no entry 'state'"),
+        (lambda c: {**c, "x": []}, "0 parts"),
+        (lambda c: {**c, "x": [c["x"][0][None]]}, "another shape"),
+        (lambda c: {**c, "stepper": c["stepper"].replace("Stiefel", "mine.Torus")}, "mine.Torus"),
+    ],
+)
+def test_a_foreign_newer_or_inconsistent_file(saved, change, message):
+    path, _ = saved
+    torch.save(change(torch.load(path)), path)
+    with pytest.raises(ValueError, match=message):
+        manopt.load(path)
+
+
+def test_loading_runs_no_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"format": "manopt.checkpoint", "x": MakesAFolder()}, tmp_path / "run.pt")
+    with pytest.raises(ValueError, match="not a manopt checkpoint"):
+        manopt.load(tmp_path / "run.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_failed_save_leaves_the_old_file_whole(saved, monkeypatch):
+    path, (stepper, x, state) = saved
+    before = path.read_bytes()
+
+    def disk_full(content, file):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    with pytest.raises(ValueError, match="another stepper"):
+        manopt.save(path, manopt.Momentum(stepper.manifold), x, state)
+    monkeypatch.setattr(torch, "save", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        manopt.save(path, stepper, -x, state)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_saving_keeps_links_and_permissions(saved):
+    path, (stepper, x, state) = saved
+    path.chmod(0o640)
+    (link := path.with_name("latest.pt")).symlink_to(path)
+    manopt.save(link, stepper, -x, state)
+    same(manopt.load(path)[1], -x)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_missing_files_and_folders(saved):
+    path, run = saved
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        manopt.save(path.parent / "absent" / "run.pt", *run)
+    with pytest.raises(FileNotFoundError, match="absent.pt"):
+        manopt.load(path.parent / "absent.pt")

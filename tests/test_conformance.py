@@ -1,0 +1,303 @@
+"""What every manifold must do. A new manifold joins by one line in `support.py`."""
+
+import json
+import math
+import pickle
+
+import pytest
+import torch
+from support import (
+    F64,
+    MANIFOLDS,
+    WITH_EXP,
+    WITH_LOG,
+    close,
+    each,
+    leaves,
+    minus,
+    noise,
+    over,
+    rounding,
+    same,
+    scaled,
+    size,
+    wavy_cost,
+)
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+import manopt
+
+
+def point_and_tangent(manifold, *batch, dtype=F64, device=None):
+    x = manifold.random_point(*batch, dtype=dtype, device=device)
+    return x, manifold.random_tangent(x)
+
+
+def slope(error):
+    """The order in t of `error(t)`; infinite if that is only rounding."""
+    coarse, fine = error(1e-2), error(1e-3)
+    return math.inf if coarse < 1e-13 else math.log10(coarse / fine)
+
+
+def operations(manifold):
+    """Each operation, as a function of two points and two tangent vectors at the first."""
+    m = manifold
+    table = {
+        "project": lambda x, y, u, v: m.project(minus(x, scaled(0.3, y))),
+        "to_tangent": lambda x, y, u, v: m.to_tangent(x, y),
+        "retract": lambda x, y, u, v: m.retract(x, v),
+        "transport": lambda x, y, u, v: m.transport(x, y, v),
+        "inner": lambda x, y, u, v: m.inner(x, u, v),
+        "norm": lambda x, y, u, v: m.norm(x, v),
+        "gradient": lambda x, y, u, v: m.riemannian_gradient(x, y),
+        "hessian": lambda x, y, u, v: m.riemannian_hessian(x, y, u, v),
+    }
+    if m in WITH_EXP:
+        table["exp"] = lambda x, y, u, v: m.exp(x, v)
+    if m in WITH_LOG:
+        table["log"] = lambda x, y, u, v: m.log(x, y)
+        table["dist"] = lambda x, y, u, v: m.dist(x, y)
+        table["parallel"] = lambda x, y, u, v: m.parallel_transport(x, y, v)
+    return table
+
+
+def arguments(manifold, *batch, **options):
+    x, v = point_and_tangent(manifold, *batch, **options)
+    u = manifold.random_tangent(x)
+    return x, manifold.retract(x, manifold.random_tangent(x)), u, v
+
+
+@over(MANIFOLDS)
+def test_is_a_value(manifold):
+    rebuilt = manopt.Manifold.from_config(json.loads(json.dumps(manifold.to_config())))
+    assert len({manifold, rebuilt, pickle.loads(pickle.dumps(manifold))}) == 1
+    assert MANIFOLDS.count(manifold) == 1
+    with pytest.raises(AttributeError):
+        setattr(manifold, next(iter(vars(manifold))), 7)
+
+
+@over(MANIFOLDS)
+def test_projections_are_idempotent(manifold, dtype, device):
+    x, v = point_and_tangent(manifold, 5, dtype=dtype, device=device)
+    assert manifold.contains(x).tolist() == manifold.is_tangent(x, v).tolist() == [True] * 5
+    close(manifold.project(x), x, rounding(dtype))
+    close(manifold.to_tangent(x, v), v, rounding(dtype))
+    close(manifold.norm(x, v), torch.ones(5, dtype=dtype, device=device), rounding(dtype))
+
+
+@over(MANIFOLDS)
+def test_dim_is_the_rank_of_the_tangent_projection(manifold):
+    x = manifold.random_point(dtype=F64)
+    many = noise(each(lambda a: a.expand(60, *a.shape), x))
+    rows = torch.cat([a.reshape(60, -1) for a in leaves(manifold.to_tangent(x, many))], 1)
+    assert torch.linalg.matrix_rank(rows, rtol=1e-9) == manifold.dim
+
+
+@over([m for m in MANIFOLDS if not isinstance(m, manopt.Euclidean)])
+def test_membership_tests_can_say_no(manifold, dtype):
+    x, v = point_and_tangent(manifold, 4, dtype=dtype)
+    assert not manifold.contains(scaled(1.001, x)).any()
+    assert not manifold.contains(scaled(math.nan, x)).any()
+    assert not manifold.is_tangent(x, minus(v, scaled(0.001, x))).any()
+
+
+@over(MANIFOLDS)
+def test_retraction_is_first_order(manifold):
+    x, v = point_and_tangent(manifold)
+    close(manifold.retract(x, scaled(0, v)), x)
+    assert (
+        slope(lambda t: size(minus(manifold.retract(x, scaled(t, v)), minus(x, scaled(-t, v)))))
+        > 1.9
+    )
+
+
+@over(WITH_EXP)
+def test_retraction_follows_the_geodesic_to_its_order(manifold):
+    x, v = point_and_tangent(manifold)
+    order = 2 if getattr(manifold, "retraction", "polar") == "polar" else 1
+
+    def gap(t):
+        return size(minus(manifold.retract(x, scaled(t, v)), manifold.exp(x, scaled(t, v))))
+
+    assert slope(gap) > order + 0.9
+
+
+@over(MANIFOLDS)
+@pytest.mark.parametrize("length", [0, 1e-4, 0.5, 5, 1e3, 1e8])
+def test_steps_of_any_length_stay_on_the_manifold(manifold, length, dtype, device):
+    x, v = point_and_tangent(manifold, 8, dtype=dtype, device=device)
+    y = manifold.retract(x, scaled(length, v))
+    assert manifold.contains(y).all()
+    assert manifold.is_tangent(y, manifold.transport(x, y, v)).all()
+    if manifold in WITH_EXP:
+        assert manifold.contains(manifold.exp(x, scaled(length, v))).all()
+
+
+@over(MANIFOLDS)
+def test_retraction_repairs_rounding(manifold):
+    x, v = point_and_tangent(manifold, dtype=torch.float32)
+    x, v = each(torch.Tensor.double, (x, v))
+    assert manifold.contains(manifold.retract(x, scaled(1e-3, v)))
+
+
+@over(MANIFOLDS)
+def test_gradient_and_hessian_match_finite_differences(manifold):
+    x, v = point_and_tangent(manifold)
+    cost = wavy_cost(manifold, x)
+    egrad = manopt.gradient(cost)
+    move = manifold.exp if manifold in WITH_EXP else manifold.retract
+    ahead, behind = move(x, scaled(1e-4, v)), move(x, scaled(-1e-4, v))
+
+    grad = manifold.riemannian_gradient(x, egrad(x))
+    assert manifold.is_tangent(x, grad)
+    close(manifold.inner(x, grad, v), (cost(ahead) - cost(behind)) / 2e-4, 1e-6)
+
+    def hessian(v):
+        return manifold.riemannian_hessian(x, *torch.func.jvp(torch.func.grad(cost), (x,), (v,)), v)
+
+    u = manifold.random_tangent(x)
+    assert manifold.is_tangent(x, hessian(v))
+    close(manifold.inner(x, hessian(v), u), manifold.inner(x, v, hessian(u)))
+    close(manifold.inner(x, hessian(v), v), (cost(ahead) - 2 * cost(x) + cost(behind)) / 1e-8, 1e-5)
+
+
+@over(WITH_EXP)
+def test_exp_is_a_geodesic(manifold):
+    x, v = point_and_tangent(manifold)
+    behind, here, ahead = (manifold.exp(x, scaled(2 + h, v)) for h in (-1e-3, 0, 1e-3))
+    velocity = scaled(1 / 2e-3, minus(ahead, behind))
+    acceleration = scaled(1e6, minus(minus(ahead, here), minus(here, behind)))
+    assert manifold.norm(here, velocity).item() == pytest.approx(1, abs=1e-6)
+    assert size(manifold.to_tangent(here, acceleration)) < 1e-6
+
+
+@over(WITH_LOG)
+@pytest.mark.parametrize("length", [1e-3, 0.3, 1.5])
+def test_log_inverts_exp(manifold, length, dtype, device):
+    x, v = point_and_tangent(manifold, 6, dtype=dtype, device=device)
+    y = manifold.exp(x, scaled(length, v))
+    close(manifold.log(x, y), scaled(length, v), rounding(dtype))
+    for distance in (manifold.dist(x, y), manifold.dist(y, x)):
+        close(distance, torch.full_like(distance, length), rounding(dtype))
+
+
+@over([m for m in WITH_LOG if not isinstance(m, manopt.Orthogonal)])
+def test_exp_inverts_log_between_any_points(manifold):
+    x, y = (manifold.random_point(200, dtype=F64) for _ in range(2))
+    v = manifold.log(x, y)
+    assert manifold.is_tangent(x, v).all()
+    assert manifold.dist(manifold.exp(x, v), y).max() < 1e-11
+    close(manifold.norm(x, v), manifold.dist(x, y), 1e-11)
+
+
+@over(WITH_LOG)
+def test_a_point_is_at_exactly_zero_from_itself(manifold, dtype):
+    x = manifold.random_point(50, dtype=dtype)
+    assert not manifold.dist(x, x).any()
+    assert size(manifold.log(x, x)) == 0
+
+
+@over(WITH_LOG)
+def test_parallel_transport_is_the_limit_of_small_projections(manifold):
+    x, v = point_and_tangent(manifold)
+    u = manifold.random_tangent(x)
+    carried = u
+    for t in torch.linspace(0, 1, 201).tolist():
+        y = manifold.exp(x, scaled(t, v))
+        carried = manifold.to_tangent(y, carried)
+    exact = manifold.parallel_transport(x, y, u)
+    close(exact, carried, 5e-3)
+    assert manifold.norm(y, exact).item() == pytest.approx(1, abs=1e-12)
+    close(manifold.parallel_transport(x, y, v), scaled(-1, manifold.log(y, x)))
+
+
+@over(MANIFOLDS)
+def test_batch_equals_loop(manifold, device):
+    batch = arguments(manifold, 2, 2, device=device)
+    for operation in operations(manifold).values():
+        together = operation(*batch)
+        for index in [(0, 0), (0, 1), (1, 1)]:
+            picked, expected = each(lambda a, index=index: a[index], (batch, together))
+            close(operation(*picked), expected)
+
+
+@over(MANIFOLDS)
+def test_batches_broadcast(manifold):
+    x, y, u, _ = arguments(manifold)
+    stretched = each(lambda a: a.expand(3, *a.shape), (x, y, u))
+    v = manifold.random_tangent(stretched[0])
+    one = each(lambda a: a[0], v)
+    for operation in operations(manifold).values():
+        for few, full in [
+            ((x, *stretched[1:], v), (*stretched, v)),
+            ((stretched[0], y, u, one), (*stretched, each(lambda a: a.expand(3, *a.shape), one))),
+        ]:
+            close(operation(*few), operation(*full))
+
+
+@over(MANIFOLDS)
+def test_empty_batch(manifold):
+    batch = arguments(manifold, 0)
+    for operation in operations(manifold).values():
+        assert {len(a) for a in leaves(operation(*batch))} == {0}
+
+
+@over(MANIFOLDS)
+def test_gradcheck(manifold):
+    flat, structure = tree_flatten(arguments(manifold))
+    flat = [a.clone().requires_grad_() for a in flat]
+    for name, operation in operations(manifold).items():
+
+        def function(*flat, operation=operation, name=name):
+            x, y, u, v = tree_unflatten(flat, structure)
+            if name in ("log", "dist", "parallel"):  # These mean nothing off the manifold.
+                x, y = manifold.project(x), manifold.project(y)
+            return tuple(leaves(operation(x, y, u, v)))
+
+        assert torch.autograd.gradcheck(function, flat, fast_mode=True, atol=1e-7, rtol=1e-5), name
+
+
+@over(WITH_EXP)
+def test_derivatives_at_a_zero_step(manifold):
+    x, v = point_and_tangent(manifold)
+    for move in (manifold.exp, manifold.retract):
+        pull = manopt.gradient(lambda w, move=move: manifold.inner(x, move(x, w), v))
+        close(manifold.to_tangent(x, pull(scaled(0, v))), v)
+
+
+@over(WITH_LOG)
+@pytest.mark.parametrize("length", [0, 1e-7, 1.0])
+def test_gradient_of_squared_distance(manifold, length):
+    x, v = point_and_tangent(manifold)
+    y = manifold.exp(x, scaled(length, v)) if length else x
+    egrad = manopt.gradient(lambda z: manifold.dist(z, y) ** 2)(x)
+    close(manifold.riemannian_gradient(x, egrad), scaled(-2 * length, v))
+
+
+@over(MANIFOLDS)
+def test_autocast_changes_nothing(manifold, device):
+    batch = arguments(manifold, 3, dtype=torch.float32, device=device)
+    for operation in operations(manifold).values():
+        with torch.autocast(device.type, torch.bfloat16):
+            inside = operation(*batch)
+        same(inside, operation(*batch))
+
+
+@over(MANIFOLDS)
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_half_precision_is_computed_in_float32(manifold, half):
+    x, v = point_and_tangent(manifold, 3, dtype=half)
+    wide = manifold.retract(*each(torch.Tensor.float, (x, v)))
+    same(manifold.retract(x, v), each(lambda a: a.to(half), wide))
+    assert manifold.contains(x).all()
+
+
+@over(MANIFOLDS)
+def test_a_generator_fixes_the_draws(manifold, device):
+    def draw(seed):
+        generator = torch.Generator().manual_seed(seed)
+        x = manifold.random_point(2, generator=generator, device=device)
+        return x, manifold.random_tangent(x, generator)
+
+    same(draw(1), draw(1))
+    assert size(minus(draw(1), draw(2))) > 0.01

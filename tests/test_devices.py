@@ -1,0 +1,81 @@
+"""A step reads no value and makes no stray tensor: on the meta device, traced, and on CUDA."""
+
+import pytest
+import torch
+from support import F64, MANIFOLDS, STEPPERS, close, every_stepper, leaves, noise, over
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import manopt
+from manopt.manifolds import _host
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+class OnlyMeta(TorchDispatchMode):
+    """The meta device alone would let through a CPU tensor with no axes."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        assert all(a.is_meta for a in leaves((args, result)) if isinstance(a, torch.Tensor)), func
+        return result
+
+
+@every_stepper
+@over(MANIFOLDS)
+def test_steps_run_on_the_meta_device(make, manifold):
+    x, stepper = manifold.random_point(2, device="meta"), make(manifold)
+    rates = [0.1, torch.ones((), device="meta")]
+    with OnlyMeta():
+        y, state = stepper.many_steps(rates.__getitem__, 1, noise, x)
+        y, state = stepper.step(rates[1], y, noise(y), state)
+    assert [a.shape for a in leaves(y)] == [a.shape for a in leaves(x)]
+
+
+def compiles_whole(stepper, device):
+    x = stepper.manifold.random_point(dtype=F64, device=device)
+    x, state = stepper.step(0.1, x, noise(x))
+    grad = noise(x)
+    compiled = torch.compile(stepper.step, fullgraph=True, backend="eager")
+    for lr in torch.tensor([0.01, 30], dtype=F64, device=device):
+        close(compiled(lr, x, grad, state), stepper.step(lr, x, grad, state), 1e-10)
+
+
+@over(MANIFOLDS)
+def test_adam_traces_to_one_graph_on_every_manifold(manifold, device, compiler):
+    compiles_whole(manopt.Adam(manifold), device)
+
+
+@every_stepper
+def test_every_stepper_traces_to_one_graph(make, device, compiler):
+    compiles_whole(make(manopt.Product((manopt.Stiefel(4, 2), manopt.Euclidean(2)))), device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name for name in STEPPERS if name not in ("adam", "amsgrad", "nesterov")]
+)
+@over(MANIFOLDS)
+def test_every_step_traces_to_one_graph(name, manifold, device, compiler):
+    compiles_whole(STEPPERS[name](manifold), device)
+
+
+@pytest.mark.slow
+@over(MANIFOLDS)
+def test_the_step_for_accelerators_traces_to_one_graph(manifold, compiler, monkeypatch):
+    monkeypatch.setattr(_host, "CPU_IS_HOST", False)
+    compiles_whole(manopt.Adam(manifold), "cpu")
+
+
+@needs_cuda
+@every_stepper
+@over(MANIFOLDS)
+def test_a_cuda_step_never_waits_for_the_host(make, manifold):
+    stepper, x = make(manifold), manifold.random_point(3, dtype=F64, device="cuda")
+    x, state = stepper.step(0.1, x, noise(x))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(3):
+            x, state = stepper.step(0.1, x, noise(x), state)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert manifold.contains(x).all()

@@ -1,0 +1,84 @@
+"""The examples and every Python block of the manual, run as a user would."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    p
+    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in p.read_text("utf-8")
+]
+
+
+@pytest.fixture
+def example(monkeypatch, capsys, tmp_path, device):
+    """Runs an example, and returns the lines that it printed."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, "--device", str(device), *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        assert (tmp_path / "plots" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figures(output, before):
+    return [float(value) for value in re.findall(before + r"[^:\n]*: (\S+)", output)]
+
+
+def test_pca(example):
+    output = example("pca")
+    assert [gap < 1e-8 for gap in figures(output, "full batch")] == [True] * 3
+    assert [gap < 1e-2 for gap in figures(output, "minibatch")] == [True] * 3
+
+
+def test_pca_on_a_users_file(example):
+    samples = np.random.default_rng(0).normal(size=(200, 5)) * [9e5, 5e5, 2e5, 1e5, 1e3] + 1e7
+    np.save("mine.npy", np.asfortranarray(samples.astype(">i4")))
+    output = example("pca", "mine.npy", "--components", 2, "--steps", 400)
+    assert [gap < 1e-6 for gap in figures(output, "full batch")] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"),
+    [
+        (np.arange(5.0), "expected rows"),
+        (np.array([[1, np.nan], [2, 3]]), "NaN"),
+        (np.ones((3, 2)), "rows are the same"),
+        (np.array([[None]]), "Object arrays"),
+    ],
+)
+def test_pca_explains_a_bad_file(example, capsys, samples, message):
+    np.save("mine.npy", samples)
+    with pytest.raises(SystemExit):
+        example("pca", "mine.npy")
+    assert message in capsys.readouterr().err
+
+
+def test_procrustes(example):
+    output = example("procrustes")
+    assert sorted(re.findall(r"det (\S+)", output)) == ["+1", "+1", "+1", "-1"]
+    assert [error < 1e-8 for error in figures(output, "largest error")] == [True] * 4
+
+
+def test_eigenvector(example):
+    assert [angle < 1e-7 for angle in figures(example("eigenvector"), "angle")] == [True]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual(page, tmp_path, monkeypatch):
+    """Blocks share a namespace from the top of the page down, and assert their own results."""
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    assert "assert " in code
+    Path("page.py").write_text(code, "utf-8")
+    runpy.run_path("page.py", run_name="__main__")
