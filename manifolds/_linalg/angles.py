@@ -88,7 +88,8 @@ def _schur_log(rotation: NDArray[Any]) -> NDArray[Any]:
             reversed_axes.append(i)
         i += 1
     if len(reversed_axes) % 2:
-        return np.full_like(form, math.nan)
+        log.fill(math.nan)
+        reversed_axes = []
     log[reversed_axes[1::2], reversed_axes[::2]] = math.pi
     result: NDArray[Any] = basis @ (log - log.T) @ basis.T
     return result
