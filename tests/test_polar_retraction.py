@@ -103,7 +103,7 @@ def test_an_ordinary_step_factorises_nothing(make, shape, either_path):
     x, state = stepper.step(0.01, x, torch.randn(shape))
     with Record() as ordinary:
         stepper.step(0.02, x, torch.randn(shape), state)
-    assert not ordinary.used("svd", "qr", "eig", "_solve", "cholesky")
+    assert not ordinary.used("svd", "_qr", "eig", "_solve", "cholesky")
     with Record() as projection:
         stepper.manifold.project(x)
     assert projection.used("svd")
