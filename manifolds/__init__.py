@@ -5,6 +5,7 @@ from .euclidean import Euclidean
 from .frames.grassmann import Grassmann
 from .frames.orthogonal import Orthogonal, SpecialOrthogonal
 from .frames.stiefel import Stiefel
+from .geoopt import from_geoopt
 from .product import Product
 from .sphere import Sphere
 
@@ -17,4 +18,5 @@ __all__ = [
     "SpecialOrthogonal",
     "Sphere",
     "Stiefel",
+    "from_geoopt",
 ]

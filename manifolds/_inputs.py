@@ -101,8 +101,10 @@ def _from_array(name: str, value: Any) -> Tensor:
 def check_shape(name: str, a: Tensor, manifold: Any) -> None:
     """Raise unless the last axes of `a` are those of a point of `manifold`."""
     shape = tuple(manifold.shape)
-    if a.ndim < len(shape) or a.shape[a.ndim - len(shape) :] != shape:
-        expected = ", ".join(["...", *map(str, shape)])
+    last = a.shape[max(a.ndim - len(shape), 0) :]
+    # The geoopt adapter has None for a size that it does not know.
+    if len(last) != len(shape) or (last != shape and None not in shape):
+        expected = ", ".join(["...", *("any" if size is None else str(size) for size in shape)])
         raise ValueError(
             f"{name} must have shape ({expected}) on {manifold!r}, got {tuple(a.shape)}"
         )

@@ -51,15 +51,17 @@ class Direction(NamedTuple):
 
 
 class Motion:
-    """The four things that a step asks of a manifold, on input that is already checked.
+    """What a step asks of a manifold, on input that is already checked.
 
-    Tangent vectors may be held in any linear coordinates, as long as the four agree on them.
+    Tangent vectors may be held in any linear coordinates, as long as the methods agree on them.
     """
 
-    #: Whether one point on the host is best stepped as NumPy arrays, which the four then accept.
+    #: Whether one point on the host is best stepped as NumPy arrays, which the methods then accept.
     takes_arrays = False
     #: Whether a large batch on the host is best laid out with the batch axis last.
     tiny = False
+    #: Whether `squared_norm` has the point's own shape.
+    moment_per_entry = False
 
     def __init__(self, manifold: "Manifold") -> None:
         self.manifold = manifold
@@ -78,10 +80,30 @@ class Motion:
         With a `reach` the result must be found without reading any value. It is exact for steps up
         to that length, and exact or NaN for longer ones.
         """
-        return self.manifold._raw_retract(x, step.evaluate())
+        v = step.evaluate()
+        # Where the step's square overflows, a formula like a / |a| gives a finite, wrong point.
+        return torch.where((v * v).sum().isfinite(), self.manifold._raw_retract(x, v), math.nan)
 
     def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return self.manifold._raw_transport(x, y, v)
+
+    def travel(
+        self,
+        x: Tensor,
+        step: Direction,
+        reach: float | None,
+        slots: dict[str, Tensor],
+        names: tuple[str, ...],
+    ) -> Tensor:
+        """`move`, and replace the named vectors in `slots` by what `carry` makes of them."""
+        y = self.move(x, step, reach)
+        for name in names:
+            slots[name] = self.carry(x, y, slots[name])
+        return y
+
+    def mend(self, x: Tensor, v: Tensor) -> Tensor:
+        """`v`, less the part that rounding has taken out of the tangent space."""
+        return self.manifold._raw_to_tangent(x, v)
 
 
 class EmbeddedMotion(Motion):

@@ -1,5 +1,6 @@
 """The interface of a manifold, with defaults for one embedded in Euclidean space."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -70,11 +71,7 @@ class Manifold(Configurable):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name, arity in _OPERATIONS.items():
-            method = getattr(cls, name)
-            if not hasattr(method, "formula") and not cls._composite:
-                setattr(cls, name, checked(method, name, arity))
-            setattr(cls, f"_raw_{name}", getattr(method, "formula", method))
+        _add_checks(cls)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={getattr(self, 'shape', None)})"
@@ -149,7 +146,7 @@ class Manifold(Configurable):
 
     def random_tangent(self, x: Point, generator: torch.Generator | None = None) -> Point:
         """A tangent vector at `x` of unit length (zero if `dim` is 0), in a random direction."""
-        if self.dim == 0:
+        if None not in self.shape and self.dim == 0:
             return torch.zeros_like(x)
         v = _noise(x.shape, generator, x.dtype, x.device)
         # Twice: noise that is almost normal leaves a remainder which is mostly rounding.
@@ -204,6 +201,19 @@ class Manifold(Configurable):
 
     def _unflatten(self, leaves: Iterator[Any]) -> Point:
         return next(leaves)
+
+
+def _add_checks(cls: type[Manifold]) -> None:
+    for name, arity in _OPERATIONS.items():
+        method = getattr(cls, name)
+        if isinstance(inspect.getattr_static(cls, name), (staticmethod, classmethod)):
+            raise TypeError(f"{cls.__name__}.{name} must be an ordinary method, which takes self")
+        if not hasattr(method, "formula") and not cls._composite:
+            setattr(cls, name, checked(method, name, arity))
+        setattr(cls, f"_raw_{name}", getattr(method, "formula", method))
+
+
+_add_checks(Manifold)
 
 
 def _noise(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._linalg.products import safe_length
 from .base import Device, Manifold, Point
+from .geoopt import adapted
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -27,7 +28,9 @@ class Product(Manifold):
         if not isinstance(factors, (Mapping, tuple, list)):
             raise TypeError(f"factors must be a tuple or dict of manifolds, got {factors!r}")
         names = tuple(factors) if isinstance(factors, Mapping) else None
-        manifolds = tuple(factors.values() if isinstance(factors, Mapping) else factors)
+        manifolds = tuple(
+            map(adapted, factors.values() if isinstance(factors, Mapping) else factors)
+        )
         if not manifolds:
             raise ValueError("factors must hold at least one manifold, got none")
         for manifold in manifolds:

@@ -1,6 +1,6 @@
 """Optimization on Riemannian manifolds, built on PyTorch."""
 
-from . import manifolds, schedules
+from . import manifolds, nn, optim, schedules
 from ._checkpoint import load, save
 from ._errors import NonFiniteError
 from ._gradient import gradient
@@ -13,6 +13,7 @@ from .manifolds import (
     SpecialOrthogonal,
     Sphere,
     Stiefel,
+    from_geoopt,
 )
 from .steppers import Adam, GradientDescent, Momentum, RMSProp, Stepper
 
@@ -33,9 +34,12 @@ __all__ = [
     "Sphere",
     "Stepper",
     "Stiefel",
+    "from_geoopt",
     "gradient",
     "load",
     "manifolds",
+    "nn",
+    "optim",
     "save",
     "schedules",
 ]

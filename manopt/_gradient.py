@@ -32,7 +32,7 @@ class Gradient:
         if torch.compiler.is_compiling():
             return torch.func.grad(self._total)(x)
         parts, structure = ([x], None) if isinstance(x, Tensor) else _flatten(x)
-        leaves = [as_tensor("x", part).detach().requires_grad_() for part in parts]
+        leaves = [_leaf(as_tensor("x", part)) for part in parts]
         with torch.enable_grad():
             total = self._total(
                 leaves[0] if structure is None else tree_unflatten(leaves, structure)
@@ -56,6 +56,10 @@ class Gradient:
             got = value.dtype if isinstance(value, Tensor) else type(value).__name__
             raise TypeError(f"cost must return a real floating-point tensor, got {got}")
         return value.sum() if value.ndim else value
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return (x.clone() if x.is_inference() else x).detach().requires_grad_()
 
 
 def _flatten(x: Point) -> tuple[list[Any], Any]:

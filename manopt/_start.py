@@ -8,15 +8,18 @@ from .manifolds._host import has_values
 from .manifolds._inputs import as_tensor, check_shape
 from .manifolds._linalg.products import safe_length
 from .manifolds.base import Point
+from .manifolds.geoopt import adapted
 
 
-def check_manifold_argument(manifold: object) -> None:
-    """Raise unless `manifold` is a manifold with the attributes that every user of one needs."""
+def as_manifold(given: object) -> Manifold:
+    """`given`, adapted if it is geoopt's. Raises unless it has what every user of one needs."""
+    manifold = adapted(given)
     if not isinstance(manifold, Manifold):
         raise TypeError(f"manifold must be a Manifold such as Sphere(3), got {manifold!r}")
     for name in ("shape", "dim"):
-        if not hasattr(manifold, name):
+        if not hasattr(type(manifold), name) and not hasattr(manifold, name):
             raise TypeError(f"manifold must have a {name}, but {type(manifold).__name__} has none")
+    return manifold
 
 
 def label(name: str, path: tuple[int | str, ...]) -> str:
@@ -53,11 +56,16 @@ def admit_tensor(manifold: Manifold, x: Tensor, name: str, cure: str) -> Tensor:
         return x
     if not x.isfinite().all():
         raise ValueError(f"{name} must be finite, but holds NaN or inf")
-    nearest: Tensor = manifold.project(x)
     if x.dtype == torch.float64 and manifold.contains(x.float()).all():
+        nearest: Tensor = manifold.project(x)
         return nearest
-    distance = safe_length(x - nearest, len(manifold.shape)).max().item()
     raise ValueError(
-        f"{name} is not on {manifold!r}: its distance from the manifold is {distance:.3g}. "
-        f"Use {cure} to move it there."
+        f"{name} is not on {manifold!r}: its distance from the manifold is "
+        f"{distance_from(manifold, x):.3g}. Use {cure} to move it there."
     )
+
+
+def distance_from(manifold: Manifold, x: Tensor) -> float:
+    """The Euclidean distance from the manifold of the furthest point in `x`."""
+    distances = safe_length(x - manifold.project(x), len(manifold.shape))
+    return distances.max().item() if distances.numel() else 0.0

@@ -31,7 +31,7 @@ def gradient(x):
 @pytest.fixture
 def calls(compiler, monkeypatch):
     """The name of each compiled program as it is called."""
-    _compiled._program.cache_clear()
+    _compiled.program.cache_clear()
     names, call = [], _compiled.Compiled._call
 
     def spy(self, program, *arguments):
@@ -41,7 +41,7 @@ def calls(compiler, monkeypatch):
 
     monkeypatch.setattr(_compiled.Compiled, "_call", spy)
     yield names
-    _compiled._program.cache_clear()
+    _compiled.program.cache_clear()
 
 
 @pytest.fixture
@@ -162,6 +162,29 @@ def test_a_non_finite_gradient_stops_or_is_skipped_as_in_the_eager_loop(
     close(run("skip", True), run("skip", False))
 
 
+def test_a_detached_cost_gets_its_own_error(graphs):
+    with pytest.raises(ValueError, match="does not depend on x"):
+        STEPPER.many_steps(0.1, 5, manopt.gradient(lambda x: x.detach()), START, compile=True)
+
+
+def test_a_schedule_may_reuse_its_tensor(graphs, blind):
+    def run(compile):
+        rate = torch.tensor(0.1, dtype=F64)
+        return STEPPER.many_steps(lambda i: rate.mul_(0.5), 8, gradient, START, compile=compile)
+
+    close(run(True), run(False))
+
+
+def test_losing_fusion_to_a_changing_number_is_said(graphs):
+    def run(scale):
+        return STEPPER.many_steps(0.1, 2, lambda x: scale * A @ x, START, compile=True)
+
+    with torch._dynamo.config.patch(recompile_limit=1):
+        run(1.5)
+        with pytest.warns(UserWarning, match="no longer fused"):
+            close(run(2.5), STEPPER.many_steps(0.1, 2, lambda x: 2.5 * A @ x, START))
+
+
 def test_a_wrong_gradient_gets_its_own_error(graphs):
     with pytest.raises(ValueError, match=r"grad_function\(x\) must have the point's shape"):
         STEPPER.many_steps(0.1, 5, lambda x: x[:2], START, compile=True)
@@ -172,7 +195,8 @@ def test_a_wrong_gradient_gets_its_own_error(graphs):
 def test_real_kernels_give_the_eager_result_and_resume_bit_for_bit(manifold, dtype, device, calls):
     stepper, rates = Adam(manifold), schedules.cosine(0.05, 40)
     x = manifold.random_point(dtype=dtype, device=device)
-    grad = manopt.gradient(wavy_cost(manifold, x))
+    cost, weight = wavy_cost(manifold, x), torch.nn.Parameter(torch.ones((), device=device))
+    grad = manopt.gradient(lambda x: weight * cost(x))
     whole = stepper.many_steps(rates, 40, grad, x, compile=True)
     close(whole, stepper.many_steps(rates, 40, grad, x), 1000 * torch.finfo(dtype).eps)
     part = stepper.many_steps(rates, 13, grad, x, compile=True)

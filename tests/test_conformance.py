@@ -254,7 +254,9 @@ def test_gradcheck(manifold):
                 x, y = manifold.project(x), manifold.project(y)
             return tuple(leaves(operation(x, y, u, v)))
 
-        assert torch.autograd.gradcheck(function, flat, fast_mode=True, atol=1e-7, rtol=1e-5), name
+        assert torch.autograd.gradcheck(
+            function, flat, fast_mode=True, check_forward_ad=name != "hessian", atol=1e-7, rtol=1e-5
+        ), name
 
 
 @over(WITH_EXP)
@@ -272,6 +274,15 @@ def test_gradient_of_squared_distance(manifold, length):
     y = manifold.exp(x, scaled(length, v)) if length else x
     egrad = manopt.gradient(lambda z: manifold.dist(z, y) ** 2)(x)
     close(manifold.riemannian_gradient(x, egrad), scaled(-2 * length, v))
+
+
+@over(WITH_LOG)
+def test_derivatives_at_degenerate_points_survive_vmap_and_forward_mode(manifold):
+    x, v = point_and_tangent(manifold, 2)
+    close(torch.func.jvp(manifold.project, (x,), (v,))[1], v)
+    close(torch.func.jvp(lambda y: manifold.log(x, y), (x,), (v,))[1], v)
+    pull = manopt.gradient(lambda y: manifold.inner(x, torch.func.vmap(manifold.log)(x, y), v))
+    close(manifold.to_tangent(x, pull(x)), v)
 
 
 @over(MANIFOLDS)

@@ -74,6 +74,12 @@ def test_eigenvector(example):
     assert [angle < 1e-7 for angle in figures(example("eigenvector"), "angle")] == [True]
 
 
+def test_orthogonal_network(example):
+    output = example("orthogonal_network")
+    assert [accuracy > 0.95 for accuracy in figures(output, "accuracy")] == [True, True]
+    assert [error < 1e-5 for error in figures(output, "constraint error")] == [False, True]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual(page, tmp_path, monkeypatch):
     """Blocks share a namespace from the top of the page down, and assert their own results."""

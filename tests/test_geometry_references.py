@@ -187,7 +187,7 @@ def test_a_very_long_unit_vector():
 def test_projection_has_two_derivatives_at_the_identity(manifold):
     eye = torch.eye(*manifold.shape, dtype=F64, requires_grad=True)
     assert torch.autograd.gradcheck(manifold.project, eye)
-    assert torch.autograd.gradgradcheck(manifold.project, eye)
+    assert torch.autograd.gradgradcheck(manifold.project, eye, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("last", [-0.5, 0.0])

@@ -98,3 +98,14 @@ def test_a_plain_class_has_a_config_if_it_keeps_its_arguments():
         line.to_config()
     line.n = 4
     assert manopt.Manifold.from_config(line.to_config()).shape == (4,)
+
+
+def test_a_mixin_takes_its_place_in_the_order_of_classes():
+    class AlongGeodesics(manopt.Manifold):
+        def retract(self, x, v):
+            return self.exp(x, v)
+
+    v = torch.tensor([0.0, 0.0, 1.0])
+    for bases in ((Sphere, AlongGeodesics), (AlongGeodesics, Sphere)):
+        manifold = type("Mixed", bases, {})(3)
+        close(manopt.GradientDescent(manifold).step(1.0, X, -v)[0], Sphere(3).exp(X, v), 1e-6)

@@ -136,3 +136,13 @@ def test_products_avoid_reduced_precision(device):
         torch.set_float32_matmul_precision("highest")
     close(actual, expected, 1e-6, 1e-5)
     assert {result.dtype for name, _, result in record.calls if "mm" in name} == {F64}
+
+
+@pytest.mark.parametrize("shape", [(512, 1), (513, 4), (5000, 1), (20_000, 8), (200_001, 4)])
+def test_tall_frames_with_equal_entries_are_accurate_in_float32(shape):
+    manifold = Stiefel(*shape)
+    clusters = torch.nn.functional.one_hot(torch.arange(shape[0]) % shape[1]).float()
+    x = manifold.project(clusters)
+    for y in (x, manopt.Adam(manifold).step(1e-3, x, clusters.roll(1, 1))[0]):
+        assert manifold.contains(y)
+        assert (y.double().T @ y.double() - torch.eye(shape[1])).abs().max() < 1e-5

@@ -138,7 +138,7 @@ def test_a_users_geometry_may_itself_refuse_nan():
 
 
 @every_stepper
-@over(SOME[:-1])
+@over(SOME)
 @pytest.mark.parametrize(("lr", "scale"), [(0.1, 1e20), (1e39, 1.0)])
 def test_a_huge_float32_step_moves_or_raises(make, manifold, lr, scale, either_path):
     x = manifold.random_point()

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import pickle
 
 import geoopt
@@ -300,3 +301,15 @@ def test_autocast_does_not_reach_the_step(manifold, lr, device):
     with torch.autocast(device.type, torch.bfloat16):
         inside = stepper.step(lr, x, grad)
     same(inside, stepper.step(lr, x, grad))
+
+
+@over([Sphere(6), Stiefel(6, 2), manopt.SpecialOrthogonal(4)])
+def test_momentum_turned_into_an_untouched_coordinate_takes_no_leap(manifold, either_path):
+    stepper, state = manopt.Adam(manifold, second_moment="element"), None
+    x = torch.eye(manifold.shape[0], math.prod(manifold.shape[1:])).view(manifold.shape)
+    grad = torch.zeros_like(x)
+    grad[2, ...] = 1
+    for scale in (1, 0, 0, 0):
+        y, state = stepper.step(1e-3, x, scale * grad, state)
+        assert 0 < (y - x).abs().max() < 0.02
+        x = y

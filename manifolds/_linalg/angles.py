@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._host import has_values
 from .autograd import apply, first_order_only
-from .products import identity, matmul, skew, sym
+from .products import gram, identity, matmul, skew, sym
 from .spectral import ScalarFunction, eigh, from_eigen, in_eigenbasis
 
 # At δ from a half turn the formula by cosines errs by eps / δ², so closer ones take a Schur form.
@@ -62,14 +62,23 @@ class _RotationLog(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        # Divided differences of the logarithm between the eigenvalues exp(iθ) of the rotation.
         change, log = ctx.saved_tensors
-        angles, vectors = eigh(-1j * log.detach())
-        rows, columns = angles.unsqueeze(-1), angles.unsqueeze(-2)
-        weights = torch.exp(0.5j * (rows + columns)) / torch.sinc((rows - columns) / math.tau)
-        # Work with the skew generator: at a half turn only its part of the derivative is finite.
-        turn = in_eigenbasis(vectors, weights * torch.exp(-1j * rows), skew(grad).to(vectors.dtype))
-        return first_order_only(matmul(identity(change) + change, skew(turn.real)), change)
+        turn = _inverse_dexp(-log.detach(), skew(grad))
+        return first_order_only(matmul(identity(change) + change, turn), change)
+
+    @staticmethod
+    def tangent(ctx: Any, step: Tensor) -> Tensor:
+        change, log = ctx.saved_tensors
+        turn = skew(gram(identity(change) + change, step))
+        return first_order_only(_inverse_dexp(log.detach(), turn), change)
+
+
+def _inverse_dexp(log: Tensor, turn: Tensor) -> Tensor:
+    """The change of `log` that multiplies its exponential on the right by `I + turn`."""
+    angles, vectors = eigh(-1j * log)
+    gaps = angles.unsqueeze(-1) - angles.unsqueeze(-2)
+    weights = torch.exp(0.5j * gaps) / torch.sinc(gaps / math.tau)
+    return skew(in_eigenbasis(vectors, weights, turn.to(vectors.dtype)).real)
 
 
 def _schur_log(rotation: NDArray[Any]) -> NDArray[Any]:

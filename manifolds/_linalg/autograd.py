@@ -1,5 +1,6 @@
 """Helpers for functions with derivatives of their own."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,11 +8,26 @@ from torch import Tensor
 
 
 def apply(function: Any, *arguments: Any) -> Tensor:
-    """The result of a `torch.autograd.Function`, which is recorded only if something needs it."""
-    tracked = any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
-    call = function.apply if tracked and torch.is_grad_enabled() else function.forward
+    """The result of a `torch.autograd.Function` whose forward-mode rule is named `tangent`."""
+    if not torch.compiler.is_compiling():
+        call = _with_forward_mode(function).apply
+    elif torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments):
+        call = function.apply
+    else:
+        call = function.forward
     result: Tensor = call(*arguments)
     return result
+
+
+@functools.cache
+def _with_forward_mode(function: Any) -> Any:
+    # A subclass, since the compiler refuses a function that has a `jvp`.
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        function.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*ctx.to_save or ())
+
+    rules = {"setup_context": staticmethod(setup_context), "jvp": staticmethod(function.tangent)}
+    return type(function.__name__, (function,), rules)
 
 
 def first_order_only(grad: Tensor, argument: Tensor) -> Tensor:
@@ -38,3 +54,7 @@ class _FirstOrderOnly(torch.autograd.Function):
         raise NotImplementedError(
             "log, dist and parallel_transport on matrix manifolds have no second derivative"
         )
+
+    @staticmethod
+    def tangent(ctx: Any, change: Tensor, _: Tensor) -> None:
+        _FirstOrderOnly.backward(ctx, change)

@@ -49,6 +49,10 @@ class _Polar(torch.autograd.Function):
             result = result + torch.linalg.solve_ex(stretch, across, left=False).result
         return result, None
 
+    @staticmethod
+    def tangent(ctx: Any, change: Tensor, _: None) -> Tensor:
+        return _Polar.backward(ctx, change)[0]  # A projection's derivative is self-adjoint.
+
 
 class _Lyapunov(torch.autograd.Function):
     """The solution Z of PZ + ZP = C for Hermitian P, differentiable to any order."""
@@ -70,6 +74,11 @@ class _Lyapunov(torch.autograd.Function):
         p, z = ctx.saved_tensors
         w = apply(_Lyapunov, p, grad)
         return -matmul(w, z.mH) - gram(z, w), w
+
+    @staticmethod
+    def tangent(ctx: Any, dp: Tensor, dc: Tensor) -> Tensor:
+        p, z = ctx.saved_tensors
+        return apply(_Lyapunov, p, dc - matmul(dp, z) - matmul(z, dp))
 
 
 def orient(q: Tensor, sign: Tensor | float = 1.0) -> Tensor:

@@ -24,6 +24,8 @@ from .._host import on_host
 _FUSED_PRODUCT = 8192
 # torch's norm sums in one running total, whose error grows with the count; its `sum` does not.
 _LONGEST_PLAIN_NORM = 4096
+# The most rows whose Gram matrix is taken in one product.
+LONGEST_SUM = 512
 
 
 def _axes(rank: int) -> tuple[int, ...]:
@@ -102,13 +104,23 @@ def gram(a: Tensor, b: Tensor) -> Tensor:
 
 def gram_defect(a: Tensor) -> Tensor:
     """`aᴴ a − I`, which is zero when the columns are orthonormal."""
-    product = gram(a, a)
+    rows, columns = a.shape[-2:]
+    product = _tall_gram(a) if rows > max(LONGEST_SUM, 4 * columns) else gram(a, a)
     if isinstance(product, ndarray):
         return product - _array_identity(len(product), product.dtype)
     if is_compiling():
         return stored(product - identity(product))
     product.diagonal(dim1=-2, dim2=-1).sub_(1)
     return product
+
+
+def _tall_gram(a: Tensor) -> Tensor:
+    """`aᴴ a` in two stages: over many rows of like entries, BLAS rounds always the same way."""
+    rows = max(LONGEST_SUM // 2, 2 * a.shape[-1])
+    count = a.shape[-2] // rows
+    head, tail = a[..., : count * rows, :].unflatten(-2, (count, rows)), a[..., count * rows :, :]
+    product = gram(head, head).sum(-3)
+    return product + gram(tail, tail) if tail.shape[-2] else product
 
 
 def plus_adjoint(a: Tensor) -> Tensor:

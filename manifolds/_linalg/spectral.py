@@ -70,3 +70,7 @@ class _MatrixFunction(torch.autograd.Function):
         differences = (ctx.value(rows) - ctx.value(columns)) / torch.where(close, 1, gaps)
         weights = torch.where(close, ctx.slope((rows + columns) / 2), differences)
         return first_order_only(in_eigenbasis(vectors, weights, grad), a), None, None, None, None
+
+    @staticmethod
+    def tangent(ctx: Any, change: Tensor, *_: Any) -> Tensor | None:
+        return _MatrixFunction.backward(ctx, change)[0]  # The derivative is self-adjoint.

@@ -5,7 +5,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._linalg.newton_schulz import iterate
-from .._linalg.products import gram, matmul, skew
+from .._linalg.products import LONGEST_SUM, gram, matmul, skew
 from .._motion import Direction, EmbeddedMotion
 from ._base import Frames
 
@@ -21,7 +21,7 @@ class FrameMotion(EmbeddedMotion):
     def __init__(self, manifold: Frames) -> None:
         super().__init__(manifold)
         self.frames = manifold
-        small = manifold.n * manifold.p**2 <= _SMALL_PRODUCT
+        small = manifold.n * manifold.p**2 <= _SMALL_PRODUCT and manifold.n <= LONGEST_SUM
         self.takes_arrays = small and manifold.retraction == "polar"
         self.tiny = manifold.n * manifold.p**2 <= _TINY_PRODUCT and manifold.retraction == "polar"
 
@@ -50,3 +50,6 @@ class BodyMotion(FrameMotion):
 
     def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return v
+
+    def mend(self, x: Tensor, v: Tensor) -> Tensor:
+        return skew(v)

@@ -4,7 +4,6 @@ import functools
 import inspect
 import math
 import random
-import types
 import warnings
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ import torch._dynamo
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 
+from .._programs import Program, program, warn_not_compiled
 from ..manifolds._host import can_look, on_host
 from ..manifolds._linalg.newton_schulz import SHORT_REACH
 from ..manifolds._motion import Scalar
@@ -43,12 +43,12 @@ class Compiled:
         small = on_host(self.like) and sum(x.numel() for x in start.xs) < _SMALL
         if small:
             options["cpp.threads"] = 1
-        self._single = _program(_single_step, key, **options)
+        self._single = program(_single_step, key, **options)
         if small:
             options["cpp_wrapper"] = True
         fused = _looped_steps if on_host(self.like) else _unrolled_steps
-        self._fused = _program(fused, (key, _source(problem.grad_function)), **options)
-        self._probe = _program(_gradients, (key, _source(problem.grad_function)))
+        self._fused = program(fused, (key, _source(problem.grad_function)), **options)
+        self._probe = program(_gradients, (key, _source(problem.grad_function)), _PURITY)
         self._start: Iterate | None = _contiguous(start)
         self._works = not self.like.is_meta
 
@@ -57,6 +57,8 @@ class Compiled:
         if self._start is not None and self._works and not self._fused.failed:
             xs, self._start = self._start.xs, None
             self._fused.failed = not _is_pure(self._probe, self.problem, xs)
+            if not self._fused.failed:
+                self.problem.gradients(xs)  # Once eagerly, for the errors that tracing passes over.
         return self._works and not self._fused.failed
 
     def fused_steps(self, now: Iterate, rates: list[Scalar]) -> tuple[Iterate, int]:
@@ -66,9 +68,10 @@ class Compiled:
         padded = self._on_device([*rates, *[math.nan] * (-len(rates) % width)])
         new, good = _contiguous(now), self.like.new_ones((), dtype=torch.bool)
         try:
-            for chunk in padded.view(-1, width).unbind():
-                xs, state, good = self._call(self._fused, self.problem, chunk, *new, good)
-                new = Iterate(xs, state)
+            with torch.no_grad():
+                for chunk in padded.view(-1, width).unbind():
+                    xs, state, good = self._call(self._fused, self.problem, chunk, *new, good)
+                    new = Iterate(xs, state)
         except Exception:
             self._fused.failed = True
             return now, 0
@@ -88,18 +91,17 @@ class Compiled:
                 )
         except Exception as error:
             self._works = False
-            reason = str(error).strip().partition("\n")[0]
-            warnings.warn(f"compile=True failed, so the steps run eagerly: {reason}", stacklevel=6)
+            warn_not_compiled(error, stacklevel=6)
             return None
         # The eager step can say what went wrong.
         return None if can_look(self.like) and state["pending"] else Iterate(xs, state)
 
-    def _call(self, program: "_Program", *arguments: Any) -> Any:
+    def _call(self, chosen: Program, *arguments: Any) -> Any:
         if not self.like.is_cuda:
-            return program.function(*arguments)
+            return chosen.function(*arguments)
         # The next replay of a CUDA graph overwrites its outputs, which the caller may keep.
         torch.compiler.cudagraph_mark_step_begin()
-        return _copies(*program.function(*arguments))
+        return _copies(*chosen.function(*arguments))
 
     def _on_device(self, rates: list[Scalar]) -> Tensor:
         dtype, device = rate_dtype(self.like), self.like.device
@@ -157,21 +159,6 @@ def _contiguous(now: Iterate) -> Iterate:
     )
 
 
-class _Program:
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        # torch allows a few variants for each code object, so each program gets a copy of its own.
-        own = types.FunctionType(function.__code__.replace(), function.__globals__)
-        how: Any = {"backend": _PURITY} if function is _gradients else {"options": options}
-        self.function = torch.compile(own, fullgraph=True, dynamic=False, **how)
-        self.failed = False
-
-
-@functools.lru_cache(maxsize=128)
-def _program(function: Callable[..., Any], key: Hashable, **options: Any) -> _Program:
-    """One program a key. Keys serve speed alone: torch's guards see to it that the code fits."""
-    return _Program(function, options)
-
-
 def _source(function: Any) -> Hashable:
     """What identifies the code of a callable, whatever data it has captured."""
     function = inspect.unwrap(function)
@@ -180,7 +167,7 @@ def _source(function: Any) -> Hashable:
     return getattr(function, "__code__", None) or type(function).__qualname__
 
 
-def _is_pure(probe: _Program, problem: Problem, xs: list[Tensor]) -> bool:
+def _is_pure(probe: Program, problem: Problem, xs: list[Tensor]) -> bool:
     """Whether the gradient function traces to a graph with no randomness and no side effect."""
     # The tracer defers calls to Python's `random` to run time, where only its state shows them.
     before = random.getstate()
@@ -188,6 +175,13 @@ def _is_pure(probe: _Program, problem: Problem, xs: list[Tensor]) -> bool:
         with torch._dynamo.config.patch(side_effect_replay_policy="error"):
             probe.function(problem, xs)
         return random.getstate() == before
+    except torch._dynamo.exc.FailOnRecompileLimitHit:
+        warnings.warn(
+            "grad_function was compiled too many times, and is no longer fused with the step; "
+            "hold the numbers that change between runs in tensors",
+            stacklevel=6,
+        )
+        return False
     except Exception:
         return False
     finally:

@@ -24,14 +24,22 @@ _BLOCK = 2**18
 class Factor:
     """A rule wrapped in the geometry of one manifold whose points are single tensors."""
 
-    def __init__(self, rule: Rule, manifold: Manifold, path: tuple[int | str, ...] = ()) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        manifold: Manifold,
+        decay: float,
+        decoupled: bool = False,
+        path: tuple[int | str, ...] = (),
+    ) -> None:
         self.rule, self.manifold, self.path = rule, manifold, path
         #: What the names of this factor's entries in a state begin with.
         self.prefix = "".join(f"{key}." for key in path)
-        self.decay = 0.0 if manifold.constant_norm else rule.weight_decay
+        self.decay, self.decoupled = 0.0 if manifold.constant_norm else decay, decoupled
         self.flat = isinstance(manifold, Euclidean)
         self.per_element = self.flat or rule._per_element
         self.motion = manifold._motion(ambient=self.per_element)
+        self.moment_per_entry = self.per_element or self.motion.moment_per_entry
         self.built_in = manifold._is_plain()
         self.takes_arrays = self.motion.takes_arrays and not self.per_element
         self.slot_names = (*rule._vectors, *rule._moments)
@@ -41,7 +49,7 @@ class Factor:
     def slot_shapes(self, x: Tensor) -> dict[str, tuple[int, ...]]:
         """The name and shape of each slot that goes with `x`."""
         shape, rank = tuple(x.shape), self.motion.rank
-        moment = shape if self.per_element else shape[: x.ndim - rank] + (1,) * rank
+        moment = shape if self.moment_per_entry else shape[: x.ndim - rank] + (1,) * rank
         shapes = {name: shape if name in self.rule._vectors else moment for name in self.slot_names}
         return {**shapes, "master": shape} if x.dtype in HALF else shapes
 
@@ -55,23 +63,19 @@ class Factor:
         self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: int
     ) -> tuple[Tensor, Slots] | None:
         """The next point and slots, or None if they are not finite. No argument is changed."""
-        if self.takes_arrays and x.ndim == self.motion.rank and x.dtype not in HALF:
-            return self._advance_arrays(lr, x, egrad, slots, count)
-        if self.built_in and x.numel() > _BLOCK and x.ndim > self.motion.rank and len(x) > 1:
+        if x.ndim == self.motion.rank:
+            if self.takes_arrays and x.is_cpu and x.dtype not in HALF:
+                return self._advance_arrays(lr, x, egrad, slots, count)
+        elif self.built_in and len(blocks(x)) > 1:
             return self._advance_blocks(lr, x, egrad, slots, count)
         return self._advance_tensors(lr, x, egrad, slots, count)
 
     def _advance_blocks(
         self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: int
     ) -> tuple[Tensor, Slots] | None:
-        """A large batch, in blocks whose temporaries stay in the cache."""
-        y, new = (
-            torch.empty_like(x),
-            {name: torch.empty_like(slots[name]) for name in self.slot_shapes(x)},
-        )
-        rows = max(1, _BLOCK * len(x) // x.numel())
-        for start in range(0, len(x), rows):
-            block = slice(start, start + rows)
+        y = torch.empty_like(x)
+        new = {name: torch.empty_like(slots[name]) for name in self.slot_shapes(x)}
+        for block in blocks(x):
             old = {name: slots[name][block] for name in new}
             result = self._advance_tensors(lr, x[block], egrad[block], old, count)
             if result is None:
@@ -95,24 +99,31 @@ class Factor:
         return (y, new) if self._finite(y, new) else None
 
     def advance_blind(
-        self, lr: Scalar, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar, reach: float | None
+        self,
+        lr: Scalar,
+        x: Tensor,
+        egrad: Tensor,
+        slots: Slots,
+        count: Scalar,
+        reach: float | None,
+        stored_as: torch.dtype,
     ) -> tuple[Tensor, Slots, Tensor]:
         """The next point and slots and whether they are finite, without reading any value."""
         if reach is None and not on_host(x):
             # The host knows the rate, and with it a bound on the step of an adaptive rule.
             reach = math.inf
             if not isinstance(lr, Tensor) and self.rule._longest < math.inf:
-                size = math.prod(self.manifold.shape) if self.per_element else 1
+                size = math.prod(x.shape[x.ndim - self.motion.rank :]) if self.per_element else 1
                 reach = lr * self.rule._longest * math.sqrt(size)
+        if reach is not None and stored_as in HALF and x.ndim:
+            # Half precision's rounding may have left the point this far off its manifold.
+            reach += torch.finfo(stored_as).eps * math.sqrt(x.shape[-1])
         dtype = working_dtype(x.dtype)
         lr, count = (a.to(dtype) if isinstance(a, Tensor) else a for a in (lr, count))
         with torch.no_grad(), no_autocast(x):
             y, new = self._advance_any(lr, x, egrad, slots, count, reach)
-        return (
-            y,
-            new,
-            finite_flag(y) & finite_flag(new[self.witness]) if self.witness else finite_flag(y),
-        )
+        finite = finite_flag(y)
+        return y, new, finite & finite_flag(new[self.witness]) if self.witness else finite
 
     def _finite(self, y: Tensor, slots: Slots) -> bool:
         return all_finite(y) and (not self.witness or all_finite(slots[self.witness]))
@@ -122,7 +133,7 @@ class Factor:
         self, lr: float, x: Any, egrad: Any, slots: Any, count: int
     ) -> tuple[Tensor, Slots] | None:
         slots = {name: slots[name].numpy() for name in self.slot_names}
-        y, slots = self._advance(lr, x.numpy(), egrad.numpy(), slots, count, None)
+        y, slots = self._advance(lr, x.numpy(), egrad.numpy(force=True), slots, count, None)
         if not self._finite(y, slots):
             return None
         return torch.from_numpy(y), {name: torch.from_numpy(slot) for name, slot in slots.items()}
@@ -143,11 +154,7 @@ class Factor:
     ) -> tuple[Tensor, Slots]:
         if x.dtype not in HALF:
             return self._advance(lr, x, egrad, slots, count, reach)
-        # Small steps would round to nothing, so they add up in a float32 copy of the point.
-        # Where the caller has changed the point since, the copy gives way.
-        master = torch.where(slots["master"].to(x.dtype) == x, slots["master"], x)
-        if reach is not None and x.ndim:
-            reach += torch.finfo(x.dtype).eps * math.sqrt(x.shape[-1])
+        master = reconciled(slots["master"], x)
         y, slots = self._advance(lr, master, egrad.float(), slots, count, reach)
         return y.to(x.dtype), {**slots, "master": y}
 
@@ -155,16 +162,34 @@ class Factor:
         self, lr: Scalar, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar, reach: float | None
     ) -> tuple[Tensor, Slots]:
         motion = self.motion
-        if self.decay:
+        if self.decay and not self.decoupled:
             egrad = torch.add(egrad, x, alpha=self.decay)
         square = _square if self.per_element else functools.partial(motion.squared_norm, x)
         d, slots = self.rule._direction(motion.gradient(x, egrad), slots, count, square)
         if self.per_element and not self.flat:
-            d = Direction(self.manifold._raw_to_tangent(x, d.evaluate()))
-        y = motion.move(x, Direction(d.vector, -lr * d.gain, d.divisor), reach)
-        for name in self.rule._vectors:
-            slots[name] = motion.carry(x, y, slots[name])
-        return y, slots
+            # Transport can turn momentum into a coordinate whose second moment is still zero.
+            entries = d.evaluate().clamp(-self.rule._longest, self.rule._longest)
+            d = Direction(self.manifold._raw_to_tangent(x, entries))
+        if self.decay and self.decoupled:
+            d = Direction(d.added_to(self.decay * motion.gradient(x, x)))
+        step = Direction(d.vector, -lr * d.gain, d.divisor)
+        return motion.travel(x, step, reach, slots, self.rule._vectors), slots
+
+
+def blocks(a: Tensor) -> list[slice]:
+    """Slices of the first axis that keep a step's temporaries in the processor's cache."""
+    if a.numel() <= _BLOCK or not a.is_cpu:
+        return [slice(None)]
+    rows = max(1, _BLOCK * len(a) // a.numel())
+    return [slice(start, start + rows) for start in range(0, len(a), rows)]
+
+
+def reconciled(master: Tensor, x: Tensor) -> Tensor:
+    """The float32 copy of the half-precision `x`, in which steps too small for `x` add up.
+
+    Where the caller has changed `x` since the last step, the copy gives way.
+    """
+    return torch.where(master.to(x.dtype) == x, master, x)
 
 
 @contextlib.contextmanager
@@ -175,7 +200,7 @@ def _switched_off(like: Tensor) -> Iterator[None]:
 
 def _plain_arithmetic(like: Tensor, built_in: bool) -> contextlib.AbstractContextManager[Any]:
     """A context with neither autograd nor autocast, on the host."""
-    if built_in and not torch.is_autocast_enabled("cpu"):
+    if built_in and like.is_cpu and not torch.is_autocast_enabled("cpu"):
         # Skipping autograd's layers outright saves a seventh of a small step. A user's geometry
         # might differentiate something, so it gets the ordinary switches.
         return torch._C._AutoDispatchBelowADInplaceOrView()

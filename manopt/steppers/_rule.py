@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 from torch import Tensor
 
-from .._start import check_manifold_argument
+from .._start import as_manifold
 from ..manifolds import Manifold
 from ..manifolds._config import Configurable
 from ..manifolds._inputs import choice, number
@@ -32,7 +32,7 @@ class Rule(Configurable):
     _vectors: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
-        check_manifold_argument(self.manifold)
+        self._set("manifold", as_manifold(self.manifold))
         self._set("weight_decay", number("weight_decay", self.weight_decay))
         choice("nonfinite", self.nonfinite, ("raise", "skip"))
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -98,12 +99,12 @@ def read_rate(lr: Any, x: Tensor, name: str) -> Scalar:
             raise ValueError(f"{name} must be one number, got a tensor of shape {tuple(lr.shape)}")
         if can_look(lr):
             return number(name, lr.item())
-        return lr.detach().reshape(()).to(x.device)
+        return lr.detach().reshape(()).to(x.device, copy=True)  # A schedule may reuse its tensor.
     if torch.compiler.is_compiling():
         # A product stays symbolic, where torch.tensor(lr) would compile anew for every rate.
         rate: Tensor = x.new_ones((), dtype=rate_dtype(x)) * lr
         return rate
-    return number(name, lr)
+    return number(name, lr.item() if isinstance(lr, np.ndarray) and lr.size == 1 else lr)
 
 
 def rate_dtype(x: Tensor) -> torch.dtype:

@@ -18,7 +18,7 @@ from ._state import State
 if TYPE_CHECKING:
     from .base import Stepper
 
-_CURE = "That step changed nothing; nonfinite='skip' drops such steps and goes on."
+SKIP_HINT = "With nonfinite='skip', such a step is counted and the run goes on."
 
 
 class Iterate(NamedTuple):
@@ -89,7 +89,9 @@ def try_step(
     for i, factor in enumerate(stepper._factors):
         if grads[i] is not None:
             slots, count = _take_out(factor, xs[i], state)
-            xs[i], slots, finite = factor.advance_blind(lr, xs[i], grads[i], slots, count, reach)
+            xs[i], slots, finite = factor.advance_blind(
+                lr, xs[i], grads[i], slots, count, reach, xs[i].dtype
+            )
             _put_back(factor, slots, state)
             good = good & finite
     xs = [select(good, y, x) for y, x in zip(xs, old.xs, strict=True)]
@@ -130,6 +132,6 @@ def _diagnosis(stepper: "Stepper", old: Iterate, grads: list[Any]) -> str:
 
 
 def _error(stepper: "Stepper", last: Iterate, cause: str) -> NonFiniteError:
-    error = NonFiniteError(f"{cause} {_CURE}")
+    error = NonFiniteError(f"{cause} That step changed nothing. {SKIP_HINT}")
     error.x, error.state = stepper.manifold._unflatten(iter(last.xs)), last.state
     return error

@@ -38,7 +38,10 @@ class Stepper(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        factors = tuple(Factor(self, leaf, path) for path, leaf in self.manifold._leaves())
+        factors = tuple(
+            Factor(self, leaf, self.weight_decay, path=path)
+            for path, leaf in self.manifold._leaves()
+        )
         self._set("_factors", factors)
         self._set("_watch", Watch())
         idle = [repr(factor.manifold) for factor in factors if factor.decay != self.weight_decay]

@@ -1,0 +1,189 @@
+"""geoopt's manifolds behind this library's interface.
+
+geoopt is never imported here: whoever holds one of its objects has imported it already.
+"""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._inputs import integer
+from ._linalg.products import add_product, gram, plus_adjoint
+from ._motion import Direction, Motion
+from .base import Device, Manifold
+
+
+def from_geoopt(manifold: Any, *shape: int) -> Manifold:
+    """A geoopt manifold as a `Manifold`, whose points have this shape.
+
+    Steppers, layers and products take a geoopt manifold as it is. But geoopt's do not know the size
+    of their points, so give the shape here if you need `dim` or `random_point`.
+    """
+    if not _is_a(manifold, "Manifold"):
+        raise TypeError(
+            f"manifold must be a geoopt manifold, got {manifold!r}; "
+            'geoopt comes with `pip install ".[geoopt]"` in a clone of manopt'
+        )
+    if shape and len(shape) != manifold.ndim:
+        raise ValueError(f"shape must have {manifold.ndim} sizes for {manifold!r}, got {shape}")
+    sizes = tuple(integer("each size in shape", size, 1) for size in shape)
+    return Geoopt(manifold, sizes or (None,) * manifold.ndim)
+
+
+def adapted(manifold: Any) -> Any:
+    """`manifold`, wrapped if it is geoopt's."""
+    return from_geoopt(manifold) if _is_a(manifold, "Manifold") else manifold
+
+
+def is_geoopt_parameter(tensor: Any) -> bool:
+    """Whether `tensor` carries a geoopt manifold that constrains it."""
+    return _is_a(tensor, "ManifoldTensor") and not _is_a(tensor.manifold, "Euclidean")
+
+
+@dataclass(frozen=True, repr=False)
+class Geoopt(Manifold):
+    """The adapter. A size of None in the shape stands for any."""
+
+    wrapped: Any
+    sizes: tuple[Any, ...]
+
+    def __repr__(self) -> str:
+        return f"geoopt.{type(self.wrapped).__name__}"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.sizes
+
+    @property
+    def dim(self) -> int:
+        x = self.random_point(generator=torch.Generator().manual_seed(0))
+        basis = torch.eye(x.numel(), dtype=x.dtype, device=x.device).view(-1, *x.shape)
+        gradients = self.riemannian_gradient(x, basis).flatten(1)
+        return int(torch.linalg.matrix_rank(gradients, rtol=1e-4))
+
+    @property
+    def constant_norm(self) -> bool:  # type: ignore[override]
+        return _is_a(self.wrapped, "Sphere", "Stiefel")
+
+    def project(self, a: Tensor) -> Tensor:
+        return self._call("projx", a)
+
+    def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        if _is_a(self.wrapped, "CanonicalStiefel"):  # Its own is no projection: it doubles a part.
+            return add_product(a, x, plus_adjoint(gram(x, a)), -0.5)
+        return self._call("proju", x, a)
+
+    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._call("retr", x, v)
+
+    def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        try:
+            return self._call("transp", x, y, v)
+        except NotImplementedError:
+            return self._raw_to_tangent(y, v)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        # Without keepdim, the hyperbolic ones broadcast one point's metric against another's vector.
+        values = self._call("inner", x, u, v, keepdim=True)
+        batch = torch.broadcast_shapes(x.shape, u.shape, v.shape)
+        return values.reshape(batch[: len(batch) - len(self.shape)])
+
+    def riemannian_gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+        # A copy, since the one of Lorentz negates a part of its argument in place.
+        return self._call("egrad2rgrad", x, egrad.clone())
+
+    def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        raise self._missing("riemannian_hessian")
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        if _is_a(self.wrapped, "CanonicalStiefel", "BirkhoffPolytope"):
+            raise self._missing("exp")  # Their `expmap` is only a retraction.
+        return self._call("expmap", x, v)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._call("logmap", x, y)
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._call("dist", x, y)
+
+    def random_point(
+        self,
+        *batch: int,
+        generator: torch.Generator | None = None,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+    ) -> Tensor:
+        """A draw by geoopt's own `random`."""
+        if None in self.shape:
+            raise ValueError(
+                f"{self!r} does not know the shape of its points; "
+                "give it with manopt.from_geoopt(manifold, *shape)"
+            )
+        # geoopt takes no generator, so ours seeds a fork of the global one.
+        with torch.random.fork_rng(enabled=generator is not None):
+            if generator is not None:
+                seed = torch.randint(2**62, (), generator=generator, device=generator.device)
+                torch.manual_seed(int(seed))
+            x: Tensor = _unscaled(self.wrapped).random(*batch, *self.shape, dtype=dtype)
+        return x.detach().as_subclass(Tensor).to(device)
+
+    def _call(self, name: str, *tensors: Tensor, **options: Any) -> Tensor:
+        try:
+            result: Tensor = getattr(self.wrapped, name)(
+                *torch.broadcast_tensors(*tensors), **options
+            )
+        except NotImplementedError:
+            raise self._missing(name) from None
+        return result.to(tensors[0].dtype)
+
+    def _motion(self, ambient: bool) -> Motion:
+        return _GeooptMotion(self)
+
+    def _is_plain(self) -> bool:
+        return False
+
+    def _arguments(self) -> dict[str, Any]:
+        raise TypeError(
+            f"{self!r} has no config, as it is a torch module; save the point and state with torch.save"
+        )
+
+
+class _GeooptMotion(Motion):
+    """Steps as geoopt's optimizers do: some of its manifolds transport only along a retraction."""
+
+    def __init__(self, manifold: Geoopt) -> None:
+        super().__init__(manifold)
+        self.wrapped = manifold.wrapped
+        self.moment_per_entry = _is_a(_unscaled(self.wrapped), "Euclidean", "ProductManifold")
+
+    def squared_norm(self, x: Tensor, v: Tensor) -> Tensor:
+        if self.moment_per_entry:
+            square: Tensor = self.wrapped.component_inner(x, v)
+            return square.to(x.dtype)
+        return super().squared_norm(x, v)
+
+    def travel(
+        self,
+        x: Tensor,
+        step: Direction,
+        reach: float | None,
+        slots: dict[str, Tensor],
+        names: tuple[str, ...],
+    ) -> Tensor:
+        y = x if names else self.move(x, step, reach)
+        for name in names:
+            y, carried = self.wrapped.retr_transp(x, step.evaluate(), slots[name])
+            slots[name] = carried.to(x.dtype)
+        return y.to(x.dtype)
+
+
+def _unscaled(manifold: Any) -> Any:
+    return _unscaled(manifold.base) if _is_a(manifold, "Scaled") else manifold
+
+
+def _is_a(value: Any, *names: str) -> bool:
+    geoopt = sys.modules.get("geoopt")
+    return geoopt is not None and isinstance(value, tuple(getattr(geoopt, name) for name in names))

@@ -1,0 +1,15 @@
+"""Sparse gradients, as the rows that they touch."""
+
+import torch
+from torch import Tensor
+
+
+def touched_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct indices along the first axis of a sparse tensor, and its dense rows there."""
+    grad = (grad if grad.is_sparse else grad.to_sparse_coo()).coalesce()
+    indices, values = grad.indices(), grad.values()
+    if len(indices) == 1:
+        return indices[0], values
+    rows, position = torch.unique_consecutive(indices[0], return_inverse=True)
+    dense = values.new_zeros(len(rows), *grad.shape[1:])
+    return rows, dense.index_put_((position, *indices[1:]), values)

@@ -1,0 +1,113 @@
+"""Run by `test_distributed.py` in each of two processes. Each case asserts against one process."""
+
+import math
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from networks import OPTIMIZERS, loss_of, network, train, trained
+from support import close, same
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+import manopt
+
+case, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), 2, rank)
+MINE = slice(8 * rank, 8 * rank + 8)
+
+
+def shard(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for layer in (model[2], model[7], model):
+        fully_shard(layer, mesh=mesh)
+    return model
+
+
+def gathered(weights):
+    return {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in weights.items()}
+
+
+def ddp():
+    for make in OPTIMIZERS.values():
+        model = network()
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        train(wrapped, make(wrapped.parameters()), rows=MINE)
+        close(model.state_dict(), trained(make))
+
+
+def fsdp():
+    for make in OPTIMIZERS.values():
+        model = shard(network())
+        close(gathered(train(model, make(model.parameters()), rows=MINE)), trained(make))
+        assert len(manopt.nn.check(model)) == 6
+        assert max(manopt.nn.check(model).values()) < 1e-13
+
+
+def fsdp_from_meta():
+    with torch.device("meta"):
+        model = network()
+    shard(model).to_empty(device="cpu")
+    for weight in model.parameters():
+        weight.detach().to_local().normal_()
+    optimizer = OPTIMIZERS["adam"](model)
+    with pytest.raises(ValueError, match="0.weight is not on Stiefel"):
+        train(model, optimizer, rows=MINE)
+    train(manopt.nn.project_(model), optimizer, rows=MINE)
+    assert max(manopt.nn.check(model).values()) < 1e-13
+
+
+def fsdp_clipping_and_nan():
+    single, model = network(), shard(network())
+    loss_of(single).backward()
+    loss_of(model, MINE).backward()
+    close(manopt.nn.clip_grad_norm_(model, 0.01), manopt.nn.clip_grad_norm_(single, 0.01))
+    grads = [{k: w.grad for k, w in m.named_parameters()} for m in (model, single)]
+    close(gathered(grads[0]), grads[1])
+    if rank == 1:
+        model[8].weight.grad.to_local()[0] = math.nan
+    with pytest.raises(manopt.NonFiniteError):
+        OPTIMIZERS["adam"](model).step()
+    same(gathered(model.state_dict()), single.state_dict())
+
+
+def checkpoint():
+    make = OPTIMIZERS["adam"]
+    for kind in (torch.float64, torch.bfloat16):
+        path, model = f"{folder}/{kind}", shard(network(kind))
+        train(model, optimizer := make(model), 3, MINE)
+        dcp.save(state_of(model, optimizer), checkpoint_id=path)
+        expected = gathered(train(model, optimizer, 3, MINE))
+
+        with torch.device("meta"):
+            model = network(kind)
+        optimizer = load(shard(model).to_empty(device="cpu"), make, path)
+        same(gathered(train(model, optimizer, 3, MINE)), expected)
+
+    # Written by two processes in shards, and read whole by each.
+    optimizer = load(model := network(seed=4), make, f"{folder}/{torch.float64}")
+    close(train(model, optimizer, 3), trained(make, 6))
+
+
+def state_of(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def load(model, make, path):
+    optimizer = make(model)
+    state = state_of(model, optimizer)
+    dcp.load(state, checkpoint_id=path)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    return optimizer
+
+
+globals()[case]()
+dist.barrier()
+dist.destroy_process_group()
