@@ -6,9 +6,9 @@ from importlib.metadata import version
 
 import torch
 
-from . import memory, pca_loop, single_steps, timing
+from . import memory, pca_loop, single_steps, timing, unconstrained
 
-SPEEDS = ["S1", *single_steps.WORKLOADS]
+SPEEDS = ["S1", *single_steps.WORKLOADS, "U"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=SPEEDS, default=SPEEDS, help="the rows to run")
@@ -32,6 +32,8 @@ else:
     for key in args.only:
         if key == "S1":
             rows = pca_loop.run(device, args.rounds)
+        elif key == "U":
+            rows = unconstrained.run(device, args.rounds)
         else:
             rows = single_steps.run(key, device, args.rounds)
         print(*rows, sep="\n", flush=True)

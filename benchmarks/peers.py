@@ -1,6 +1,9 @@
 """The same Riemannian Adam, run by the peer libraries."""
 
 import geoopt
+import torch
+from pogo import POGO
+from pogo.base import VectorAdam
 
 import manopt
 
@@ -20,3 +23,9 @@ def geoopt_manifolds(manifold):
 def geoopt_adam(starts, manifold, lr):
     parameters = [geoopt.ManifoldParameter(x.clone(), manifold=manifold) for x in starts]
     return parameters, geoopt.optim.RiemannianAdam(parameters, lr=lr)
+
+
+def pogo_adam(starts, lr):
+    """POGO wants a batch axis, and stays only near the manifold."""
+    parameters = [torch.nn.Parameter(x.reshape(-1, *x.shape[-2:]).clone()) for x in starts]
+    return parameters, POGO(parameters, VectorAdam(), lr, rows=False)

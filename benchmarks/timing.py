@@ -50,21 +50,27 @@ def require(condition, message):
 
 
 HEADER = (
-    "| Workload | Mode | Peer | Peer's step | Our step | Ratio | Target | First call |\n"
-    "| --- | --- | --- | ---: | ---: | ---: | ---: | ---: |"
+    "| Workload | Mode | Peer | Peer's step | Our step | Ratio | Target | POGO | First call |\n"
+    "| --- | --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |"
 )
 
 
 def rows(title, timings, steps, targets):
-    """One table row for each of our modes, against the fastest of the other contenders."""
-    peer = min((name for name in timings if name not in targets), key=lambda n: timings[n].median)
+    """One table row for each of our modes, against the fastest peer, and against POGO."""
+    others = [name for name in timings if name not in targets and name != "POGO"]
+    peer = min(others, key=lambda name: timings[name].median)
     for mode, target in targets.items():
         ours = timings[mode]
         ratio = ours.speedup_over(timings[peer])
-        verdict = "" if target is None else f"{target:g}" + (" (missed)" if ratio < target else "")
-        cells = [_duration(timings[peer].median / steps), _duration(ours.median / steps)]
-        first = f"{ours.first:.1f} s" if "compiled" in mode else ""
-        yield f"| {' | '.join([title, mode, peer, *cells, f'{ratio:.1f}', verdict, first])} |"
+        cells = [
+            *(title, mode, peer),
+            *(_duration(contender.median / steps) for contender in (timings[peer], ours)),
+            f"{ratio:.1f}",
+            "" if target is None else f"{target:g}" + (" (missed)" if ratio < target else ""),
+            f"{ours.speedup_over(timings['POGO']):.1f}" if "POGO" in timings else "",
+            f"{ours.first:.1f} s" if "compiled" in mode else "",
+        ]
+        yield f"| {' | '.join(cells)} |"
 
 
 def _duration(seconds):

@@ -86,7 +86,7 @@ class Geoopt(Manifold):
             return self._raw_to_tangent(y, v)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        # Without keepdim, the hyperbolic ones broadcast one point's metric against another's vector.
+        # Without keepdim, the ball broadcasts one point's metric against another's vector.
         values = self._call("inner", x, u, v, keepdim=True)
         batch = torch.broadcast_shapes(x.shape, u.shape, v.shape)
         return values.reshape(batch[: len(batch) - len(self.shape)])
@@ -116,18 +116,24 @@ class Geoopt(Manifold):
         dtype: torch.dtype | None = None,
         device: Device = None,
     ) -> Tensor:
-        """A draw by geoopt's own `random`."""
+        """A draw by geoopt's own `random` or, where it has none, the projection of noise."""
         if None in self.shape:
             raise ValueError(
                 f"{self!r} does not know the shape of its points; "
                 "give it with manopt.from_geoopt(manifold, *shape)"
             )
+        drawing = _unscaled(self.wrapped)
+        if type(drawing).random is sys.modules["geoopt"].Manifold.random:
+            noise: Tensor = super().random_point(
+                *batch, generator=generator, dtype=dtype, device=device
+            )
+            return noise
         # geoopt takes no generator, so ours seeds a fork of the global one.
         with torch.random.fork_rng(enabled=generator is not None):
             if generator is not None:
                 seed = torch.randint(2**62, (), generator=generator, device=generator.device)
                 torch.manual_seed(int(seed))
-            x: Tensor = _unscaled(self.wrapped).random(*batch, *self.shape, dtype=dtype)
+            x: Tensor = drawing.random(*batch, *self.shape, dtype=dtype)
         return x.detach().as_subclass(Tensor).to(device)
 
     def _call(self, name: str, *tensors: Tensor, **options: Any) -> Tensor:
@@ -147,7 +153,7 @@ class Geoopt(Manifold):
 
     def _arguments(self) -> dict[str, Any]:
         raise TypeError(
-            f"{self!r} has no config, as it is a torch module; save the point and state with torch.save"
+            f"{self!r} is a torch module and has no config; use torch.save for point and state"
         )
 
 

@@ -27,7 +27,7 @@ class Found(NamedTuple):
 
 
 class Record:
-    """The constraints of one module, by the names of its parameters. None is one that was lifted."""
+    """The constraints of one module, by its parameters' names. None is one that was lifted."""
 
     #: Grows with every change to any record, so that an optimizer knows when to look again.
     edition = 0
@@ -91,7 +91,7 @@ def find_with_groups(tensors: list[Tensor]) -> list[Constraint | None]:
     """The constraint of each tensor, counting the manifolds in live optimizers' groups too."""
     known = {key: found.constraint for key, found in find(tensors).items() if found.constraint}
     for optimizer in list(OPTIMIZERS):
-        for weight, constraint in optimizer._declared.items():
+        for weight, constraint in optimizer._roster.declared.items():
             known.setdefault(id(weight), constraint)
     return [known.get(id(tensor)) for tensor in tensors]
 

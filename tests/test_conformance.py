@@ -286,6 +286,18 @@ def test_derivatives_at_degenerate_points_survive_vmap_and_forward_mode(manifold
 
 
 @over(MANIFOLDS)
+def test_vmap_equals_the_batch_in_value_and_gradient(manifold):
+    x, *rest = arguments(manifold, 2)
+
+    def value_and_gradient(operation):
+        cost = lambda z: sum(a.sin().sum() for a in leaves(operation(z, *rest)))  # noqa: E731
+        return cost(x), manopt.gradient(lambda z: cost(z) + leaves(z)[0].sum())(x)
+
+    for operation in operations(manifold).values():
+        close(value_and_gradient(torch.func.vmap(operation)), value_and_gradient(operation), 1e-10)
+
+
+@over(MANIFOLDS)
 def test_autocast_changes_nothing(manifold, device):
     batch = arguments(manifold, 3, dtype=torch.float32, device=device)
     for operation in operations(manifold).values():

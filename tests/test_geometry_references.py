@@ -124,6 +124,7 @@ def test_log_at_and_near_a_half_turn(n, planes, short, dtype):
 def test_log_of_an_exact_half_turn():
     manifold, eye = SpecialOrthogonal(4), torch.eye(4, dtype=F64)
     close(manifold.exp(eye, manifold.log(eye, -eye)), -eye)
+    close(torch.func.vmap(manifold.log)(eye[None], -eye[None])[0], manifold.log(eye, -eye))
     assert manifold.dist(eye, -eye).item() == pytest.approx(2 * math.pi)
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
-from .._host import has_values
 from .autograd import apply, first_order_only
 from .products import gram, identity, matmul, skew, sym
 from .spectral import ScalarFunction, eigh, from_eigen, in_eigenbasis
@@ -40,8 +40,6 @@ def rotation_log(change: Tensor) -> Tensor:
 
 
 class _RotationLog(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(change: Tensor) -> Tensor:
         # In each plane of rotation the symmetric part is cos θ, and the skew part sin θ.
@@ -49,9 +47,8 @@ class _RotationLog(torch.autograd.Function):
         cos, vectors = eigh(sym(rotation))
         log = skew(matmul(skew(change), from_eigen(_angle_over_sine(cos), vectors)))
         hard = cos[..., 0] < _HALF_TURN_COSINE
-        if not has_values(change):
-            return torch.where(hard[..., None, None], math.nan, log)
-        if hard.any():
+        # Under torch.compile this breaks the graph, which is better than a wrong logarithm.
+        if not change.is_meta and hard.any():
             logs = [_schur_log(matrix) for matrix in rotation[hard].cpu().numpy()]
             log[hard] = skew(torch.from_numpy(np.stack(logs)).to(log))
         return log
@@ -81,6 +78,7 @@ def _inverse_dexp(log: Tensor, turn: Tensor) -> Tensor:
     return skew(in_eigenbasis(vectors, weights, turn.to(vectors.dtype)).real)
 
 
+@_disable_dynamo
 def _schur_log(rotation: NDArray[Any]) -> NDArray[Any]:
     from scipy.linalg import schur  # Here, since it is slow to import and rarely needed.
 

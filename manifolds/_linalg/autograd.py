@@ -8,9 +8,12 @@ from torch import Tensor
 
 
 def apply(function: Any, *arguments: Any) -> Tensor:
-    """The result of a `torch.autograd.Function` whose forward-mode rule is named `tangent`."""
+    """The result of a `torch.autograd.Function` whose forward-mode rule is named `tangent`.
+
+    Its tensors must have equal batch axes, which `vmap` then extends.
+    """
     if not torch.compiler.is_compiling():
-        call = _with_forward_mode(function).apply
+        call = _with_transforms(function).apply
     elif torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments):
         call = function.apply
     else:
@@ -20,14 +23,26 @@ def apply(function: Any, *arguments: Any) -> Tensor:
 
 
 @functools.cache
-def _with_forward_mode(function: Any) -> Any:
+def _with_transforms(function: Any) -> Any:
     # A subclass, since the compiler refuses a function that has a `jvp`.
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
         function.setup_context(ctx, inputs, output)
         ctx.save_for_forward(*ctx.to_save or ())
 
-    rules = {"setup_context": staticmethod(setup_context), "jvp": staticmethod(function.tangent)}
-    return type(function.__name__, (function,), rules)
+    def vmap(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
+        stacked = [
+            _stack(a, axis, info.batch_size) for a, axis in zip(arguments, axes, strict=True)
+        ]
+        return apply(function, *stacked), 0
+
+    rules = {"setup_context": setup_context, "jvp": function.tangent, "vmap": vmap}
+    return type(function.__name__, (function,), {k: staticmethod(v) for k, v in rules.items()})
+
+
+def _stack(a: Any, axis: int | None, size: int) -> Any:
+    if not isinstance(a, Tensor):
+        return a
+    return a.expand(size, *a.shape) if axis is None else a.movedim(axis, 0)
 
 
 def first_order_only(grad: Tensor, argument: Tensor) -> Tensor:
@@ -39,8 +54,6 @@ def first_order_only(grad: Tensor, argument: Tensor) -> Tensor:
 
 
 class _FirstOrderOnly(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(grad: Tensor, argument: Tensor) -> Tensor:
         return grad.clone()

@@ -26,8 +26,6 @@ def polar(a: Tensor, proper: bool = False) -> Tensor:
 class _Polar(torch.autograd.Function):
     """The SVD's own derivative divides by σᵢ − σⱼ; that of UVᴴ needs only σᵢ + σⱼ."""
 
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(a: Tensor, proper: bool) -> Tensor:
         u, _, vh = torch.linalg.svd(a, full_matrices=False)
@@ -56,8 +54,6 @@ class _Polar(torch.autograd.Function):
 
 class _Lyapunov(torch.autograd.Function):
     """The solution Z of PZ + ZP = C for Hermitian P, differentiable to any order."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(p: Tensor, c: Tensor) -> Tensor:

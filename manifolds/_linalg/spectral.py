@@ -49,8 +49,6 @@ def matrix_function(a: Tensor, function: ScalarFunction) -> Tensor:
 
 
 class _MatrixFunction(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(a: Tensor, values: Tensor, vectors: Tensor, value: Any, slope: Any) -> Tensor:
         return from_eigen(value(values), vectors)

@@ -29,7 +29,8 @@ def clip_grad_norm_(
     """
     if not max_norm >= 0 or not float(norm_type) > 0:
         raise ValueError(
-            f"max_norm must not be negative and norm_type must be positive, got {max_norm} and {norm_type}"
+            "max_norm must not be negative and norm_type must be positive, "
+            f"got {max_norm} and {norm_type}"
         )
     if isinstance(parameters, torch.nn.Module):
         parameters = parameters.parameters()

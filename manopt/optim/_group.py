@@ -69,8 +69,7 @@ class Group:
                 batches.append((kind, (Gathered if member.cut else Batch)([member])))
             else:
                 count = member.state["step"].item() if look else None
-                key = (kind, weight.shape, weight.dtype, weight.device, count)
-                alike.setdefault(key, []).append(member)
+                alike.setdefault((kind, member.traits, count), []).append(member)
         batches += self._stack(alike)
         return Work(self, options, Plain(plain) if plain else None, batches)
 
@@ -82,7 +81,7 @@ class Group:
                 batches.append((kind, Batch(members)))
                 continue
             key = (*members[0].keys, *members)
-            self.stacks[key] = old.pop(key, None) or Stack(members)
+            self.stacks[key] = old.pop(key) if key in old else Stack(members)
             batches.append((kind, self.stacks[key]))
         for stack in old.values():
             stack.dissolve()
@@ -144,7 +143,13 @@ class Work:
         tensors: Tensors,
         allowed: Tensor | None,
     ) -> Tensor | None:
-        key = (repr(constraint), type(factor.rule), grad.shape, tensors.weight.dtype, grad.device)
+        key = (
+            repr(constraint),
+            repr(type(factor.rule)),
+            grad.shape,
+            tensors.weight.dtype,
+            grad.device,
+        )
         lr = self.lr
         if not isinstance(lr, Tensor):
             lr = grad.new_full((), lr, dtype=rate_dtype(grad))

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 
 from .._errors import NonFiniteError
+from .._shards import local
+from .._sparse import touched_rows
 from ..manifolds._host import has_values
+from ..manifolds._inputs import working_dtype
 from ..steppers._step import MASKED_CAUSES, SKIP_HINT
 from ..steppers._watch import Watch
+from ._member import Member
 
 
 def usable(grad: Tensor) -> bool:
@@ -53,3 +57,15 @@ class Dropped:
         if not self.skip and readable and self.count:
             self.count = 0
             raise NonFiniteError(f"An earlier step was dropped: {MASKED_CAUSES} {SKIP_HINT}")
+
+
+def culprit(members: list[Member]) -> str:
+    """Which gradient is not `usable`, and why."""
+    for member in members:
+        grad = local(member.weight.grad)
+        values = grad if grad.layout == torch.strided else touched_rows(grad)[1]
+        if not values.isfinite().all():
+            return f"The gradient of {member.name} holds NaN or inf."
+        if not usable(values.to(working_dtype(grad.dtype))):
+            return f"The gradient of {member.name} is so large that its square overflows."
+    return "A gradient holds NaN or inf in another process, or its square overflows."

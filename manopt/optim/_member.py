@@ -33,7 +33,10 @@ class Member:
         self.state: dict[str, Any] = {}
         #: The key in `state` of each slot of the rule, and of "master" for half precision.
         self.keys: dict[str, str] = {}
-        self.sharded = self.cut = False
+        self.mesh = getattr(weight, "device_mesh", None)
+        self.sharded, self.cut = is_sharded(weight), cuts(weight, self.axes)
+        #: Shape, dtype and device, in a form that is quick to hash.
+        self.traits = ""
         self._prepared_for: Any = None
 
     def prepare(self, state: dict[str, Any], factor: Factor) -> None:
@@ -44,7 +47,6 @@ class Member:
             return
         if self.constraint:
             self.constraint.check(weight, self.name)
-        self.sharded, self.cut = is_sharded(weight), cuts(weight, self.axes)
         dtype, full = working_dtype(weight.dtype), tuple(weight.shape)
         reduced = tuple(1 if axis in self.axes else size for axis, size in enumerate(full))
         self.keys = {slot: _TORCH_NAMES[slot] for slot in factor.slot_names}
@@ -71,6 +73,7 @@ class Member:
             state["master"] = state.get("master", weight.detach()).to(weight.device, dtype)
         else:
             state.pop("master", None)
+        self.traits = f"{full} {weight.dtype} {weight.device}"
         self.state, self._prepared_for = state, situation
 
     def admit(self) -> None:
