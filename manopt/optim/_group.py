@@ -68,8 +68,7 @@ class Group:
             elif member.sharded:
                 batches.append((kind, (Gathered if member.cut else Batch)([member])))
             else:
-                count = member.state["step"].item() if look else None
-                alike.setdefault((kind, member.traits, count), []).append(member)
+                alike.setdefault((kind, member.traits), []).append(member)
         batches += self._stack(alike)
         return Work(self, options, Plain(plain) if plain else None, batches)
 

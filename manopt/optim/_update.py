@@ -1,7 +1,5 @@
 """The steppers' step, applied in place to tensors that are laid out like a weight."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -16,11 +14,14 @@ def update(
     factor: Factor, constraint: Constraint, lr: float, grad: Tensor, tensors: Tensors
 ) -> bool:
     """Take a step, looking at values; returns whether it was finite."""
-    count = int(tensors.steps.view(-1)[0]) + 1
-    for part, weight, slots in _parts(factor, constraint, grad, tensors):
-        result = factor.advance(
-            lr / constraint.scale, *_as_points(constraint, weight, part, slots), count
-        )
+    whole = not (factor.built_in and grad.ndim and (tensors.steps.ndim or 0 not in constraint.axes))
+    counts = set(tensors.steps.view(-1).tolist())
+    for block in [...] if whole else blocks(grad):
+        weight, slots = tensors.weight[block], {k: v[block] for k, v in tensors.slots.items()}
+        x, egrad, old_slots = _as_points(constraint, weight, grad[block], slots)
+        # Members of a stack differ in their counts if some have sat out steps.
+        count = min(counts) + 1 if len(counts) == 1 else _next_count(tensors.steps[block], x)
+        result = factor.advance(lr / constraint.scale, x, egrad, old_slots, count)
         if result is None:
             return False
         for old, new in _changes(constraint, weight, slots, *result):
@@ -40,7 +41,7 @@ def masked_update(
     """Take a step if it is `allowed` and finite, reading no value; returns whether it was."""
     weight, slots, steps = tensors
     x, egrad, old_slots = _as_points(constraint, weight, grad, slots)
-    count = (steps + 1).view(-1, *[1] * (x.ndim - 1)) if steps.ndim else steps + 1
+    count = _next_count(steps, x)
     y, new_slots, finite = factor.advance_blind(
         lr / constraint.scale, x, egrad, old_slots, count, None, stored_as=weight.dtype
     )
@@ -61,21 +62,9 @@ def stabilize(constraint: Constraint, factor: Factor, tensors: Tensors, due: Ten
         old.copy_(new if due is None else new.where(due.view(-1, *[1] * (old.ndim - 1)), old))
 
 
-def _parts(
-    factor: Factor, constraint: Constraint, grad: Tensor, tensors: Tensors
-) -> Iterator[tuple[Tensor, Tensor, Slots]]:
-    """Gradient, weight and slots: whole, or for a large batch of points in cache-sized blocks."""
-    weight, slots, steps = tensors
-    if not (
-        factor.built_in
-        and weight.is_cpu
-        and weight.ndim
-        and (steps.ndim or 0 not in constraint.axes)
-    ):
-        yield grad, weight, slots
-        return
-    for block in blocks(weight):
-        yield grad[block], weight[block], {slot: value[block] for slot, value in slots.items()}
+def _next_count(steps: Tensor, x: Tensor) -> Tensor:
+    count = steps.to(x.dtype) + 1
+    return count.view(-1, *[1] * (x.ndim - 1)) if steps.ndim else count
 
 
 def _as_points(

@@ -60,7 +60,7 @@ class Factor:
         )
 
     def advance(
-        self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: int
+        self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar
     ) -> tuple[Tensor, Slots] | None:
         """The next point and slots, or None if they are not finite. No argument is changed."""
         if x.ndim == self.motion.rank:
@@ -71,7 +71,7 @@ class Factor:
         return self._advance_tensors(lr, x, egrad, slots, count)
 
     def _advance_blocks(
-        self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: int
+        self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar
     ) -> tuple[Tensor, Slots] | None:
         y = torch.empty_like(x)
         new = {name: torch.empty_like(slots[name]) for name in self.slot_shapes(x)}
@@ -86,7 +86,7 @@ class Factor:
         return y, new
 
     def _advance_tensors(
-        self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: int
+        self, lr: float, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar
     ) -> tuple[Tensor, Slots] | None:
         try:
             with _plain_arithmetic(x, self.built_in):
@@ -130,7 +130,7 @@ class Factor:
 
     @np.errstate(all="ignore")
     def _advance_arrays(
-        self, lr: float, x: Any, egrad: Any, slots: Any, count: int
+        self, lr: float, x: Any, egrad: Any, slots: Any, count: Scalar
     ) -> tuple[Tensor, Slots] | None:
         slots = {name: slots[name].numpy() for name in self.slot_names}
         y, slots = self._advance(lr, x.numpy(), egrad.numpy(force=True), slots, count, None)

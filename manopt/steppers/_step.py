@@ -35,7 +35,7 @@ def take_step(stepper: "Stepper", lr: Any, old: Iterate, grads: list[Any]) -> It
         if grads[i] is None:
             continue
         slots, count = _take_out(factor, xs[i], state)
-        result = factor.advance(lr, xs[i], grads[i], slots, count.item())  # type: ignore[arg-type]
+        result = factor.advance(lr, xs[i], grads[i], slots, count.item())
         if result is None:
             return _bad_step(stepper, old, grads)
         xs[i] = result[0]
