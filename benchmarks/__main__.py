@@ -6,9 +6,9 @@ from importlib.metadata import version
 
 import torch
 
-from . import memory, pca_loop, single_steps, timing, unconstrained
+from . import memory, pca_loop, single_steps, solves, timing, unconstrained
 
-SPEEDS = ["S1", *single_steps.WORKLOADS, "U"]
+SPEEDS = ["S1", *single_steps.WORKLOADS, "U", *solves.PROBLEMS]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=SPEEDS, default=SPEEDS, help="the rows to run")
@@ -23,7 +23,9 @@ if device.type == "cuda" and not torch.cuda.is_available():
 hardware = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
 if device.type == "cuda":
     hardware = torch.cuda.get_device_name(device)
-print(f"{hardware}; torch {torch.__version__}, geoopt {version('geoopt')}\n")
+print(
+    f"{hardware}; torch {torch.__version__}, geoopt {version('geoopt')}, pymanopt {version('pymanopt')}\n"
+)
 if args.memory:
     for line in memory.run(device):
         print(line, flush=True)
@@ -32,6 +34,8 @@ else:
     for key in args.only:
         if key == "S1":
             rows = pca_loop.run(device, args.rounds)
+        elif key in solves.PROBLEMS:
+            rows = solves.run(key, device, args.rounds)
         elif key == "U":
             rows = unconstrained.run(device, args.rounds)
         else:

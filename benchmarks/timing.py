@@ -50,7 +50,7 @@ def require(condition, message):
 
 
 HEADER = (
-    "| Workload | Mode | Peer | Peer's step | Our step | Ratio | Target | POGO | First call |\n"
+    "| Workload | Mode | Peer | Peer's time | Our time | Ratio | Target | POGO | First call |\n"
     "| --- | --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |"
 )
 
@@ -74,4 +74,10 @@ def rows(title, timings, steps, targets):
 
 
 def _duration(seconds):
-    return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
+    return (
+        f"{seconds * 1e6:.0f} µs"
+        if seconds < 1e-3
+        else f"{seconds * 1e3:.1f} ms"
+        if seconds < 1
+        else f"{seconds:.1f} s"
+    )

@@ -16,6 +16,7 @@ from ._host import can_look
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64, *HALF)
+COMPLEX = (torch.complex64, torch.complex128)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -61,17 +62,25 @@ def choice(name: str, value: Any, options: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
 
 
-def as_tensor(name: str, value: Any, like: Tensor | None = None) -> Tensor:
-    """`value` as a real floating-point tensor.
+def check_dtype(name: str, dtype: torch.dtype, complex: bool) -> None:
+    """Raise unless `dtype` is one for real, or for `complex`, points."""
+    if dtype not in (COMPLEX if complex else FLOATS):
+        kind = "complex" if complex else "real floating-point"
+        raise TypeError(f"{name} must have a {kind} dtype, got {dtype}")
+
+
+def as_tensor(name: str, value: Any, like: Tensor | None = None, complex: bool = False) -> Tensor:
+    """`value` as a floating-point tensor: a complex one if `complex` says so, or `like` is.
 
     A tensor passes unchanged, and must agree with `like` in dtype and device. Arrays and lists are
     copied, and take the dtype and device of `like`; without it, lists and integers become float64.
     """
+    complex = complex if like is None else like.is_complex()
     if not isinstance(value, Tensor):
-        tensor = _from_array(name, value)
+        tensor = _from_array(name, value, complex)
         return tensor if like is None else tensor.to(like)
-    if value.dtype not in FLOATS:
-        raise TypeError(f"{name} must have a real floating-point dtype, got {value.dtype}")
+    if like is None or value.dtype != like.dtype:
+        check_dtype(name, value.dtype, complex)
     if value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
     if like is not None:
@@ -84,18 +93,22 @@ def as_tensor(name: str, value: Any, like: Tensor | None = None) -> Tensor:
     return value
 
 
-def _from_array(name: str, value: Any) -> Tensor:
-    expected = f"{name} must be a tensor, array or list of real numbers"
+def _from_array(name: str, value: Any, complex: bool) -> Tensor:
+    expected = f"{name} must be a tensor, array or list of {'' if complex else 'real '}numbers"
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{expected}, got a {type(value).__name__} that is not: {error}") from None
-    if array.dtype.kind not in "fiu":
+    if array.dtype.kind not in ("fiuc" if complex else "fiu"):
         detail = f" of {array.dtype}" if array.ndim else ""
         raise TypeError(f"{expected}, got {type(value).__name__}{detail}")
-    width = min(array.dtype.itemsize, 8) if array.dtype.kind == "f" else 8
+    exact = array.dtype.kind in "iu"
+    if complex:
+        kind = "c8" if not exact and np.finfo(array.dtype).bits <= 32 else "c16"
+    else:
+        kind = "f8" if exact else f"f{min(array.dtype.itemsize, 8)}"
     # The copy also cures what torch refuses: read-only memory, negative strides, swapped bytes.
-    return torch.from_numpy(np.array(array, dtype=f"f{width}", order="C"))
+    return torch.from_numpy(np.array(array, dtype=kind, order="C"))
 
 
 def check_shape(name: str, a: Tensor, manifold: Any) -> None:
@@ -113,9 +126,13 @@ def check_shape(name: str, a: Tensor, manifold: Any) -> None:
 def as_tensors(manifold: Any, names: Sequence[str], values: Sequence[Any]) -> list[Tensor]:
     """The arguments of one operation, as tensors that agree with each other and the manifold."""
     like = next((value for value in values if isinstance(value, Tensor)), None)
+    if like is not None:
+        check_dtype(
+            names[[value is like for value in values].index(True)], like.dtype, manifold._complex
+        )
     tensors = []
     for name, value in zip(names, values, strict=True):
-        tensor = as_tensor(name, value, like)
+        tensor = as_tensor(name, value, like, manifold._complex)
         check_shape(name, tensor, manifold)
         tensors.append(tensor)
         like = tensor

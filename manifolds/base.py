@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._config import Configurable
-from ._inputs import FLOATS, as_tensors, checked, choice, integer, no_autocast, tolerance
+from ._inputs import COMPLEX, FLOATS, as_tensors, checked, choice, integer, no_autocast, tolerance
 from ._inputs import working_dtype as working
 from ._linalg.products import dot, largest, length, safe_length
 from ._motion import Motion
@@ -67,11 +67,19 @@ class Manifold(Configurable):
     _raw_norm: Callable[..., Tensor]
     _raw_riemannian_gradient: Callable[..., Tensor]
     _raw_log: Callable[..., Tensor]
+    _raw_exp: Callable[..., Tensor]
     _composite: ClassVar[bool] = False
+    #: True if many tensors stand for one point, so that their difference means nothing.
+    _quotient: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _add_checks(cls)
+
+    @property
+    def _complex(self) -> bool:
+        """Whether points have complex entries."""
+        return getattr(self, "field", "real") == "complex"
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={getattr(self, 'shape', None)})"
@@ -140,7 +148,8 @@ class Manifold(Configurable):
     ) -> Point:
         """The projection of Gaussian noise, which is uniform on the built-in compact manifolds."""
         dtype = torch.get_default_dtype() if dtype is None else dtype
-        choice("dtype", dtype, FLOATS)
+        choice("dtype", dtype, (*FLOATS, *COMPLEX) if self._complex else FLOATS)
+        dtype = working(dtype).to_complex() if self._complex and not dtype.is_complex else dtype
         shape = (*(integer("each batch size", size, 0) for size in batch), *self.shape)
         return self.project(_noise(shape, generator, working(dtype), device)).to(dtype)
 
@@ -176,6 +185,10 @@ class Manifold(Configurable):
     def _motion(self, ambient: bool) -> Motion:
         """The view for steppers; `ambient` asks for tangent vectors in the point's coordinates."""
         return Motion(self)
+
+    def _components(self, x: Tensor) -> list[Tensor]:
+        """`x`, and a counterpart of it in each other connected component."""
+        return [x]
 
     def _is_plain(self) -> bool:
         """Whether no user's subclass has replaced an operation, so that short cuts still hold."""

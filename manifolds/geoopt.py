@@ -3,6 +3,7 @@
 geoopt is never imported here: whoever holds one of its objects has imported it already.
 """
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -61,12 +62,21 @@ class Geoopt(Manifold):
     def dim(self) -> int:
         x = self.random_point(generator=torch.Generator().manual_seed(0))
         basis = torch.eye(x.numel(), dtype=x.dtype, device=x.device).view(-1, *x.shape)
-        gradients = self.riemannian_gradient(x, basis).flatten(1)
-        return int(torch.linalg.matrix_rank(gradients, rtol=1e-4))
+        if self._complex:
+            gradients = torch.view_as_real(
+                self.riemannian_gradient(x, torch.cat([basis, 1j * basis]))
+            )
+        else:
+            gradients = self.riemannian_gradient(x, basis)
+        return int(torch.linalg.matrix_rank(gradients.flatten(1), rtol=1e-4))
 
     @property
     def constant_norm(self) -> bool:  # type: ignore[override]
         return _is_a(self.wrapped, "Sphere", "Stiefel")
+
+    @property
+    def _complex(self) -> bool:
+        return _is_a(_unscaled(self.wrapped), "UpperHalf", "BoundedDomain")
 
     def project(self, a: Tensor) -> Tensor:
         return self._call("projx", a)
@@ -87,7 +97,7 @@ class Geoopt(Manifold):
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         # Without keepdim, the ball broadcasts one point's metric against another's vector.
-        values = self._call("inner", x, u, v, keepdim=True)
+        values = self._call("inner", x, u, v, keepdim=True).real
         batch = torch.broadcast_shapes(x.shape, u.shape, v.shape)
         return values.reshape(batch[: len(batch) - len(self.shape)])
 
@@ -107,7 +117,7 @@ class Geoopt(Manifold):
         return self._call("logmap", x, y)
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._call("dist", x, y)
+        return self._call("dist", x, y).real
 
     def random_point(
         self,
@@ -128,6 +138,8 @@ class Geoopt(Manifold):
                 *batch, generator=generator, dtype=dtype, device=device
             )
             return noise
+        if self._complex and dtype is not None:
+            dtype = dtype.to_complex()
         # geoopt takes no generator, so ours seeds a fork of the global one.
         with torch.random.fork_rng(enabled=generator is not None):
             if generator is not None:
@@ -144,6 +156,13 @@ class Geoopt(Manifold):
         except NotImplementedError:
             raise self._missing(name) from None
         return result.to(tensors[0].dtype)
+
+    def _defect(self, x: Tensor) -> Tensor:
+        ball = _unscaled(self.wrapped)
+        if not _is_a(ball, "Stereographic"):
+            return super()._defect(x)
+        # Its projection keeps a margin from the rim, which a learned curvature may move inwards.
+        return torch.where(ball.k * x.square().sum(-1) > -1, 0.0, math.inf)
 
     def _motion(self, ambient: bool) -> Motion:
         return _GeooptMotion(self)

@@ -77,6 +77,9 @@ class Sphere(Manifold):
     def _defect(self, x: Tensor) -> Tensor:
         return (length(x, 1) - 1).abs()
 
+    def _components(self, x: Tensor) -> list[Tensor]:
+        return [x, -x] if self.n == 1 else [x]
+
     def _motion(self, ambient: bool) -> Motion:
         return _SphereMotion(self) if self._is_plain() else Motion(self)
 

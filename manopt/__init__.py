@@ -4,6 +4,7 @@ from . import manifolds, nn, optim, schedules
 from ._checkpoint import load, save
 from ._errors import NonFiniteError
 from ._gradient import gradient
+from .diagnostics import check_gradient, check_hessian, check_manifold
 from .manifolds import (
     Euclidean,
     Grassmann,
@@ -15,6 +16,7 @@ from .manifolds import (
     Stiefel,
     from_geoopt,
 )
+from .solvers import Result, Status, minimize
 from .steppers import Adam, GradientDescent, Momentum, RMSProp, Stepper
 
 __version__ = "0.1.0"
@@ -30,14 +32,20 @@ __all__ = [
     "Orthogonal",
     "Product",
     "RMSProp",
+    "Result",
     "SpecialOrthogonal",
     "Sphere",
+    "Status",
     "Stepper",
     "Stiefel",
+    "check_gradient",
+    "check_hessian",
+    "check_manifold",
     "from_geoopt",
     "gradient",
     "load",
     "manifolds",
+    "minimize",
     "nn",
     "optim",
     "save",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._start import as_manifold
 from .manifolds import Manifold
-from .manifolds._inputs import FLOATS, check_shape
+from .manifolds._inputs import check_dtype, check_shape
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,7 @@ class Constraint:
 
     def check(self, weight: Tensor, name: str) -> None:
         """Raise unless `weight` has a dtype and shape that this constraint fits."""
-        if weight.dtype not in FLOATS:
-            raise TypeError(f"{name} must have a real floating-point dtype, got {weight.dtype}")
+        check_dtype(name, weight.dtype, self.manifold._complex)
         if weight.ndim != self.ndim:
             raise ValueError(f"{name} had {self.ndim} axes when constrained, but has {weight.ndim}")
         check_shape(name, self.arrange(torch.empty(weight.shape, device="meta")), self.manifold)

@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ._constraint import Constraint
 from .manifolds.geoopt import is_geoopt_parameter
 
 _ATTRIBUTE = "_manopt_record"
 _RECORDS: "weakref.WeakSet[Record]" = weakref.WeakSet()
+# For a parameter that outlives its module, as after `torch.export`.
+_MARKS = WeakIdKeyDictionary()
 #: The live optimizers, whose groups may name manifolds.
 OPTIMIZERS: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -33,20 +36,27 @@ class Record:
     edition = 0
 
     def __init__(
-        self, owner: str, parameters: Any, constraints: dict[str, Constraint | None]
+        self, owner: str, parameters: Any, children: Any, constraints: dict[str, Constraint | None]
     ) -> None:
-        # The module's own dict of parameters: holding the module would make a reference cycle.
-        self.owner, self.parameters, self.constraints = owner, parameters, constraints
-        self.last_seen = {
-            name: weakref.ref(parameters[name])
-            for name in constraints
-            if parameters.get(name) is not None
-        }
+        # The module's own dicts: holding the module itself would make a reference cycle.
+        self.owner, self.parameters, self.children = owner, parameters, children
+        self.constraints = constraints
+        for name, constraint in constraints.items():
+            if parameters.get(name) is not None:
+                _MARKS[parameters[name]] = Found(constraint, self.title(name))
         _RECORDS.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies and unpickled models pass through __init__, and so join the list.
-        return Record, (self.owner, self.parameters, dict(self.constraints))
+        return Record, (self.owner, self.parameters, self.children, dict(self.constraints))
+
+    def title(self, name: str) -> str:
+        return f"{name} of {self.owner}"
+
+    def successors(self) -> list[Tensor]:
+        """The parameters that may have taken the place of one that is gone."""
+        wrappers = self.children.get("parametrizations")
+        return [*self.parameters.values(), *(wrappers.parameters() if wrappers else ())]
 
 
 def record(module: torch.nn.Module, name: str, constraint: Constraint | None) -> None:
@@ -56,7 +66,15 @@ def record(module: torch.nn.Module, name: str, constraint: Constraint | None) ->
     if old:
         _RECORDS.discard(old)
     owner = f"{type(module).__name__}({module.extra_repr()})"
-    setattr(module, _ATTRIBUTE, Record(owner, module._parameters, constraints))
+    setattr(module, _ATTRIBUTE, Record(owner, module._parameters, module._modules, constraints))
+    if constraint is None:  # The old parameter may have moved, and kept its mark.
+        for weight in getattr(module, _ATTRIBUTE).successors():
+            if (
+                weight is not None
+                and weight in _MARKS
+                and _MARKS[weight].name == f"{name} of {owner}"
+            ):
+                del _MARKS[weight]
     Record.edition += 1
 
 
@@ -75,16 +93,34 @@ def find(tensors: Iterable[Tensor]) -> dict[int, Found]:
     }
     for entry in list(_RECORDS):
         for name, constraint in entry.constraints.items():
-            weight, title = entry.parameters.get(name), f"{name} of {entry.owner}"
+            weight, title = entry.parameters.get(name), entry.title(name)
             if weight is None and constraint is not None:
-                _refuse_moved(entry, name, title, wanted)
+                if any(id(a) in wanted for a in entry.successors()):
+                    raise _moved(title, name)
             elif id(weight) in wanted:
                 earlier = found.get(id(weight), Found(None, ""))
                 if earlier.constraint is None:
                     found[id(weight)] = Found(constraint, title)
                 else:
                     require_agreement(earlier.constraint, constraint, title)
+    for key, tensor in wanted.items():
+        if key not in found and tensor in _MARKS:
+            found[key] = _MARKS[tensor]
+        for part in getattr(tensor, "_param_infos", ()):  # The flat parameter of FSDP1.
+            if recorded(part.module, part.param_name):
+                raise ValueError("FSDP1 flattens constrained weights; use FSDP2's fully_shard")
     return found
+
+
+def homes(tensors: Iterable[Tensor]) -> list[tuple[Any, str]]:
+    """The dicts that hold these tensors as constrained parameters, and their names there."""
+    wanted = set(map(id, tensors))
+    return [
+        (entry.parameters, name)
+        for entry in list(_RECORDS)
+        for name, constraint in entry.constraints.items()
+        if constraint and id(entry.parameters.get(name)) in wanted
+    ]
 
 
 def find_with_groups(tensors: list[Tensor]) -> list[Constraint | None]:
@@ -101,10 +137,8 @@ def require_agreement(first: Constraint | None, second: Constraint | None, name:
         raise ValueError(f"{name} has two different constraints: {first} and {second}")
 
 
-def _refuse_moved(entry: Record, name: str, title: str, wanted: dict[int, Tensor]) -> None:
-    last_seen = entry.last_seen[name]() if name in entry.last_seen else None
-    if any(id(a) in wanted for a in (last_seen, *entry.parameters.values())):
-        raise ValueError(
-            f"{title} is constrained but is no longer a parameter, as after pruning, weight_norm "
-            f"or a parametrization. Undo that, or call manopt.nn.unconstrain(layer, {name!r})."
-        )
+def _moved(title: str, name: str) -> ValueError:
+    return ValueError(
+        f"{title} is constrained but is no longer a parameter, as after pruning, weight_norm "
+        f"or a parametrization. Undo that, or call manopt.nn.unconstrain(layer, {name!r})."
+    )

@@ -10,6 +10,8 @@ from .manifolds._linalg.products import safe_length
 from .manifolds.base import Point
 from .manifolds.geoopt import adapted
 
+_SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
 
 def as_manifold(given: object) -> Manifold:
     """`given`, adapted if it is geoopt's. Raises unless it has what every user of one needs."""
@@ -32,7 +34,7 @@ def read_point(manifold: Manifold, x: Point, name: str) -> list[Tensor]:
     tensors: list[Tensor] = []
     for (path, leaf), part in zip(manifold._leaves(), manifold._flatten(x, name), strict=True):
         where = label(name, path) if path else name
-        tensor = as_tensor(where, part)
+        tensor = as_tensor(where, part, complex=leaf._complex)
         check_shape(where, tensor, leaf)
         if tensors and tensor.device != tensors[0].device:
             raise ValueError(
@@ -56,7 +58,7 @@ def admit_tensor(manifold: Manifold, x: Tensor, name: str, cure: str) -> Tensor:
         return x
     if not x.isfinite().all():
         raise ValueError(f"{name} must be finite, but holds NaN or inf")
-    if x.dtype == torch.float64 and manifold.contains(x.float()).all():
+    if x.dtype in _SINGLE and manifold.contains(x.to(_SINGLE[x.dtype])).all():
         nearest: Tensor = manifold.project(x)
         return nearest
     raise ValueError(

@@ -67,6 +67,9 @@ def fsdp_clipping_and_nan():
     loss_of(single).backward()
     loss_of(model, MINE).backward()
     close(manopt.nn.clip_grad_norm_(model, 0.01), manopt.nn.clip_grad_norm_(single, 0.01))
+    head = shard(network().append(torch.nn.Linear(3, 1).double()))  # One shard is empty.
+    loss_of(head, MINE).backward()
+    assert manopt.nn.clip_grad_norm_(head, 1.0, math.inf) > 0
     grads = [{k: w.grad for k, w in m.named_parameters()} for m in (model, single)]
     close(gathered(grads[0]), grads[1])
     if rank == 1:

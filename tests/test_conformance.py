@@ -15,7 +15,6 @@ from support import (
     each,
     leaves,
     minus,
-    noise,
     over,
     rounding,
     same,
@@ -86,11 +85,11 @@ def test_projections_are_idempotent(manifold, dtype, device):
 
 
 @over(MANIFOLDS)
-def test_dim_is_the_rank_of_the_tangent_projection(manifold):
-    x = manifold.random_point(dtype=F64)
-    many = noise(each(lambda a: a.expand(60, *a.shape), x))
-    rows = torch.cat([a.reshape(60, -1) for a in leaves(manifold.to_tangent(x, many))], 1)
-    assert torch.linalg.matrix_rank(rows, rtol=1e-9) == manifold.dim
+def test_passes_the_check_that_users_run(manifold, device):
+    report = manopt.check_manifold(manifold, device=device)
+    assert report.passed, report
+    assert ("exp keeps its speed" in report.residuals) == (manifold in WITH_EXP)
+    assert ("log inverts exp" in report.residuals) == (manifold in WITH_LOG)
 
 
 @over([m for m in MANIFOLDS if not isinstance(m, manopt.Euclidean)])
@@ -99,16 +98,6 @@ def test_membership_tests_can_say_no(manifold, dtype):
     assert not manifold.contains(scaled(1.001, x)).any()
     assert not manifold.contains(scaled(math.nan, x)).any()
     assert not manifold.is_tangent(x, minus(v, scaled(0.001, x))).any()
-
-
-@over(MANIFOLDS)
-def test_retraction_is_first_order(manifold):
-    x, v = point_and_tangent(manifold)
-    close(manifold.retract(x, scaled(0, v)), x)
-    assert (
-        slope(lambda t: size(minus(manifold.retract(x, scaled(t, v)), minus(x, scaled(-t, v)))))
-        > 1.9
-    )
 
 
 @over(WITH_EXP)

@@ -74,6 +74,23 @@ def test_eigenvector(example):
     assert [angle < 1e-7 for angle in figures(example("eigenvector"), "angle")] == [True]
 
 
+def test_thomson(example):
+    assert [gap < 1e-9 for gap in figures(example("thomson"), "gap")] == [True, True]
+
+
+@pytest.mark.parametrize("nodes", [500, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_max_cut(example, nodes):
+    output = example("max_cut", "--nodes", nodes)
+    assert [gap < 1e-12 for gap in figures(output, "known value")] == [True, True]
+    assert [0 <= gap < 1e-5 for gap in figures(output, "dual bound")] == [True]
+
+
+def test_robust_procrustes(example):
+    squares, robust, reference = figures(example("robust_procrustes"), "degrees")
+    assert robust < squares / 10
+    assert reference < 1e-4
+
+
 def test_orthogonal_network(example):
     output = example("orthogonal_network")
     assert [accuracy > 0.95 for accuracy in figures(output, "accuracy")] == [True, True]

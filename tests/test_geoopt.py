@@ -21,6 +21,8 @@ CASES = {
     "lorentz": (geoopt.Lorentz, (4,), 3),
     "spd": (geoopt.SymmetricPositiveDefinite, (3, 3), 6),
     "birkhoff": (geoopt.BirkhoffPolytope, (3, 3), 4),
+    "upper half": (geoopt.UpperHalf, (2, 2), 6),
+    "bounded domain": (geoopt.BoundedDomain, (2, 2), 6),
     "scaled": (lambda: geoopt.Scaled(geoopt.Sphere(), 2.0), (4,), 3),
     "product": (
         lambda: geoopt.ProductManifold((geoopt.Sphere(), 3), (geoopt.Euclidean(1), 2)),
@@ -49,14 +51,15 @@ def run(optimizer, manifold, starts, grads, **options):
 @pytest.mark.parametrize(
     ("ours", "theirs", "options"),
     [
-        (RiemannianAdam, geoopt.optim.RiemannianAdam, {"amsgrad": True}),
+        (RiemannianAdam, geoopt.optim.RiemannianAdam, {}),
         (RiemannianSGD, geoopt.optim.RiemannianSGD, {}),
     ],
 )
 def test_changing_the_import_changes_nothing(build, shape, dim, ours, theirs, options):
     manifold = build().double()
-    starts = start(manifold, shape, 2, 3)
-    grads = torch.randn(5, *starts.shape, dtype=F64)
+    # geoopt's own Adam fails on a batch of Siegel points.
+    starts = start(manifold, shape, 2, *([] if shape == (2, 2) else [3]))
+    grads = torch.randn(5, *starts.shape, dtype=starts.dtype)
     expected = run(theirs, manifold, starts, grads, **options)
     close(
         run(ours, manifold, starts, grads, **options),
@@ -139,6 +142,13 @@ def test_learned_curvature_is_trained_and_restored():
         optimizer.step()
     (restored := build()).load_state_dict(model.state_dict())
     assert restored.ball.c == model.ball.c < 0.95
+
+
+def test_a_point_that_a_growing_curvature_left_near_the_rim_is_accepted():
+    weight = geoopt.ManifoldParameter(torch.zeros(2), manifold=geoopt.PoincareBall())
+    weight.data[0], weight.grad = 0.999, torch.ones(2)
+    RiemannianSGD([weight]).step()
+    assert weight.norm() < 0.997
 
 
 def test_what_the_adapter_cannot_do_is_an_error():

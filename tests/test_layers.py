@@ -148,6 +148,31 @@ def test_a_constraint_is_not_lost_to_reparametrisation(change, copied):
     assert check(unconstrain(layer)) == {}
 
 
+def test_reparametrising_a_lone_weight_or_one_in_training_is_noticed():
+    layer = parametrizations.weight_norm(orthogonal(nn.Linear(4, 4, bias=False)))
+    with pytest.raises(ValueError, match="no longer a parameter"):
+        RiemannianAdam(layer)
+    layer = orthogonal(nn.Linear(4, 4))
+    step_with_ones(layer, optimizer := RiemannianAdam(layer))
+    prune.l1_unstructured(layer, "weight", 0.5)
+    with pytest.raises(ValueError, match="no longer a parameter"):
+        optimizer.step()
+
+
+def test_a_parameter_that_outlives_its_layer_stays_constrained():
+    exported = torch.export.export(orthogonal(nn.Linear(3, 5)), (torch.ones(3),)).module()
+    gc.collect()
+    random_steps(exported)
+    close(exported.weight.T @ exported.weight, torch.eye(3), 1e-6)
+
+
+def test_tied_weights_that_assignment_has_parted_are_refused():
+    model = tied()
+    model.load_state_dict(model.state_dict(), assign=True)
+    with pytest.raises(ValueError, match="tie them again"):
+        step_with_ones(model, RiemannianAdam(model))
+
+
 def tied():
     first, second = unit_norm(nn.Linear(3, 3)), nn.Linear(3, 3)
     second.weight = first.weight

@@ -339,3 +339,54 @@ def test_a_group_cannot_contradict_a_layer():
         optimizer.add_param_group({"params": [layer.weight], "manifold": Sphere(3)})
     optimizer.add_param_group({"params": [layer.weight], "manifold": Stiefel(3, 3)})
     assert len(optimizer.param_groups) == 2
+
+
+def test_a_groups_manifold_passes_to_a_second_optimizer_and_to_new_members():
+    weights = [nn.Parameter(torch.eye(3)) for _ in range(2)]
+    groups = [{"params": weights[:1], "manifold": Sphere(3)}]
+    first = RiemannianAdam(groups)
+    for second in (RiemannianSGD(groups, 0.5), RiemannianSGD(first.param_groups, 0.5)):
+        second.param_groups[0]["params"] = weights
+        for weight in weights:
+            weight.grad = torch.ones(3, 3)
+        second.step()
+        close(torch.cat(weights).norm(dim=1), torch.ones(6), 1e-6)
+
+
+@pytest.mark.parametrize(("theirs", "options"), [(Adam, {}), (SGD, {"momentum": 0.5})])
+def test_strides_that_differ_between_weight_gradient_and_state(theirs, options, either_path):
+    def run(optimizer):
+        torch.manual_seed(0)
+        weights = [nn.Parameter(a) for a in (torch.randn(4, 3), torch.randn(4, 6)[:, ::2])]
+        stepping = optimizer(weights, lr=0.1, **options)
+        for _ in range(2):
+            for weight in weights:
+                weight.grad = torch.randn(3, 4).T
+            stepping.step()
+            weights[0].data = weights[0].data.T.contiguous().T
+        return weights
+
+    close(run(OURS[theirs]), run(theirs), 1e-6)
+
+
+def test_momentum_that_starts_late_or_is_cleared_is_as_torchs():
+    def run(optimizer):
+        weight = nn.Parameter(torch.zeros(2, dtype=F64))
+        stepping, weight.grad = optimizer([weight], dampening=0.5), torch.ones(2, dtype=F64)
+        for i in range(8):
+            stepping.param_groups[0]["momentum"] = 0.9 if i > 1 else 0
+            if i == 5:
+                stepping.state[weight]["momentum_buffer"] = None
+            stepping.step()
+        return weight
+
+    close(run(RiemannianSGD), run(SGD))
+
+
+def test_repeated_sparse_rows_of_bfloat16_are_summed_in_float32():
+    table = nn.Embedding.from_pretrained(
+        torch.zeros(2, 1, dtype=torch.bfloat16), False, sparse=True
+    )
+    table(torch.zeros(2048, dtype=torch.long)).sum().backward()
+    RiemannianSGD(table, 1.0).step()
+    assert table.weight[0] == -2048

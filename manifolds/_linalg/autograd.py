@@ -45,29 +45,30 @@ def _stack(a: Any, axis: int | None, size: int) -> Any:
     return a.expand(size, *a.shape) if axis is None else a.movedim(axis, 0)
 
 
-def first_order_only(grad: Tensor, argument: Tensor) -> Tensor:
+_NO_SECOND = "log, dist and parallel_transport on matrix manifolds have no second derivative"
+
+
+def first_order_only(grad: Tensor, argument: Tensor, why: str = _NO_SECOND) -> Tensor:
     """`grad`, made to raise if it is differentiated with respect to `argument`.
 
     With torch's `once_differentiable`, `autograd.grad` would prune the error, and a term with it.
     """
-    return apply(_FirstOrderOnly, grad, argument)
+    return apply(_FirstOrderOnly, grad, argument, why)
 
 
 class _FirstOrderOnly(torch.autograd.Function):
     @staticmethod
-    def forward(grad: Tensor, argument: Tensor) -> Tensor:
+    def forward(grad: Tensor, argument: Tensor, why: str) -> Tensor:
         return grad.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        pass
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
+        ctx.why = inputs[2]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:
-        raise NotImplementedError(
-            "log, dist and parallel_transport on matrix manifolds have no second derivative"
-        )
+        raise NotImplementedError(ctx.why)
 
     @staticmethod
-    def tangent(ctx: Any, change: Tensor, _: Tensor) -> None:
+    def tangent(ctx: Any, change: Tensor, *_: Any) -> None:
         _FirstOrderOnly.backward(ctx, change)

@@ -6,6 +6,7 @@ A step on one small real matrix runs on NumPy arrays, where a call costs a third
 helpers that such a step uses also take arrays in place of tensors.
 """
 
+import cmath
 import functools
 import math
 from typing import Any
@@ -145,7 +146,7 @@ def all_finite(a: Tensor) -> bool:
     # One pass settles it, unless the sum itself overflows.
     if isinstance(a, ndarray):
         return math.isfinite(np.vdot(a, a)) or bool(np.isfinite(a).all())
-    return math.isfinite(a.sum().item()) or bool(a.isfinite().all())
+    return cmath.isfinite(a.sum().item()) or bool(a.isfinite().all())
 
 
 def finite_flag(a: Tensor) -> Tensor:

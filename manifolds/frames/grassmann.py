@@ -1,6 +1,7 @@
 """Subspaces."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class Grassmann(Frames):
     n: int
     p: int = field()
     retraction: str = field(default="polar", kw_only=True)
+    _quotient: ClassVar[bool] = True
 
     @property
     def dim(self) -> int:

@@ -67,6 +67,9 @@ class SpecialOrthogonal(_Group):
         """A nearest rotation to `a`."""
         return polar(a, proper=True)
 
+    def _components(self, x: Tensor) -> list[Tensor]:
+        return [x]
+
     def _q_factor(self, a: Tensor) -> Tensor:
         # After a very long step, rounding decides the sign of the last column.
         return orient(super()._q_factor(a))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from .._linalg.products import gram, matmul, skew
@@ -22,6 +23,9 @@ class StiefelGeometry(Frames):
         if self.n == self.p:
             return matmul(y, skew(gram(x, v)))
         return self._raw_to_tangent(y, v)
+
+    def _components(self, x: Tensor) -> list[Tensor]:
+        return [x, torch.cat([-x[..., :1], x[..., 1:]], -1)] if self.n == self.p else [x]
 
     def _motion(self, ambient: bool) -> Motion:
         if not self._is_plain():

@@ -65,4 +65,6 @@ def _norm(weight: Tensor, grad: Tensor, constraint: Constraint | None, order: fl
         x, manifold = constraint.to_points(value.to(dtype)), constraint.manifold
         egrad = constraint.arrange(whole(grad).to(dtype))
         grad = manifold.norm(x, manifold.riemannian_gradient(x, egrad))
+    if order == math.inf:  # torch has no largest entry for a shard that is empty.
+        grad = whole(grad)
     return whole(torch.linalg.vector_norm(grad.to(dtype), order if grad.numel() else 2))

@@ -63,7 +63,7 @@ class Group:
             if grad.layout != torch.strided:
                 # A point that spans the rows moves in all of them.
                 batches.append((kind, (Batch if 0 in member.axes else Rows)([member])))
-            elif member.constraint is None and by_torch and not weight.is_meta:
+            elif member.constraint is None and by_torch and member.dense and not weight.is_meta:
                 plain.append(member)
             elif member.sharded:
                 batches.append((kind, (Gathered if member.cut else Batch)([member])))

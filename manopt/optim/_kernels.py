@@ -17,6 +17,13 @@ class Plain:
         self.members = members
         self.grads = [_operand(member, member.weight.grad) for member in members]
 
+    def align_gradients(self) -> None:
+        """Give the gradients their weights' strides: a fused kernel reads plain memory."""
+        for i, member in enumerate(self.members):
+            weight, grad = _operand(member, member.weight), self.grads[i]
+            if grad.stride() != weight.stride():
+                self.grads[i] = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
+
     def weights(self) -> list[Tensor]:
         operands = []
         for member in self.members:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._constraint import Constraint
-from .._shards import assign, cuts, is_sharded, whole, zeros
+from .._shards import assign, cuts, is_sharded, local, whole, zeros
 from .._start import admit_tensor
 from ..manifolds._inputs import HALF, working_dtype
 from ..steppers._factor import Factor
@@ -37,14 +37,27 @@ class Member:
         self.sharded, self.cut = is_sharded(weight), cuts(weight, self.axes)
         #: Shape, dtype and device, in a form that is quick to hash.
         self.traits = ""
+        #: Whether the weight has no gaps in memory.
+        self.dense = True
         self._prepared_for: Any = None
+        self._all_keys: tuple[str, ...] = ()
 
     def prepare(self, state: dict[str, Any], factor: Factor) -> None:
         """Create what `state` lacks, and bring the rest to the weight's device and dtype."""
         weight = self.weight
-        situation = (weight.dtype, weight.device, factor.slot_names, factor.moment_per_entry)
-        if state is self.state and len(state) > len(self.keys) and situation == self._prepared_for:
-            return
+        situation = (
+            weight.dtype,
+            weight.device,
+            weight.stride(),
+            factor.slot_names,
+            factor.moment_per_entry,
+        )
+        if state is self.state and situation == self._prepared_for:
+            for key in self._all_keys:
+                if not isinstance(state.get(key), Tensor):
+                    break
+            else:
+                return
         if self.constraint:
             self.constraint.check(weight, self.name)
         dtype, full = working_dtype(weight.dtype), tuple(weight.shape)
@@ -60,19 +73,26 @@ class Member:
                     f"the state of {self.name} belongs to another shape, constraint or "
                     f"second_moment: {key} must have shape {shape}, got {tuple(state[key].shape)}"
                 )
-        # torch's SGD keeps no count, but has taken a step if it has momentum.
+        # SGD's count only marks its first step with momentum, and torch's SGD keeps none.
         count = state.get("step", float(state.get("momentum_buffer") is not None))
+        if factor.slot_names == ("velocity",) and state.get("momentum_buffer") is None:
+            count = 0
         state["step"] = torch.as_tensor(count, dtype=torch.float32, device=weight.device)
-        for key, shape in shapes.items():
-            old = state.get(key)
-            state[key] = (
-                zeros(weight, shape, dtype) if old is None else old.to(weight.device, dtype)
-            )
         if weight.dtype in HALF:
-            self.keys["master"] = "master"
-            state["master"] = state.get("master", weight.detach()).to(weight.device, dtype)
+            self.keys["master"], shapes["master"] = "master", full
+            state.setdefault("master", weight.detach())
         else:
             state.pop("master", None)
+        for slot, key in self.keys.items():
+            # Always anew, with the weight's strides, which torch's fused kernels take for granted.
+            kind = factor.slot_dtype(slot, weight) if self.constraint else dtype
+            old, state[key] = state.get(key), zeros(weight, shapes[key], kind)
+            if old is not None:
+                state[key].copy_(old)
+        self._all_keys = ("step", *self.keys.values())
+        self.dense = (
+            torch.empty_like(local(weight), device="meta").stride() == local(weight).stride()
+        )
         self.traits = f"{full} {weight.dtype} {weight.device}"
         self.state, self._prepared_for = state, situation
 

@@ -5,7 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from .._constraint import Constraint
-from .._records import Found, Record, find, require_agreement
+from .._records import Found, Record, find, homes, require_agreement
+from .._shards import local
+from ..manifolds._host import has_values
 from ._group import Group
 from ._member import Member
 
@@ -18,27 +20,37 @@ class Roster:
         #: What the groups' "manifold" entries said, and what layers and geoopt said.
         self.declared: dict[Tensor, Constraint] = {}
         self.found: dict[Tensor, Found] = {}
+        self.manifolds: dict[int, object] = {}
         self.forget()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "groups": [], "seen": None}
+        return {**vars(self), "groups": [], "seen": None, "homes": []}
 
     def forget(self) -> None:
         """Have the next step check every weight and its state afresh."""
         self.groups: list[Group] = []
         self.seen: Any = None
+        self.homes: list[tuple[Any, str]] = []
 
-    def declare(self, options: dict[str, Any], index: int, manifold: object) -> None:
-        """Constrain every parameter of the group `index` to `manifold`."""
-        for i, weight in enumerate(options["params"]):
-            self.declared[weight] = Constraint.plain(
-                manifold, weight, self._name(options, index, i)
-            )
+    def declare(self, options: dict[str, Any], index: int) -> None:
+        """Move the "manifold" entry of the group `index` here."""
+        manifold = options.pop("manifold", None)
+        if manifold is not None and manifold is not self.manifolds.get(index):
+            self.withdraw(options, index)
+            self.manifolds[index], self.seen = manifold, None
+
+    def withdraw(self, options: dict[str, Any], index: int) -> None:
+        self.manifolds.pop(index, None)
+        for weight in options["params"]:
+            self.declared.pop(weight, None)
 
     def resolve(self, options: dict[str, Any], index: int) -> Group:
         """Look up the constraints of the group `index`."""
         found, members = find(options["params"]), []
         for i, weight in enumerate(options["params"]):
+            if index in self.manifolds and weight not in self.declared:
+                name = self._name(options, index, i)
+                self.declared[weight] = Constraint.plain(self.manifolds[index], weight, name)
             # What was found before still holds: under FSDP2 a module hides its shards at times.
             if id(weight) in found:
                 self.found[weight] = found[id(weight)]
@@ -50,13 +62,18 @@ class Roster:
 
     def current(self, param_groups: list[dict[str, Any]], state: dict[Tensor, Any]) -> list[Group]:
         """The groups, with any constraints and parameters that were added since the last step."""
+        for index, options in enumerate(param_groups):
+            if "manifold" in options:
+                self.declare(options, index)
         now = (Record.edition, [[*map(id, options["params"])] for options in param_groups])
-        if now == self.seen:
+        if now == self.seen and all(name in home for home, name in self.homes):
             return self.groups
         before = {member.weight: member for group in self.groups for member in group.members}
         self.groups = [self.resolve(options, i) for i, options in enumerate(param_groups)]
-        self.seen = now
-        for member in (member for group in self.groups for member in group.members):
+        members = [member for group in self.groups for member in group.members]
+        _refuse_untied(members)
+        self.seen, self.homes = now, homes(member.weight for member in members)
+        for member in members:
             old = before.get(member.weight)
             if old and old.constraint == member.constraint:
                 member.admitted = old.admitted
@@ -70,3 +87,17 @@ class Roster:
         owner = self.found[weight].name if weight in self.found else ""
         place = f"parameter {i} of group {index}"
         return name or (f"{owner}, {place}," if owner else place)
+
+
+def _refuse_untied(members: list[Member]) -> None:
+    """Raise for two parameters on one memory, which `assign=True` makes of a tied pair."""
+    owners: dict[Any, Member] = {}
+    for member in members:
+        part = local(member.weight)
+        if part.numel() and has_values(part):
+            other = owners.setdefault((part.device, part.data_ptr()), member)
+            if other.weight is not member.weight and (other.constraint or member.constraint):
+                raise ValueError(
+                    f"{other.name} and {member.name} are two parameters that share their memory, "
+                    "so steps of one would break the constraint of the other; tie them again"
+                )

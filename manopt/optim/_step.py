@@ -83,6 +83,8 @@ def _run_kernels(
 ) -> None:
     for work in works:
         if work.plain:
+            if masked is not None or work.options.get("fused"):
+                work.plain.align_gradients()
             optimizer._kernel(work.options, work.plain, work.lr, masked)
             work.plain.round_masters()
 

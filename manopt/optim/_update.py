@@ -63,7 +63,7 @@ def stabilize(constraint: Constraint, factor: Factor, tensors: Tensors, due: Ten
 
 
 def _next_count(steps: Tensor, x: Tensor) -> Tensor:
-    count = steps.to(x.dtype) + 1
+    count = steps.to((x.real if x.is_complex() else x).dtype) + 1
     return count.view(-1, *[1] * (x.ndim - 1)) if steps.ndim else count
 
 

@@ -68,21 +68,22 @@ class RiemannianOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As torch's. A "manifold" entry constrains every parameter of the group."""
-        manifold = None
-        if isinstance(param_group, dict):
-            param_group = dict(param_group)
-            manifold = param_group.pop("manifold", None)
+        # A group taken from another optimizer has left its manifold there.
+        for other in list(OPTIMIZERS):
+            for i, manifold in other._roster.manifolds.items():
+                if other.param_groups[i] is param_group:
+                    param_group = {"manifold": manifold, **param_group}
+        if isinstance(param_group, dict) and "manifold" in param_group:
+            param_group = dict(param_group)  # The caller's keeps the entry, to be used again.
         super().add_param_group(param_group)
         index = len(self.param_groups) - 1
         try:
-            if manifold is not None:
-                self._roster.declare(param_group, index, manifold)
+            self._roster.declare(param_group, index)
             # Every option and constraint is read now, so that a wrong one fails where it is given.
             number("lr", float(param_group["lr"]))
             self._roster.resolve(param_group, index).read_options(self, param_group)
         except Exception:
-            for weight in self.param_groups.pop()["params"]:
-                self._roster.declared.pop(weight, None)
+            self._roster.withdraw(self.param_groups.pop(), index)
             raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -173,8 +174,6 @@ class RiemannianOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"{type(self).__name__} does not support {name}=True")
         if options.get("fused") and options["foreach"]:
             raise ValueError("fused and foreach cannot both be True")
-        if "manifold" in options:
-            raise ValueError("a group's manifold must be given when the group is added")
         if options["stabilize"] is not None:
             integer("stabilize", options["stabilize"], 1)
         return self._rule(options)

@@ -53,8 +53,12 @@ class Factor:
         shapes = {name: shape if name in self.rule._vectors else moment for name in self.slot_names}
         return {**shapes, "master": shape} if x.dtype in HALF else shapes
 
-    def new_slot(self, name: str, x: Tensor) -> Tensor:
+    def slot_dtype(self, name: str, x: Tensor) -> torch.dtype:
         dtype = working_dtype(x.dtype)
+        return dtype.to_real() if dtype.is_complex and name in self.rule._moments else dtype
+
+    def new_slot(self, name: str, x: Tensor) -> Tensor:
+        dtype = self.slot_dtype(name, x)
         return (
             x.to(dtype) if name == "master" else x.new_zeros(self.slot_shapes(x)[name], dtype=dtype)
         )
@@ -118,7 +122,7 @@ class Factor:
         if reach is not None and stored_as in HALF and x.ndim:
             # Half precision's rounding may have left the point this far off its manifold.
             reach += torch.finfo(stored_as).eps * math.sqrt(x.shape[-1])
-        dtype = working_dtype(x.dtype)
+        dtype = working_dtype((x.real if x.is_complex() else x).dtype)
         lr, count = (a.to(dtype) if isinstance(a, Tensor) else a for a in (lr, count))
         with torch.no_grad(), no_autocast(x):
             y, new = self._advance_any(lr, x, egrad, slots, count, reach)

@@ -3,13 +3,12 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
+from .._looping import is_true, progress_bar
 from ..manifolds._host import can_look
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
@@ -43,7 +42,7 @@ def run(
     raise_pending(stepper, start)
     loop = _Loop(problem, start, steps)
     try:
-        with _progress_bar(len(steps), progress) as report:
+        with progress_bar(len(steps), progress) as report:
             if compile and steps:
                 from ._compiled import Compiled  # Here, since the compiler is slow to import.
 
@@ -78,7 +77,7 @@ class _Loop:
         while self.i < self.stop:
             self._step(self.compiled)
             report(1)
-            if callback and _is_true(callback(self.i - 1, *self.stepper._leave(self.now))):
+            if callback and is_true(callback(self.i - 1, *self.stepper._leave(self.now))):
                 return
             if self.i % _LOOK_EVERY == 0:
                 raise_pending(self.stepper, self.now)
@@ -121,21 +120,3 @@ class _Loop:
             new = masked_step(self.stepper, lr, now, grads, now.state["pending"] == 0)
         self.now = new
         self.i += 1
-
-
-def _is_true(value: Any) -> bool:
-    # Not mere truthiness: a callback that happens to return its loss must not end the run.
-    if isinstance(value, Tensor):
-        return value.dtype == torch.bool and bool(value)
-    return isinstance(value, (bool, np.bool_)) and bool(value)
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], Any]]:
-    if not shown:
-        yield lambda steps: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=total, unit="step") as bar:
-        yield bar.update

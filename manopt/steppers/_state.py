@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._start import label
 from ..manifolds._host import can_look
-from ..manifolds._inputs import as_tensor, number, working_dtype
+from ..manifolds._inputs import as_tensor, number
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 
@@ -47,7 +47,7 @@ def read_state(stepper: "Stepper", xs: list[Tensor], given: Any) -> State:
     for factor, x in zip(stepper._factors, xs, strict=True):
         shapes = factor.slot_shapes(x)
         for name, shape in shapes.items():
-            layout[factor.prefix + name] = (shape, working_dtype(x.dtype))
+            layout[factor.prefix + name] = (shape, factor.slot_dtype(name, x))
         # The float32 copy comes and goes as the point is cast to and from half precision.
         if "master" in shapes:
             given.setdefault(factor.prefix + "master", x)

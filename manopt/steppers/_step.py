@@ -108,8 +108,9 @@ def raise_pending(stepper: "Stepper", now: Iterate) -> None:
 
 
 MASKED_CAUSES = (
-    "its gradient was not finite or overflowed, its rate was negative or not finite, or it moved "
-    f"an orthonormal frame further than {LONGEST_BLIND_STEP:g} on an accelerator."
+    "its gradient was not finite or overflowed, its rate was negative or not finite, its point had "
+    "been moved off the manifold (project it), or it moved an orthonormal frame "
+    f"further than {LONGEST_BLIND_STEP:g} on an accelerator."
 )
 
 

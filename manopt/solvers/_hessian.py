@@ -1,0 +1,99 @@
+"""Products with the Riemannian Hessian."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._objective import Objective, Sample, filled
+from ._space import fixed_generator
+
+Operator: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class Hessian:
+    """By `hessp`, else by autograd, else by finite differences of the gradient."""
+
+    def __init__(self, objective: Objective, first: Sample) -> None:
+        self.objective, self.space = objective, objective.space
+        space, functions = self.space, objective.functions
+        self._pattern = space.noise(fixed_generator())
+        v = space.stride(first.x, self._pattern)
+        #: Whether autograd gives a right second derivative of the cost.
+        self.twice_differentiable = functions.grad is None and self._autograd_agrees(first, v)
+        self.exact = functions.hessp is not None or self.twice_differentiable
+        try:
+            space.each("riemannian_hessian", first.x, v, v, v)
+        except (NotImplementedError, RuntimeError):
+            self.exact = False
+
+    def at(self, now: Sample) -> Operator:
+        """The Hessian at `now`, as a function of tangent vectors."""
+        space = self.space
+        if not self.exact:
+            return self._differences(
+                now, lambda y: space.transport(y, now.x, self.objective.sample(y).grad)
+            )
+        euclidean = self._euclidean(now)
+        return lambda v: space.join(
+            space.each("riemannian_hessian", now.x, now.egrad, euclidean(v), v)
+        )
+
+    def _euclidean(self, now: Sample) -> Operator:
+        objective, space = self.objective, self.space
+        if (hessp := objective.functions.hessp) is None:
+            return self._by_autograd(now)
+        return lambda v: space.scale(
+            objective.scale,
+            objective.rows("hessp(x, v)", hessp(space.point(now.x), space.point(v))),
+        )
+
+    def _by_autograd(self, now: Sample) -> Operator:
+        # One graph of the gradient serves every product at this point.
+        leaves, _, egrads = self.objective.differentiate(now.x, keep_graph=True)
+        curved = [i for i, egrad in enumerate(egrads) if egrad.requires_grad]
+        if not curved:  # The cost is linear.
+            return torch.zeros_like
+
+        def product(v: Tensor) -> Tensor:
+            parts = self.space.split(v)
+            outputs, weights = [egrads[i] for i in curved], [parts[i] for i in curved]
+            grads = torch.autograd.grad(
+                outputs, leaves, weights, retain_graph=True, allow_unused=True
+            )
+            return self.space.scale(self.objective.scale, self.space.join(filled(grads, leaves)))
+
+        return product
+
+    def _differences(self, now: Sample, field: Operator) -> Operator:
+        """The derivative of `field`, by central differences."""
+        space = self.space
+        reach = space.eps ** (1 / 3) * space.norm(now.x, space.stride(now.x, self._pattern))
+
+        def product(v: Tensor) -> Tensor:
+            length = space.norm(now.x, v)
+            moving = length > 0
+            h = np.where(moving, reach / length, 1)
+            step = space.only(moving, space.scale(h, v))
+            return space.scale(
+                0.5 / h, field(space.retract(now.x, step)) - field(space.retract(now.x, -step))
+            )
+
+        return product
+
+    def _autograd_agrees(self, first: Sample, v: Tensor) -> bool:
+        # Checked, since autograd silently leaves out the part of a `once_differentiable` function.
+        space = self.space
+        try:
+            claimed = self._by_autograd(first)(v)
+        except (NotImplementedError, RuntimeError):
+            return False
+        measured = self._differences(first, lambda y: self.objective.sample(y).egrad)(v)
+        error, size, noise = (
+            np.sqrt(space.dot(a, a)) for a in (claimed - measured, measured, first.egrad)
+        )
+        wrong = ~(error <= 0.02 * size + 100 * space.eps ** (2 / 3) * noise) & np.isfinite(size)
+        # A kink within reach of the probe may mislead it for a few problems, but not for most.
+        return bool(2 * wrong.sum() <= np.isfinite(size).sum())

@@ -1,0 +1,138 @@
+"""The user's cost and derivatives, on rows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._start import label
+from ..manifolds._inputs import as_tensor
+from ..manifolds.base import Point
+from ._space import Numbers, Space, to_host
+
+NO_AUTOGRAD = (
+    "cost does not depend on x through torch operations, so autograd finds no gradient; "
+    'give grad=, or use method="nelder-mead"'
+)
+
+
+class Functions(NamedTuple):
+    cost: Callable[[Point], Any]
+    grad: Callable[[Point], Point] | None = None
+    hessp: Callable[[Point, Point], Point] | None = None
+
+    def value(self, x: Point) -> Tensor:
+        value = self.cost(x)
+        if not isinstance(value, Tensor):
+            return as_tensor("cost(x)", value)
+        if value.is_complex():
+            raise TypeError(f"cost(x) must be real, got {value.dtype}")
+        return value if value.dtype in (torch.float32, torch.float64) else value.float()
+
+
+class Sample(NamedTuple):
+    """A point of each problem, with its cost and, for the methods that use them, gradients."""
+
+    x: Tensor
+    cost: Numbers
+    grad: Tensor
+    egrad: Tensor
+
+    def replace(self, space: Space, mask: Numbers, other: "Sample") -> "Sample":
+        """This, with the problems in `mask` taken from `other`."""
+        if mask.all():
+            return other
+        x, grad, egrad = (space.where(mask, other[i], self[i]) for i in (0, 2, 3))  # type: ignore[arg-type]
+        return Sample(x, np.where(mask, other.cost, self.cost), grad, egrad)
+
+
+class Objective:
+    """Each cost is multiplied by its `scale`, a power of two that keeps squares in range."""
+
+    def __init__(self, functions: Functions, space: Space) -> None:
+        self.functions, self.space = functions, space
+        self.scale = np.ones(space.count)
+        self._like = torch.empty(0, dtype=space.dtype, device=space.device)
+
+    def normalize(self, first: Sample) -> Sample:
+        """Choose the scale from the first sample, and return that sample under it."""
+        space = self.space
+        size = to_host(first.egrad.abs().amax(-1)) if space.width else self.scale
+        most = 120 if space.dtype == torch.float32 else 1000
+        usable = np.isfinite(size) & (size > 0)
+        self.scale = np.ldexp(1.0, np.clip(-np.frexp(np.where(usable, size, 1))[1], -most, most))
+        egrad = space.scale(self.scale, first.egrad)
+        return Sample(first.x, first.cost * self.scale, space.gradient(first.x, egrad), egrad)
+
+    def cost(self, x: Tensor) -> Numbers:
+        return self._read(self.functions.value(self.space.point(x)))
+
+    def sample(self, x: Tensor) -> Sample:
+        """Cost and gradient together."""
+        space = self.space
+        if self.functions.grad is None:
+            _, value, egrads = self.differentiate(x, keep_graph=False)
+            cost, egrad = self._read(value), space.join(egrads)
+        else:
+            cost, egrad = self.cost(x), self.rows("grad(x)", self.functions.grad(space.point(x)))
+        egrad = space.scale(self.scale, egrad)
+        return Sample(x, cost, space.gradient(x, egrad), egrad)
+
+    def differentiate(
+        self, x: Tensor, keep_graph: bool, weights: Tensor | None = None
+    ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+        """Fresh leaves for `x`, with the unscaled cost and autograd's Euclidean gradient."""
+        leaves = [part.detach().requires_grad_() for part in self.space.split(x)]
+        with torch.enable_grad():
+            value = self.functions.value(self.space.manifold._unflatten(iter(leaves)))
+            if not value.requires_grad:
+                # A cost may answer a point outside its domain with a bare inf or NaN.
+                if value.isfinite().all():
+                    raise ValueError(NO_AUTOGRAD)
+                return leaves, value, [torch.zeros_like(leaf) for leaf in leaves]
+            self._check_shape(value)
+            total = value if weights is None else value * weights
+            # Retained: the cost may close over tensors that have a graph of their own.
+            grads = torch.autograd.grad(
+                total.sum() if total.ndim else total,
+                leaves,
+                None,
+                True,
+                keep_graph,
+                allow_unused=True,
+            )
+        if all(grad is None for grad in grads):
+            raise ValueError(NO_AUTOGRAD)
+        return leaves, value, filled(grads, leaves)
+
+    def rows(self, name: str, vector: Point) -> Tensor:
+        """What a function of the user returned, checked to be shaped like the point."""
+        space, parts = self.space, []
+        given = space.manifold._flatten(vector, name)
+        for (path, _), part, shape in zip(
+            space.manifold._leaves(), given, space.shapes, strict=True
+        ):
+            where = label(name, path)
+            parts.append(as_tensor(where, part, self._like))
+            if parts[-1].shape != shape:
+                raise ValueError(
+                    f"{where} must have the point's shape {shape}, got {tuple(parts[-1].shape)}"
+                )
+        return space.join(parts)
+
+    def _read(self, value: Tensor) -> Numbers:
+        self._check_shape(value)
+        return to_host(value).reshape(-1) * self.scale
+
+    def _check_shape(self, value: Tensor) -> None:
+        if value.shape != self.space.batch and (value.ndim or value.isfinite()):
+            raise ValueError(
+                f"cost(x) must keep its shape {self.space.batch}, got {tuple(value.shape)}"
+            )
+
+
+def filled(grads: Any, leaves: list[Tensor]) -> list[Tensor]:
+    """Autograd's gradients, with zeros for the leaves that it found unused."""
+    return [torch.zeros_like(a) if g is None else g for g, a in zip(grads, leaves, strict=True)]

@@ -1,0 +1,105 @@
+"""From the user's arguments to a start, and the shape of the batch."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._start import admit, label, read_point
+from ..manifolds import Manifold
+from ..manifolds._inputs import choice
+from ..manifolds.base import Device, Point
+from ._objective import Functions, Objective, Sample
+from ._space import Space, fixed_generator
+
+_DTYPES = (torch.float32, torch.float64)
+# With no start given, every connected component is searched, up to this many.
+_MOST_COMPONENTS = 16
+
+
+def given_start(
+    manifold: Manifold, x0: Point, dtype: torch.dtype | None, device: Device, name: str
+) -> list[Tensor]:
+    """The tensors of `x0`, checked, and in the dtype and on the device asked for."""
+    tensors = [x.to(device, dtype) for x in read_point(manifold, x0, name)]
+    kinds = {x.dtype for x in tensors}
+    if len(kinds) > 1 or not kinds <= set(_DTYPES):
+        got = " and ".join(sorted(map(str, kinds)))
+        raise TypeError(f"{name} must be all float32 or all float64, got {got}; dtype= converts it")
+    return admit(manifold, tensors, name)
+
+
+def random_start(
+    functions: Functions,
+    manifold: Manifold,
+    dtype: torch.dtype | None,
+    device: Device,
+    generator: torch.Generator | None,
+) -> list[Tensor]:
+    """A random point in the dtype and on the device that the cost turns out to work in.
+
+    A cost with several values gets that point once for each.
+    """
+    choice("dtype", dtype, (None, *_DTYPES))
+    # float32 first: a cost with float64 data then either fails or answers in float64.
+    default = torch.get_default_dtype()
+    dtypes = [dtype] if dtype else sorted(_DTYPES, key=lambda kind: kind != default)
+    devices = [device] if device is not None or not torch.cuda.is_available() else [None, "cuda"]
+    drawn = manifold.random_point(generator=generator, dtype=torch.float64)
+    errors = []
+    for where, kind in itertools.product(devices, dtypes):
+        tensors = [x.to(where, kind) for x in manifold._flatten(drawn, "x0")]
+        try:
+            value = functions.value(manifold._unflatten(iter(tensors)))
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            errors.append(error)
+            continue
+        if dtype is None and value.dtype == torch.float64:
+            tensors = [x.to(where) for x in manifold._flatten(drawn, "x0")]
+        return [x.expand(value.shape + x.shape) for x in tensors]
+    errors[-1].add_note("The cost was called at one random point, since no x0 was given.")
+    raise errors[-1]
+
+
+def space_of(functions: Functions, manifold: Manifold, tensors: list[Tensor], name: str) -> Space:
+    """The space whose batch is the shape of the cost's value."""
+    batch = tuple(functions.value(manifold._unflatten(iter(tensors))).shape)
+    for (path, leaf), x in zip(manifold._leaves(), tensors, strict=True):
+        leading = tuple(x.shape[: x.ndim - len(leaf.shape)])
+        if leading[: len(batch)] != batch:
+            raise ValueError(
+                f"cost(x) has shape {batch}, one value for each problem, so the leading axes of "
+                f"{label(name, path)} must begin with that shape; they are {leading}. "
+                "Sum the cost, or give each problem a start."
+            )
+    return Space(manifold, tensors, batch)
+
+
+def one_in_each_component(space: Space, tensors: list[Tensor]) -> Iterator[Tensor]:
+    """`tensors` as rows, and their counterparts in the manifold's other connected components."""
+    choices = [leaf._components(x) for leaf, x in zip(space.leaves, tensors, strict=True)]
+    combinations = list(itertools.islice(itertools.product(*choices), _MOST_COMPONENTS + 1))
+    if len(combinations) > _MOST_COMPONENTS:
+        raise ValueError(
+            f"{space.manifold!r} has more than {_MOST_COMPONENTS} connected components, too many "
+            "to search; give x0, in the one that you want"
+        )
+    return (space.join(list(parts)) for parts in combinations)
+
+
+def require_independence(objective: Objective, first: Sample) -> None:
+    """Raise if one problem's cost depends on another's point, which would mix their gradients."""
+    space = objective.space
+    shares = (1 + torch.rand(space.batch, generator=fixed_generator(), device="cpu")).to(first.x)
+    mixed = space.scale(
+        objective.scale, space.join(objective.differentiate(first.x, False, shares)[2])
+    )
+    error = mixed / shares.view(-1, 1) - first.egrad
+    # Most, since a gradient that is only rounding may differ for a few.
+    off = space.dot(error, error) > space.eps**0.5 * space.dot(first.egrad, first.egrad)
+    if 2 * off.sum() >= space.count:
+        raise ValueError(
+            "each value of cost(x) must depend on its own problem's point alone, but they share "
+            "points; sum over the axes of one problem only, or return one value"
+        )

@@ -1,0 +1,168 @@
+"""A batch of problems as the rows of one matrix.
+
+Points and tangent vectors are (problems, entries) tensors, whatever the manifold, so that methods
+do their linear algebra once. Numbers that steer a method are float64 NumPy arrays with one entry a
+problem: they are needed on the host anyway, and cost less there.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..manifolds import Manifold
+from ..manifolds.base import Point
+
+Numbers: TypeAlias = NDArray[Any]
+
+
+def to_host(values: Tensor) -> Numbers:
+    return values.numpy(force=True).astype(np.float64, copy=False)
+
+
+class Space:
+    """The geometry of rows. Rows may be stacked along further leading axes."""
+
+    def __init__(self, manifold: Manifold, tensors: list[Tensor], batch: tuple[int, ...]) -> None:
+        self.manifold, self.batch, self.count = manifold, batch, math.prod(batch)
+        self.leaves = [leaf for _, leaf in manifold._leaves()]
+        self.shapes = [tuple(tensor.shape) for tensor in tensors]
+        self.sizes = [math.prod(shape[len(batch) :]) for shape in self.shapes]
+        self.dtype, self.device = tensors[0].dtype, tensors[0].device
+        self.eps = torch.finfo(self.dtype).eps
+        self.width = sum(self.sizes)
+        #: Whether the metric is that of the rows themselves.
+        self.ambient = all(type(leaf)._raw_inner is Manifold._raw_inner for leaf in self.leaves)
+        start = self.join(tensors)
+        # What counts as a long way in each factor, should its point come near zero.
+        self._least = [part.norm(dim=-1, keepdim=True).clamp_max(1) for part in self._parts(start)]
+
+    def _parts(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return (rows,) if len(self.sizes) == 1 else rows.split(self.sizes, -1)
+
+    def split(self, rows: Tensor) -> list[Tensor]:
+        """The tensors of the point or vector in `rows`, shaped as the user has them."""
+        stack = rows.shape[:-2]
+        return [
+            a.reshape(stack + shape)
+            for a, shape in zip(self._parts(rows), self.shapes, strict=True)
+        ]
+
+    def join(self, tensors: list[Tensor]) -> Tensor:
+        stack = tensors[0].shape[: tensors[0].ndim - len(self.shapes[0])]
+        parts = [a.reshape(*stack, self.count, n) for a, n in zip(tensors, self.sizes, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def point(self, rows: Tensor) -> Point:
+        return self.manifold._unflatten(iter(self.split(rows)))
+
+    def each(self, operation: Callable[..., Tensor] | str, *rows: Tensor) -> list[Tensor]:
+        """An operation of the manifold, or a function of a factor, on the parts of these rows."""
+        if any(a.ndim > 2 for a in rows):
+            rows = torch.broadcast_tensors(*rows)
+        parts = zip(self.leaves, *map(self.split, rows), strict=True)
+        if isinstance(operation, str):
+            return [getattr(leaf, f"_raw_{operation}")(*tensors) for leaf, *tensors in parts]
+        return [operation(*arguments) for arguments in parts]
+
+    def tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        return self.join(self.each("to_tangent", x, a))
+
+    def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+        return self.join(self.each("riemannian_gradient", x, egrad))
+
+    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        return self.join(self.each("retract", x, v))
+
+    def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        # Projection agrees with parallel transport to first order, which a group's own does not.
+        return self.tangent(y, v) if self.ambient else self.join(self.each("transport", x, y, v))
+
+    def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """`v` fit for inner products with tangent vectors at `y`; that may need no work."""
+        return v if self.ambient else self.transport(x, y, v)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Numbers:
+        if self.ambient:
+            return self.dot(u, v)
+        stack = torch.broadcast_shapes(u.shape, v.shape)[:-1]
+        return sum(
+            to_host(
+                a.reshape(*stack, math.prod(a.shape[len(stack) - 1 + len(self.batch) :])).sum(-1)
+            )
+            for a in self.each("inner", x, u, v)
+        )  # type: ignore[return-value]
+
+    def norm(self, x: Tensor, v: Tensor) -> Numbers:
+        return np.sqrt(self.inner(x, v, v))
+
+    def dot(self, u: Tensor, v: Tensor) -> Numbers:
+        """The plain inner product of rows."""
+        if self.count != 1 or v.ndim > 2:
+            return to_host((u * v).sum(-1))
+        return to_host(torch.matmul(u, v[0]))
+
+    def column(self, values: Numbers) -> Tensor:
+        """One number or flag a problem, ready to broadcast against rows."""
+        return torch.as_tensor(
+            values[..., None],
+            dtype=None if values.dtype == bool else self.dtype,
+            device=self.device,
+        )
+
+    def scale(self, factors: Numbers, v: Tensor) -> Tensor:
+        return v * (factors.item() if factors.size == 1 else self.column(factors))
+
+    def where(self, mask: Numbers, a: Tensor, b: Tensor) -> Tensor:
+        chosen = np.count_nonzero(mask)
+        return a if chosen == mask.size else torch.where(self.column(mask), a, b) if chosen else b
+
+    def only(self, mask: Numbers, v: Tensor) -> Tensor:
+        """`v`, with zeros in the rows outside `mask`, even if they held NaN."""
+        return v if mask.all() else torch.where(self.column(mask), v, 0)
+
+    def longest_multiple(self, x: Tensor, d: Tensor) -> Numbers:
+        """The multiple of `d` that moves some bounded factor by the length of its point."""
+        longest = np.full(self.count, np.inf)
+        for leaf, own, part in zip(self.leaves, self._parts(x), self._parts(d), strict=True):
+            if leaf.constant_norm:
+                longest = np.fmin(longest, np.sqrt(self.dot(own, own) / self.dot(part, part)))
+        return longest
+
+    def noise(self, generator: torch.Generator, *stack: int) -> Tensor:
+        """Gaussian rows, the same for every problem so that none depends on its neighbours."""
+        row = torch.randn(
+            *stack, 1, self.width, generator=generator, dtype=self.dtype, device="cpu"
+        )
+        return row.to(self.device).expand(*stack, self.count, -1)
+
+    def stride(self, x: Tensor, noise: Tensor) -> Tensor:
+        """The tangent part of `noise`, in each factor about as long as that factor's point."""
+        parts = []
+        for own, part, least in zip(
+            self._parts(x),
+            self._parts(self.tangent(x, self.tangent(x, noise))),
+            self._least,
+            strict=True,
+        ):
+            size = torch.maximum(own.norm(dim=-1, keepdim=True), least)
+            length = part.norm(dim=-1, keepdim=True)
+            # A factor of dimension zero has only rounding for a tangent part.
+            parts.append(torch.where(length > self.eps, part / length * size.where(size > 0, 1), 0))
+        return torch.cat(parts, -1)
+
+
+def fixed_generator(seed: int = 0) -> torch.Generator:
+    """For probes that must be the same in every run, and leave the user's random numbers alone."""
+    # Far from the seeds that people choose: a probe equal to a random point has no tangent part.
+    return torch.Generator().manual_seed(seed + 0x5DEECE66D)
+
+
+def seeded_from(generator: torch.Generator | None) -> torch.Generator:
+    """A CPU generator of our own, seeded by one draw from the user's or from torch's."""
+    device = generator.device if generator else "cpu"
+    return fixed_generator(int(torch.randint(2**62, (), generator=generator, device=device)))
