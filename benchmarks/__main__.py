@@ -14,7 +14,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("--only", nargs="+", choices=SPEEDS, default=SPEEDS, help="the rows to run")
 parser.add_argument("--memory", action="store_true", help="measure a million steps instead")
 parser.add_argument("--device", type=torch.device, default="cpu")
-parser.add_argument("--rounds", type=int, default=9, help="timed rounds for each row")
+parser.add_argument("--rounds", type=int, default=9, help="timed rounds; a third for solves")
 args = parser.parse_args()
 device = args.device
 if device.type == "cuda" and not torch.cuda.is_available():
@@ -23,9 +23,8 @@ if device.type == "cuda" and not torch.cuda.is_available():
 hardware = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
 if device.type == "cuda":
     hardware = torch.cuda.get_device_name(device)
-print(
-    f"{hardware}; torch {torch.__version__}, geoopt {version('geoopt')}, pymanopt {version('pymanopt')}\n"
-)
+versions = (f"{name} {version(name)}" for name in ("torch", "geoopt", "pogo-torch", "pymanopt"))
+print(f"{hardware}; {', '.join(versions)}\n")
 if args.memory:
     for line in memory.run(device):
         print(line, flush=True)
@@ -35,7 +34,7 @@ else:
         if key == "S1":
             rows = pca_loop.run(device, args.rounds)
         elif key in solves.PROBLEMS:
-            rows = solves.run(key, device, args.rounds)
+            rows = solves.run(key, device, (args.rounds + 2) // 3)
         elif key == "U":
             rows = unconstrained.run(device, args.rounds)
         else:

@@ -1,7 +1,7 @@
 """The tensors that one update works on: a parameter, its shards or rows, or a stack of several."""
 
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from .._shards import assign, local, placed_like, whole
 from .._sparse import touched_rows
 from ..steppers._rule import Slots
 from ._member import Member
+
+# For a stack with up to this many entries, fresh memory and views cost more than the step.
+_LARGEST_KEPT = 2**21
 
 
 class Tensors(NamedTuple):
@@ -86,9 +89,10 @@ class Stack(Batch):
         self.keys = {**self.first.keys, "step": "step"}
         self.stacked: dict[str, Tensor] = {}
         self.views: dict[str, tuple[Tensor, ...]] = {}
+        self.kept: dict[str, tuple[Tensor, tuple[Tensor, ...]]] = {}
 
     def gradient(self) -> Tensor:
-        return torch.stack([weight.grad for weight in self.weights])  # type: ignore[misc]
+        return self._gather("grad", [weight.grad for weight in self.weights])[0]
 
     def load(self) -> Tensors:
         for key in self.keys.values():
@@ -100,10 +104,22 @@ class Stack(Batch):
                 for member, view in zip(self.members, self.views[key], strict=True):
                     member.state[key] = view
         slots = {slot: self.stacked[key] for slot, key in self.keys.items() if slot != "step"}
-        return Tensors(local(torch.stack(self.weights)), slots, self.stacked["step"])
+        weight, self.parts = self._gather("weight", self.weights)
+        return Tensors(weight, slots, self.stacked["step"])
 
     def store(self, tensors: Tensors) -> None:
-        torch._foreach_copy_(self.weights, tensors.weight.unbind())
+        torch._foreach_copy_(self.weights, self.parts or tensors.weight.unbind())
+
+    def _gather(self, name: str, tensors: list[Any]) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """`tensors` stacked; if that is small, in kept memory and with a kept view of each."""
+        first = local(tensors[0])
+        if len(tensors) * first.numel() > _LARGEST_KEPT:
+            return local(torch.stack(tensors)), ()
+        if name not in self.kept or self.kept[name][0].dtype != first.dtype:
+            memory = first.new_empty(len(tensors), *first.shape)
+            self.kept[name] = memory, memory.unbind()
+        torch.stack(tensors, out=self.kept[name][0])
+        return self.kept[name]
 
     def dissolve(self) -> None:
         """Give members their own memory, so that a few views do not keep the whole stack alive."""

@@ -79,7 +79,7 @@ class Group:
             if len(members) == 1:
                 batches.append((kind, Batch(members)))
                 continue
-            key = (*members[0].keys, *members)
+            key = (members[0].traits, *members[0].keys, *members)
             self.stacks[key] = old.pop(key) if key in old else Stack(members)
             batches.append((kind, self.stacks[key]))
         for stack in old.values():

@@ -53,6 +53,8 @@ def line_search(
             # A retraction flattens out far from its base, where a longer step gains nothing.
             spent = (t >= longest) | (trial.cost - low_cost > 0.1 * (t - low) * new_slope)
             done &= (np.abs(new_slope) <= -flatness * slope) | (fell & spent & (new_slope < 0))
+        if done.all():
+            return Landing(trial, t)
         # A true decrease is kept, in case no step turns out to meet both conditions.
         keep = done | (searching & fell & (trial.cost < best.cost))
         best, taken = best.replace(space, keep, trial), np.where(keep, t, taken)

@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..manifolds import Manifold
+from ..manifolds._motion import Direction
 from ..manifolds.base import Point
 
 Numbers: TypeAlias = NDArray[Any]
+_SMALL = 4096
 
 
 def to_host(values: Tensor) -> Numbers:
@@ -37,15 +39,28 @@ class Space:
         self.width = sum(self.sizes)
         #: Whether the metric is that of the rows themselves.
         self.ambient = all(type(leaf)._raw_inner is Manifold._raw_inner for leaf in self.leaves)
+        self._simple = len(self.leaves) == 1
+        # One small problem on the host is bound by the cost of calls, which NumPy's is a third of.
+        self.small = self.count == 1 and self.device.type == "cpu" and self.width <= _SMALL
+        self._arrays = self.small and self._simple and self._takes_arrays(self.leaves[0])
         start = self.join(tensors)
         # What counts as a long way in each factor, should its point come near zero.
         self._least = [part.norm(dim=-1, keepdim=True).clamp_max(1) for part in self._parts(start)]
+
+    def _takes_arrays(self, leaf: Manifold) -> bool:
+        self._motion = leaf._motion(ambient=True)
+        return self._motion.takes_arrays and self.shapes[0] == leaf.shape
+
+    def _matrix(self, rows: Tensor) -> Any:
+        return rows.numpy(force=True).reshape(self.shapes[0])
 
     def _parts(self, rows: Tensor) -> tuple[Tensor, ...]:
         return (rows,) if len(self.sizes) == 1 else rows.split(self.sizes, -1)
 
     def split(self, rows: Tensor) -> list[Tensor]:
         """The tensors of the point or vector in `rows`, shaped as the user has them."""
+        if self._simple and rows.ndim == 2:
+            return [rows.reshape(self.shapes[0])]
         stack = rows.shape[:-2]
         return [
             a.reshape(stack + shape)
@@ -53,6 +68,8 @@ class Space:
         ]
 
     def join(self, tensors: list[Tensor]) -> Tensor:
+        if self._simple and tensors[0].ndim == len(self.shapes[0]):
+            return tensors[0].reshape(self.count, self.width)
         stack = tensors[0].shape[: tensors[0].ndim - len(self.shapes[0])]
         parts = [a.reshape(*stack, self.count, n) for a, n in zip(tensors, self.sizes, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
@@ -70,12 +87,18 @@ class Space:
         return [operation(*arguments) for arguments in parts]
 
     def tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        if self._arrays and x.ndim == a.ndim == 2:
+            return _row(self.leaves[0]._raw_to_tangent(self._matrix(x), self._matrix(a)))
         return self.join(self.each("to_tangent", x, a))
 
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+        if self._arrays:
+            return self.tangent(x, egrad)
         return self.join(self.each("riemannian_gradient", x, egrad))
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        if self._arrays and x.ndim == v.ndim == 2:
+            return _row(self._motion.move(self._matrix(x), Direction(self._matrix(v)), None))
         return self.join(self.each("retract", x, v))
 
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -104,6 +127,8 @@ class Space:
         """The plain inner product of rows."""
         if self.count != 1 or v.ndim > 2:
             return to_host((u * v).sum(-1))
+        if self.small:
+            return (u.numpy(force=True) @ v.numpy(force=True)[0]).astype(np.float64)
         return to_host(torch.matmul(u, v[0]))
 
     def column(self, values: Numbers) -> Tensor:
@@ -154,6 +179,10 @@ class Space:
             # A factor of dimension zero has only rounding for a tangent part.
             parts.append(torch.where(length > self.eps, part / length * size.where(size > 0, 1), 0))
         return torch.cat(parts, -1)
+
+
+def _row(matrix: Any) -> Tensor:
+    return torch.from_numpy(matrix.reshape(1, -1))
 
 
 def fixed_generator(seed: int = 0) -> torch.Generator:

@@ -52,7 +52,9 @@ class LBFGS(GradientMethod):
 
     def _against_pairs(self, v: Tensor) -> tuple[Numbers, Numbers]:
         """Sᵀv and Yᵀv."""
-        if self.space.ambient:
+        if self.space.ambient and self.space.small:
+            both = self.space.dot(self.pairs, v)
+        elif self.space.ambient:
             both = to_host(torch.bmm(v.unsqueeze(1), self.pairs.mT))[:, 0]
         else:
             both = self.space.inner(self.now.x, self.pairs.transpose(0, 1), v).T
@@ -86,5 +88,4 @@ class LBFGS(GradientMethod):
 
 
 def _times(matrices: Numbers, vectors: Numbers) -> Numbers:
-    product: Numbers = np.einsum("bij,bj->bi", matrices, vectors)
-    return product
+    return (matrices @ vectors[..., None])[..., 0]

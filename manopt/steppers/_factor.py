@@ -18,7 +18,7 @@ from ..manifolds._motion import Direction, Scalar
 from ._rule import Rule, Slots
 
 # The entries in a block of a large batch: a few such tensors fit in a processor's cache.
-_BLOCK = 2**18
+_BLOCK = 2**17
 
 
 class Factor:
