@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -14,14 +14,27 @@ from torch import Tensor
 
 from ._host import can_look
 
+Field: TypeAlias = Literal["real", "complex"]
+
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64, *HALF)
-COMPLEX = (torch.complex64, torch.complex128)
+_REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+COMPLEX = tuple(_REAL)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which input of this dtype is computed."""
     return torch.float32 if dtype in HALF else dtype
+
+
+def real_dtype(a: Tensor) -> torch.dtype:
+    """The dtype of `a`, or of its real part."""
+    return _REAL.get(a.dtype, a.dtype)
+
+
+def in_field(dtype: torch.dtype, complex: bool) -> torch.dtype:
+    """`dtype`, or if `complex` the complex dtype of its precision."""
+    return torch.promote_types(dtype, torch.complex64) if complex else dtype
 
 
 def tolerance(dtype: torch.dtype) -> float:

@@ -8,7 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ._linalg.products import length, stored
+from ._linalg.products import dot, length, stored
 
 if TYPE_CHECKING:
     from .base import Manifold
@@ -82,7 +82,7 @@ class Motion:
         """
         v = step.evaluate()
         # Where the step's square overflows, a formula like a / |a| gives a finite, wrong point.
-        return torch.where((v * v).sum().isfinite(), self.manifold._raw_retract(x, v), math.nan)
+        return torch.where(dot(v, v, v.ndim).isfinite(), self.manifold._raw_retract(x, v), math.nan)
 
     def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return self.manifold._raw_transport(x, y, v)

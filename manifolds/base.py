@@ -8,7 +8,18 @@ import torch
 from torch import Tensor
 
 from ._config import Configurable
-from ._inputs import COMPLEX, FLOATS, as_tensors, checked, choice, integer, no_autocast, tolerance
+from ._inputs import (
+    COMPLEX,
+    FLOATS,
+    as_tensors,
+    checked,
+    choice,
+    in_field,
+    integer,
+    no_autocast,
+    real_dtype,
+    tolerance,
+)
 from ._inputs import working_dtype as working
 from ._linalg.products import dot, largest, length, safe_length
 from ._motion import Motion
@@ -139,6 +150,17 @@ class Manifold(Configurable):
         """Carry `v` from `x` to `y` along the geodesic of `log(x, y)`, keeping inner products."""
         raise self._missing("parallel_transport")
 
+    def geodesic(self, x: Point, y: Point, t: float | Tensor) -> Point:
+        """The point at time `t` on a shortest geodesic that has `x` at time 0 and `y` at time 1.
+
+        A tensor `t` holds one time a point, and broadcasts against the batch.
+        """
+        parts = []
+        for (_, leaf), v in zip(self._leaves(), self._flatten(self.log(x, y), "v"), strict=True):
+            time = torch.as_tensor(t, dtype=real_dtype(v), device=v.device)
+            parts.append(leaf._spread(time) * v)
+        return self.exp(x, self._unflatten(iter(parts)))
+
     def random_point(
         self,
         *batch: int,
@@ -149,7 +171,7 @@ class Manifold(Configurable):
         """The projection of Gaussian noise, which is uniform on the built-in compact manifolds."""
         dtype = torch.get_default_dtype() if dtype is None else dtype
         choice("dtype", dtype, (*FLOATS, *COMPLEX) if self._complex else FLOATS)
-        dtype = working(dtype).to_complex() if self._complex and not dtype.is_complex else dtype
+        dtype = in_field(dtype, self._complex)
         shape = (*(integer("each batch size", size, 0) for size in batch), *self.shape)
         return self.project(_noise(shape, generator, working(dtype), device)).to(dtype)
 
@@ -185,6 +207,12 @@ class Manifold(Configurable):
     def _motion(self, ambient: bool) -> Motion:
         """The view for steppers; `ambient` asks for tangent vectors in the point's coordinates."""
         return Motion(self)
+
+    def _sizes(self, *names: str) -> None:
+        """Check the named sizes and any field, for a constructor."""
+        for name in names:
+            object.__setattr__(self, name, integer(name, getattr(self, name), 1))
+        choice("field", getattr(self, "field", "real"), ("real", "complex"))
 
     def _components(self, x: Tensor) -> list[Tensor]:
         """`x`, and a counterpart of it in each other connected component."""

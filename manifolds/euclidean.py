@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ._inputs import integer
+from ._inputs import Field, integer
 from ._linalg.products import largest
 from ._motion import EmbeddedMotion, Motion
 from .base import Manifold
@@ -18,13 +18,17 @@ class Euclidean(Manifold):
     """All tensors of the given shape, with no constraint: `Euclidean(3)`, `Euclidean(4, 5)`."""
 
     _shape: tuple[int, ...]
+    field: Field
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, *shape: int, field: Field = "real") -> None:
         sizes = tuple(integer("each size in shape", size, 0) for size in shape)
         object.__setattr__(self, "_shape", sizes)
+        object.__setattr__(self, "field", field)
+        self._sizes()
 
     def __repr__(self) -> str:
-        return f"Euclidean({', '.join(map(str, self.shape))})"
+        arguments = [*map(str, self.shape), *["field='complex'"] * self._complex]
+        return f"Euclidean({', '.join(arguments)})"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -32,7 +36,7 @@ class Euclidean(Manifold):
 
     @property
     def dim(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) * (1 + self._complex)
 
     def project(self, a: Tensor) -> Tensor:
         return a

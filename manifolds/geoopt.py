@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._inputs import integer
+from ._inputs import in_field, integer
 from ._linalg.products import add_product, gram, plus_adjoint
 from ._motion import Direction, Motion
 from .base import Device, Manifold
@@ -138,8 +138,7 @@ class Geoopt(Manifold):
                 *batch, generator=generator, dtype=dtype, device=device
             )
             return noise
-        if self._complex and dtype is not None:
-            dtype = dtype.to_complex()
+        dtype = dtype and in_field(dtype, self._complex)
         # geoopt takes no generator, so ours seeds a fork of the global one.
         with torch.random.fork_rng(enabled=generator is not None):
             if generator is not None:

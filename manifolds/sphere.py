@@ -1,14 +1,14 @@
 """Unit vectors."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ._host import can_look
-from ._inputs import integer
+from ._inputs import Field
 from ._linalg.products import dot, largest, length
 from ._motion import Direction, EmbeddedMotion, Motion
 from .base import Manifold
@@ -16,13 +16,15 @@ from .base import Manifold
 
 @dataclass(frozen=True)
 class Sphere(Manifold):
-    """Unit vectors in Rⁿ, a manifold of dimension n − 1."""
+    """Unit vectors in Rⁿ, or in Cⁿ with the metric of R²ⁿ."""
 
     n: int
+    _: KW_ONLY
+    field: Field = "real"
     constant_norm: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n", integer("n", self.n, 1))
+        self._sizes("n")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -30,7 +32,7 @@ class Sphere(Manifold):
 
     @property
     def dim(self) -> int:
-        return self.n - 1
+        return self.n * (1 + self._complex) - 1
 
     def project(self, a: Tensor) -> Tensor:
         """`a / |a|`. Every point is equally near to zero, which goes to the first axis."""
@@ -57,6 +59,8 @@ class Sphere(Manifold):
         near, opposite = (sin2 < eps) & (cos > 0), (sin2 < eps**3) & (cos < 0)
         sin = torch.where(near | opposite, 1, sin2).sqrt()
         v = u * torch.where(near, 1 + sin2 / 6, torch.atan2(sin, cos) / sin)
+        if self._complex:
+            return torch.where(opposite, math.pi * 1j * x, v)
         if self.n == 1:  # Two points, which no path joins.
             return torch.where(opposite, math.nan, v)
         axis = torch.arange(self.n, device=x.device) == x.abs().argmin(-1, keepdim=True)
@@ -78,7 +82,7 @@ class Sphere(Manifold):
         return (length(x, 1) - 1).abs()
 
     def _components(self, x: Tensor) -> list[Tensor]:
-        return [x, -x] if self.n == 1 else [x]
+        return [x, -x] if self.dim == 0 else [x]
 
     def _motion(self, ambient: bool) -> Motion:
         return _SphereMotion(self) if self._is_plain() else Motion(self)

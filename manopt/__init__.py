@@ -6,14 +6,17 @@ from ._errors import NonFiniteError
 from ._gradient import gradient
 from .diagnostics import check_gradient, check_hessian, check_manifold
 from .manifolds import (
+    ComplexCircle,
     Euclidean,
     Grassmann,
     Manifold,
+    Oblique,
     Orthogonal,
     Product,
     SpecialOrthogonal,
     Sphere,
     Stiefel,
+    Unitary,
     from_geoopt,
 )
 from .solvers import Result, Status, minimize
@@ -23,12 +26,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Adam",
+    "ComplexCircle",
     "Euclidean",
     "GradientDescent",
     "Grassmann",
     "Manifold",
     "Momentum",
     "NonFiniteError",
+    "Oblique",
     "Orthogonal",
     "Product",
     "RMSProp",
@@ -38,6 +43,7 @@ __all__ = [
     "Status",
     "Stepper",
     "Stiefel",
+    "Unitary",
     "check_gradient",
     "check_hessian",
     "check_manifold",

@@ -44,6 +44,13 @@ WITH_LOG = [
     SpecialOrthogonal(3),
     SpecialOrthogonal(5, retraction="qr"),
     SpecialOrthogonal(4, retraction="cayley"),
+    manopt.Oblique(3, 2),
+    manopt.ComplexCircle(3),
+    manopt.Unitary(3),
+    Euclidean(2, field="complex"),
+    Sphere(3, field="complex"),
+    Grassmann(4, 2, field="complex"),
+    Product((manopt.Oblique(2, 2, field="complex"), Sphere(3))),
     Product((Sphere(3), Euclidean(2))),
     Product({"r": SpecialOrthogonal(3), "rest": Product((Grassmann(4, 2), Euclidean(2)))}),
 ]
@@ -52,10 +59,14 @@ WITH_EXP = [
     Stiefel(4, 1),
     Stiefel(6, 3),
     Stiefel(4, 4),
+    Stiefel(4, 2, field="complex"),
+    Stiefel(4, 2, field="complex", retraction="qr"),
+    Stiefel(3, 3, field="complex", retraction="cayley"),
     Stiefel(6, 3, retraction="qr"),
     Stiefel(6, 3, retraction="cayley"),
 ]
 MANIFOLDS = [*WITH_EXP, Cylinder()]
+REAL = [m for m in MANIFOLDS if not any(leaf._complex for _, leaf in m._leaves())]
 
 STEPPERS = {
     "descent": manopt.GradientDescent,
@@ -87,6 +98,15 @@ def noise(x):
     return each(torch.randn_like, x)
 
 
+def entries(a):
+    """The real numbers that make up a tensor."""
+    return torch.stack([a.real, a.imag], -1) if a.is_complex() else a
+
+
+def doubled(x):
+    return each(lambda a: a.to(torch.promote_types(a.dtype, F64)), x)
+
+
 def size(v):
     return torch.cat([a.flatten() for a in leaves(v)]).norm().item()
 
@@ -106,7 +126,9 @@ def rounding(dtype):
 def wavy_cost(manifold, like):
     """A smooth cost with no symmetry but the manifold's own, one value a point."""
     parts = [leaf for _, leaf in manifold._leaves()]
-    weights = [torch.randn(_invariant(m, a).shape[-1], 3).to(a) for m, a in _pairs(parts, like)]
+    weights = [
+        torch.randn(_invariant(m, a).shape[-1], 3).to(entries(a)) for m, a in _pairs(parts, like)
+    ]
 
     def cost(x):
         flat = [_invariant(m, a) for m, a in _pairs(parts, x)]
@@ -121,4 +143,4 @@ def _pairs(parts, x):
 
 def _invariant(manifold, x):
     batch = x.shape[: x.ndim - len(manifold.shape)]
-    return (x @ x.mT if isinstance(manifold, Grassmann) else x).reshape(*batch, -1)
+    return entries(x @ x.mH if isinstance(manifold, Grassmann) else x).reshape(*batch, -1)

@@ -9,10 +9,13 @@ import torch
 from support import (
     F64,
     MANIFOLDS,
+    REAL,
     WITH_EXP,
     WITH_LOG,
     close,
+    doubled,
     each,
+    entries,
     leaves,
     minus,
     over,
@@ -125,7 +128,7 @@ def test_steps_of_any_length_stay_on_the_manifold(manifold, length, dtype, devic
 @over(MANIFOLDS)
 def test_retraction_repairs_rounding(manifold):
     x, v = point_and_tangent(manifold, dtype=torch.float32)
-    x, v = each(torch.Tensor.double, (x, v))
+    x, v = doubled((x, v))
     assert manifold.contains(manifold.retract(x, scaled(1e-3, v)))
 
 
@@ -177,6 +180,16 @@ def test_exp_inverts_log_between_any_points(manifold):
     assert manifold.is_tangent(x, v).all()
     assert manifold.dist(manifold.exp(x, v), y).max() < 1e-11
     close(manifold.norm(x, v), manifold.dist(x, y), 1e-11)
+
+
+@over(WITH_LOG)
+def test_geodesic_divides_the_distance(manifold, dtype):
+    x, v = point_and_tangent(manifold, dtype=dtype)
+    y, t = manifold.exp(x, v), torch.tensor([0, 0.25, 1], dtype=dtype)
+    path = manifold.geodesic(x, y, t)
+    close(manifold.dist(x, path), t, rounding(dtype))
+    close(manifold.dist(path, y), 1 - t, rounding(dtype))
+    close(manifold.geodesic(x, y, 0.25), each(lambda a: a[1], path), rounding(dtype))
 
 
 @over(WITH_LOG)
@@ -279,8 +292,8 @@ def test_vmap_equals_the_batch_in_value_and_gradient(manifold):
     x, *rest = arguments(manifold, 2)
 
     def value_and_gradient(operation):
-        cost = lambda z: sum(a.sin().sum() for a in leaves(operation(z, *rest)))  # noqa: E731
-        return cost(x), manopt.gradient(lambda z: cost(z) + leaves(z)[0].sum())(x)
+        cost = lambda z: sum(entries(a).sin().sum() for a in leaves(operation(z, *rest)))  # noqa: E731
+        return cost(x), manopt.gradient(lambda z: cost(z) + entries(leaves(z)[0]).sum())(x)
 
     for operation in operations(manifold).values():
         close(value_and_gradient(torch.func.vmap(operation)), value_and_gradient(operation), 1e-10)
@@ -295,7 +308,7 @@ def test_autocast_changes_nothing(manifold, device):
         same(inside, operation(*batch))
 
 
-@over(MANIFOLDS)
+@over(REAL)
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 def test_half_precision_is_computed_in_float32(manifold, half):
     x, v = point_and_tangent(manifold, 3, dtype=half)

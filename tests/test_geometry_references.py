@@ -12,7 +12,7 @@ import torch
 from scipy.spatial.transform import Rotation
 from support import F64, close, over, rounding
 
-from manopt import Grassmann, Orthogonal, SpecialOrthogonal, Sphere, Stiefel
+from manopt import Grassmann, Orthogonal, SpecialOrthogonal, Sphere, Stiefel, Unitary
 
 
 def test_sphere_agrees_with_geoopt():
@@ -84,23 +84,33 @@ def exact_distance(manifold, x, y):
     """In 60 digits, between the points of the manifold that are nearest to the rounded ones."""
     with mpmath.workdps(60):
         x, y = (mpmath.matrix(a.reshape(len(a), -1).tolist()) for a in (x, y))
-        x, y = (u * v for u, _, v in (mpmath.svd_r(x), mpmath.svd_r(y)))
-        overlap = x.T * y
+        x, y = (u * v for u, _, v in (mpmath.svd(x), mpmath.svd(y)))
+        overlap = x.H * y
         if isinstance(manifold, Grassmann):
-            cosines = mpmath.svd_r(overlap, compute_uv=False)
+            cosines = mpmath.svd(overlap, compute_uv=False)
         else:
-            cosines = mpmath.eigsy((overlap + overlap.T) / 2, eigvals_only=True)
+            cosines = mpmath.eigh((overlap + overlap.H) / 2, eigvals_only=True)
         return float(mpmath.sqrt(sum(mpmath.acos(min(c, 1)) ** 2 for c in cosines)))
 
 
-@over([Sphere(5), Grassmann(7, 3), SpecialOrthogonal(3), Orthogonal(4)])
+@over(
+    [
+        Sphere(5),
+        Grassmann(7, 3),
+        SpecialOrthogonal(3),
+        Orthogonal(4),
+        Unitary(3),
+        Sphere(3, field="complex"),
+        Grassmann(5, 3, field="complex"),
+    ]
+)
 def test_tiny_distances_keep_their_digits(manifold, dtype):
     length, rel = (1e-4, 1e-5) if dtype == torch.float32 else (1e-8, 1e-7)
     x = manifold.random_point(dtype=F64)
     y = manifold.exp(x, length * manifold.random_tangent(x))
     if isinstance(manifold, Grassmann):
-        y = y @ Orthogonal(3).random_point(dtype=F64)
-    x, y = x.to(dtype), y.to(dtype)
+        y = y @ Orthogonal(3).random_point(dtype=F64).to(y)
+    x, y = (a.to(dtype.to_complex() if a.is_complex() else dtype) for a in (x, y))
     expected = pytest.approx(exact_distance(manifold, x, y), rel=rel, abs=0)
     assert manifold.dist(x, y).item() == expected
     assert manifold.norm(x, manifold.log(x, y)).item() == expected

@@ -73,6 +73,17 @@ def test_unit_norm_along_any_axis(dim, device):
     close(layer.weight.data, nn.functional.normalize(layer.weight, dim=dim))
 
 
+@pytest.mark.parametrize("shape", [(3, 7), (7, 3), (4, 4)])
+def test_complex_weights_stay_unitary_or_of_unit_norm(shape, either_path):
+    frame, rows = (
+        bind(nn.Linear(*shape, dtype=torch.complex128)) for bind in (orthogonal, unit_norm)
+    )
+    for layer in (frame, rows):
+        random_steps(layer)
+    values = torch.cat([torch.linalg.svdvals(frame.weight), rows.weight.norm(dim=1)])
+    close(values, torch.ones_like(values))
+
+
 def test_constrain_takes_leading_axes_as_a_batch():
     layer = constrain(nn.Conv2d(2, 4, 3).double(), "weight", manopt.SpecialOrthogonal(3))
     random_steps(layer)
@@ -187,7 +198,11 @@ def tied():
         (lambda: orthogonal(nn.Linear(2, 2), "bias"), ValueError, "at least 2 axes"),
         (lambda: orthogonal(nn.Linear(2, 2), scale=0), ValueError, "scale must be positive"),
         (lambda: orthogonal(nn.LazyLinear(2)), ValueError, "run the lazy layer once"),
-        (lambda: orthogonal(nn.Linear(2, 2, dtype=torch.cfloat)), TypeError, "real floating"),
+        (
+            lambda: constrain(nn.Linear(2, 2), "weight", manopt.Unitary(2)),
+            TypeError,
+            "a complex dtype",
+        ),
         (lambda: unit_norm(nn.Linear(2, 2), dim=2), ValueError, "dim must be an axis"),
         (lambda: unconstrain(nn.Linear(2, 2)), ValueError, "not constrained"),
         (

@@ -17,6 +17,7 @@ from support import (
     Cylinder,
     close,
     each,
+    entries,
     leaves,
     minus,
     over,
@@ -77,8 +78,8 @@ def test_finds_the_nearest_point_on_every_manifold(method, manifold, device):
 
     def cost(x):
         pairs = zip(parts, leaves(x), leaves(target), strict=True)
-        gaps = [a @ a.mT - b @ b.mT if isinstance(m, Grassmann) else a - b for m, a, b in pairs]
-        return sum(gap.square().sum() for gap in gaps)
+        gaps = [a @ a.mH - b @ b.mH if isinstance(m, Grassmann) else a - b for m, a, b in pairs]
+        return sum(entries(gap).square().sum() for gap in gaps)
 
     iterates = []
     result = minimize(
@@ -96,7 +97,7 @@ def test_ends_at_a_stationary_point_of_a_rough_landscape(method, manifold, dtype
     wavy = wavy_cost(manifold, start)
 
     def cost(x):
-        return wavy(x) + sum(a.reshape(3, -1).square().sum(-1) for a in leaves(x)) / 10
+        return wavy(x) + sum(entries(a).reshape(3, -1).square().sum(-1) for a in leaves(x)) / 10
 
     result = minimize(cost, manifold, start, method=method)
     assert result.success.all()

@@ -135,7 +135,7 @@ def test_adam_agrees_with_geoopt(ours, theirs):
 )
 def test_adam_is_its_rule_in_the_public_geometry(manifold, batch, device, either_path):
     x = start = manifold.random_point(*batch, dtype=F64, device=device)
-    grads = torch.randn(3, *x.shape, dtype=F64, device=device)
+    grads = torch.randn(3, *x.shape, dtype=x.dtype, device=device)
     m, v = torch.zeros_like(x), 0
     for t, egrad in enumerate(grads, 1):
         g = manifold.riemannian_gradient(x, egrad)

@@ -1,4 +1,4 @@
-"""Angles from cosines, and the real logarithm of a rotation."""
+"""Angles from cosines, and the logarithm of a rotation or unitary matrix."""
 
 import math
 from typing import Any
@@ -49,7 +49,7 @@ class _RotationLog(torch.autograd.Function):
         hard = cos[..., 0] < _HALF_TURN_COSINE
         # Under torch.compile this breaks the graph, which is better than a wrong logarithm.
         if not change.is_meta and hard.any():
-            logs = [_schur_log(matrix) for matrix in rotation[hard].cpu().numpy()]
+            logs = [_schur_log(matrix) for matrix in rotation[hard].numpy(force=True)]
             log[hard] = skew(torch.from_numpy(np.stack(logs)).to(log))
         return log
 
@@ -75,7 +75,8 @@ def _inverse_dexp(log: Tensor, turn: Tensor) -> Tensor:
     angles, vectors = eigh(-1j * log)
     gaps = angles.unsqueeze(-1) - angles.unsqueeze(-2)
     weights = torch.exp(0.5j * gaps) / torch.sinc(gaps / math.tau)
-    return skew(in_eigenbasis(vectors, weights, turn.to(vectors.dtype)).real)
+    change = in_eigenbasis(vectors, weights, turn.to(vectors.dtype))
+    return skew(change if log.is_complex() else change.real)
 
 
 @_disable_dynamo
@@ -83,6 +84,9 @@ def _schur_log(rotation: NDArray[Any]) -> NDArray[Any]:
     from scipy.linalg import schur  # Here, since it is slow to import and rarely needed.
 
     form, basis = schur(rotation)
+    if np.iscomplexobj(form):
+        phases: NDArray[Any] = basis * 1j * np.angle(form.diagonal()) @ basis.conj().T
+        return phases
     log = np.zeros_like(form)
     reversed_axes = []
     i = 0

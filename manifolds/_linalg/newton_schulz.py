@@ -110,5 +110,5 @@ def _coefficient(defect: float) -> float:
 
 def _last_defect(y: Tensor) -> float:
     """The defect from which one more iteration reaches rounding."""
-    eps = 2.0**-23 if y.itemsize == 4 else 2.0**-52
+    eps = 2.0**-23 if y.itemsize == 4 or y.dtype is torch.complex64 else 2.0**-52
     return math.sqrt(eps) + y.shape[-1] * eps

@@ -80,7 +80,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
     if _would_lose_digits(a):
         # Switching the setting off instead would race with other threads and miss the backward.
-        return torch.matmul(a.double(), b.double()).float()
+        return torch.matmul(widen(a), widen(b)).to(a.dtype)
     return torch.matmul(a, b)
 
 
@@ -209,7 +209,7 @@ def _array_identity(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _would_lose_digits(a: Tensor) -> bool:
-    return a.dtype is torch.float32 and _reduced_precision(a.is_cuda)
+    return a.dtype in (torch.float32, torch.complex64) and _reduced_precision(a.is_cuda)
 
 
 def _reduced_precision(cuda: bool) -> bool:

@@ -36,7 +36,7 @@ def in_eigenbasis(vectors: Tensor, weights: Tensor, a: Tensor) -> Tensor:
 
 
 def exponential(a: Tensor) -> Tensor:
-    """The exponential of a matrix with zero trace."""
+    """The exponential of a matrix whose trace has no real part."""
     # For one matrix with a norm near 0.04, torch picks a polynomial that errs by 1e-11 in float64.
     # The shift keeps the norm at 1 or more.
     shifted: Tensor = torch.linalg.matrix_exp(a + identity(a))

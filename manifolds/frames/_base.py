@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
-from .._inputs import choice, integer
+from .._inputs import choice
 from .._linalg.newton_schulz import orthonormalize
 from .._linalg.polar import polar
 from .._linalg.products import (
@@ -42,9 +42,7 @@ class Frames(Manifold):
     constant_norm: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        for name in ("n", "p"):
-            if name in vars(self):
-                object.__setattr__(self, name, integer(name, getattr(self, name), 1))
+        self._sizes(*(name for name in ("n", "p") if name in vars(self)))
         if self.p > self.n:
             raise ValueError(
                 f"p must be at most n, got n={self.n} and p={self.p}; "

@@ -22,7 +22,7 @@ class FrameMotion(EmbeddedMotion):
         super().__init__(manifold)
         self.frames = manifold
         small = manifold.n * manifold.p**2 <= _SMALL_PRODUCT and manifold.n <= LONGEST_SUM
-        self.takes_arrays = small and manifold.retraction == "polar"
+        self.takes_arrays = small and not manifold._complex and manifold.retraction == "polar"
         self.tiny = manifold.n * manifold.p**2 <= _TINY_PRODUCT and manifold.retraction == "polar"
 
     def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:

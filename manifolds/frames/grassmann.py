@@ -1,11 +1,13 @@
 """Subspaces."""
 
-from dataclasses import dataclass, field
+import dataclasses
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from .._inputs import Field
 from .._linalg.angles import ANGLE_OVER_SINE
 from .._linalg.polar import polar
 from .._linalg.products import add_product, gram, identity, matmul, sym, widen
@@ -17,20 +19,22 @@ from ._motion import FrameMotion
 
 @dataclass(frozen=True)
 class Grassmann(Frames):
-    """The p-dimensional subspaces of Rⁿ, each held as an n × p orthonormal basis.
+    """The p-dimensional subspaces of Rⁿ or Cⁿ, each held as an n × p orthonormal basis.
 
     A cost must depend on the span alone. Tangent vectors at `x` are the `v` with xᴴv = 0, and the
     distance is the norm of the principal angles. `retraction` is as on `Stiefel`.
     """
 
     n: int
-    p: int = field()
-    retraction: str = field(default="polar", kw_only=True)
+    p: int = dataclasses.field()
+    _: KW_ONLY
+    field: Field = "real"
+    retraction: str = "polar"
     _quotient: ClassVar[bool] = True
 
     @property
     def dim(self) -> int:
-        return self.p * (self.n - self.p)
+        return self.p * (self.n - self.p) * (1 + self._complex)
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
         return add_product(a, x, gram(x, a), -1)

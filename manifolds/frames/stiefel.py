@@ -1,10 +1,12 @@
 """Orthonormal frames."""
 
-from dataclasses import dataclass, field
+import dataclasses
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
 
+from .._inputs import Field
 from .._linalg.products import gram, matmul, skew
 from .._motion import Motion
 from ._base import Frames
@@ -16,6 +18,8 @@ class StiefelGeometry(Frames):
 
     @property
     def dim(self) -> int:
+        if self._complex:
+            return self.p * (2 * self.n - self.p)
         return self.n * self.p - self.p * (self.p + 1) // 2
 
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -25,7 +29,8 @@ class StiefelGeometry(Frames):
         return self._raw_to_tangent(y, v)
 
     def _components(self, x: Tensor) -> list[Tensor]:
-        return [x, torch.cat([-x[..., :1], x[..., 1:]], -1)] if self.n == self.p else [x]
+        split = self.n == self.p and not self._complex
+        return [x, torch.cat([-x[..., :1], x[..., 1:]], -1)] if split else [x]
 
     def _motion(self, ambient: bool) -> Motion:
         if not self._is_plain():
@@ -41,5 +46,7 @@ class Stiefel(StiefelGeometry):
     """
 
     n: int
-    p: int = field()
-    retraction: str = field(default="polar", kw_only=True)
+    p: int = dataclasses.field()
+    _: KW_ONLY
+    field: Field = "real"
+    retraction: str = "polar"

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._constraint import Constraint
 from .._records import find, record, recorded, require_agreement
 from ..manifolds import Manifold, Sphere, Stiefel
-from ..manifolds._inputs import integer, number
+from ..manifolds._inputs import Field, integer, number
 from ._models import project_weight
 
 Layer = TypeVar("Layer", bound=torch.nn.Module)
@@ -27,7 +27,7 @@ def orthogonal(layer: Layer, name: str = "weight", *, scale: float = 1.0) -> Lay
     if number("scale", scale) == 0:
         raise ValueError("scale must be positive, got 0")
     rows, columns = weight.shape[0], math.prod(weight.shape[1:])
-    manifold = Stiefel(max(rows, columns), min(rows, columns))
+    manifold = Stiefel(max(rows, columns), min(rows, columns), field=_field(weight))
     if rows >= columns and weight.ndim == 2:
         return _bind(layer, name, Constraint(manifold, 2, "plain", float(scale)))
     constraint = Constraint(
@@ -45,7 +45,7 @@ def unit_norm(layer: Layer, name: str = "weight", dim: int = -1) -> Layer:
     if integer("dim", dim, -weight.ndim) >= weight.ndim:
         raise ValueError(f"dim must be an axis of {name}, which has {weight.ndim}, got {dim}")
     axis = dim % weight.ndim - weight.ndim
-    sphere = Sphere(weight.shape[axis])
+    sphere = Sphere(weight.shape[axis], field=_field(weight))
     return _bind(layer, name, Constraint(sphere, weight.ndim, "plain" if axis == -1 else axis))
 
 
@@ -77,6 +77,10 @@ def _parameter(layer: torch.nn.Module, name: str) -> Tensor:
     if torch.nn.parameter.is_lazy(weight):
         raise ValueError(f"{name} has no shape yet; run the lazy layer once before constraining it")
     return weight
+
+
+def _field(weight: Tensor) -> Field:
+    return "complex" if weight.is_complex() else "real"
 
 
 def _bind(layer: Layer, name: str, constraint: Constraint) -> Layer:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._constraint import Constraint
+from ..manifolds._inputs import real_dtype
 from ..manifolds._motion import Scalar
 from ..steppers._factor import Factor, blocks, reconciled
 from ..steppers._rule import Slots
@@ -63,7 +64,7 @@ def stabilize(constraint: Constraint, factor: Factor, tensors: Tensors, due: Ten
 
 
 def _next_count(steps: Tensor, x: Tensor) -> Tensor:
-    count = steps.to((x.real if x.is_complex() else x).dtype) + 1
+    count = steps.to(real_dtype(x)) + 1
     return count.view(-1, *[1] * (x.ndim - 1)) if steps.ndim else count
 
 

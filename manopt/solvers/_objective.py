@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._start import label
-from ..manifolds._inputs import as_tensor
+from ..manifolds._inputs import as_tensor, in_field
 from ..manifolds.base import Point
 from ._space import Numbers, Space, to_host
 
@@ -54,7 +54,6 @@ class Objective:
     def __init__(self, functions: Functions, space: Space) -> None:
         self.functions, self.space = functions, space
         self.scale = np.ones(space.count)
-        self._like = torch.empty(0, dtype=space.dtype, device=space.device)
 
     def normalize(self, first: Sample) -> Sample:
         """Choose the scale from the first sample, and return that sample under it."""
@@ -111,11 +110,12 @@ class Objective:
         """What a function of the user returned, checked to be shaped like the point."""
         space, parts = self.space, []
         given = space.manifold._flatten(vector, name)
-        for (path, _), part, shape in zip(
+        for (path, leaf), part, shape in zip(
             space.manifold._leaves(), given, space.shapes, strict=True
         ):
             where = label(name, path)
-            parts.append(as_tensor(where, part, self._like))
+            like = torch.empty(0, dtype=in_field(space.dtype, leaf._complex), device=space.device)
+            parts.append(as_tensor(where, part, like))
             if parts[-1].shape != shape:
                 raise ValueError(
                     f"{where} must have the point's shape {shape}, got {tuple(parts[-1].shape)}"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._start import admit, label, read_point
 from ..manifolds import Manifold
-from ..manifolds._inputs import choice
+from ..manifolds._inputs import COMPLEX, choice, in_field, real_dtype
 from ..manifolds.base import Device, Point
 from ._objective import Functions, Objective, Sample
 from ._space import Space, fixed_generator
@@ -22,8 +22,8 @@ def given_start(
     manifold: Manifold, x0: Point, dtype: torch.dtype | None, device: Device, name: str
 ) -> list[Tensor]:
     """The tensors of `x0`, checked, and in the dtype and on the device asked for."""
-    tensors = [x.to(device, dtype) for x in read_point(manifold, x0, name)]
-    kinds = {x.dtype for x in tensors}
+    tensors = _converted(read_point(manifold, x0, name), device, dtype)
+    kinds = {real_dtype(x) for x in tensors}
     if len(kinds) > 1 or not kinds <= set(_DTYPES):
         got = " and ".join(sorted(map(str, kinds)))
         raise TypeError(f"{name} must be all float32 or all float64, got {got}; dtype= converts it")
@@ -41,7 +41,7 @@ def random_start(
 
     A cost with several values gets that point once for each.
     """
-    choice("dtype", dtype, (None, *_DTYPES))
+    choice("dtype", dtype, (None, *_DTYPES, *COMPLEX))
     # float32 first: a cost with float64 data then either fails or answers in float64.
     default = torch.get_default_dtype()
     dtypes = [dtype] if dtype else sorted(_DTYPES, key=lambda kind: kind != default)
@@ -49,7 +49,7 @@ def random_start(
     drawn = manifold.random_point(generator=generator, dtype=torch.float64)
     errors = []
     for where, kind in itertools.product(devices, dtypes):
-        tensors = [x.to(where, kind) for x in manifold._flatten(drawn, "x0")]
+        tensors = _converted(manifold._flatten(drawn, "x0"), where, kind)
         try:
             value = functions.value(manifold._unflatten(iter(tensors)))
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
@@ -60,6 +60,11 @@ def random_start(
         return [x.expand(value.shape + x.shape) for x in tensors]
     errors[-1].add_note("The cost was called at one random point, since no x0 was given.")
     raise errors[-1]
+
+
+def _converted(tensors: list[Tensor], device: Device, dtype: torch.dtype | None) -> list[Tensor]:
+    """The tensors at the precision of `dtype`, each still real or complex."""
+    return [x.to(device, dtype and in_field(dtype.to_real(), x.is_complex())) for x in tensors]
 
 
 def space_of(functions: Functions, manifold: Manifold, tensors: list[Tensor], name: str) -> Space:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..manifolds import Manifold
+from ..manifolds._inputs import real_dtype
 from ..manifolds._motion import Direction
 from ..manifolds.base import Point
 
@@ -33,13 +34,14 @@ class Space:
         self.manifold, self.batch, self.count = manifold, batch, math.prod(batch)
         self.leaves = [leaf for _, leaf in manifold._leaves()]
         self.shapes = [tuple(tensor.shape) for tensor in tensors]
-        self.sizes = [math.prod(shape[len(batch) :]) for shape in self.shapes]
-        self.dtype, self.device = tensors[0].dtype, tensors[0].device
+        # A complex entry takes two places in a row.
+        self.sizes = [math.prod(a.shape[len(batch) :]) * (1 + a.is_complex()) for a in tensors]
+        self.dtype, self.device = real_dtype(tensors[0]), tensors[0].device
         self.eps = torch.finfo(self.dtype).eps
         self.width = sum(self.sizes)
         #: Whether the metric is that of the rows themselves.
         self.ambient = all(type(leaf)._raw_inner is Manifold._raw_inner for leaf in self.leaves)
-        self._simple = len(self.leaves) == 1
+        self._simple = len(self.leaves) == 1 and not self.leaves[0]._complex
         # One small problem on the host is bound by the cost of calls, which NumPy's is a third of.
         self.small = self.count == 1 and self.device.type == "cpu" and self.width <= _SMALL
         self._arrays = self.small and self._simple and self._takes_arrays(self.leaves[0])
@@ -61,16 +63,19 @@ class Space:
         """The tensors of the point or vector in `rows`, shaped as the user has them."""
         if self._simple and rows.ndim == 2:
             return [rows.reshape(self.shapes[0])]
-        stack = rows.shape[:-2]
+        parts = zip(self.leaves, self._parts(rows), self.shapes, strict=True)
         return [
-            a.reshape(stack + shape)
-            for a, shape in zip(self._parts(rows), self.shapes, strict=True)
+            (torch.complex(a[..., ::2], a[..., 1::2]) if leaf._complex else a).reshape(
+                rows.shape[:-2] + shape
+            )
+            for leaf, a, shape in parts
         ]
 
     def join(self, tensors: list[Tensor]) -> Tensor:
         if self._simple and tensors[0].ndim == len(self.shapes[0]):
             return tensors[0].reshape(self.count, self.width)
         stack = tensors[0].shape[: tensors[0].ndim - len(self.shapes[0])]
+        tensors = [torch.view_as_real(a.resolve_conj()) if a.is_complex() else a for a in tensors]
         parts = [a.reshape(*stack, self.count, n) for a, n in zip(tensors, self.sizes, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
@@ -128,7 +133,7 @@ class Space:
         if self.count != 1 or v.ndim > 2:
             return to_host((u * v).sum(-1))
         if self.small:
-            return (u.numpy(force=True) @ v.numpy(force=True)[0]).astype(np.float64)
+            return np.asarray(u.numpy(force=True) @ v.numpy(force=True)[0], np.float64)
         return to_host(torch.matmul(u, v[0]))
 
     def column(self, values: Numbers) -> Tensor:

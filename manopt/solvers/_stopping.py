@@ -84,7 +84,7 @@ class GradientMethod(Method):
         if doubtful.any():
             hopeless = (self._failures >= 2) | (self._idle >= max(_PATIENCE, self._steps / 2))
             verdicts[doubtful & hopeless] = Status.STALLED
-            verdicts[self._at_floor(doubtful)] = Status.ROUNDING_FLOOR
+            verdicts[self._at_floor(doubtful, np.where(hopeless, 64, 4))] = Status.ROUNDING_FLOOR
             self.restart(doubtful & self._failed)
         verdicts[converged] = Status.CONVERGED
         return verdicts
@@ -118,13 +118,15 @@ class GradientMethod(Method):
         self.span = np.where(mask, span, self.span)
         self.curvature = np.where(mask, _or_zero(change / (size * span)), self.curvature)
 
-    def _at_floor(self, mask: Numbers) -> Numbers:
-        """Whether the gradient is no more than what rounding the point does to it."""
+    def _at_floor(self, mask: Numbers, margin: Numbers) -> Numbers:
+        """Whether the gradient is within `margin` times what rounding the point does to it."""
         costs, changes, _ = np.max([self._perturbed(i, 4 * self.space.eps) for i in (1, 2)], 0)
         self._measured_noise = np.where(mask, 4 * costs, self._measured_noise)
         self.noise = self._cost_noise()
         # At a kink the gradient jumps as far for the smallest move as for the probe's.
-        floor: Numbers = mask & (self.grad_norm <= 4 * changes) & (changes <= 0.1 * self._change())
+        floor: Numbers = (
+            mask & (self.grad_norm <= margin * changes) & (changes <= 0.1 * self._change())
+        )
         return floor
 
     def _cost_noise(self) -> Numbers:

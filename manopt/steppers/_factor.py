@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import on_host
-from ..manifolds._inputs import HALF, no_autocast, working_dtype
+from ..manifolds._inputs import HALF, no_autocast, real_dtype, working_dtype
 from ..manifolds._linalg.products import all_finite, batch_last, finite_flag
 from ..manifolds._motion import Direction, Scalar
 from ._rule import Rule, Slots
@@ -54,8 +54,7 @@ class Factor:
         return {**shapes, "master": shape} if x.dtype in HALF else shapes
 
     def slot_dtype(self, name: str, x: Tensor) -> torch.dtype:
-        dtype = working_dtype(x.dtype)
-        return dtype.to_real() if dtype.is_complex and name in self.rule._moments else dtype
+        return working_dtype(real_dtype(x) if name in self.rule._moments else x.dtype)
 
     def new_slot(self, name: str, x: Tensor) -> Tensor:
         dtype = self.slot_dtype(name, x)
@@ -122,7 +121,7 @@ class Factor:
         if reach is not None and stored_as in HALF and x.ndim:
             # Half precision's rounding may have left the point this far off its manifold.
             reach += torch.finfo(stored_as).eps * math.sqrt(x.shape[-1])
-        dtype = working_dtype((x.real if x.is_complex() else x).dtype)
+        dtype = working_dtype(real_dtype(x))
         lr, count = (a.to(dtype) if isinstance(a, Tensor) else a for a in (lr, count))
         with torch.no_grad(), no_autocast(x):
             y, new = self._advance_any(lr, x, egrad, slots, count, reach)
@@ -172,7 +171,7 @@ class Factor:
         d, slots = self.rule._direction(motion.gradient(x, egrad), slots, count, square)
         if self.per_element and not self.flat:
             # Transport can turn momentum into a coordinate whose second moment is still zero.
-            entries = d.evaluate().clamp(-self.rule._longest, self.rule._longest)
+            entries = _held_within(d.evaluate(), self.rule._longest)
             d = Direction(self.manifold._raw_to_tangent(x, entries))
         if self.decay and self.decoupled:
             d = Direction(d.added_to(self.decay * motion.gradient(x, x)))
@@ -209,6 +208,10 @@ def _plain_arithmetic(like: Tensor, built_in: bool) -> contextlib.AbstractContex
         # might differentiate something, so it gets the ordinary switches.
         return torch._C._AutoDispatchBelowADInplaceOrView()
     return _switched_off(like)
+
+
+def _held_within(a: Tensor, bound: float) -> Tensor:
+    return a / (a.abs() / bound).clamp_min(1) if a.is_complex() else a.clamp(-bound, bound)
 
 
 def _square(g: Tensor) -> Tensor:

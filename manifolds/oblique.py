@@ -1,0 +1,113 @@
+"""Several spheres side by side."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from ._inputs import Field
+from ._linalg.products import largest, length
+from .base import Manifold
+from .sphere import Sphere
+
+
+class _Spheres(Manifold):
+    """A point is a row of unit vectors, to each of which the formulas of `_sphere` apply."""
+
+    _sphere: Sphere
+    constant_norm: ClassVar[bool] = True
+
+    def _vectors(self, a: Tensor) -> Tensor:
+        """`a` with its vectors along the last axis, and their index before it."""
+        raise NotImplementedError
+
+    def _restore(self, vectors: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _each(self, operation: str, *tensors: Tensor) -> Tensor:
+        result: Tensor = getattr(self._sphere, f"_raw_{operation}")(*map(self._vectors, tensors))
+        return length(result, 1) if operation == "dist" else self._restore(result)
+
+    def project(self, a: Tensor) -> Tensor:
+        return self._each("project", a)
+
+    def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        return self._each("to_tangent", x, a)
+
+    def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        return self._each("riemannian_hessian", x, egrad, ehess_v, v)
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._each("exp", x, v)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._each("log", x, y)
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._each("dist", x, y)
+
+    def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self._each("parallel_transport", x, y, v)
+
+    def _defect(self, x: Tensor) -> Tensor:
+        return largest(self._sphere._defect(self._vectors(x)), 1)
+
+
+@dataclass(frozen=True)
+class Oblique(_Spheres):
+    """The n × p matrices whose columns are unit vectors.
+
+    The whole matrix is one point, with one second moment and one distance. For vectors that are
+    points of their own, use a batch on `Sphere`.
+    """
+
+    n: int
+    p: int
+    _: KW_ONLY
+    field: Field = "real"
+
+    def __post_init__(self) -> None:
+        self._sizes("n", "p")
+        object.__setattr__(self, "_sphere", Sphere(self.n, field=self.field))
+        if self._sphere.dim == 0:
+            raise ValueError("n must be at least 2 for real columns, which otherwise are only ±1")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n, self.p)
+
+    @property
+    def dim(self) -> int:
+        return self.p * self._sphere.dim
+
+    def _vectors(self, a: Tensor) -> Tensor:
+        return a.mT
+
+    def _restore(self, vectors: Tensor) -> Tensor:
+        return vectors.mT
+
+
+@dataclass(frozen=True)
+class ComplexCircle(_Spheres):
+    """Vectors of n complex numbers that each have modulus 1: phases."""
+
+    n: int = 1
+    field: ClassVar[Field] = "complex"
+    _sphere = Sphere(1, field="complex")
+
+    def __post_init__(self) -> None:
+        self._sizes("n")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n,)
+
+    @property
+    def dim(self) -> int:
+        return self.n
+
+    def _vectors(self, a: Tensor) -> Tensor:
+        return a.unsqueeze(-1)
+
+    def _restore(self, vectors: Tensor) -> Tensor:
+        return vectors.squeeze(-1)
