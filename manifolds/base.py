@@ -129,6 +129,8 @@ class Manifold(Configurable):
 
     def riemannian_hessian(self, x: Point, egrad: Point, ehess_v: Point, v: Point) -> Point:
         """The Riemannian Hessian applied to `v`, given the Euclidean Hessian applied to `v`."""
+        if type(self)._raw_inner is not Manifold._raw_inner:  # Another metric has another formula.
+            raise self._missing("riemannian_hessian")
         # The tangent part of the derivative of the gradient field along v.
         x, egrad, ehess_v, v = (a.clone() for a in torch.broadcast_tensors(x, egrad, ehess_v, v))
         change = torch.func.jvp(self._raw_riemannian_gradient, (x, egrad), (v, ehess_v))[1]
@@ -217,6 +219,10 @@ class Manifold(Configurable):
     def _components(self, x: Tensor) -> list[Tensor]:
         """`x`, and a counterpart of it in each other connected component."""
         return [x]
+
+    def _is_learned(self) -> bool:
+        """Whether the set of points depends on a tensor that requires grad."""
+        return False
 
     def _is_plain(self) -> bool:
         """Whether no user's subclass has replaced an operation, so that short cuts still hold."""

@@ -87,6 +87,10 @@ class Geoopt(Manifold):
         return self._call("proju", x, a)
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        if _is_a(self.wrapped, "Lorentz"):  # Its own moves the point even for a zero step.
+            return self._call("projx", x + v)
+        if _is_a(self.wrapped, "CanonicalStiefel"):  # Its own doubles the part along x.
+            v = add_product(v, x, gram(x, v), -0.5)
         return self._call("retr", x, v)
 
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -138,14 +142,15 @@ class Geoopt(Manifold):
                 *batch, generator=generator, dtype=dtype, device=device
             )
             return noise
-        dtype = dtype and in_field(dtype, self._complex)
         # geoopt takes no generator, so ours seeds a fork of the global one.
         with torch.random.fork_rng(enabled=generator is not None):
             if generator is not None:
                 seed = torch.randint(2**62, (), generator=generator, device=generator.device)
                 torch.manual_seed(int(seed))
-            x: Tensor = drawing.random(*batch, *self.shape, dtype=dtype)
-        return x.detach().as_subclass(Tensor).to(device)
+            x: Tensor = drawing.random(*batch, *self.shape)
+        # Drawn in geoopt's own dtype, and projected again in ours.
+        x = x.detach().as_subclass(Tensor).to(device, dtype and in_field(dtype, self._complex))
+        return self._call("projx", x).detach()
 
     def _call(self, name: str, *tensors: Tensor, **options: Any) -> Tensor:
         try:
@@ -165,6 +170,9 @@ class Geoopt(Manifold):
 
     def _motion(self, ambient: bool) -> Motion:
         return _GeooptMotion(self)
+
+    def _is_learned(self) -> bool:
+        return _is_a(_unscaled(self.wrapped), "Lorentz") and _unscaled(self.wrapped).k.requires_grad
 
     def _is_plain(self) -> bool:
         return False
@@ -197,7 +205,7 @@ class _GeooptMotion(Motion):
         slots: dict[str, Tensor],
         names: tuple[str, ...],
     ) -> Tensor:
-        y = x if names else self.move(x, step, reach)
+        y = x if names else self.wrapped.retr(x, step.evaluate())
         for name in names:
             y, carried = self.wrapped.retr_transp(x, step.evaluate(), slots[name])
             slots[name] = carried.to(x.dtype)

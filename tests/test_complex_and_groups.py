@@ -88,11 +88,15 @@ def test_log_at_and_near_the_opposite_point(manifold, short, dtype):
         (ComplexCircle(4), pymanopt.manifolds.ComplexCircle(4)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Casting complex values")
 def test_products_of_spheres_agree_with_pymanopt(ours, theirs):
     x, y = ours.random_point(2, dtype=F64)
     v = ours.random_tangent(x)
     for name, second in [("to_tangent", y), ("retract", v), ("exp", v), ("log", y), ("dist", y)]:
+        if name == "exp" and isinstance(
+            ours, ComplexCircle
+        ):  # pymanopt's drops the imaginary part.
+            close(ours.exp(x, v), x * (v / x).exp())
+            continue
         other = {"to_tangent": "projection", "retract": "retraction"}.get(name, name)
         expected = getattr(theirs, other)(x.numpy(), second.numpy())
         close(getattr(ours, name)(x, second), torch.as_tensor(expected), 1e-10)

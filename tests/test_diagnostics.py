@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import F64, MANIFOLDS, Cylinder, over, wavy_cost
 
-from manopt import Euclidean, Sphere, check_gradient, check_hessian, check_manifold
+from manopt import Euclidean, Manifold, Sphere, check_gradient, check_hessian, check_manifold
 
 A = torch.tensor([[2.0, 1, 0, -1], [1, 3, 1, 0], [0, 1, -1, 2], [-1, 0, 2, 5]], dtype=F64)
 SKEW = A.triu(1) - A.tril(-1)
@@ -103,3 +103,26 @@ def test_a_planted_error_in_a_manifold_is_caught(base, planted, failure):
     report = check_manifold(type("Planted", (base,), planted)(*([3] if base is Sphere else [])))
     assert not report
     assert any(failure in name for name in report.failures), report
+
+
+def test_no_evidence_is_no_pass():
+    a = A.float()
+    report = check_gradient(lambda x: x @ a @ x + 1e6, Sphere(4), grad=lambda x: a @ x)
+    assert not report
+    assert math.isnan(report.slope)
+
+
+def test_a_metric_of_ones_own_needs_no_hessian():
+    class Stretched(Euclidean):
+        riemannian_hessian = Manifold.riemannian_hessian
+
+        def inner(self, x, u, v):
+            return (u * v * (1 + x * x)).sum(-1)
+
+        def riemannian_gradient(self, x, egrad):
+            return egrad / (1 + x * x)
+
+        def exp(self, x, v):
+            raise NotImplementedError
+
+    assert check_manifold(Stretched(3))

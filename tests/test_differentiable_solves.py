@@ -84,8 +84,8 @@ def test_backward_uses_the_data_of_the_solve():
     first, second = (torch.tensor(v, dtype=F64, requires_grad=True) for v in ([3.0, 4], [5.0, 12]))
     current = [first]
     by_autograd, by_hand = (
-        minimize(lambda x: -current[0] @ x, Sphere(2), grad=grad, differentiable=True).x
-        for grad in (None, lambda x: -current[0])
+        minimize(lambda x: -current[0] @ x, Sphere(2), hessp=hessp, differentiable=True).x
+        for hessp in (None, lambda x, v: 0 * v)
     )
     current[0] = second
     close(torch.autograd.grad(by_autograd[0], first)[0], torch.tensor([16, -12], dtype=F64) / 125)
@@ -133,3 +133,18 @@ def test_a_cost_without_a_second_derivative_is_refused():
     y = group.random_point(dtype=F64).requires_grad_()
     with pytest.raises(ValueError, match="differentiate twice"):
         minimize(lambda x: group.dist(x, y) ** 2, group, differentiable=True, dtype=F64)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize(("kind", "offset"), [(torch.float32, 1000), (F64, 1e6)])
+def test_a_median_far_from_the_origin_moves_with_its_data(by_hand, kind, offset):
+    points = (torch.randn(20, 2, dtype=kind) + offset).requires_grad_()
+
+    def distances(x):
+        return ((x - points).square().sum(-1, keepdim=True) + 0.1).sqrt()
+
+    grad = (lambda x: ((x - points) / distances(x)).sum(0)) if by_hand else None
+    x = minimize(
+        lambda x: distances(x).sum(), Euclidean(2), points.mean(0), grad=grad, differentiable=True
+    ).x
+    close(torch.autograd.grad(x[0], points)[0].sum(0), torch.tensor([1, 0], dtype=kind), 1e-4)

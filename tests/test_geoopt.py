@@ -1,6 +1,7 @@
 """geoopt's manifolds and parameters, used through this library."""
 
 import copy
+import itertools
 
 import geoopt
 import pytest
@@ -163,3 +164,47 @@ def test_what_the_adapter_cannot_do_is_an_error():
         manopt.Adam(geoopt.Sphere()).step(0.1, 2 * x, x)
     with pytest.raises(TypeError, match="no config"):
         manopt.Adam(geoopt.Sphere()).to_config()
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        *itertools.product(["ball", "lorentz", "spd"], ["lbfgs", "trust-regions"]),
+        ("spd", "particle-swarm"),
+    ],
+)
+def test_minimize_finds_the_midpoint_under_a_metric_of_its_own(name, method):
+    build, shape, _ = CASES[name]
+    manifold = manopt.from_geoopt(build().double(), *shape)
+    x, y = manifold.random_point(2, dtype=F64)
+    middle = manifold.geodesic(x, y, 0.5)
+    start = manifold.retract(middle, manifold.random_tangent(middle) / 2)
+    result = manopt.minimize(
+        lambda z: manifold.dist(z, x) ** 2 + manifold.dist(z, y) ** 2,
+        manifold,
+        start,
+        method=method,
+    )
+    assert result.success
+    close(result.x, middle, 1e-5)
+
+
+def test_gradients_through_a_solve_on_the_canonical_metric():
+    a = torch.randn(5, 2, dtype=F64, requires_grad=True)
+    manifold = manopt.from_geoopt(geoopt.CanonicalStiefel(), 5, 2)
+    x = manopt.minimize(lambda x: -(x * a).sum(), manifold, differentiable=True).x
+    u, _, vh = torch.linalg.svd(a, full_matrices=False)
+    close(*(torch.autograd.grad(q[0, 1], a) for q in (x, u @ vh)), 1e-7)
+
+
+def test_a_solve_needs_no_start_but_refuses_a_learned_constraint():
+    assert manopt.minimize(
+        lambda x: (x - 0.1).square().sum(), manopt.from_geoopt(geoopt.PoincareBall(), 3)
+    ).success
+    with pytest.raises(ValueError, match="constraint is learned"):
+        manopt.minimize(
+            lambda x: x[0],
+            geoopt.Lorentz(learnable=True),
+            torch.tensor([1.0, 0]),
+            differentiable=True,
+        )

@@ -262,13 +262,10 @@ def test_a_looser_tolerance_ends_sooner(method):
 
 
 @with_gradients
-def test_a_wrong_gradient_or_an_unbounded_cost_is_no_success(method):
+def test_a_wrong_gradient_is_no_success(method):
     wrong = minimize(rayleigh, SPHERE, START, method=method, grad=lambda x: -DIAGONAL * x)
     assert wrong.status == Status.STALLED
     assert "check_gradient" in wrong.message
-    assert not minimize(
-        lambda x: x.sum(), Euclidean(2), [0.0, 0], method=method, max_iterations=300
-    ).success
 
 
 @pytest.mark.parametrize("method", DIRECT)
@@ -597,3 +594,50 @@ def test_the_factors_of_a_product_may_differ_in_size_and_count():
 def test_a_wrong_call_is_an_error(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@with_gradients
+def test_a_batch_can_be_warm_started(method, dtype):
+    a, b = torch.randn(8, 20, 3, dtype=dtype), torch.randn(8, 20, 1, dtype=dtype)
+
+    def cost(x):
+        return (a @ x - b).square().sum((-2, -1))
+
+    solved = minimize(cost, Euclidean(3, 1), method=method)
+    close(solved.x, torch.linalg.lstsq(a, b).solution, accuracy(method, dtype))
+    assert not minimize(cost, Euclidean(3, 1), solved.x, method=method).iterations.any()
+
+
+@pytest.mark.parametrize("method", ["lbfgs", "cg", "trust-regions"])
+@pytest.mark.parametrize(
+    ("cost", "start", "least"),
+    [
+        (lambda x: 1e6 * (x[0] - 1) ** 2 + (x[1] - 2) ** 2, [1.0, 1], 0),
+        (lambda x: ((x * 1e7 - 1) ** 2).sum(), [0.0, 0], 0),
+        (lambda x: x.cosh().sum(), [60.0, 1], 2),
+    ],
+)
+def test_badly_scaled_float32_costs_succeed_only_at_the_minimum(method, cost, start, least):
+    result = minimize(cost, Euclidean(2), torch.tensor(start), method=method)
+    assert result.success == (result.cost < least + 0.05)
+
+
+@every_method
+@pytest.mark.parametrize("cost", [lambda x: x[0] + x[1] ** 2, lambda x: x.sum()])
+def test_an_unbounded_cost_never_succeeds(method, cost, dtype):
+    start = torch.ones(2, dtype=dtype)
+    assert not minimize(cost, Euclidean(2), start, method=method, max_iterations=150).success
+
+
+@with_gradients
+def test_float32_eigenproblems_whose_cost_cancels(method):
+    b = torch.randn(200, 8, 8)
+    b = b @ b.mT
+    result = minimize(
+        lambda x: (x[:, None] @ b @ x[..., None]).flatten(),
+        Sphere(8),
+        Sphere(8).random_point(200),
+        method=method,
+    )
+    assert result.success.all()
+    close(result.cost, torch.linalg.eigvalsh(b)[:, 0], 1e-4)

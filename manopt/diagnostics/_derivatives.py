@@ -98,9 +98,8 @@ class Line:
             y = space.join(space.each(_straightest, now.x, t * v))
             return float((self.objective.cost(y) - now.cost - t * (first + t * second)).sum())
 
-        sensitivity = np.sqrt(space.dot(now.egrad, now.egrad) * space.dot(now.x, now.x))
-        noise = space.eps * float((np.abs(now.cost) + sensitivity).sum())
-        return measure_slope(error, 2 if hv is None else 3, noise, space.eps)
+        noise, signal = now.rounding(space).sum(), np.abs([first.sum(), np.sum(second)]).sum()
+        return measure_slope(error, 2 if hv is None else 3, noise, space.eps, signal)
 
 
 def _straightest(manifold: Manifold, x: Tensor, v: Tensor) -> Tensor:

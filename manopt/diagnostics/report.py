@@ -14,7 +14,8 @@ _PER_DECADE = 4
 class Slope:
     """The errors of a Taylor model at step lengths `steps`, and their slope on logarithmic axes.
 
-    The slope is inf if the model is exact up to rounding.
+    The slope is inf if the model is exact up to rounding, and NaN if values are not finite or
+    rounding hides the model itself.
     """
 
     value: float
@@ -28,9 +29,12 @@ class Slope:
 
 
 def measure_slope(
-    error: Callable[[float], float], expected: int, noise: float, eps: float
+    error: Callable[[float], float], expected: int, noise: float, eps: float, signal: float = 0.0
 ) -> Slope:
-    """The slope of `error` over the first decade of steps at which it stands clear of rounding."""
+    """The slope of `error` over the first decade of steps at which it stands clear of rounding.
+
+    `signal` is the size of the model at a step of 1. If rounding hides even that, nothing is known.
+    """
     steps = 10.0 ** (np.arange(_PER_DECADE * round(math.log10(eps)), 1) / _PER_DECADE)
     # Both ways, so that terms of odd and even order cannot cancel.
     errors = np.abs([[error(float(step)), error(float(-step))] for step in steps]).max(1)
@@ -41,6 +45,8 @@ def measure_slope(
     clear = first + np.flatnonzero(np.isfinite(errors[first:]))[: _PER_DECADE + 1]
     if len(clear) > 1:
         value = float(np.polyfit(np.log(steps[clear]), np.log(errors[clear]), 1)[0])
+    if 0 < signal < 30 * floor:
+        value = math.nan
     return Slope(value, expected, steps, errors)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ._method import RUNNING, Method
 from ._objective import Objective, Sample
-from ._space import Numbers
+from ._space import Numbers, to_host
 from .result import Status
 
 
@@ -60,11 +60,12 @@ class DirectSearch(Method):
         self._due = self.collapsed()
         settled = self._anchor.cost - self.now.cost <= 100 * self.resolution()
         if self._due.any():
-            move = self.now.x - self._anchor.x
-            settled |= self.space.dot(move, move) <= (10 * self.tol) ** 2 * self.space.dot(
-                self.now.x, self.now.x
-            )
+            settled |= self.distance(self._anchor.x) <= 10 * self.tol
         return np.where(self._due & settled, Status.CONVERGED, RUNNING)
+
+    def distance(self, x: Tensor) -> Numbers:
+        """How far `x` is from the best point, relative to that point's entries."""
+        return to_host(((x - self.now.x) / self.space.magnitudes(self.now.x)).abs().amax(-1))
 
     def resolution(self) -> Numbers:
         """The difference of costs that counts as none."""

@@ -44,7 +44,7 @@ class Run:
         method, stopped = self.method, False
         with progress_bar(None, progress) as report:
             while (active := self.status == RUNNING).any():
-                self.status = np.where(active, method.verdict(active), self.status)
+                self.status = np.where(active, self._verdict(active), self.status)
                 active, done = self.status == RUNNING, len(self.times) - 1
                 if stopped:
                     self.status[active] = Status.STOPPED
@@ -96,6 +96,15 @@ class Run:
             status,
             history,
         )
+
+    def _verdict(self, active: Numbers) -> Numbers:
+        verdicts = self.method.verdict(active)
+        success = (verdicts != RUNNING) & (verdicts <= Status.ROUNDING_FLOOR)
+        if not success.any():
+            return verdicts
+        # A point whose square overflows has only run out of numbers, down an unbounded cost.
+        x = self.method.now.x
+        return np.where(success & ~np.isfinite(self.space.dot(x, x)), Status.STALLED, verdicts)
 
     def _note(self) -> None:
         method, scale = self.method, self.method.objective.scale

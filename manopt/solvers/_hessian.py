@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._objective import Objective, Sample, filled
-from ._space import fixed_generator
+from ._space import Numbers, Space, fixed_generator
 
 Operator: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -21,8 +21,10 @@ class Hessian:
         space, functions = self.space, objective.functions
         self._pattern = space.noise(fixed_generator())
         v = space.stride(first.x, self._pattern)
-        #: Whether autograd gives a right second derivative of the cost.
-        self.twice_differentiable = functions.grad is None and self._autograd_agrees(first, v)
+        #: The relative step of finite differences, and the relative error that they seem to have.
+        self._step = self.error = np.zeros(space.count)
+        #: Whether autograd gives a right derivative of the gradient.
+        self.twice_differentiable = self._autograd_agrees(first, v, self._choose_step(first, v))
         self.exact = functions.hessp is not None or self.twice_differentiable
         try:
             space.each("riemannian_hessian", first.x, v, v, v)
@@ -52,7 +54,13 @@ class Hessian:
 
     def _by_autograd(self, now: Sample) -> Operator:
         # One graph of the gradient serves every product at this point.
-        leaves, _, egrads = self.objective.differentiate(now.x, keep_graph=True)
+        if (grad := self.objective.functions.grad) is None:
+            leaves, _, egrads = self.objective.differentiate(now.x, keep_graph=True)
+        else:
+            leaves = [part.detach().requires_grad_() for part in self.space.split(now.x)]
+            with torch.enable_grad():
+                egrad = grad(self.space.manifold._unflatten(iter(leaves)))
+                egrads = self.space.split(self.objective.rows("grad(x)", egrad))
         curved = [i for i, egrad in enumerate(egrads) if egrad.requires_grad]
         if not curved:  # The cost is linear.
             return torch.zeros_like
@@ -70,7 +78,7 @@ class Hessian:
     def _differences(self, now: Sample, field: Operator) -> Operator:
         """The derivative of `field`, by central differences."""
         space = self.space
-        reach = space.eps ** (1 / 3) * space.norm(now.x, space.stride(now.x, self._pattern))
+        reach = self._step * space.norm(now.x, space.stride(now.x, self._pattern))
 
         def product(v: Tensor) -> Tensor:
             length = space.norm(now.x, v)
@@ -83,17 +91,45 @@ class Hessian:
 
         return product
 
-    def _autograd_agrees(self, first: Sample, v: Tensor) -> bool:
+    def _choose_step(self, first: Sample, v: Tensor) -> Tensor:
+        """Shorten the step until two differences agree; returns the Euclidean one along `v`.
+
+        The usual step is too long where the cost has features much smaller than the point.
+        """
+        space = self.space
+
+        def difference(step: float) -> Tensor:
+            self._step = np.full(space.count, step)
+            return self._differences(first, lambda y: self.objective.sample(y).egrad)(v)
+
+        step = space.eps ** (1 / 3)
+        best = longer = difference(step)
+        chosen, error = self._step, np.full(space.count, np.inf)
+        noise = space.eps ** (2 / 3) * _length(space, first.egrad)
+        while step > 500 * space.eps and (pending := ~(error <= 3 * space.eps ** (1 / 3))).any():
+            shorter = difference(step / 4)
+            gap = (_length(space, longer - shorter) - 100 * noise).clip(0)
+            gap = np.where(gap == 0, 0, gap / _length(space, shorter))
+            better = pending & (gap < error)
+            best, chosen = space.where(better, longer, best), np.where(better, step, chosen)
+            longer, step, error = shorter, step / 4, np.where(better, gap, error)
+        self._step, self.error = chosen, error
+        return best
+
+    def _autograd_agrees(self, first: Sample, v: Tensor, measured: Tensor) -> bool:
         # Checked, since autograd silently leaves out the part of a `once_differentiable` function.
         space = self.space
         try:
             claimed = self._by_autograd(first)(v)
-        except (NotImplementedError, RuntimeError):
+        except (NotImplementedError, RuntimeError, TypeError):
             return False
-        measured = self._differences(first, lambda y: self.objective.sample(y).egrad)(v)
-        error, size, noise = (
-            np.sqrt(space.dot(a, a)) for a in (claimed - measured, measured, first.egrad)
-        )
-        wrong = ~(error <= 0.02 * size + 100 * space.eps ** (2 / 3) * noise) & np.isfinite(size)
+        size, noise = _length(space, measured), space.eps ** (2 / 3) * _length(space, first.egrad)
+        allowed = (0.02 + 3 * self.error) * size + 100 * noise
+        known = np.isfinite(allowed)
+        wrong = known & ~(_length(space, claimed - measured) <= allowed)
         # A kink within reach of the probe may mislead it for a few problems, but not for most.
-        return bool(2 * wrong.sum() <= np.isfinite(size).sum())
+        return bool(2 * wrong.sum() <= known.sum())
+
+
+def _length(space: Space, v: Tensor) -> Numbers:
+    return np.sqrt(space.dot(v, v))

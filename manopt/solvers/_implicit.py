@@ -26,6 +26,8 @@ _WHY = "minimize(differentiable=True) has no second derivative"
 def attach_gradients(objective: Objective, x: Tensor, result: Result, tol: float) -> Result:
     """`result`, with `x` and `cost` joined to the graph of whatever the cost depends on."""
     space, functions = objective.space, objective.functions
+    if any(leaf._is_learned() for leaf in space.leaves):
+        raise ValueError("differentiable=True cannot follow a manifold whose constraint is learned")
     inverse = _InverseHessian(objective, x, result.success.cpu().numpy().reshape(-1), tol)
     if functions.grad is None and not inverse.twice_differentiable:
         raise ValueError(
@@ -57,6 +59,7 @@ class _InverseHessian:
         self.objective, self.now, self.reached = objective, objective.sample(x), reached
         space, hessian = objective.space, Hessian(objective, self.now)
         self.twice_differentiable = hessian.twice_differentiable
+        self.unknown = (hessian.error > 0.02) & (not hessian.exact)
         #: Whether a product calls the user's functions, whose data may have changed since.
         self.live = not hessian.exact or objective.functions.hessp is not None
         self.operator = hessian.at(self.now)
@@ -78,6 +81,8 @@ class _InverseHessian:
         """Why the gradient of some problem in `used` does not exist; empty if all do."""
         if (missed := used & ~self.reached).any():
             return f"The optimum was not reached{_where(missed)}; see result.message"
+        if need_isolation and (rough := used & self.unknown).any():
+            return f"Finite differences do not give the Hessian{_where(rough)}; give hessp="
         if need_isolation and (loose := used & ~self.isolated).any():
             return (
                 f"The optimum is not isolated{_where(loose)}: the Hessian is singular or "

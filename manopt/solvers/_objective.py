@@ -40,6 +40,13 @@ class Sample(NamedTuple):
     grad: Tensor
     egrad: Tensor
 
+    def rounding(self, space: Space) -> Numbers:
+        """What rounding the cost and the point does to the cost."""
+        change: Numbers = space.eps * (
+            np.abs(self.cost) + space.dot(self.egrad.abs(), self.x.abs())
+        )
+        return change
+
     def replace(self, space: Space, mask: Numbers, other: "Sample") -> "Sample":
         """This, with the problems in `mask` taken from `other`."""
         if mask.all():

@@ -11,7 +11,7 @@ from ..manifolds import Manifold
 from ..manifolds._inputs import COMPLEX, choice, in_field, real_dtype
 from ..manifolds.base import Device, Point
 from ._objective import Functions, Objective, Sample
-from ._space import Space, fixed_generator
+from ._space import Space
 
 _DTYPES = (torch.float32, torch.float64)
 # With no start given, every connected component is searched, up to this many.
@@ -96,12 +96,12 @@ def one_in_each_component(space: Space, tensors: list[Tensor]) -> Iterator[Tenso
 def require_independence(objective: Objective, first: Sample) -> None:
     """Raise if one problem's cost depends on another's point, which would mix their gradients."""
     space = objective.space
-    shares = (1 + torch.rand(space.batch, generator=fixed_generator(), device="cpu")).to(first.x)
+    # Powers of two scale exactly, even a gradient that is only rounding.
+    shares = (2 ** (torch.arange(space.count) % 7)).view(space.batch).to(first.x)
     mixed = space.scale(
         objective.scale, space.join(objective.differentiate(first.x, False, shares)[2])
     )
     error = mixed / shares.view(-1, 1) - first.egrad
-    # Most, since a gradient that is only rounding may differ for a few.
     off = space.dot(error, error) > space.eps**0.5 * space.dot(first.egrad, first.egrad)
     if 2 * off.sum() >= space.count:
         raise ValueError(

@@ -14,8 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..manifolds import Manifold
+from ..manifolds import Euclidean, Manifold
 from ..manifolds._inputs import real_dtype
+from ..manifolds._linalg.products import widen
 from ..manifolds._motion import Direction
 from ..manifolds.base import Point
 
@@ -47,7 +48,7 @@ class Space:
         self._arrays = self.small and self._simple and self._takes_arrays(self.leaves[0])
         start = self.join(tensors)
         # What counts as a long way in each factor, should its point come near zero.
-        self._least = [part.norm(dim=-1, keepdim=True).clamp_max(1) for part in self._parts(start)]
+        self._least = [_root_mean_square(part).clamp_max(1) for part in self._parts(start)]
 
     def _takes_arrays(self, leaf: Manifold) -> bool:
         self._motion = leaf._motion(ambient=True)
@@ -126,10 +127,16 @@ class Space:
         )  # type: ignore[return-value]
 
     def norm(self, x: Tensor, v: Tensor) -> Numbers:
-        return np.sqrt(self.inner(x, v, v))
+        return np.sqrt(np.abs(self.inner(x, v, v)))  # An indefinite formula can round below 0.
 
     def dot(self, u: Tensor, v: Tensor) -> Numbers:
         """The plain inner product of rows."""
+        values = self._dot(u, v)
+        if self.dtype == torch.float32 and not (np.abs(values) > 1e-30).all():  # An underflow?
+            return self._dot(widen(u), widen(v))
+        return values
+
+    def _dot(self, u: Tensor, v: Tensor) -> Numbers:
         if self.count != 1 or v.ndim > 2:
             return to_host((u * v).sum(-1))
         if self.small:
@@ -170,20 +177,30 @@ class Space:
         )
         return row.to(self.device).expand(*stack, self.count, -1)
 
-    def stride(self, x: Tensor, noise: Tensor) -> Tensor:
-        """The tangent part of `noise`, in each factor about as long as that factor's point."""
+    def magnitudes(self, x: Tensor) -> Tensor:
+        """For each entry, a change that is about as large as the point is there.
+
+        In flat space every entry has its own, since they may differ by many orders of magnitude.
+        """
         parts = []
-        for own, part, least in zip(
-            self._parts(x),
-            self._parts(self.tangent(x, self.tangent(x, noise))),
-            self._least,
-            strict=True,
-        ):
-            size = torch.maximum(own.norm(dim=-1, keepdim=True), least)
-            length = part.norm(dim=-1, keepdim=True)
-            # A factor of dimension zero has only rounding for a tangent part.
-            parts.append(torch.where(length > self.eps, part / length * size.where(size > 0, 1), 0))
+        for leaf, own, least in zip(self.leaves, self._parts(x), self._least, strict=True):
+            typical = own.abs() if isinstance(leaf, Euclidean) else _root_mean_square(own)
+            typical = torch.maximum(typical, least)
+            parts.append(typical.where(typical > 0, 1).expand_as(own))
         return torch.cat(parts, -1)
+
+    def stride(self, x: Tensor, noise: Tensor) -> Tensor:
+        """The tangent part of `noise`, scaled to be about as large as the point."""
+        parts = []
+        for part in self._parts(self.tangent(x, self.tangent(x, noise))):
+            size = _root_mean_square(part)
+            # A factor of dimension zero has only rounding for a tangent part.
+            parts.append(torch.where(size > self.eps, part / size, 0))
+        return torch.cat(parts, -1) * self.magnitudes(x)
+
+
+def _root_mean_square(rows: Tensor) -> Tensor:
+    return rows.square().mean(-1, keepdim=True).sqrt()
 
 
 def _row(matrix: Any) -> Tensor:

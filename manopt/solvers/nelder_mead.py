@@ -7,7 +7,7 @@ from torch import Tensor
 from ._direct import DirectSearch
 from ._space import Numbers, fixed_generator
 
-# In the chart's coordinates, a length of 1 is about as long as the point.
+# In the chart's coordinates, a length of 1 is about the size of an entry of the point.
 _FIRST_SIZE, _CHART_RADIUS = 0.25, 1.0
 _MOST_ENTRIES = 2000
 
@@ -27,18 +27,17 @@ class NelderMead(DirectSearch):
         self.noise = space.noise(fixed_generator(), space.width + 8)
         self.center = self.now.x
         values, _ = self._tangent_frame()
-        self.dim = n = max((values > values[:, :1] * space.eps**0.5).sum(1).tolist(), default=0)
+        self.dim = n = max((values > 10 * space.eps**0.5).sum(1).tolist(), default=0)
         self.basis = self.center.new_zeros(space.count, n, space.width)
         # Vertices along the first axis, kept in order of cost.
         self.simplex, self.costs = np.zeros((n + 1, space.count, n)), np.zeros((n + 1, space.count))
 
     def _tangent_frame(self) -> tuple[Tensor, Tensor]:
-        """Principal directions of random strides, each scaled to about a stride's length."""
-        strides = self.space.stride(self.now.x, self.noise).transpose(0, 1)
-        _, values, directions = torch.linalg.svd(strides, full_matrices=False)
-        # Measured along its own direction, so that factors of unlike size each keep theirs.
-        lengths = self.space.stride(self.now.x, directions.transpose(0, 1)).transpose(0, 1)
-        return values, directions * (directions * lengths).sum(-1, keepdim=True)
+        """The principal directions of tangent noise, scaled like the point, and their weights."""
+        space, x = self.space, self.now.x
+        spanning = space.tangent(x, self.noise).transpose(0, 1)
+        _, values, directions = torch.linalg.svd(spanning, full_matrices=False)
+        return values, directions * space.magnitudes(x).unsqueeze(1)
 
     def scatter(self, mask: Numbers) -> None:
         space, n = self.space, self.dim

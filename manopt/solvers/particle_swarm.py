@@ -31,9 +31,8 @@ class ParticleSwarm(DirectSearch):
         # The first swarm roams the whole manifold; later ones only test the neighbourhood.
         space, x = self.space, self.now.x.expand(self.size, -1, -1)
         for pattern in self.patterns:
-            x = space.retract(
-                x, space.scale(np.where(self.wide, 1, 0.01), space.stride(x, pattern))
-            )
+            v = space.scale(np.where(self.wide, 1, 0.01), space.stride(x, pattern))
+            x = space.retract(x, self._tamed(x, v))
         self.wide = self.wide & ~mask
         self.x, self.velocity = space.where(mask, x, self.x), space.only(~mask, self.velocity)
         self.own_best = space.where(mask, x, self.own_best)
@@ -49,7 +48,7 @@ class ParticleSwarm(DirectSearch):
                 x
             )
             pull = pull + _PULL * shares * space.join(space.each(_toward, x, target))
-        v = space.only(active, space.tangent(x, pull))
+        v = self._tamed(x, space.only(active, space.tangent(x, pull)))
         y = space.retract(x, v)
         # A particle that the geometry cannot follow stays where it is.
         lost = ~y.isfinite().all(-1, keepdim=True)
@@ -58,12 +57,14 @@ class ParticleSwarm(DirectSearch):
         self._evaluate(active)
 
     def collapsed(self) -> Numbers:
-        apart = self.own_best - self.now.x
-        tight = np.median(self.space.dot(apart, apart), 0) <= self.tol**2 * self.space.dot(
-            self.now.x, self.now.x
-        )
+        tight = np.median(self.distance(self.own_best), 0) <= self.tol
         done: Numbers = tight | (np.median(self.own_cost, 0) - self.now.cost <= self.resolution())
         return done
+
+    def _tamed(self, x: Tensor, v: Tensor) -> Tensor:
+        """`v`, shortened to length 1 under a metric of its own, where long steps can overflow."""
+        space = self.space
+        return v if space.ambient else space.scale(np.fmin(1, 1 / space.norm(x, v)), v)
 
     def _evaluate(self, mask: Numbers) -> None:
         costs = np.stack([self.try_points(x, mask) for x in self.x])

@@ -108,6 +108,8 @@ class TrustRegions(GradientMethod):
         goal = np.fmax(
             np.fmin(0.1, relative**0.5), np.fmin(0.5, 0.1 * max(self.tol, space.eps) / relative)
         )
+        # Once within it, the solve is there to uncover any valley that the gradient hides.
+        goal = np.where(self._small(), 0.01, goal)
         found = truncated_cg(
             space,
             now.x,
