@@ -32,7 +32,7 @@ def example(monkeypatch, capsys, tmp_path, device):
 
 
 def figures(output, before):
-    return [float(value) for value in re.findall(before + r"[^:\n]*: (\S+)", output)]
+    return [float(value) for value in re.findall(before + r"[^:\n]*: +(\S+)", output)]
 
 
 def test_pca(example):
