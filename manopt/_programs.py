@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+NO_COMPLEX_KERNELS = "torch generates no kernels for complex numbers"
+
 
 class Program:
     """A function compiled whole, for fixed shapes."""
@@ -27,7 +29,7 @@ def program(
     return Program(function, backend=backend) if backend else Program(function, options=options)
 
 
-def warn_not_compiled(error: Exception, stacklevel: int) -> None:
+def warn_not_compiled(error: Exception | str, stacklevel: int) -> None:
     reason = str(error).strip().partition("\n")[0]
     warnings.warn(
         f"compile=True failed, so the steps run eagerly: {reason}", stacklevel=stacklevel + 1

@@ -130,3 +130,16 @@ def test_complex_input():
         Sphere(2).project([3j, 4])
     with pytest.raises(ValueError, match="field must be one of"):
         Stiefel(3, 2, field="quaternion")
+
+
+def test_compiling_complex_steps_warns_and_runs_them_eagerly():
+    stepper = manopt.Adam(Unitary(2))
+    x = stepper.manifold.random_point()
+    with pytest.warns(UserWarning, match="no kernels for complex"):
+        end, _ = stepper.many_steps(0.1, 1, torch.ones_like, x, compile=True)
+    weight = torch.nn.Parameter(x.clone())
+    weight.grad = torch.ones_like(x)
+    group = {"params": [weight], "manifold": Unitary(2)}
+    with pytest.warns(UserWarning, match="no kernels for complex"):
+        manopt.optim.RiemannianAdam([group], 0.1, compile=True).step()
+    close([end, weight.data], [stepper.step(0.1, x, weight.grad)[0]] * 2, 1e-6)

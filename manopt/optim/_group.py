@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._constraint import Constraint
-from .._programs import program, warn_not_compiled
+from .._programs import NO_COMPLEX_KERNELS, program, warn_not_compiled
 from ..manifolds import Euclidean
 from ..manifolds._inputs import working_dtype
 from ..steppers._factor import Factor
@@ -142,6 +142,9 @@ class Work:
         tensors: Tensors,
         allowed: Tensor | None,
     ) -> Tensor | None:
+        if grad.is_complex():
+            warn_not_compiled(NO_COMPLEX_KERNELS, stacklevel=8)
+            return None
         key = (
             repr(constraint),
             repr(type(factor.rule)),

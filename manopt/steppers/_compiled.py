@@ -13,7 +13,7 @@ import torch._dynamo
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 
-from .._programs import Program, program, warn_not_compiled
+from .._programs import NO_COMPLEX_KERNELS, Program, program, warn_not_compiled
 from ..manifolds._host import can_look, on_host
 from ..manifolds._linalg.newton_schulz import SHORT_REACH
 from ..manifolds._motion import Scalar
@@ -51,6 +51,9 @@ class Compiled:
         self._probe = program(_gradients, (key, _source(problem.grad_function)), _PURITY)
         self._start: Iterate | None = _contiguous(start)
         self._works = not self.like.is_meta
+        if any(x.is_complex() for x in start.xs):
+            self._works = False
+            warn_not_compiled(NO_COMPLEX_KERNELS, stacklevel=4)
 
     def can_fuse(self) -> bool:
         """Whether the gradient function is pure, and compiles together with the step."""
