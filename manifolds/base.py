@@ -129,7 +129,7 @@ class Manifold(Configurable):
 
     def riemannian_hessian(self, x: Point, egrad: Point, ehess_v: Point, v: Point) -> Point:
         """The Riemannian Hessian applied to `v`, given the Euclidean Hessian applied to `v`."""
-        if type(self)._raw_inner is not Manifold._raw_inner:  # Another metric has another formula.
+        if not self._has_ambient_metric():  # Another metric has another formula.
             raise self._missing("riemannian_hessian")
         # The tangent part of the derivative of the gradient field along v.
         x, egrad, ehess_v, v = (a.clone() for a in torch.broadcast_tensors(x, egrad, ehess_v, v))
@@ -219,6 +219,10 @@ class Manifold(Configurable):
     def _components(self, x: Tensor) -> list[Tensor]:
         """`x`, and a counterpart of it in each other connected component."""
         return [x]
+
+    def _has_ambient_metric(self) -> bool:
+        """Whether `inner` is still that of the surrounding space."""
+        return type(self)._raw_inner is Manifold._raw_inner
 
     def _is_learned(self) -> bool:
         """Whether the set of points depends on a tensor that requires grad."""

@@ -33,7 +33,7 @@ class Gradient:
         if torch.compiler.is_compiling():
             return torch.func.grad(self._total)(x)
         parts, structure = ([x], None) if isinstance(x, Tensor) else _flatten(x)
-        leaves = [_leaf(as_tensor("x", part, complex=_is_complex(part))) for part in parts]
+        leaves = [fresh_leaf(as_tensor("x", part, complex=_is_complex(part))) for part in parts]
         with torch.enable_grad():
             total = self._total(
                 leaves[0] if structure is None else tree_unflatten(leaves, structure)
@@ -46,10 +46,8 @@ class Gradient:
                 "cost does not depend on x through torch operations, so autograd finds no "
                 "gradient; look for .detach(), .item(), NumPy or torch.inference_mode"
             )
-        filled = [
-            torch.zeros_like(a) if g is None else g for a, g in zip(leaves, grads, strict=True)
-        ]
-        return filled[0] if structure is None else tree_unflatten(filled, structure)
+        whole = filled(grads, leaves)
+        return whole[0] if structure is None else tree_unflatten(whole, structure)
 
     def _total(self, x: Point) -> Tensor:
         value = self.__wrapped__(x)
@@ -63,7 +61,13 @@ def _is_complex(part: Any) -> bool:
     return part.is_complex() if isinstance(part, Tensor) else bool(np.iscomplexobj(part))
 
 
-def _leaf(x: Tensor) -> Tensor:
+def filled(grads: Any, leaves: list[Tensor]) -> list[Tensor]:
+    """Autograd's gradients, with zeros for the leaves that it found unused."""
+    return [torch.zeros_like(a) if g is None else g for g, a in zip(grads, leaves, strict=True)]
+
+
+def fresh_leaf(x: Tensor) -> Tensor:
+    """`x` as a new leaf that requires grad."""
     return (x.clone() if x.is_inference() else x).detach().requires_grad_()
 
 

@@ -11,7 +11,7 @@ from .._programs import NO_COMPLEX_KERNELS, program, warn_not_compiled
 from ..manifolds import Euclidean
 from ..manifolds._inputs import working_dtype
 from ..steppers._factor import Factor
-from ..steppers._state import rate_dtype, read_rate
+from ..steppers._state import rate_tensor, read_rate
 from ._batches import Batch, Gathered, Rows, Stack, Tensors
 from ._kernels import Plain
 from ._member import Member
@@ -120,11 +120,12 @@ class Work:
         good: bool | Tensor | None = None
         if self.group.compile and not isinstance(batch, Rows) and not grad.is_meta:
             good = self._compiled(factor, constraint, grad, tensors, allowed)
-        if good is None and allowed is None:
-            good = update(factor, constraint, float(self.lr), grad, tensors)
-        elif good is None and allowed is not None:
-            good = masked_update(factor, constraint, self.lr, grad, tensors, allowed)
-        assert good is not None
+        if good is None:
+            good = (
+                update(factor, constraint, float(self.lr), grad, tensors)
+                if allowed is None
+                else masked_update(factor, constraint, self.lr, grad, tensors, allowed)
+            )
         every = self.options["stabilize"]
         # The built-in retractions repair rounding at every step.
         if every and not factor.built_in:
@@ -152,9 +153,7 @@ class Work:
             tensors.weight.dtype,
             grad.device,
         )
-        lr = self.lr
-        if not isinstance(lr, Tensor):
-            lr = grad.new_full((), lr, dtype=rate_dtype(grad))
+        lr = rate_tensor(self.lr, grad)
         if allowed is None:
             allowed = grad.new_ones((), dtype=torch.bool)
         try:

@@ -52,3 +52,8 @@ class Plain:
 def _operand(member: Member, a: Any) -> Tensor:
     operand: Tensor = local(placed_like(a, member.weight)) if member.sharded else a
     return torch.view_as_real(operand.resolve_conj()) if operand.is_complex() else operand
+
+
+def fused_is_allowed(options: dict[str, Any]) -> bool:
+    """Whether a group leaves us free to use torch's fused kernel, which can mask a step."""
+    return options["fused"] is not False and options["foreach"] is None

@@ -7,7 +7,7 @@ from torch.optim.adam import adam
 
 from ..steppers import Adam
 from ..steppers._rule import SecondMoment
-from ._kernels import Plain
+from ._kernels import Plain, fused_is_allowed
 from .base import NonFinite, Params, Recipe, RiemannianOptimizer
 
 
@@ -85,4 +85,4 @@ class RiemannianAdam(RiemannianOptimizer):
         )
 
     def _kernel_can_mask(self, options: dict[str, Any]) -> bool:
-        return options["fused"] is not False and options["foreach"] is None
+        return fused_is_allowed(options)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from ..steppers import GradientDescent, Momentum
-from ._kernels import Plain
+from ._kernels import Plain, fused_is_allowed
 from .base import NonFinite, Params, Recipe, RiemannianOptimizer
 
 
@@ -89,8 +89,4 @@ class RiemannianSGD(RiemannianOptimizer):
         )
 
     def _kernel_can_mask(self, options: dict[str, Any]) -> bool:
-        return (
-            options["fused"] is not False
-            and options["foreach"] is None
-            and not options["dampening"]
-        )
+        return fused_is_allowed(options) and not options["dampening"]

@@ -1,11 +1,10 @@
 """What the methods that use no gradient share."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ._method import RUNNING, Method
-from ._objective import Objective, Sample
+from ._objective import Sample
 from ._space import Numbers, to_host
 from .result import Status
 
@@ -19,14 +18,7 @@ class DirectSearch(Method):
 
     uses_gradient = False
 
-    def __init__(
-        self,
-        objective: Objective,
-        first: Sample,
-        tol: float | None,
-        generator: torch.Generator | None,
-    ) -> None:
-        super().__init__(objective, first, tol, generator)
+    def begin(self, first: Sample) -> None:
         count = self.space.count
         self.grad_norm = np.full(count, np.nan)
         #: The spread of costs in the cloud when it was last scattered.

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._objective import Objective, Sample, filled
+from .._gradient import filled, fresh_leaf
+from ._objective import Objective, Sample
 from ._space import Numbers, Space, fixed_generator
 
 Operator: TypeAlias = Callable[[Tensor], Tensor]
@@ -57,7 +58,7 @@ class Hessian:
         if (grad := self.objective.functions.grad) is None:
             leaves, _, egrads = self.objective.differentiate(now.x, keep_graph=True)
         else:
-            leaves = [part.detach().requires_grad_() for part in self.space.split(now.x)]
+            leaves = [fresh_leaf(part) for part in self.space.split(now.x)]
             with torch.enable_grad():
                 egrad = grad(self.space.manifold._unflatten(iter(leaves)))
                 egrads = self.space.split(self.objective.rows("grad(x)", egrad))

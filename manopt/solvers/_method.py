@@ -33,6 +33,10 @@ class Method:
         self.objective, self.space, self.now = objective, objective.space, first
         self.tol = self.default_tol() if tol is None else tol
         self.generator = generator
+        self.begin(first)
+
+    def begin(self, first: Sample) -> None:
+        """Set up what a family of methods shares."""
 
     def default_tol(self) -> float:
         raise NotImplementedError

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._gradient import filled, fresh_leaf
 from .._start import label
 from ..manifolds._inputs import as_tensor, in_field
 from ..manifolds.base import Point
@@ -90,7 +91,7 @@ class Objective:
         self, x: Tensor, keep_graph: bool, weights: Tensor | None = None
     ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
         """Fresh leaves for `x`, with the unscaled cost and autograd's Euclidean gradient."""
-        leaves = [part.detach().requires_grad_() for part in self.space.split(x)]
+        leaves = [fresh_leaf(part) for part in self.space.split(x)]
         with torch.enable_grad():
             value = self.functions.value(self.space.manifold._unflatten(iter(leaves)))
             if not value.requires_grad:
@@ -138,8 +139,3 @@ class Objective:
             raise ValueError(
                 f"cost(x) must keep its shape {self.space.batch}, got {tuple(value.shape)}"
             )
-
-
-def filled(grads: Any, leaves: list[Tensor]) -> list[Tensor]:
-    """Autograd's gradients, with zeros for the leaves that it found unused."""
-    return [torch.zeros_like(a) if g is None else g for g, a in zip(grads, leaves, strict=True)]

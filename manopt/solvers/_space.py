@@ -41,7 +41,7 @@ class Space:
         self.eps = torch.finfo(self.dtype).eps
         self.width = sum(self.sizes)
         #: Whether the metric is that of the rows themselves.
-        self.ambient = all(type(leaf)._raw_inner is Manifold._raw_inner for leaf in self.leaves)
+        self.ambient = all(leaf._has_ambient_metric() for leaf in self.leaves)
         self._simple = len(self.leaves) == 1 and not self.leaves[0]._complex
         # One small problem on the host is bound by the cost of calls, which NumPy's is a third of.
         self.small = self.count == 1 and self.device.type == "cpu" and self.width <= _SMALL

@@ -1,7 +1,7 @@
 """When a method that uses gradients is finished.
 
 The gradient is compared with how much it changes when the point moves. That is free of the cost's
-scale, and of where the run began, so a result that is used as a start passes at once.
+scale, and of the gradient at the start, so a result that is used as a start passes at once.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._line_search import line_search
 from ._method import RUNNING, Method
-from ._objective import Objective, Sample
+from ._objective import Sample
 from ._space import Numbers, fixed_generator
 from .result import Status
 
@@ -24,15 +24,8 @@ _CALM = 3
 class GradientMethod(Method):
     """A subclass gives `advance` and `restart`."""
 
-    def __init__(
-        self,
-        objective: Objective,
-        first: Sample,
-        tol: float | None,
-        generator: torch.Generator | None,
-    ) -> None:
-        super().__init__(objective, first, tol, generator)
-        space, zeros = self.space, np.zeros(objective.space.count)
+    def begin(self, first: Sample) -> None:
+        space, zeros = self.space, np.zeros(self.space.count)
         self._patterns = space.noise(fixed_generator(), 3)
         self.grad_norm = space.norm(first.x, first.grad)
         #: The length of a step about as long as the point, and the gradient's rate of change.

@@ -18,7 +18,7 @@ from ..manifolds._host import can_look, on_host
 from ..manifolds._linalg.newton_schulz import SHORT_REACH
 from ..manifolds._motion import Scalar
 from ._problem import Problem
-from ._state import rate_dtype
+from ._state import rate_dtype, rate_tensor
 from ._step import Iterate, masked_step, try_step
 
 if TYPE_CHECKING:
@@ -85,8 +85,7 @@ class Compiled:
         if not self._works:
             return None
         grads = [None if g is None else g.contiguous() for g in grads]
-        if not isinstance(lr, Tensor):
-            lr = self.like.new_full((), lr, dtype=rate_dtype(self.like))
+        lr = rate_tensor(lr, self.like)
         try:
             with torch.no_grad():
                 xs, state, _ = self._call(

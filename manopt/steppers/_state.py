@@ -107,5 +107,10 @@ def read_rate(lr: Any, x: Tensor, name: str) -> Scalar:
     return number(name, lr.item() if isinstance(lr, np.ndarray) and lr.size == 1 else lr)
 
 
+def rate_tensor(lr: Scalar, x: Tensor) -> Tensor:
+    """`lr` as a tensor on the device of `x`, so that compiled code does not depend on its value."""
+    return lr if isinstance(lr, Tensor) else x.new_full((), lr, dtype=rate_dtype(x))
+
+
 def rate_dtype(x: Tensor) -> torch.dtype:
     return torch.float32 if x.device.type == "mps" else torch.float64
