@@ -182,6 +182,8 @@ def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[...,
             tensors = [tensor.float() for tensor in tensors]
         with no_autocast(first):
             result = formula(self, *tensors, *args[arity:], **kwargs)
+        if can_look(first) and (limit := self._limit(tensors[0].dtype)):
+            _require_range(f"{name} on {self!r}", limit, tensors, result)
         if any(tensor.shape != first.shape for tensor in tensors[1:]):
             # A formula need not touch every argument, but its result has the batch of them all.
             shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
@@ -191,3 +193,13 @@ def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[...,
 
     operation.formula = formula  # type: ignore[attr-defined]
     return operation
+
+
+def _require_range(call: str, limit: str, arguments: list[Tensor], result: Tensor) -> None:
+    """Raise if a formula has answered finite arguments with NaN or inf."""
+    if not _finite(result) and all(map(_finite, arguments)):
+        raise ValueError(f"{call} met a point that is off the manifold or out of range: {limit}")
+
+
+def _finite(a: Tensor) -> bool:
+    return bool(a.isfinite().all())

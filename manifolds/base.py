@@ -216,6 +216,22 @@ class Manifold(Configurable):
             object.__setattr__(self, name, integer(name, getattr(self, name), 1))
         choice("field", getattr(self, "field", "real"), ("real", "complex"))
 
+    def _limit(self, dtype: torch.dtype) -> str:
+        """What points must satisfy to be held in `dtype`, as a clause; empty if there is no limit.
+
+        Past it a formula answers NaN, never a clamped value. A public operation then raises with
+        this text where it can look, a step is dropped, and a line search backs off.
+        """
+        return ""
+
+    def _stride(self, x: Tensor, noise: Tensor) -> Tensor | None:
+        """Gaussian `noise` as a tangent vector that goes a long way, in no favoured direction.
+
+        Solvers probe along small multiples of it. None leaves them to size it by the entries of
+        `x`, which will not do where the metric is far from that of the surrounding space.
+        """
+        return None
+
     def _components(self, x: Tensor) -> list[Tensor]:
         """`x`, and a counterpart of it in each other connected component."""
         return [x]

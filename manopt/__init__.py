@@ -19,6 +19,11 @@ from .manifolds import (
     Unitary,
     from_geoopt,
 )
+from .manifolds.cones import *  # noqa: F403
+from .manifolds.groups import *  # noqa: F403
+from .manifolds.hyperbolic import *  # noqa: F403
+from .manifolds.low_rank import *  # noqa: F403
+from .manifolds.probability import *  # noqa: F403
 from .solvers import Result, Status, minimize
 from .steppers import Adam, GradientDescent, Momentum, RMSProp, Stepper
 

@@ -1,5 +1,6 @@
 """The lists that the suites run over, and arithmetic on points that may be tuples or dicts."""
 
+import importlib
 from dataclasses import dataclass
 
 import pytest
@@ -11,6 +12,7 @@ import manopt
 from manopt import Euclidean, Grassmann, Orthogonal, Product, SpecialOrthogonal, Sphere, Stiefel
 
 F64 = torch.float64
+FAMILIES = ["frames", "groups", "cones", "low_rank", "hyperbolic", "probability"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Cylinder(manopt.Manifold):
         return a - (a * normal).sum(-1, keepdim=True) * normal
 
 
-WITH_LOG = [
+MANIFOLDS = [
     Euclidean(),
     Euclidean(3, 2),
     Sphere(2),
@@ -53,9 +55,6 @@ WITH_LOG = [
     Product((manopt.Oblique(2, 2, field="complex"), Sphere(3))),
     Product((Sphere(3), Euclidean(2))),
     Product({"r": SpecialOrthogonal(3), "rest": Product((Grassmann(4, 2), Euclidean(2)))}),
-]
-WITH_EXP = [
-    *WITH_LOG,
     Stiefel(4, 1),
     Stiefel(6, 3),
     Stiefel(4, 4),
@@ -64,9 +63,43 @@ WITH_EXP = [
     Stiefel(3, 3, field="complex", retraction="cayley"),
     Stiefel(6, 3, retraction="qr"),
     Stiefel(6, 3, retraction="cayley"),
+    Cylinder(),
+    *(m for name in FAMILIES for m in importlib.import_module(f"listed_{name}").MANIFOLDS),
 ]
-MANIFOLDS = [*WITH_EXP, Cylinder()]
+
+
+def has(manifold, operation):
+    """Whether `exp`, `log`, `dist` or `parallel_transport` exists; the manual's table pins this."""
+    x = manifold.random_point(dtype=F64, generator=torch.Generator().manual_seed(0))
+    zero = each(torch.zeros_like, x)
+    arguments = {"exp": (x, zero), "parallel_transport": (x, x, zero)}.get(operation, (x, x))
+    try:
+        getattr(manifold, operation)(*arguments)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def parts(manifold):
+    return [leaf for _, leaf in manifold._leaves()]
+
+
+def is_open(manifold):
+    """Whether a path can run out of the manifold, or out of the range of a dtype."""
+    return any(leaf._limit(F64) for leaf in parts(manifold))
+
+
+WITH_EXP, WITH_LOG, WITH_TRANSPORT = (
+    [m for m in MANIFOLDS if has(m, name)] for name in ("exp", "log", "parallel_transport")
+)
 REAL = [m for m in MANIFOLDS if not any(leaf._complex for _, leaf in m._leaves())]
+
+
+def _per_element(manifold, **options):
+    if not all(leaf._has_ambient_metric() for leaf in parts(manifold)):
+        pytest.skip("refused under another metric")
+    return manopt.Adam(manifold, second_moment="element", **options)
+
 
 STEPPERS = {
     "descent": manopt.GradientDescent,
@@ -75,7 +108,7 @@ STEPPERS = {
     "rmsprop": manopt.RMSProp,
     "adam": manopt.Adam,
     "amsgrad": lambda m, **options: manopt.Adam(m, amsgrad=True, **options),
-    "element": lambda m, **options: manopt.Adam(m, second_moment="element", **options),
+    "element": _per_element,
 }
 
 
@@ -125,22 +158,22 @@ def rounding(dtype):
 
 def wavy_cost(manifold, like):
     """A smooth cost with no symmetry but the manifold's own, one value a point."""
-    parts = [leaf for _, leaf in manifold._leaves()]
-    weights = [
-        torch.randn(_invariant(m, a).shape[-1], 3).to(entries(a)) for m, a in _pairs(parts, like)
-    ]
+    weights = [torch.randn(a.shape[-1], 3).to(a) for a in invariants(manifold, like)]
 
     def cost(x):
-        flat = [_invariant(m, a) for m, a in _pairs(parts, x)]
-        return sum((a @ w / 2).sin().sum(-1) for a, w in zip(flat, weights, strict=True))
+        pairs = zip(invariants(manifold, x), weights, strict=True)
+        return sum((a @ w / 2).sin().sum(-1) for a, w in pairs)
 
     return cost
 
 
-def _pairs(parts, x):
-    return zip(parts, leaves(x), strict=True)
+def invariants(manifold, x):
+    """For each factor, a row of real numbers that is the same for every form of one point."""
+    return [_invariant(m, a) for m, a in zip(parts(manifold), leaves(x), strict=True)]
 
 
 def _invariant(manifold, x):
     batch = x.shape[: x.ndim - len(manifold.shape)]
-    return entries(x @ x.mH if isinstance(manifold, Grassmann) else x).reshape(*batch, -1)
+    if manifold._quotient:
+        x = manifold.to_dense(x) if hasattr(manifold, "from_factors") else x @ x.mH
+    return entries(x).reshape(*batch, -1)

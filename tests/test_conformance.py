@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from support import (
@@ -12,13 +13,17 @@ from support import (
     REAL,
     WITH_EXP,
     WITH_LOG,
+    WITH_TRANSPORT,
     close,
     doubled,
     each,
     entries,
+    is_open,
     leaves,
     minus,
+    noise,
     over,
+    parts,
     rounding,
     same,
     scaled,
@@ -35,6 +40,22 @@ def point_and_tangent(manifold, *batch, dtype=F64, device=None):
     return x, manifold.random_tangent(x)
 
 
+def reach(manifold):
+    """A distance within which geodesics from a random point are the only shortest ones."""
+    leaves_ = parts(manifold)
+    bounded = ("Simplex", "DoublyStochastic", "PSDFixedRank", "Elliptope", "Spectrahedron")
+    near = any(
+        type(m).__name__ in (*bounded, "FixedRank")
+        or getattr(m, "metric", "") == "bures-wasserstein"
+        for m in leaves_
+    )
+    return 0.1 if near else 1.5
+
+
+def short(manifold, v):
+    return scaled(min(1, reach(manifold)), v)
+
+
 def slope(error):
     """The order in t of `error(t)`; infinite if that is only rounding."""
     coarse, fine = error(1e-2), error(1e-3)
@@ -45,7 +66,7 @@ def operations(manifold):
     """Each operation, as a function of two points and two tangent vectors at the first."""
     m = manifold
     table = {
-        "project": lambda x, y, u, v: m.project(minus(x, scaled(0.3, y))),
+        "project": lambda x, y, u, v: m.project(minus(x, scaled(0.03, y))),
         "to_tangent": lambda x, y, u, v: m.to_tangent(x, y),
         "retract": lambda x, y, u, v: m.retract(x, v),
         "transport": lambda x, y, u, v: m.transport(x, y, v),
@@ -59,6 +80,7 @@ def operations(manifold):
     if m in WITH_LOG:
         table["log"] = lambda x, y, u, v: m.log(x, y)
         table["dist"] = lambda x, y, u, v: m.dist(x, y)
+    if m in WITH_TRANSPORT:
         table["parallel"] = lambda x, y, u, v: m.parallel_transport(x, y, v)
     return table
 
@@ -66,7 +88,12 @@ def operations(manifold):
 def arguments(manifold, *batch, **options):
     x, v = point_and_tangent(manifold, *batch, **options)
     u = manifold.random_tangent(x)
-    return x, manifold.retract(x, manifold.random_tangent(x)), u, v
+    return (
+        x,
+        manifold.retract(x, short(manifold, manifold.random_tangent(x))),
+        u,
+        short(manifold, v),
+    )
 
 
 @over(MANIFOLDS)
@@ -95,18 +122,21 @@ def test_passes_the_check_that_users_run(manifold, device):
     assert ("log inverts exp" in report.residuals) == (manifold in WITH_LOG)
 
 
-@over([m for m in MANIFOLDS if not isinstance(m, manopt.Euclidean)])
+@over(MANIFOLDS)
 def test_membership_tests_can_say_no(manifold, dtype):
     x, v = point_and_tangent(manifold, 4, dtype=dtype)
-    assert not manifold.contains(scaled(1.001, x)).any()
     assert not manifold.contains(scaled(math.nan, x)).any()
-    assert not manifold.is_tangent(x, minus(v, scaled(0.001, x))).any()
+    if manifold.dim < sum(entries(a[0]).numel() for a in leaves(x)):
+        assert not manifold.is_tangent(x, minus(v, scaled(0.01, noise(x)))).any()
+        if type(manifold).__name__ != "PSDFixedRank":  # Any factor of full rank is a point.
+            assert not manifold.contains(minus(x, scaled(0.01, noise(x)))).any()
 
 
 @over(WITH_EXP)
 def test_retraction_follows_the_geodesic_to_its_order(manifold):
     x, v = point_and_tangent(manifold)
-    order = 2 if getattr(manifold, "retraction", "polar") == "polar" else 1
+    ambient = all(leaf._has_ambient_metric() for leaf in parts(manifold))
+    order = 2 if ambient and getattr(manifold, "retraction", "polar") == "polar" else 1
 
     def gap(t):
         return size(minus(manifold.retract(x, scaled(t, v)), manifold.exp(x, scaled(t, v))))
@@ -118,11 +148,18 @@ def test_retraction_follows_the_geodesic_to_its_order(manifold):
 @pytest.mark.parametrize("length", [0, 1e-4, 0.5, 5, 1e3, 1e8])
 def test_steps_of_any_length_stay_on_the_manifold(manifold, length, dtype, device):
     x, v = point_and_tangent(manifold, 8, dtype=dtype, device=device)
-    y = manifold.retract(x, scaled(length, v))
-    assert manifold.contains(y).all()
-    assert manifold.is_tangent(y, manifold.transport(x, y, v)).all()
-    if manifold in WITH_EXP:
-        assert manifold.contains(manifold.exp(x, scaled(length, v))).all()
+    for move in [manifold.retract, *[manifold.exp] * (manifold in WITH_EXP)]:
+        try:
+            y = move(x, scaled(length, v))
+        except ValueError as error:
+            refusal = str(error)
+        else:
+            assert manifold.contains(y).all()
+            assert manifold.is_tangent(y, manifold.transport(x, y, v)).all()
+            continue
+        assert is_open(manifold)
+        assert length > reach(manifold)
+        assert "out of range" in refusal
 
 
 @over(MANIFOLDS)
@@ -155,17 +192,33 @@ def test_gradient_and_hessian_match_finite_differences(manifold):
 
 @over(WITH_EXP)
 def test_exp_is_a_geodesic(manifold):
+    """Its speed is constant, and bending it changes its energy only to second order."""
     x, v = point_and_tangent(manifold)
-    behind, here, ahead = (manifold.exp(x, scaled(2 + h, v)) for h in (-1e-3, 0, 1e-3))
-    velocity = scaled(1 / 2e-3, minus(ahead, behind))
-    acceleration = scaled(1e6, minus(minus(ahead, here), minus(here, behind)))
-    assert manifold.norm(here, velocity).item() == pytest.approx(1, abs=1e-6)
-    assert size(manifold.to_tangent(here, acceleration)) < 1e-6
+    span, bend = reach(manifold), noise(x)
+    nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(12))
+
+    def times(t, w):
+        return each(
+            lambda leaf, a: leaf._spread(t) * a, manifold._unflatten(iter(parts(manifold))), w
+        )
+
+    def curve(s, amount):
+        y = manifold.exp(x, times(span * (s + 1) / 2, v))
+        return manifold.retract(y, times(amount * span * (1 - s * s), manifold.to_tangent(y, bend)))
+
+    def speeds(amount):
+        behind, here, ahead = (curve(nodes + h, amount) for h in (-1e-4, 0, 1e-4))
+        velocity = scaled(1e4 / span, minus(ahead, behind))
+        return manifold.norm(here, manifold.to_tangent(here, velocity))
+
+    close(speeds(0), torch.ones_like(nodes), 1e-7)
+    assert abs(weights @ (speeds(1e-4) ** 2 - speeds(-1e-4) ** 2)) / 2e-4 < 1e-5
 
 
 @over(WITH_LOG)
-@pytest.mark.parametrize("length", [1e-3, 0.3, 1.5])
-def test_log_inverts_exp(manifold, length, dtype, device):
+@pytest.mark.parametrize("share", [1e-3, 0.2, 1])
+def test_log_inverts_exp(manifold, share, dtype, device):
+    length = share * reach(manifold)
     x, v = point_and_tangent(manifold, 6, dtype=dtype, device=device)
     y = manifold.exp(x, scaled(length, v))
     close(manifold.log(x, y), scaled(length, v), rounding(dtype))
@@ -185,10 +238,11 @@ def test_exp_inverts_log_between_any_points(manifold):
 @over(WITH_LOG)
 def test_geodesic_divides_the_distance(manifold, dtype):
     x, v = point_and_tangent(manifold, dtype=dtype)
-    y, t = manifold.exp(x, v), torch.tensor([0, 0.25, 1], dtype=dtype)
+    y, t = manifold.exp(x, short(manifold, v)), torch.tensor([0, 0.25, 1], dtype=dtype)
+    whole = min(1, reach(manifold))
     path = manifold.geodesic(x, y, t)
-    close(manifold.dist(x, path), t, rounding(dtype))
-    close(manifold.dist(path, y), 1 - t, rounding(dtype))
+    close(manifold.dist(x, path), whole * t, rounding(dtype))
+    close(manifold.dist(path, y), whole * (1 - t), rounding(dtype))
     close(manifold.geodesic(x, y, 0.25), each(lambda a: a[1], path), rounding(dtype))
 
 
@@ -199,16 +253,16 @@ def test_a_point_is_at_exactly_zero_from_itself(manifold, dtype):
     assert size(manifold.log(x, x)) == 0
 
 
-@over(WITH_LOG)
-def test_parallel_transport_is_the_limit_of_small_projections(manifold):
+@over(WITH_TRANSPORT)
+def test_parallel_transport_is_the_limit_of_a_pole_ladder(manifold):
     x, v = point_and_tangent(manifold)
-    u = manifold.random_tangent(x)
-    carried = u
-    for t in torch.linspace(0, 1, 201).tolist():
-        y = manifold.exp(x, scaled(t, v))
-        carried = manifold.to_tangent(y, carried)
+    u, v = manifold.random_tangent(x), short(manifold, v)
+    y, rung = manifold.exp(x, v), manifold.exp(x, scaled(1e-5, u))
+    for i in range(10):  # An even number of reflections in points along the geodesic.
+        pole = manifold.exp(x, scaled((i + 0.5) / 10, v))
+        rung = manifold.exp(pole, scaled(-1, manifold.log(pole, rung)))
     exact = manifold.parallel_transport(x, y, u)
-    close(exact, carried, 5e-3)
+    close(exact, scaled(1e5, manifold.log(y, rung)), 1e-3)
     assert manifold.norm(y, exact).item() == pytest.approx(1, abs=1e-12)
     close(manifold.parallel_transport(x, y, v), scaled(-1, manifold.log(y, x)))
 
@@ -265,13 +319,15 @@ def test_gradcheck(manifold):
 def test_derivatives_at_a_zero_step(manifold):
     x, v = point_and_tangent(manifold)
     for move in (manifold.exp, manifold.retract):
-        pull = manopt.gradient(lambda w, move=move: manifold.inner(x, move(x, w), v))
-        close(manifold.to_tangent(x, pull(scaled(0, v))), v)
+        zero = torch.zeros((), dtype=F64)
+        path = lambda t, move=move: each(entries, move(x, scaled(t, v)))  # noqa: E731
+        close(torch.func.jacrev(path)(zero), each(entries, v))
 
 
 @over(WITH_LOG)
 @pytest.mark.parametrize("length", [0, 1e-7, 1.0])
 def test_gradient_of_squared_distance(manifold, length):
+    length = min(length, reach(manifold))
     x, v = point_and_tangent(manifold)
     y = manifold.exp(x, scaled(length, v)) if length else x
     egrad = manopt.gradient(lambda z: manifold.dist(z, y) ** 2)(x)
@@ -284,7 +340,7 @@ def test_derivatives_at_degenerate_points_survive_vmap_and_forward_mode(manifold
     close(torch.func.jvp(manifold.project, (x,), (v,))[1], v)
     close(torch.func.jvp(lambda y: manifold.log(x, y), (x,), (v,))[1], v)
     pull = manopt.gradient(lambda y: manifold.inner(x, torch.func.vmap(manifold.log)(x, y), v))
-    close(manifold.to_tangent(x, pull(x)), v)
+    close(manifold.riemannian_gradient(x, pull(x)), v)
 
 
 @over(MANIFOLDS)

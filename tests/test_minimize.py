@@ -17,11 +17,13 @@ from support import (
     Cylinder,
     close,
     each,
-    entries,
+    invariants,
+    is_open,
     leaves,
     minus,
     over,
     same,
+    scaled,
     size,
     wavy_cost,
 )
@@ -29,7 +31,6 @@ from support import (
 import manopt
 from manopt import (
     Euclidean,
-    Grassmann,
     Orthogonal,
     Product,
     SpecialOrthogonal,
@@ -61,6 +62,11 @@ def accuracy(method, dtype=F64):
     return 1e-4 if method in SMOOTH else 5e-3
 
 
+def squared_gap(manifold, x, y):
+    pairs = zip(invariants(manifold, x), invariants(manifold, y), strict=True)
+    return sum((a - b).square().sum(-1) for a, b in pairs)
+
+
 def seeded():
     return torch.Generator().manual_seed(0)
 
@@ -73,13 +79,11 @@ def test_finds_the_nearest_point_on_every_manifold(method, manifold, device):
     ):
         pytest.skip("slow, and adds nothing to the smaller cases")
     target = manifold.random_point(dtype=F64, device=device)
-    start = manifold.retract(target, manifold.random_tangent(target))
-    parts = [leaf for _, leaf in manifold._leaves()]
+    away = scaled(0.3 if is_open(manifold) else 1, manifold.random_tangent(target))
+    start = manifold.retract(target, away)
 
     def cost(x):
-        pairs = zip(parts, leaves(x), leaves(target), strict=True)
-        gaps = [a @ a.mH - b @ b.mH if isinstance(m, Grassmann) else a - b for m, a, b in pairs]
-        return sum(entries(gap).square().sum() for gap in gaps)
+        return squared_gap(manifold, x, target)
 
     iterates = []
     result = minimize(
@@ -97,7 +101,8 @@ def test_ends_at_a_stationary_point_of_a_rough_landscape(method, manifold, dtype
     wavy = wavy_cost(manifold, start)
 
     def cost(x):
-        return wavy(x) + sum(entries(a).reshape(3, -1).square().sum(-1) for a in leaves(x)) / 10
+        # On an open manifold the ripples must be too small to put the minimum on the edge.
+        return wavy(x) / (200 if is_open(manifold) else 1) + squared_gap(manifold, x, start) / 10
 
     result = minimize(cost, manifold, start, method=method)
     assert result.success.all()

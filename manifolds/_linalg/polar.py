@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .autograd import apply
+from .lyapunov import lyapunov
 from .newton_schulz import newton_schulz_step
 from .products import add_product, gram, largest, matmul, skew, sym
-from .spectral import eigh, in_eigenbasis
 
 
 def polar(a: Tensor, proper: bool = False) -> Tensor:
@@ -41,7 +41,7 @@ class _Polar(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         a, q = ctx.saved_tensors
         stretch, along = sym(gram(q, a)), gram(q, grad)
-        result = 2 * matmul(q, skew(apply(_Lyapunov, stretch, skew(along))))
+        result = 2 * matmul(q, skew(lyapunov(stretch, skew(along))))
         if a.shape[-2] > a.shape[-1]:
             across = add_product(grad, q, along, -1)
             result = result + torch.linalg.solve_ex(stretch, across, left=False).result
@@ -50,31 +50,6 @@ class _Polar(torch.autograd.Function):
     @staticmethod
     def tangent(ctx: Any, change: Tensor, _: None) -> Tensor:
         return _Polar.backward(ctx, change)[0]  # A projection's derivative is self-adjoint.
-
-
-class _Lyapunov(torch.autograd.Function):
-    """The solution Z of PZ + ZP = C for Hermitian P, differentiable to any order."""
-
-    @staticmethod
-    def forward(p: Tensor, c: Tensor) -> Tensor:
-        values, vectors = eigh(p)
-        sums = values.unsqueeze(-1) + values.unsqueeze(-2)
-        return in_eigenbasis(vectors, torch.where(sums == 0, 0, 1 / sums), c)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0], output)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        p, z = ctx.saved_tensors
-        w = apply(_Lyapunov, p, grad)
-        return -matmul(w, z.mH) - gram(z, w), w
-
-    @staticmethod
-    def tangent(ctx: Any, dp: Tensor, dc: Tensor) -> Tensor:
-        p, z = ctx.saved_tensors
-        return apply(_Lyapunov, p, dc - matmul(dp, z) - matmul(z, dp))
 
 
 def orient(q: Tensor, sign: Tensor | float = 1.0) -> Tensor:

@@ -55,11 +55,12 @@ def _step_looking(
     if not (everywhere(torch.tensor(good, device="cpu"), meshes) if meshes else good):
         return optimizer._dropped.seen(f"{culprit(active)} That step changed nothing.")
     for work in works:
-        for i, (_, batch) in enumerate(work.batches):
+        for i, (kind, batch) in enumerate(work.batches):
             if not work.step_batch(i, None):
                 return optimizer._dropped.seen(
                     f"A finite gradient would take {batch.first.name} to a point that is not "
                     "finite; lower the rate. The step was abandoned there."
+                    + work.group.factors[kind].limit(batch.first.weight.dtype)
                 )
     _run_kernels(optimizer, works, None)
 

@@ -196,7 +196,13 @@ class Space:
             size = _root_mean_square(part)
             # A factor of dimension zero has only rounding for a tangent part.
             parts.append(torch.where(size > self.eps, part / size, 0))
-        return torch.cat(parts, -1) * self.magnitudes(x)
+        sized = torch.cat(parts, -1) * self.magnitudes(x)
+        own: list[Tensor | None] = [*self.each(lambda leaf, *a: leaf._stride(*a), x, noise)]
+        if all(part is None for part in own):
+            return sized
+        return self.join(
+            [a if b is None else b for a, b in zip(self.split(sized), own, strict=True)]
+        )
 
 
 def _root_mean_square(rows: Tensor) -> Tensor:

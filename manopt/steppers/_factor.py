@@ -41,10 +41,20 @@ class Factor:
         self.motion = manifold._motion(ambient=self.per_element)
         self.moment_per_entry = self.per_element or self.motion.moment_per_entry
         self.built_in = manifold._is_plain()
+        if self.per_element and self.built_in and not manifold._has_ambient_metric():
+            raise ValueError(
+                f"second_moment='element' needs the metric of the surrounding space, and may go "
+                f"uphill in that of {manifold!r}; use second_moment='point' for it"
+            )
         self.takes_arrays = self.motion.takes_arrays and not self.per_element
         self.slot_names = (*rule._vectors, *rule._moments)
         #: The slot that is finite only if all are: a moment bounds the vectors that it averages.
         self.witness = (*rule._moments, *rule._vectors, "")[0]
+
+    def limit(self, dtype: torch.dtype) -> str:
+        """A sentence on the range of the manifold, if it has one, for the error of a bad step."""
+        limit = self.manifold._limit(working_dtype(dtype))
+        return limit and f" On {self.manifold!r}, {limit}."
 
     def slot_shapes(self, x: Tensor) -> dict[str, tuple[int, ...]]:
         """The name and shape of each slot that goes with `x`."""

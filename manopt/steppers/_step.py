@@ -109,7 +109,8 @@ def raise_pending(stepper: "Stepper", now: Iterate) -> None:
 
 MASKED_CAUSES = (
     "its gradient was not finite or overflowed, its rate was negative or not finite, its point had "
-    "been moved off the manifold (project it), or it moved an orthonormal frame "
+    "been moved off the manifold (project it), it left the range that the dtype can hold, or it "
+    "moved an orthonormal frame "
     f"further than {LONGEST_BLIND_STEP:g} on an accelerator."
 )
 
@@ -129,7 +130,7 @@ def _diagnosis(stepper: "Stepper", old: Iterate, grads: list[Any]) -> str:
     return (
         f"{when}, a finite gradient with entries up to {size:.3g} gave a step that is not finite. "
         "If it overflowed, scale the cost down, lower the rate or use float64."
-    )
+    ) + "".join(factor.limit(x.dtype) for factor, x in zip(stepper._factors, old.xs, strict=True))
 
 
 def _error(stepper: "Stepper", last: Iterate, cause: str) -> NonFiniteError:

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from ._inputs import Field
-from ._linalg.products import largest, length
-from .base import Manifold
+from .._inputs import Field
+from .._linalg.products import largest, length
+from ..base import Manifold
 from .sphere import Sphere
 
 

@@ -15,7 +15,7 @@ from .._linalg.polar import orient, polar
 from .._linalg.products import gram, matmul, safe_length, skew, widen
 from .._linalg.spectral import exponential
 from ..base import Device
-from .stiefel import StiefelGeometry
+from ..frames.stiefel import StiefelGeometry
 
 
 @dataclass(frozen=True)

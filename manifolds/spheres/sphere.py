@@ -7,11 +7,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ._host import can_look
-from ._inputs import Field
-from ._linalg.products import dot, largest, length
-from ._motion import Direction, EmbeddedMotion, Motion
-from .base import Manifold
+from .._host import can_look
+from .._inputs import Field
+from .._linalg.products import dot, largest, length
+from .._motion import Direction, EmbeddedMotion, Motion
+from ..base import Manifold
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+"""Matrix groups."""
+
+__all__: list[str] = []

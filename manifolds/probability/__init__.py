@@ -1,0 +1,3 @@
+"""Probability vectors and matrices."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""Vectors of a fixed length, alone or side by side."""
