@@ -1,31 +1,50 @@
 """Geometry. Nothing here imports from the rest of manopt."""
 
 from .base import Manifold
-from .cones import *  # noqa: F403
+from .cones.positive import Positive
+from .cones.spd import SPD
+from .cones.symmetric import SkewSymmetric, Symmetric
 from .euclidean import Euclidean
 from .frames.grassmann import Grassmann
 from .frames.stiefel import Stiefel
 from .geoopt import from_geoopt
-from .groups import *  # noqa: F403
 from .groups.orthogonal import Orthogonal, SpecialOrthogonal, Unitary
-from .hyperbolic import *  # noqa: F403
-from .low_rank import *  # noqa: F403
-from .probability import *  # noqa: F403
+from .groups.special_euclidean import SpecialEuclidean
+from .hyperbolic.curvature import Curvature
+from .hyperbolic.models import Lorentz, PoincareBall
+from .low_rank.fixed_rank import FixedRank
+from .low_rank.psd import Elliptope, PSDFixedRank, Spectrahedron
+from .probability.doubly_stochastic import DoublyStochastic
+from .probability.simplex import Simplex
 from .product import Product
 from .spheres.oblique import ComplexCircle, Oblique
 from .spheres.sphere import Sphere
 
 __all__ = [
+    "SPD",
     "ComplexCircle",
+    "Curvature",
+    "DoublyStochastic",
+    "Elliptope",
     "Euclidean",
+    "FixedRank",
     "Grassmann",
+    "Lorentz",
     "Manifold",
     "Oblique",
     "Orthogonal",
+    "PSDFixedRank",
+    "PoincareBall",
+    "Positive",
     "Product",
+    "Simplex",
+    "SkewSymmetric",
+    "SpecialEuclidean",
     "SpecialOrthogonal",
+    "Spectrahedron",
     "Sphere",
     "Stiefel",
+    "Symmetric",
     "Unitary",
     "from_geoopt",
 ]

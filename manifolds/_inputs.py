@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from ._host import can_look
 
 Field: TypeAlias = Literal["real", "complex"]
+Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64, *HALF)
@@ -35,6 +36,22 @@ def real_dtype(a: Tensor) -> torch.dtype:
 def in_field(dtype: torch.dtype, complex: bool) -> torch.dtype:
     """`dtype`, or if `complex` the complex dtype of its precision."""
     return torch.promote_types(dtype, torch.complex64) if complex else dtype
+
+
+def like_point(result: Tensor, x: Tensor) -> Tensor:
+    """`result`, real or complex, in the precision of `x`."""
+    return result.to(x.dtype if result.is_complex() else real_dtype(x))
+
+
+def point_dtype(dtype: torch.dtype | None, complex: bool) -> torch.dtype:
+    """The dtype of new points, from a caller's `dtype` argument."""
+    dtype = torch.get_default_dtype() if dtype is None else dtype
+    choice("dtype", dtype, (*FLOATS, *COMPLEX) if complex else FLOATS)
+    return in_field(dtype, complex)
+
+
+def holds_complex(value: Any) -> bool:
+    return value.is_complex() if isinstance(value, Tensor) else bool(np.iscomplexobj(value))
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -67,6 +84,13 @@ def number(name: str, value: Any, below: float = math.inf) -> float:
         expected = "finite and not negative" if below == math.inf else f"in [0, {below:g})"
         raise ValueError(f"{name} must be {expected}, got {value}")
     return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """`value` as a finite float above 0."""
+    if isinstance(value, numbers.Real) and not float(value) > 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return number(name, value)
 
 
 def choice(name: str, value: Any, options: Collection[Any]) -> None:
@@ -169,7 +193,7 @@ def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[...,
     needs_finite, scalar = name == "project", name in ("inner", "norm", "dist")
 
     @functools.wraps(formula)
-    def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def public(self: Any, *args: Any, **kwargs: Any) -> Any:
         for keyword in names[len(args) :]:
             if keyword not in kwargs:
                 raise TypeError(f"{name}() is missing the argument {keyword!r}")
@@ -183,7 +207,7 @@ def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[...,
         with no_autocast(first):
             result = formula(self, *tensors, *args[arity:], **kwargs)
         if can_look(first) and (limit := self._limit(tensors[0].dtype)):
-            _require_range(f"{name} on {self!r}", limit, tensors, result)
+            require_range(f"{name} on {self!r}", limit, tensors, result)
         if any(tensor.shape != first.shape for tensor in tensors[1:]):
             # A formula need not touch every argument, but its result has the batch of them all.
             shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
@@ -191,11 +215,20 @@ def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[...,
             result = result.contiguous()
         return result.to(first.dtype) if first.dtype in HALF else result
 
-    operation.formula = formula  # type: ignore[attr-defined]
-    return operation
+    public.formula = formula  # type: ignore[attr-defined]
+    return public
 
 
-def _require_range(call: str, limit: str, arguments: list[Tensor], result: Tensor) -> None:
+def operation(arity: int) -> Callable[[Formula], Formula]:
+    """A decorator that gives a further method of a manifold the entry checks."""
+
+    def decorate(formula: Formula) -> Formula:
+        return cast(Formula, checked(formula, formula.__name__, arity))
+
+    return decorate
+
+
+def require_range(call: str, limit: str, arguments: list[Tensor], result: Tensor) -> None:
     """Raise if a formula has answered finite arguments with NaN or inf."""
     if not _finite(result) and all(map(_finite, arguments)):
         raise ValueError(f"{call} met a point that is off the manifold or out of range: {limit}")

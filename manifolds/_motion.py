@@ -1,7 +1,7 @@
 """A manifold as a stepper sees it, and the place where a manifold offers its short cuts."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -66,6 +66,10 @@ class Motion:
     def __init__(self, manifold: "Manifold") -> None:
         self.manifold = manifold
         self.rank = len(manifold.shape)
+
+    def locate(self, x: Tensor) -> Any:
+        """What `gradient`, `squared_norm` and `travel` get in place of the point."""
+        return x
 
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
         return self.manifold._raw_riemannian_gradient(x, egrad)

@@ -1,5 +1,6 @@
 """The interface of a manifold, with defaults for one embedded in Euclidean space."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
@@ -9,19 +10,19 @@ from torch import Tensor
 
 from ._config import Configurable
 from ._inputs import (
-    COMPLEX,
-    FLOATS,
     as_tensors,
     checked,
     choice,
-    in_field,
     integer,
     no_autocast,
+    number,
+    point_dtype,
     real_dtype,
     tolerance,
 )
 from ._inputs import working_dtype as working
 from ._linalg.products import dot, largest, length, safe_length
+from ._mean import Pull, frechet_mean
 from ._motion import Motion
 
 # A tensor or, on a `Product`, a tuple or dict of points. Arrays and lists are accepted as input.
@@ -29,7 +30,7 @@ Point: TypeAlias = Any
 Device: TypeAlias = torch.device | str | int | None
 
 # The operations that get entry checks, and how many tensors each takes.
-_OPERATIONS = {
+OPERATIONS = {
     "project": 1,
     "to_tangent": 2,
     "retract": 2,
@@ -77,15 +78,20 @@ class Manifold(Configurable):
     _raw_inner: Callable[..., Tensor]
     _raw_norm: Callable[..., Tensor]
     _raw_riemannian_gradient: Callable[..., Tensor]
+    _raw_riemannian_hessian: Callable[..., Tensor]
+    _raw_parallel_transport: Callable[..., Tensor]
+    _raw_dist: Callable[..., Tensor]
     _raw_log: Callable[..., Tensor]
     _raw_exp: Callable[..., Tensor]
     _composite: ClassVar[bool] = False
     #: True if many tensors stand for one point, so that their difference means nothing.
     _quotient: ClassVar[bool] = False
+    #: The private manifold that serves this one's options; see `_variants.py`.
+    _variant: ClassVar["Manifold | None"] = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _add_checks(cls)
+        add_checks(cls)
 
     @property
     def _complex(self) -> bool:
@@ -93,7 +99,16 @@ class Manifold(Configurable):
         return getattr(self, "field", "real") == "complex"
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(shape={getattr(self, 'shape', None)})"
+        if not dataclasses.is_dataclass(self):
+            return f"{type(self).__name__}(shape={getattr(self, 'shape', None)})"
+        shown = [
+            f"{field.name}={value!r}"
+            if field.kw_only or field.default is not dataclasses.MISSING
+            else repr(value)
+            for field in dataclasses.fields(self)
+            if isinstance(value := getattr(self, field.name), Tensor) or value != field.default
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def project(self, a: Point) -> Point:
         """A nearest point of the manifold to `a`."""
@@ -163,6 +178,27 @@ class Manifold(Configurable):
             parts.append(leaf._spread(time) * v)
         return self.exp(x, self._unflatten(iter(parts)))
 
+    def frechet_mean(
+        self,
+        points: Point,
+        weights: Any = None,
+        *,
+        tol: float | None = None,
+        max_iterations: int = 1000,
+    ) -> Point:
+        """The point with the least weighted sum of squared distances to `points`.
+
+        The points lie along the first axis, and further batch axes are separate means. `tol` is
+        relative to their spread. Gradients flow to `points` and `weights`. Where curvature is
+        positive, widely spread points may have several local means, of which this finds one.
+        """
+        tol = None if tol is None else number("tol", tol)
+        most = integer("max_iterations", max_iterations, 0)
+        parts = zip(self._leaves(), self._flatten(points, "points"), strict=True)
+        return self._unflatten(
+            frechet_mean(leaf, part, weights, tol, most) for (_, leaf), part in parts
+        )
+
     def random_point(
         self,
         *batch: int,
@@ -170,20 +206,19 @@ class Manifold(Configurable):
         dtype: torch.dtype | None = None,
         device: Device = None,
     ) -> Point:
-        """The projection of Gaussian noise, which is uniform on the built-in compact manifolds."""
-        dtype = torch.get_default_dtype() if dtype is None else dtype
-        choice("dtype", dtype, (*FLOATS, *COMPLEX) if self._complex else FLOATS)
-        dtype = in_field(dtype, self._complex)
+        """A random point, or a batch of them. It is uniform on spheres, frames and rotations."""
+        dtype = point_dtype(dtype, self._complex)
         shape = (*(integer("each batch size", size, 0) for size in batch), *self.shape)
-        return self.project(_noise(shape, generator, working(dtype), device)).to(dtype)
+        return self._draw(gaussian(shape, generator, working(dtype), device)).to(dtype)
 
     def random_tangent(self, x: Point, generator: torch.Generator | None = None) -> Point:
         """A tangent vector at `x` of unit length (zero if `dim` is 0), in a random direction."""
         if None not in self.shape and self.dim == 0:
             return torch.zeros_like(x)
-        v = _noise(x.shape, generator, x.dtype, x.device)
+        v = gaussian(x.shape, generator, x.dtype, x.device)
+        stride = self._stride(x, v)
         # Twice: noise that is almost normal leaves a remainder which is mostly rounding.
-        v = self._raw_to_tangent(x, self._raw_to_tangent(x, v))
+        v = self._raw_to_tangent(x, self._raw_to_tangent(x, v) if stride is None else stride)
         return v / self._spread(self._raw_norm(x, v))
 
     def contains(self, x: Point) -> Tensor:
@@ -205,6 +240,21 @@ class Manifold(Configurable):
         rank = len(self.shape)
         nearest = self._raw_project(x.nan_to_num(0, 0, 0))
         return length(x - nearest, rank) / length(nearest, rank).clamp_min(1)
+
+    def _draw(self, noise: Tensor) -> Tensor:
+        """A random point from Gaussian `noise` of its shape."""
+        point: Tensor = self.project(noise)
+        return point
+
+    def _pulls(self, points: Tensor, weights: Tensor) -> Pull:
+        """What the search for a mean evaluates. It may share work between its calls."""
+
+        def pull(x: Tensor) -> tuple[Tensor, Tensor]:
+            logs = self._raw_log(x, points)
+            squares = self._raw_inner(x, logs, logs)
+            return (self._spread(weights) * logs).sum(0), (weights * squares).sum(0)
+
+        return pull
 
     def _motion(self, ambient: bool) -> Motion:
         """The view for steppers; `ambient` asks for tangent vectors in the point's coordinates."""
@@ -238,7 +288,9 @@ class Manifold(Configurable):
 
     def _has_ambient_metric(self) -> bool:
         """Whether `inner` is still that of the surrounding space."""
-        return type(self)._raw_inner is Manifold._raw_inner
+        inner, variant = type(self)._raw_inner, self._variant
+        ambient = getattr(inner, "__wrapped__", inner) is Manifold._raw_inner
+        return ambient and (variant is None or variant._has_ambient_metric())
 
     def _is_learned(self) -> bool:
         """Whether the set of points depends on a tensor that requires grad."""
@@ -247,7 +299,7 @@ class Manifold(Configurable):
     def _is_plain(self) -> bool:
         """Whether no user's subclass has replaced an operation, so that short cuts still hold."""
         return all(
-            getattr(self, name).__module__.startswith(f"{__package__}.") for name in _OPERATIONS
+            getattr(self, name).__module__.startswith(f"{__package__}.") for name in OPERATIONS
         )
 
     def _spread(self, values: Tensor) -> Tensor:
@@ -255,7 +307,8 @@ class Manifold(Configurable):
         return values.reshape(*values.shape, *[1] * len(self.shape)) if self.shape else values
 
     def _missing(self, operation: str) -> NotImplementedError:
-        return NotImplementedError(f"{operation} is not implemented on {self!r}")
+        name = getattr(self, "_stands_for", None) or repr(self)
+        return NotImplementedError(f"{operation} is not implemented on {name}")
 
     # A point is a tree of tensors, here of one. `Product` overrides these three.
 
@@ -270,8 +323,8 @@ class Manifold(Configurable):
         return next(leaves)
 
 
-def _add_checks(cls: type[Manifold]) -> None:
-    for name, arity in _OPERATIONS.items():
+def add_checks(cls: type[Manifold]) -> None:
+    for name, arity in OPERATIONS.items():
         method = getattr(cls, name)
         if isinstance(inspect.getattr_static(cls, name), (staticmethod, classmethod)):
             raise TypeError(f"{cls.__name__}.{name} must be an ordinary method, which takes self")
@@ -280,10 +333,10 @@ def _add_checks(cls: type[Manifold]) -> None:
         setattr(cls, f"_raw_{name}", getattr(method, "formula", method))
 
 
-_add_checks(Manifold)
+add_checks(Manifold)
 
 
-def _noise(
+def gaussian(
     shape: tuple[int, ...], generator: torch.Generator | None, dtype: torch.dtype, device: Device
 ) -> Tensor:
     if generator is None:

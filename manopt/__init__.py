@@ -6,48 +6,71 @@ from ._errors import NonFiniteError
 from ._gradient import gradient
 from .diagnostics import check_gradient, check_hessian, check_manifold
 from .manifolds import (
+    SPD,
     ComplexCircle,
+    Curvature,
+    DoublyStochastic,
+    Elliptope,
     Euclidean,
+    FixedRank,
     Grassmann,
+    Lorentz,
     Manifold,
     Oblique,
     Orthogonal,
+    PoincareBall,
+    Positive,
     Product,
+    PSDFixedRank,
+    Simplex,
+    SkewSymmetric,
+    SpecialEuclidean,
     SpecialOrthogonal,
+    Spectrahedron,
     Sphere,
     Stiefel,
+    Symmetric,
     Unitary,
     from_geoopt,
 )
-from .manifolds.cones import *  # noqa: F403
-from .manifolds.groups import *  # noqa: F403
-from .manifolds.hyperbolic import *  # noqa: F403
-from .manifolds.low_rank import *  # noqa: F403
-from .manifolds.probability import *  # noqa: F403
 from .solvers import Result, Status, minimize
 from .steppers import Adam, GradientDescent, Momentum, RMSProp, Stepper
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "SPD",
     "Adam",
     "ComplexCircle",
+    "Curvature",
+    "DoublyStochastic",
+    "Elliptope",
     "Euclidean",
+    "FixedRank",
     "GradientDescent",
     "Grassmann",
+    "Lorentz",
     "Manifold",
     "Momentum",
     "NonFiniteError",
     "Oblique",
     "Orthogonal",
+    "PSDFixedRank",
+    "PoincareBall",
+    "Positive",
     "Product",
     "RMSProp",
     "Result",
+    "Simplex",
+    "SkewSymmetric",
+    "SpecialEuclidean",
     "SpecialOrthogonal",
+    "Spectrahedron",
     "Sphere",
     "Status",
     "Stepper",
     "Stiefel",
+    "Symmetric",
     "Unitary",
     "check_gradient",
     "check_hessian",

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .manifolds._inputs import as_tensor
+from .manifolds._inputs import as_tensor, holds_complex
 from .manifolds.base import Point
 
 
@@ -33,7 +32,7 @@ class Gradient:
         if torch.compiler.is_compiling():
             return torch.func.grad(self._total)(x)
         parts, structure = ([x], None) if isinstance(x, Tensor) else _flatten(x)
-        leaves = [fresh_leaf(as_tensor("x", part, complex=_is_complex(part))) for part in parts]
+        leaves = [fresh_leaf(as_tensor("x", part, complex=holds_complex(part))) for part in parts]
         with torch.enable_grad():
             total = self._total(
                 leaves[0] if structure is None else tree_unflatten(leaves, structure)
@@ -55,10 +54,6 @@ class Gradient:
             got = value.dtype if isinstance(value, Tensor) else type(value).__name__
             raise TypeError(f"cost must return a real floating-point tensor, got {got}")
         return value.sum() if value.ndim else value
-
-
-def _is_complex(part: Any) -> bool:
-    return part.is_complex() if isinstance(part, Tensor) else bool(np.iscomplexobj(part))
 
 
 def filled(grads: Any, leaves: list[Tensor]) -> list[Tensor]:

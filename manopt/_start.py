@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .manifolds import Manifold
 from .manifolds._host import has_values
-from .manifolds._inputs import as_tensor, check_shape
+from .manifolds._inputs import as_tensor, check_shape, working_dtype
 from .manifolds._linalg.products import safe_length
 from .manifolds.base import Point
 from .manifolds.geoopt import adapted
@@ -61,9 +61,10 @@ def admit_tensor(manifold: Manifold, x: Tensor, name: str, cure: str) -> Tensor:
     if x.dtype in _SINGLE and manifold.contains(x.to(_SINGLE[x.dtype])).all():
         nearest: Tensor = manifold.project(x)
         return nearest
+    limit = manifold._limit(working_dtype(x.dtype))
     raise ValueError(
         f"{name} is not on {manifold!r}: its distance from the manifold is "
-        f"{distance_from(manifold, x):.3g}. Use {cure} to move it there."
+        f"{distance_from(manifold, x):.3g}{limit and f' ({limit})'}. Use {cure} to move it there."
     )
 
 

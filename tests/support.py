@@ -1,6 +1,5 @@
 """The lists that the suites run over, and arithmetic on points that may be tuples or dicts."""
 
-import importlib
 from dataclasses import dataclass
 
 import pytest
@@ -12,7 +11,9 @@ import manopt
 from manopt import Euclidean, Grassmann, Orthogonal, Product, SpecialOrthogonal, Sphere, Stiefel
 
 F64 = torch.float64
-FAMILIES = ["frames", "groups", "cones", "low_rank", "hyperbolic", "probability"]
+METRICS = ["affine-invariant", "log-euclidean", "bures-wasserstein", "log-cholesky"]
+PLANES = torch.tensor([[1.0, 2], [0, 1], [3, -1], [1, 1], [-2, 0]], dtype=F64)
+MASS = torch.eye(5, dtype=F64) + PLANES @ PLANES.T / 10
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,34 @@ MANIFOLDS = [
     Stiefel(6, 3, retraction="qr"),
     Stiefel(6, 3, retraction="cayley"),
     Cylinder(),
-    *(m for name in FAMILIES for m in importlib.import_module(f"listed_{name}").MANIFOLDS),
+    Sphere(3, radius=2.5),
+    Sphere(5, subspace=PLANES),
+    Sphere(5, radius=0.8, subspace=PLANES + 1j * PLANES.flip(0), complement=True, field="complex"),
+    Stiefel(5, 2, metric="canonical"),
+    Stiefel(3, 3, metric="canonical"),
+    Stiefel(3, 2, metric="canonical", field="complex"),
+    Stiefel(5, 2, B=MASS),
+    Grassmann(5, 2, B=MASS),
+    Grassmann(5, 2, B=MASS + 0.1j * (MASS.triu() - MASS.tril()), field="complex"),
+    manopt.SpecialEuclidean(2),
+    manopt.SpecialEuclidean(3),
+    *(manopt.SPD(3, metric=metric) for metric in METRICS),
+    *(manopt.SPD(2, metric=metric, field="complex") for metric in METRICS),
+    manopt.Positive(2, 2),
+    manopt.Symmetric(3),
+    manopt.SkewSymmetric(3),
+    manopt.FixedRank(4, 3, 2),
+    manopt.PSDFixedRank(5, 2),
+    manopt.PSDFixedRank(4, 2, field="complex"),
+    manopt.Elliptope(5, 2),
+    manopt.Spectrahedron(5, 2),
+    manopt.PoincareBall(3),
+    manopt.PoincareBall(2, c=0.3),
+    manopt.Lorentz(3),
+    manopt.Lorentz(2, c=0.4),
+    manopt.Simplex(4),
+    manopt.DoublyStochastic(3),
+    Product({"mean": manopt.PoincareBall(2), "spread": manopt.SPD(2)}),
 ]
 
 

@@ -11,31 +11,42 @@ from torch._compile import _disable_dynamo
 
 from .autograd import apply, first_order_only
 from .products import gram, identity, matmul, skew, sym
-from .spectral import ScalarFunction, eigh, from_eigen, in_eigenbasis
+from .small_rotations import small_exp, small_log
+from .spectral import ScalarFunction, eigh, exponential, from_eigen, in_eigenbasis
 
 # At δ from a half turn the formula by cosines errs by eps / δ², so closer ones take a Schur form.
 _HALF_TURN_COSINE = -math.cos(0.05)
 
 
-def _angle_over_sine(cos: Tensor) -> Tensor:
-    return 1 / torch.sinc(torch.acos(cos.clamp(-1, 1)) / math.pi)
+class _AngleOverSine(ScalarFunction):
+    def value(self, a: Tensor) -> Tensor:
+        return 1 / torch.sinc(torch.acos(a.clamp(-1, 1)) / math.pi)
 
-
-def _angle_over_sine_slope(cos: Tensor) -> Tensor:
-    gap = 1 - cos
-    series = -1 / 3 - gap * (4 / 15 + gap * 6 / 35)
-    return torch.where(gap < 1e-4, series, (cos * _angle_over_sine(cos) - 1) / (gap * (1 + cos)))
+    def slope(self, a: Tensor, b: Tensor) -> Tensor:
+        cos = (a + b) / 2
+        gap = 1 - cos
+        series = -1 / 3 - gap * (4 / 15 + gap * 6 / 35)
+        tangent = torch.where(gap < 1e-4, series, (cos * self.value(cos) - 1) / (gap * (1 + cos)))
+        close = (a - b).abs() <= torch.finfo(a.dtype).eps ** (1 / 3)
+        return torch.where(close, tangent, (self.value(a) - self.value(b)) / (a - b))
 
 
 #: θ / sin θ as a function of cos θ. Unlike θ itself, it is smooth at cos θ = 1.
-ANGLE_OVER_SINE = ScalarFunction(_angle_over_sine, _angle_over_sine_slope)
+ANGLE_OVER_SINE = _AngleOverSine()
+
+
+def rotation_exp(turn: Tensor) -> Tensor:
+    """The exponential of a skew matrix."""
+    return small_exp(turn) if turn.shape[-1] <= 3 and not turn.is_complex() else exponential(turn)
 
 
 def rotation_log(change: Tensor) -> Tensor:
     """A skew matrix of least norm whose exponential is the rotation `I + change`.
 
-    Taking the difference from I keeps small angles accurate. A reflection gives NaN.
+    Taking the difference from I keeps small angles accurate.
     """
+    if change.shape[-1] in (2, 3) and not change.is_complex():
+        return small_log(change)
     return apply(_RotationLog, change)
 
 
@@ -45,7 +56,7 @@ class _RotationLog(torch.autograd.Function):
         # In each plane of rotation the symmetric part is cos θ, and the skew part sin θ.
         rotation = identity(change) + change
         cos, vectors = eigh(sym(rotation))
-        log = skew(matmul(skew(change), from_eigen(_angle_over_sine(cos), vectors)))
+        log = skew(matmul(skew(change), from_eigen(ANGLE_OVER_SINE.value(cos), vectors)))
         hard = cos[..., 0] < _HALF_TURN_COSINE
         # Under torch.compile this breaks the graph, which is better than a wrong logarithm.
         if not change.is_meta and hard.any():
@@ -70,13 +81,23 @@ class _RotationLog(torch.autograd.Function):
         return first_order_only(_inverse_dexp(log.detach(), turn), change)
 
 
+def dexp_weights(turn: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvectors of a skew matrix Ω, and the weights there of δ ↦ exp(−Ω) Dexp(Ω)[δ]."""
+    angles, vectors = eigh(-1j * turn)
+    gaps = angles.unsqueeze(-1) - angles.unsqueeze(-2)
+    return vectors, torch.exp(-0.5j * gaps) * torch.sinc(gaps / math.tau)
+
+
+def reweighted(vectors: Tensor, weights: Tensor, turn: Tensor) -> Tensor:
+    """The skew matrix `turn` under such weights."""
+    change = in_eigenbasis(vectors, weights, turn.to(vectors.dtype))
+    return skew(change if turn.is_complex() else change.real)
+
+
 def _inverse_dexp(log: Tensor, turn: Tensor) -> Tensor:
     """The change of `log` that multiplies its exponential on the right by `I + turn`."""
-    angles, vectors = eigh(-1j * log)
-    gaps = angles.unsqueeze(-1) - angles.unsqueeze(-2)
-    weights = torch.exp(0.5j * gaps) / torch.sinc(gaps / math.tau)
-    change = in_eigenbasis(vectors, weights, turn.to(vectors.dtype))
-    return skew(change if log.is_complex() else change.real)
+    vectors, weights = dexp_weights(log)
+    return reweighted(vectors, 1 / weights, turn)
 
 
 @_disable_dynamo

@@ -45,10 +45,20 @@ def _stack(a: Any, axis: int | None, size: int) -> Any:
     return a.expand(size, *a.shape) if axis is None else a.movedim(axis, 0)
 
 
-_NO_SECOND = "log, dist and parallel_transport on matrix manifolds have no second derivative"
+def with_value(formula: Tensor, value: Tensor) -> Tensor:
+    """`value`, a more accurate result of `formula`, with the derivatives of `formula`."""
+    return value.detach() + (formula - formula.detach())
 
 
-def first_order_only(grad: Tensor, argument: Tensor, why: str = _NO_SECOND) -> Tensor:
+def zero_where_equal(x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+    """The matrix `v` that leads from `x` to `y`, without its rounding where they are equal."""
+    return with_value(v, torch.where((x == y).flatten(-2).all(-1)[..., None, None], 0, v))
+
+
+NO_SECOND = "log, dist and parallel_transport have no second derivative on this manifold"
+
+
+def first_order_only(grad: Tensor, argument: Tensor, why: str = NO_SECOND) -> Tensor:
     """`grad`, made to raise if it is differentiated with respect to `argument`.
 
     With torch's `once_differentiable`, `autograd.grad` would prune the error, and a term with it.

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._inputs import tolerance
 from .autograd import apply
 from .lyapunov import lyapunov
 from .newton_schulz import newton_schulz_step
@@ -50,6 +51,23 @@ class _Polar(torch.autograd.Function):
     @staticmethod
     def tangent(ctx: Any, change: Tensor, _: None) -> Tensor:
         return _Polar.backward(ctx, change)[0]  # A projection's derivative is self-adjoint.
+
+
+def q_factor(a: Tensor) -> Tensor:
+    """The Q of the QR factorisation whose R has a positive diagonal."""
+    q, r = torch.linalg.qr(a)
+    diagonal = r.detach().diagonal(dim1=-2, dim2=-1).unsqueeze(-2)
+    signed: Tensor = q * torch.where(diagonal == 0, 1, diagonal / diagonal.abs())
+    return signed
+
+
+def of_full_rank(a: Tensor) -> Tensor:
+    """`a`, its singular values raised by a sliver of the largest if the least is only rounding."""
+    values = torch.linalg.svdvals(a.detach().nan_to_num(0, 0, 0)).unsqueeze(-2)
+    least, most = values[..., -1:], values[..., :1]
+    short = least <= torch.finfo(a.dtype).eps * most
+    lift = torch.where(most > 0, tolerance(a.dtype) * most, 1)
+    return torch.where(short, a + lift * polar(a.detach()), a)
 
 
 def orient(q: Tensor, sign: Tensor | float = 1.0) -> Tensor:

@@ -1,21 +1,14 @@
-"""Functions of Hermitian matrices, with gradients that hold at repeated eigenvalues."""
+"""Functions of Hermitian matrices, with derivatives that hold at repeated eigenvalues."""
 
+import itertools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .autograd import apply, first_order_only
-from .products import gram, identity, largest, matmul
-
-
-class ScalarFunction(NamedTuple):
-    """A real function and its derivative, both elementwise."""
-
-    value: Callable[[Tensor], Tensor]
-    slope: Callable[[Tensor], Tensor]
+from .autograd import NO_SECOND, apply
+from .products import gram, identity, largest, matmul, sym
 
 
 def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,32 +36,157 @@ def exponential(a: Tensor) -> Tensor:
     return shifted / math.e
 
 
-def matrix_function(a: Tensor, function: ScalarFunction) -> Tensor:
-    """`function` applied to the eigenvalues of the Hermitian matrix `a`."""
-    return apply(_MatrixFunction, a, *eigh(a.detach()), function.value, function.slope)
+class ScalarFunction:
+    """A real function, with what the derivatives of its matrix form need. All are elementwise."""
+
+    def value(self, a: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def slope(self, a: Tensor, b: Tensor) -> Tensor:
+        """(f(a) − f(b)) / (a − b), also where `a` and `b` are close or equal."""
+        raise NotImplementedError
+
+    def taylor(self, a: Tensor, order: int) -> Tensor:
+        """The derivative of this order, 2 or more, divided by its factorial."""
+        raise NotImplementedError(NO_SECOND)
+
+    def unit(self, a: Tensor) -> Tensor | float:
+        """The distance from `a` over which the function changes markedly."""
+        return a
+
+    def divided(self, *points: Tensor) -> Tensor:
+        """The divided difference at two points, or at more in rising order."""
+        order, gap = len(points) - 1, points[-1] - points[0]
+        if order == 1:
+            return self.slope(*points)
+        limit = self.taylor(torch.stack(points).mean(0), order)
+        close = gap <= torch.finfo(gap.dtype).eps ** (1 / (order + 1)) * self.unit(points[0])
+        rise = self.divided(*points[1:]) - self.divided(*points[:-1])
+        return torch.where(close, limit, rise / gap)
 
 
-class _MatrixFunction(torch.autograd.Function):
+class _Exp(ScalarFunction):
+    def value(self, a: Tensor) -> Tensor:
+        return a.exp()
+
+    def slope(self, a: Tensor, b: Tensor) -> Tensor:
+        gap = (a - b).abs()
+        return torch.maximum(a, b).exp() * torch.where(gap == 0, 1, -torch.expm1(-gap) / gap)
+
+    def taylor(self, a: Tensor, order: int) -> Tensor:
+        return a.exp() / math.factorial(order)
+
+    def unit(self, a: Tensor) -> float:
+        return 1.0
+
+
+class _Log(ScalarFunction):
+    def value(self, a: Tensor) -> Tensor:
+        return a.log()
+
+    def slope(self, a: Tensor, b: Tensor) -> Tensor:
+        gap, low = (a - b).abs(), torch.minimum(a, b)
+        return torch.where(gap == 0, 1 / low, torch.log1p(gap / low) / gap)
+
+    def taylor(self, a: Tensor, order: int) -> Tensor:
+        return -((-a) ** -order) / order
+
+
+class _Sqrt(ScalarFunction):
+    def value(self, a: Tensor) -> Tensor:
+        return a.sqrt()
+
+    def slope(self, a: Tensor, b: Tensor) -> Tensor:
+        return 1 / (a.sqrt() + b.sqrt())
+
+    def taylor(self, a: Tensor, order: int) -> Tensor:
+        return a ** (0.5 - order) * math.prod((0.5 - k) / (k + 1) for k in range(order))
+
+
+EXP, LOG, SQRT = _Exp(), _Log(), _Sqrt()
+
+
+class Spectrum(NamedTuple):
+    """A Hermitian matrix with its eigendecomposition. Derivatives flow to the matrix alone."""
+
+    matrix: Tensor
+    values: Tensor
+    vectors: Tensor
+
+    def of(self, function: ScalarFunction, images: Tensor | None = None) -> Tensor:
+        """`function` of the matrix; `images` are its values, where the caller knows them better."""
+        images = function.value(self.values) if images is None else images
+        return apply(_Derivative, function, *self, images)
+
+    def derivative(self, function: ScalarFunction, *directions: Tensor) -> Tensor:
+        """The derivative of that, once along each Hermitian direction."""
+        matrix, vectors, *rest = torch.broadcast_tensors(self.matrix, self.vectors, *directions)
+        values = self.values.expand(matrix.shape[:-1])
+        return apply(_Derivative, function, matrix, values, vectors, values.clone(), *rest)
+
+
+def spectrum(a: Tensor) -> Spectrum:
+    return Spectrum(a, *eigh(a.detach()))
+
+
+class _Derivative(torch.autograd.Function):
+    """The derivative of any order, from 0 up, by the formula of Daleckii and Krein.
+
+    Its inner product with one more matrix is symmetric in all of them. So its own derivatives,
+    forward and reverse, are this same function.
+    """
+
     @staticmethod
-    def forward(a: Tensor, values: Tensor, vectors: Tensor, value: Any, slope: Any) -> Tensor:
-        return from_eigen(value(values), vectors)
+    def forward(
+        function: ScalarFunction,
+        a: Tensor,
+        values: Tensor,
+        vectors: Tensor,
+        images: Tensor,
+        *directions: Tensor,
+    ) -> Tensor:
+        order = len(directions)
+        if order == 0:
+            return from_eigen(images, vectors)
+        grid = [_placed(values, 1, i, order - i) for i in range(order + 1)]
+        if order == 1:
+            return in_eigenbasis(vectors, function.slope(*grid), directions[0])
+        weights = function.divided(*torch.stack(torch.broadcast_tensors(*grid)).sort(0).values)
+        turned = [gram(vectors, matmul(direction, vectors)) for direction in directions]
+        total = torch.zeros_like(a)
+        for chain in itertools.permutations(turned):
+            terms = weights
+            for i, link in enumerate(chain):
+                terms = terms * _placed(link, 2, i, order - 1 - i)
+            total = total + terms.sum(tuple(range(-order, -1)))
+        return matmul(matmul(vectors, total), vectors.mH)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:3])
-        ctx.value, ctx.slope = inputs[3:]
+        ctx.function = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Daleckii–Krein: divided differences, which for close eigenvalues are slopes.
-        a, values, vectors = ctx.saved_tensors
-        rows, columns = values.unsqueeze(-1), values.unsqueeze(-2)
-        gaps = rows - columns
-        close = gaps.abs() <= torch.finfo(values.dtype).eps ** (1 / 3) * rows.abs().clamp_min(1)
-        differences = (ctx.value(rows) - ctx.value(columns)) / torch.where(close, 1, gaps)
-        weights = torch.where(close, ctx.slope((rows + columns) / 2), differences)
-        return first_order_only(in_eigenbasis(vectors, weights, grad), a), None, None, None, None
+        slots = range(1, len(ctx.needs_input_grad))
+        return None, *(_along(ctx, i, grad) if ctx.needs_input_grad[i] else None for i in slots)
 
     @staticmethod
-    def tangent(ctx: Any, change: Tensor, *_: Any) -> Tensor | None:
-        return _MatrixFunction.backward(ctx, change)[0]  # The derivative is self-adjoint.
+    def tangent(ctx: Any, *changes: Tensor) -> Tensor:
+        total = _along(ctx, 1, changes[1])
+        for i in range(5, len(changes)):
+            total = total + _along(ctx, i, changes[i])
+        return total
+
+
+def _along(ctx: Any, slot: int, change: Tensor) -> Tensor:
+    """The derivative by the argument in `slot`, which is the matrix (1) or a direction."""
+    arguments = [ctx.function, *ctx.saved_tensors]
+    if slot != 1:
+        del arguments[slot]
+    return apply(_Derivative, *arguments, sym(change))
+
+
+def _placed(a: Tensor, rank: int, before: int, after: int) -> Tensor:
+    """`a`, with unit axes before and after its last `rank` ones."""
+    return a.reshape(*a.shape[:-rank], *[1] * before, *a.shape[-rank:], *[1] * after)

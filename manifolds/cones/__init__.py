@@ -1,3 +1,1 @@
-"""Positive numbers and matrices, and the linear spaces that they lie in."""
-
-__all__: list[str] = []
+"""Positive numbers and matrices, and the flat spaces around them."""

@@ -1,6 +1,6 @@
 """What all manifolds of orthonormal frames share: projection, retractions and geodesics.
 
-The formulas are those of Edelman, Arias and Smith (1998), for the metric trace(uᴴv).
+The formulas are those of Edelman, Arias and Smith (1998).
 """
 
 from typing import TYPE_CHECKING, ClassVar
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .._inputs import choice
+from .._linalg.angles import rotation_exp
 from .._linalg.newton_schulz import orthonormalize
-from .._linalg.polar import polar
+from .._linalg.polar import polar, q_factor
 from .._linalg.products import (
     add_product,
     gram,
@@ -40,6 +41,8 @@ class Frames(Manifold):
         def p(self) -> int: ...
 
     constant_norm: ClassVar[bool] = True
+    #: What the metric weighs the part of a vector with that turns the frame within its span.
+    _turn_weight: ClassVar[float] = 1.0
 
     def __post_init__(self) -> None:
         self._sizes(*(name for name in ("n", "p") if name in vars(self)))
@@ -72,16 +75,13 @@ class Frames(Manifold):
         # In double precision, since vᴴv squares the spread of the step's singular values.
         dtype = x.dtype
         x, v = torch.broadcast_tensors(widen(x), widen(v))
-        turn = skew(gram(x, v))
+        along = gram(x, v)
         if self.n == self.p:
-            y = matmul(x, exponential(turn))
+            y = matmul(x, rotation_exp(skew(along)))
         else:
-            # Scaling v gives the two off-diagonal blocks one size, which long steps need.
-            scale = length(v.detach(), 2, keepdim=True).clamp_min(1)
-            top = torch.cat([turn, -gram(v, v) / scale], -1)
-            bottom = torch.cat([scale * identity(turn), turn], -1)
-            flow = exponential(torch.cat([top, bottom], -2))[..., : self.p]
-            y = matmul(matmul(torch.cat([x, v / scale], -1), flow), exponential(-turn))
+            across = add_product(v, x, along, -1)
+            stay, leave = flow(skew(along), gram(across, across), self._turn_weight)
+            y = matmul(x, stay) + matmul(across, leave)
         return self._orthonormalize(y, None).to(dtype)
 
     def _retract(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
@@ -96,13 +96,22 @@ class Frames(Manifold):
         return orthonormalize(y, self._raw_project, reach)
 
     def _q_factor(self, a: Tensor) -> Tensor:
-        q, r = torch.linalg.qr(a)
-        diagonal = r.detach().diagonal(dim1=-2, dim2=-1).unsqueeze(-2)
-        signed: Tensor = q * torch.where(diagonal == 0, 1, diagonal / diagonal.abs())
-        return signed
+        return q_factor(a)
 
     def _defect(self, x: Tensor) -> Tensor:
         return largest(gram_defect(x), 2)
+
+
+def flow(turn: Tensor, square: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    """The P and Q with exp(x, x·turn + u) = xP + uQ, for a u with xᴴu = 0 and uᴴu = `square`."""
+    # Scaling gives the two off-diagonal blocks one size, which long steps need.
+    scale = length(square.detach(), 2, keepdim=True).sqrt().clamp_min(1)
+    top = torch.cat([2 * weight * turn, -square / scale], -1)
+    bottom = torch.cat([scale * identity(turn), torch.zeros_like(turn)], -1)
+    p = turn.shape[-1]
+    both = exponential(torch.cat([top, bottom], -2))[..., :p]
+    both = matmul(both, rotation_exp((1 - 2 * weight) * turn))
+    return both[..., :p, :], both[..., p:, :] / scale
 
 
 def _cayley(x: Tensor, v: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._linalg.newton_schulz import iterate
 from .._linalg.products import LONGEST_SUM, gram, matmul, skew
-from .._motion import Direction, EmbeddedMotion
+from .._motion import Direction, EmbeddedMotion, Motion
 from ._base import Frames
 
 # Up to this many multiplications a product, the cost of calling torch exceeds the arithmetic.
@@ -34,6 +34,21 @@ class FrameMotion(EmbeddedMotion):
             return near
         with torch.autocast("cpu", enabled=False):
             return self.frames._raw_project(torch.from_numpy(y)).numpy()
+
+
+class CanonicalMotion(FrameMotion):
+    """The same retractions, under the manifold's own metric."""
+
+    def __init__(self, manifold: Frames) -> None:
+        super().__init__(manifold)
+        self.takes_arrays = False
+
+    def squared_norm(self, x: Tensor, v: Tensor) -> Tensor:
+        return Motion.squared_norm(self, x, v)
+
+    def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
+        # The reach is a length in the canonical metric, which is shorter by up to √2.
+        return super().move(x, step, reach and reach * 2**0.5)
 
 
 class BodyMotion(FrameMotion):

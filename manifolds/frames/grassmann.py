@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,18 +11,21 @@ from .._inputs import Field
 from .._linalg.angles import ANGLE_OVER_SINE
 from .._linalg.polar import polar
 from .._linalg.products import add_product, gram, identity, matmul, sym, widen
-from .._linalg.spectral import matrix_function
+from .._linalg.spectral import spectrum
 from .._motion import Motion
+from .._variants import with_variants
 from ._base import Frames
+from ._generalized import generalize
 from ._motion import FrameMotion
 
 
-@dataclass(frozen=True)
+@with_variants
+@dataclass(frozen=True, repr=False)
 class Grassmann(Frames):
     """The p-dimensional subspaces of Rⁿ or Cⁿ, each held as an n × p orthonormal basis.
 
     A cost must depend on the span alone. Tangent vectors at `x` are the `v` with xᴴv = 0, and the
-    distance is the norm of the principal angles. `retraction` is as on `Stiefel`.
+    distance is the norm of the principal angles. `retraction` and `B` are as on `Stiefel`.
     """
 
     n: int
@@ -30,7 +33,13 @@ class Grassmann(Frames):
     _: KW_ONLY
     field: Field = "real"
     retraction: str = "polar"
+    B: Any = None
     _quotient: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.B is not None:
+            generalize(self)
 
     @property
     def dim(self) -> int:
@@ -46,7 +55,7 @@ class Grassmann(Frames):
         rotation, cosines = _align(x, y)
         # y − x has the same tangent part as y, and is exact for close bases.
         sines = matmul(self._raw_to_tangent(x, self._raw_to_tangent(x, y - x)), rotation)
-        return matmul(sines, matrix_function(cosines, ANGLE_OVER_SINE)).to(dtype)
+        return matmul(sines, spectrum(cosines).of(ANGLE_OVER_SINE)).to(dtype)
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         dtype = x.dtype

@@ -1,16 +1,24 @@
 """Orthonormal frames."""
 
 import dataclasses
+import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from .._inputs import Field
-from .._linalg.products import gram, matmul, skew
+from .._host import has_values
+from .._inputs import Field, choice, like_point, real_dtype
+from .._linalg.angles import rotation_exp, rotation_log
+from .._linalg.newton_schulz import newton_schulz_step
+from .._linalg.products import add_product, dot, gram, matmul, safe_length, skew, sym, widen
 from .._motion import Motion
+from .._variants import use_variant, with_variants
 from ._base import Frames
-from ._motion import BodyMotion, FrameMotion
+from ._generalized import generalize
+from ._motion import BodyMotion, CanonicalMotion, FrameMotion
+from ._shooting import shoot
 
 
 class StiefelGeometry(Frames):
@@ -28,6 +36,36 @@ class StiefelGeometry(Frames):
             return matmul(y, skew(gram(x, v)))
         return self._raw_to_tangent(y, v)
 
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """Raises between a rotation and a reflection, or if its search does not converge."""
+        if self.n == self.p:
+            return matmul(widen(x), self._generator(x, y)).to(x.dtype)
+        return shoot(_precise(x), _precise(y), self._turn_weight).to(x.dtype)
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        """The length of `log`; inf between a rotation and a reflection."""
+        if self.n > self.p:
+            return self._raw_norm(x, self._raw_log(x, y))
+        apart = _apart(x, y)
+        size = safe_length(self._generator(x, torch.where(self._spread(apart), x, y)), 2)
+        return torch.where(apart, math.inf, like_point(math.sqrt(self._turn_weight) * size, x))
+
+    def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Only square matrices have a closed form."""
+        if self.n > self.p:
+            raise self._missing("parallel_transport")
+        half = rotation_exp(self._generator(x, y) / 2)
+        turned = gram(half, matmul(skew(gram(widen(x), widen(v))), half))
+        return matmul(y, turned.to(y.dtype))
+
+    def _generator(self, x: Tensor, y: Tensor) -> Tensor:
+        """The skew matrix Ω of least norm with y = x exp(Ω), in double precision."""
+        apart = _apart(x, y)
+        if has_values(x) and apart.any():
+            raise ValueError("no geodesic joins x and y: their determinants have opposite signs")
+        x, y = _precise(x), _precise(y)
+        return torch.where(self._spread(apart), math.nan, rotation_log(gram(x, y - x)))
+
     def _components(self, x: Tensor) -> list[Tensor]:
         split = self.n == self.p and not self._complex
         return [x, torch.cat([-x[..., :1], x[..., 1:]], -1)] if split else [x]
@@ -38,15 +76,70 @@ class StiefelGeometry(Frames):
         return BodyMotion(self) if self.n == self.p and not ambient else FrameMotion(self)
 
 
-@dataclass(frozen=True)
-class Stiefel(StiefelGeometry):
-    """The n × p matrices with orthonormal columns, with the metric trace(uᴴv).
-
-    `retraction` is "polar", "qr" or "cayley"; each costs O(np²).
-    """
-
+@dataclass(frozen=True, repr=False)
+class _Stiefel(StiefelGeometry):
     n: int
     p: int = dataclasses.field()
     _: KW_ONLY
     field: Field = "real"
     retraction: str = "polar"
+
+
+@with_variants
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Stiefel(_Stiefel):
+    """The n × p matrices with orthonormal columns.
+
+    `retraction` is "polar", "qr" or "cayley"; each costs O(np²). `metric` is "euclidean",
+    trace(uᴴv), or "canonical", trace(uᴴ(I − xxᴴ/2)v). With a positive definite n × n matrix `B`,
+    the points have xᴴBx = I, and B enters the metric likewise.
+    """
+
+    metric: Literal["euclidean", "canonical"] = "euclidean"
+    B: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choice("metric", self.metric, ("euclidean", "canonical"))
+        if self.B is not None:
+            generalize(self)
+        elif self.metric == "canonical":
+            use_variant(
+                self, _Canonical(self.n, self.p, field=self.field, retraction=self.retraction)
+            )
+
+
+class _Canonical(_Stiefel):
+    _turn_weight: ClassVar[float] = 0.5
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return dot(u, v, 2) - dot(gram(x, u), gram(x, v), 2) / 2
+
+    def riemannian_gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+        return add_product(egrad, x, gram(egrad, x), -1)
+
+    def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        across = add_product(v, x, gram(x, v), -1)
+        turning = (matmul(x, gram(v, egrad)) + matmul(egrad, gram(v, x))) / 2
+        bending = matmul(across, sym(gram(x, egrad)))
+        return self._raw_riemannian_gradient(x, ehess_v + turning - bending)
+
+    def _motion(self, ambient: bool) -> Motion:
+        return CanonicalMotion(self)
+
+
+def sign(x: Tensor) -> Tensor:
+    """The sign of the determinant."""
+    result: Tensor = torch.linalg.slogdet(x.detach()).sign
+    return result
+
+
+def _apart(x: Tensor, y: Tensor) -> Tensor:
+    if x.is_complex():  # The unitary group is connected.
+        return x.new_zeros((), dtype=torch.bool)
+    return sign(x) * sign(y) < 0
+
+
+def _precise(x: Tensor) -> Tensor:
+    # Near a half turn the logarithm would magnify single precision's rounding.
+    return x if real_dtype(x) == torch.float64 else newton_schulz_step(widen(x))

@@ -1,3 +1,1 @@
 """Matrix groups."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
-"""Two models of the space of constant negative curvature."""
-
-__all__: list[str] = []
+"""Hyperbolic space, in two models."""

@@ -1,3 +1,1 @@
-"""Matrices of a fixed rank, held in factors."""
-
-__all__: list[str] = []
+"""Matrices of a fixed rank, kept in factors."""

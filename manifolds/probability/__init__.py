@@ -1,3 +1,1 @@
-"""Probability vectors and matrices."""
-
-__all__: list[str] = []
+"""Distributions, under the Fisher metric."""

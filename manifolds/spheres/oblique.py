@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from .._group import Group
 from .._inputs import Field
 from .._linalg.products import largest, length
 from ..base import Manifold
@@ -53,7 +54,7 @@ class _Spheres(Manifold):
         return largest(self._sphere._defect(self._vectors(x)), 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Oblique(_Spheres):
     """The n × p matrices whose columns are unit vectors.
 
@@ -87,9 +88,9 @@ class Oblique(_Spheres):
         return vectors.mT
 
 
-@dataclass(frozen=True)
-class ComplexCircle(_Spheres):
-    """Vectors of n complex numbers that each have modulus 1: phases."""
+@dataclass(frozen=True, repr=False)
+class ComplexCircle(_Spheres, Group):
+    """Vectors of n complex numbers that each have modulus 1: a group of phases."""
 
     n: int = 1
     field: ClassVar[Field] = "complex"
@@ -111,3 +112,12 @@ class ComplexCircle(_Spheres):
 
     def _restore(self, vectors: Tensor) -> Tensor:
         return vectors.squeeze(-1)
+
+    def _neutral(self, zeros: Tensor) -> Tensor:
+        return zeros + 1
+
+    def _compose(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._raw_project(x * y)
+
+    def _inverse(self, x: Tensor) -> Tensor:
+        return x.conj().resolve_conj()

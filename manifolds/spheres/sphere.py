@@ -2,29 +2,55 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._host import can_look
-from .._inputs import Field
+from .._inputs import Field, choice, positive
+from .._linalg import series
 from .._linalg.products import dot, largest, length
 from .._motion import Direction, EmbeddedMotion, Motion
+from .._variants import use_variant, with_variants
 from ..base import Manifold
+from ._section import Section, read_subspace
 
 
-@dataclass(frozen=True)
+@with_variants
+@dataclass(frozen=True, repr=False)
 class Sphere(Manifold):
-    """Unit vectors in Rⁿ, or in Cⁿ with the metric of R²ⁿ."""
+    """The vectors of length `radius` in Rⁿ, or in Cⁿ with the metric of R²ⁿ.
+
+    With a `subspace`, an n × k matrix, only those in the span of its columns; or with
+    `complement=True`, only those orthogonal to them.
+    """
 
     n: int
     _: KW_ONLY
     field: Field = "real"
+    radius: float = 1.0
+    subspace: Any = None
+    complement: bool = False
     constant_norm: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._sizes("n")
+        object.__setattr__(self, "radius", positive("radius", self.radius))
+        choice("complement", self.complement, (False, True))
+        object.__setattr__(self, "complement", bool(self.complement))
+        rows, mirror = range(self.n), None
+        if self.subspace is not None:
+            subspace, mirror, k = read_subspace(self.subspace, self.n, self._complex)
+            object.__setattr__(self, "subspace", subspace)
+            rows = rows[k:] if self.complement else rows[:k]
+        elif self.complement:
+            raise ValueError("complement=True needs a subspace")
+        if not rows:
+            raise ValueError("subspace spans everything, so its complement holds no point")
+        if self.radius != 1 or mirror is not None:
+            core = Sphere(len(rows), field=self.field)
+            use_variant(self, Section(core, self.n, self.radius, mirror, rows.start))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -32,7 +58,7 @@ class Sphere(Manifold):
 
     @property
     def dim(self) -> int:
-        return self.n * (1 + self._complex) - 1
+        return self._variant.dim if self._variant else self.n * (1 + self._complex) - 1
 
     def project(self, a: Tensor) -> Tensor:
         """`a / |a|`. Every point is equally near to zero, which goes to the first axis."""
@@ -45,8 +71,8 @@ class Sphere(Manifold):
         return self._raw_to_tangent(x, ehess_v - _dot(x, egrad) * v)
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        cos, sinc = _cos_and_sinc(_dot(v, v))
-        return _normalize(cos * x + sinc * v)
+        square = _dot(v, v)
+        return _normalize(series.cos(square) * x + series.sinc(square) * v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """At the antipode every direction is shortest; one is chosen from `x` alone."""
@@ -75,7 +101,8 @@ class Sphere(Manifold):
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         # The part of v along u turns with the geodesic. In half angles nothing cancels near u = 0.
         u = self._raw_log(x, y)
-        cos, sinc = _cos_and_sinc(_dot(u, u) / 4)
+        square = _dot(u, u) / 4
+        cos, sinc = series.cos(square), series.sinc(square)
         return v - _dot(u, v) * sinc * (cos * x + sinc / 2 * u)
 
     def _defect(self, x: Tensor) -> Tensor:
@@ -113,13 +140,3 @@ def _normalize(a: Tensor) -> Tensor:
     first_axis = torch.arange(a.shape[-1], device=a.device) == 0
     a = torch.where(scale == 0, first_axis.to(a.dtype), a / torch.where(scale == 0, 1, scale))
     return a / length(a, 1, keepdim=True)
-
-
-def _cos_and_sinc(square: Tensor) -> tuple[Tensor, Tensor]:
-    """cos θ and sin θ / θ from θ², with series near 0 where the root has no derivative."""
-    small = square < torch.finfo(square.dtype).eps ** 0.5
-    angle = torch.where(small, 1, square).sqrt()
-    return (
-        torch.where(small, 1 - square / 2 * (1 - square / 12), angle.cos()),
-        torch.where(small, 1 - square / 6 * (1 - square / 20), angle.sin() / angle),
-    )

@@ -45,7 +45,7 @@ class _Probe:
         self.a, self.b = torch.randn(
             2, *self.x.shape, generator=generator, dtype=space.dtype, device="cpu"
         ).to(self.x)
-        self.u, self.v = (self._unit(space.tangent(self.x, a)) for a in (self.a, self.b))
+        self.u, self.v = (self._short(space.stride(self.x, a)) for a in (self.a, self.b))
         self.slopes: dict[str, Slope] = {}
         self.residuals: dict[str, float] = {}
 
@@ -141,9 +141,16 @@ class _Probe:
     def _do(self, operation: str, *rows: Tensor) -> Tensor:
         return self.space.join(self.space.each(operation, *rows))
 
-    def _unit(self, v: Tensor) -> Tensor:
-        length = self.space.norm(self.x, v)
-        return self.space.scale(np.where(length > 1e-12, 1 / length, 0), v)
+    def _short(self, v: Tensor) -> Tensor:
+        """`v` with a length of 1 at most, and less where its geodesic would end before that."""
+        space = self.space
+        v = space.scale(np.fmin(1, 1 / space.norm(self.x, v)), v)
+        with contextlib.suppress(NotImplementedError):
+            for _ in range(20 * space.limited):
+                if self._do("exp", self.x, 2 * v).isfinite().all():
+                    break
+                v = v / 2
+        return v
 
     def _same(self, name: str, actual: object, expected: object) -> None:
         first, second = (torch.as_tensor(a).cpu() for a in (actual, expected))

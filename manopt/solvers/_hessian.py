@@ -27,15 +27,17 @@ class Hessian:
         #: Whether autograd gives a right derivative of the gradient.
         self.twice_differentiable = self._autograd_agrees(first, v, self._choose_step(first, v))
         self.exact = functions.hessp is not None or self.twice_differentiable
+        # Under a metric of its own, a transport need not be parallel even to first order.
+        self._by_formula = self.exact or not space.ambient
         try:
             space.each("riemannian_hessian", first.x, v, v, v)
         except (NotImplementedError, RuntimeError):
-            self.exact = False
+            self.exact = self._by_formula = False
 
     def at(self, now: Sample) -> Operator:
         """The Hessian at `now`, as a function of tangent vectors."""
         space = self.space
-        if not self.exact:
+        if not self._by_formula:
             return self._differences(
                 now, lambda y: space.transport(y, now.x, self.objective.sample(y).grad)
             )
@@ -46,6 +48,8 @@ class Hessian:
 
     def _euclidean(self, now: Sample) -> Operator:
         objective, space = self.objective, self.space
+        if not self.exact:
+            return self._differences(now, lambda y: objective.sample(y).egrad)
         if (hessp := objective.functions.hessp) is None:
             return self._by_autograd(now)
         return lambda v: space.scale(

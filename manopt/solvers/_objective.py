@@ -74,18 +74,30 @@ class Objective:
         return Sample(first.x, first.cost * self.scale, space.gradient(first.x, egrad), egrad)
 
     def cost(self, x: Tensor) -> Numbers:
-        return self._read(self.functions.value(self.space.point(x)))
+        x, penalty = self._in_range(x)
+        return self._read(self.functions.value(self.space.point(x))) + penalty
+
+    def _in_range(self, x: Tensor) -> tuple[Tensor, Numbers | float]:
+        """The start in place of each point that is lost, and NaN to add to the cost there.
+
+        A cost that factorises its argument would raise on NaN.
+        """
+        if not self.space.limited:
+            return x, 0.0
+        kept = x.isfinite().all(-1).numpy(force=True)
+        return self.space.where(kept, x, self.space.start), np.where(kept, 0, np.nan)
 
     def sample(self, x: Tensor) -> Sample:
         """Cost and gradient together."""
         space = self.space
+        x, penalty = self._in_range(x)
         if self.functions.grad is None:
             _, value, egrads = self.differentiate(x, keep_graph=False)
             cost, egrad = self._read(value), space.join(egrads)
         else:
             cost, egrad = self.cost(x), self.rows("grad(x)", self.functions.grad(space.point(x)))
         egrad = space.scale(self.scale, egrad)
-        return Sample(x, cost, space.gradient(x, egrad), egrad)
+        return Sample(x, cost + penalty, space.gradient(x, egrad), egrad)
 
     def differentiate(
         self, x: Tensor, keep_graph: bool, weights: Tensor | None = None

@@ -57,7 +57,7 @@ class LBFGS(GradientMethod):
         elif self.space.ambient:
             both = to_host(torch.bmm(v.unsqueeze(1), self.pairs.mT))[:, 0]
         else:
-            both = self.space.inner(self.now.x, self.pairs.transpose(0, 1), v).T
+            both = self.space.inner(self.now.x, v, self.pairs.transpose(0, 1)).T
         return both[:, : self.memory], both[:, self.memory :]
 
     def _direction(self) -> Tensor:

@@ -1,5 +1,7 @@
 """Particle swarms, with the constriction coefficients of Clerc and Kennedy (2002)."""
 
+import contextlib
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -62,9 +64,12 @@ class ParticleSwarm(DirectSearch):
         return done
 
     def _tamed(self, x: Tensor, v: Tensor) -> Tensor:
-        """`v`, shortened to length 1 under a metric of its own, where long steps can overflow."""
+        """`v`, shortened to a stride under a metric of its own, where long steps can overflow."""
         space = self.space
-        return v if space.ambient else space.scale(np.fmin(1, 1 / space.norm(x, v)), v)
+        if space.ambient:
+            return v
+        longest = space.norm(x, space.stride(x, self.patterns[0]))
+        return space.scale(np.fmin(1, longest / space.norm(x, v)), v)
 
     def _evaluate(self, mask: Numbers) -> None:
         costs = np.stack([self.try_points(x, mask) for x in self.x])
@@ -74,5 +79,8 @@ class ParticleSwarm(DirectSearch):
 
 
 def _toward(manifold: Manifold, x: Tensor, y: Tensor) -> Tensor:
-    # The chord will do, but for subspaces, where it depends on the basis.
-    return manifold._raw_log(x, y) if manifold._quotient else y - x
+    # The chord will do, but where many tensors stand for one point and there is something better.
+    if manifold._quotient:
+        with contextlib.suppress(NotImplementedError):
+            return manifold._raw_log(x, y)
+    return y - x

@@ -175,18 +175,19 @@ class Factor:
         self, lr: Scalar, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar, reach: float | None
     ) -> tuple[Tensor, Slots]:
         motion = self.motion
+        here = motion.locate(x)
         if self.decay and not self.decoupled:
             egrad = torch.add(egrad, x, alpha=self.decay)
-        square = _square if self.per_element else functools.partial(motion.squared_norm, x)
-        d, slots = self.rule._direction(motion.gradient(x, egrad), slots, count, square)
+        square = _square if self.per_element else functools.partial(motion.squared_norm, here)
+        d, slots = self.rule._direction(motion.gradient(here, egrad), slots, count, square)
         if self.per_element and not self.flat:
             # Transport can turn momentum into a coordinate whose second moment is still zero.
             entries = _held_within(d.evaluate(), self.rule._longest)
             d = Direction(self.manifold._raw_to_tangent(x, entries))
         if self.decay and self.decoupled:
-            d = Direction(d.added_to(self.decay * motion.gradient(x, x)))
+            d = Direction(d.added_to(self.decay * motion.gradient(here, x)))
         step = Direction(d.vector, -lr * d.gain, d.divisor)
-        return motion.travel(x, step, reach, slots, self.rule._vectors), slots
+        return motion.travel(here, step, reach, slots, self.rule._vectors), slots
 
 
 def blocks(a: Tensor) -> list[slice]:

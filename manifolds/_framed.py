@@ -1,0 +1,167 @@
+"""Manifolds with a metric of their own, written in orthonormal coordinates."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from ._inputs import like_point
+from ._linalg.products import dot, safe_length, widen
+from ._motion import Direction, EmbeddedMotion, Motion
+from .base import Manifold
+
+Place = TypeVar("Place")
+
+
+class Framed(Manifold, Generic[Place]):
+    """A manifold that can "whiten" tangent vectors, into coordinates with the plain dot product.
+
+    A subclass works on places and coordinates alone. A place is a point with what the formulas
+    need to know about it, such as its factors. Coordinates have the shape of a point.
+
+    The public operations run in double precision. Steps keep their momentum in coordinates, and
+    run in the precision of the point.
+    """
+
+    def _locate(self, x: Tensor) -> Place:
+        """The place of `x`, which holds NaN if `x` is out of range."""
+        raise NotImplementedError
+
+    def _whiten(self, at: Place, v: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _unwhiten(self, at: Place, w: Tensor) -> Tensor:
+        """The tangent vector whose coordinates are nearest to `w`."""
+        raise NotImplementedError
+
+    def _white_gradient(self, at: Place, egrad: Tensor) -> Tensor:
+        """The coordinates of the Riemannian gradient: the adjoint of `_unwhiten`."""
+        raise NotImplementedError
+
+    def _white_hessian(self, at: Place, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _exp(self, at: Place, w: Tensor) -> Tensor:
+        raise self._missing("exp")
+
+    def _log(self, at: Place, to: Place) -> Tensor:
+        raise self._missing("log")
+
+    def _parallel(self, at: Place, to: Place, w: Tensor) -> Tensor:
+        raise self._missing("parallel_transport")
+
+    def _step(self, at: Place, w: Tensor) -> Tensor:
+        """The retraction."""
+        return self._exp(at, w)
+
+    def _carry(self, at: Place, to: Place, w: Tensor) -> Tensor:
+        """The transport that goes with the retraction."""
+        return self._parallel(at, to, w)
+
+    def _held(self, y: Tensor) -> Tensor:
+        """`y`, with NaN for the points that are out of the range of their dtype."""
+        return y
+
+    def _travel(self, at: Place, w: Tensor, riders: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """`_step`, `_held` and `_carry` together, which a subclass may do more cheaply."""
+        y = self._held(self._step(at, w))
+        if not riders:
+            return y, []
+        to = self._locate(y)
+        return y, [self._carry(at, to, rider) for rider in riders]
+
+    def _place(self, x: Tensor) -> Place:
+        return self._locate(widen(x))
+
+    def _coordinates(self, x: Tensor, v: Tensor) -> tuple[Place, Tensor]:
+        at = self._place(x)
+        return at, self._whiten(at, widen(v))
+
+    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._held(self._step(*self._coordinates(x, v)).to(x.dtype))
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._held(self._exp(*self._coordinates(x, v)).to(x.dtype))
+
+    def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        (at, w), to = self._coordinates(x, v), self._place(y)
+        return self._unwhiten(to, self._carry(at, to, w)).to(x.dtype)
+
+    def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        (at, w), to = self._coordinates(x, v), self._place(y)
+        return self._unwhiten(to, self._parallel(at, to, w)).to(x.dtype)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        at, w = self._coordinates(x, u)
+        return like_point(dot(w, self._whiten(at, widen(v)), len(self.shape)), x)
+
+    def norm(self, x: Tensor, v: Tensor) -> Tensor:
+        return like_point(safe_length(self._coordinates(x, v)[1], len(self.shape)), x)
+
+    def riemannian_gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+        at = self._place(x)
+        return self._unwhiten(at, self._white_gradient(at, widen(egrad))).to(x.dtype)
+
+    def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        at = self._place(x)
+        w = self._white_hessian(at, widen(egrad), widen(ehess_v), widen(v))
+        return self._unwhiten(at, w).to(x.dtype)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        at = self._place(x)
+        return self._unwhiten(at, self._log(at, self._place(y))).to(x.dtype)
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        w = self._log(self._place(x), self._place(y))
+        return like_point(safe_length(w, len(self.shape)), x)
+
+    def _stride(self, x: Tensor, noise: Tensor) -> Tensor:
+        at = self._place(x)
+        w = widen(noise) * (self._span(at) / math.sqrt(max(self.dim, 1)))
+        return self._unwhiten(at, w).to(x.dtype)
+
+    def _span(self, at: Place) -> Tensor | float:
+        """A distance that counts as a long way."""
+        return 1.0
+
+    def _pulls(self, points: Tensor, weights: Tensor) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        targets = self._locate(points)
+
+        def pull(x: Tensor) -> tuple[Tensor, Tensor]:
+            at = self._locate(x)
+            w = self._log(at, targets)
+            total = self._unwhiten(at, (self._spread(weights) * w).sum(0))
+            return total, (weights * dot(w, w, len(self.shape))).sum(0)
+
+        return pull
+
+    def _motion(self, ambient: bool) -> Motion:
+        return _FramedMotion(self) if self._is_plain() else Motion(self)
+
+
+class _FramedMotion(EmbeddedMotion):
+    manifold: Framed[Any]
+
+    def locate(self, x: Tensor) -> Any:
+        return self.manifold._locate(x)
+
+    def gradient(self, x: Any, egrad: Tensor) -> Tensor:
+        return self.manifold._white_gradient(x, egrad)
+
+    def travel(
+        self,
+        x: Any,
+        step: Direction,
+        reach: float | None,
+        slots: dict[str, Tensor],
+        names: tuple[str, ...],
+    ) -> Tensor:
+        y, carried = self.manifold._travel(x, step.evaluate(), [slots[name] for name in names])
+        for name, w in zip(names, carried, strict=True):
+            slots[name] = w
+        return y
+
+    def mend(self, x: Tensor, v: Tensor) -> Tensor:
+        at = self.locate(x)
+        return self.manifold._whiten(at, self.manifold._unwhiten(at, v))

@@ -1,0 +1,99 @@
+"""Symmetric positive definite matrices, and their affine-invariant metric."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .._inputs import choice
+from .._linalg.definite import cholesky, congruence, divide, logarithm, whiten
+from .._linalg.products import add_product, length, matmul, sym
+from .._linalg.spectral import EXP, SQRT, Spectrum, spectrum
+from .._variants import use_variant, with_variants
+from ._bures import BuresWasserstein
+from ._definite import Definite, Factored
+from ._flat import LogCholesky, LogEuclidean
+
+_OTHERS: dict[str, type[Definite[Any]]] = {
+    "log-euclidean": LogEuclidean,
+    "bures-wasserstein": BuresWasserstein,
+    "log-cholesky": LogCholesky,
+}
+
+
+@with_variants
+@dataclass(frozen=True, repr=False, kw_only=True)
+class SPD(Definite[Factored]):
+    """The symmetric (or Hermitian) positive definite n × n matrices.
+
+    The default metric is trace(x⁻¹u x⁻¹v), under which the coordinates of `v` are L⁻¹vL⁻ᴴ for
+    x = LLᴴ. It is blind to the scale of the data and to any linear change of their basis.
+    """
+
+    metric: Literal["affine-invariant", "log-euclidean", "bures-wasserstein", "log-cholesky"] = (
+        "affine-invariant"
+    )
+
+    def __post_init__(self) -> None:
+        self._sizes("n")
+        choice("metric", self.metric, ("affine-invariant", *_OTHERS))
+        if self.metric in _OTHERS:
+            use_variant(self, _OTHERS[self.metric](self.n, field=self.field))
+
+    def _locate(self, x: Tensor) -> Factored:
+        return Factored.of(x)
+
+    def _whiten(self, at: Factored, v: Tensor) -> Tensor:
+        return whiten(at.root, v)
+
+    def _unwhiten(self, at: Factored, w: Tensor) -> Tensor:
+        return congruence(at.root, w)
+
+    def _white_gradient(self, at: Factored, egrad: Tensor) -> Tensor:
+        return congruence(at.root.mH, egrad)
+
+    def _white_hessian(self, at: Factored, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        bending = matmul(self._whiten(at, v), self._white_gradient(at, egrad))
+        return self._white_gradient(at, ehess_v) + sym(bending)
+
+    def _exp(self, at: Factored, w: Tensor) -> Tensor:
+        factor = matmul(at.root, spectrum(w / 2).of(EXP))
+        return sym(matmul(factor, factor.mH))
+
+    def _log(self, at: Factored, to: Factored) -> Tensor:
+        return _relative(at, to)[1].matrix
+
+    def _parallel(self, at: Factored, to: Factored, w: Tensor) -> Tensor:
+        return congruence(divide(to.root, matmul(at.root, _relative(at, to)[0].of(SQRT))), w)
+
+    def _step(self, at: Factored, w: Tensor) -> Tensor:
+        return at.grown(_change(at, w))
+
+    def _travel(self, at: Factored, w: Tensor, riders: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        # The step itself gives the square root that parallel transport needs.
+        change = _change(at, w)
+        y = at.grown(change)
+        root = cholesky(y)
+        turn = divide(root, at.root + change) if riders else root
+        return y + 0 * root[..., :1, :1], [congruence(turn, rider) for rider in riders]
+
+
+def _change(at: Factored, w: Tensor) -> Tensor:
+    """L(C − I), for a polynomial C that is near exp(w/2) and positive definite for every `w`.
+
+    C is (I + t + t²/2)⁴ with t = w/8, which keeps falling until w is −8.
+    """
+    excess = add_product(w / 8, w, w, 1 / 128)
+    for _ in range(2):
+        excess = add_product(2 * excess, excess, excess, 1)
+    return matmul(at.root, excess)
+
+
+def _relative(at: Factored, to: Factored) -> tuple[Spectrum, Spectrum]:
+    """The spectra of L⁻¹yL⁻ᴴ and of its logarithm."""
+    x, y = at.x, to.x
+    # Between neighbours, y − x is exact.
+    near = length((y - x).detach(), 2, keepdim=True) < length(y.detach(), 2, keepdim=True) / 2
+    excess = whiten(at.root, torch.where(near, y - x, y))
+    return logarithm(excess, near[..., 0].to(y.real.dtype), lambda: divide(at.root, to.root))

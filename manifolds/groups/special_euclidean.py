@@ -1,0 +1,108 @@
+"""Rigid motions."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from .._group import Group
+from .._linalg.products import gram, identity, largest, matmul, safe_length
+from ..base import Manifold
+from ..euclidean import Euclidean
+from .orthogonal import SpecialOrthogonal
+
+
+@dataclass(frozen=True, repr=False)
+class SpecialEuclidean(Group):
+    """The rigid motions SE(n), as (n + 1) × (n + 1) matrices [R t; 0 1].
+
+    The metric is that of the entries, so along a geodesic R turns and t moves in a straight line.
+    `exp` is that geodesic, and not the screw motion of the matrix exponential.
+    """
+
+    n: int
+    _: KW_ONLY
+    retraction: str = "polar"
+
+    def __post_init__(self) -> None:
+        self._sizes("n")
+        parts = SpecialOrthogonal(self.n, retraction=self.retraction), Euclidean(self.n, 1)
+        object.__setattr__(self, "_parts", parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n + 1, self.n + 1)
+
+    @property
+    def dim(self) -> int:
+        return self.n * (self.n + 1) // 2
+
+    def _each(self, operation: str, *tensors: Tensor) -> list[Tensor]:
+        """The operation on the rotations, and on the translations."""
+        parts: tuple[Manifold, ...] = self._parts  # type: ignore[attr-defined]
+        return [
+            getattr(part, operation)(*arguments)
+            for part, *arguments in zip(parts, *map(_split, tensors), strict=True)
+        ]
+
+    def project(self, a: Tensor) -> Tensor:
+        return _point(*self._each("_raw_project", a))
+
+    def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        return _vector(*self._each("_raw_to_tangent", x, a))
+
+    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        return _point(*self._each("_raw_retract", x, v))
+
+    def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return _vector(*self._each("_raw_transport", x, y, v))
+
+    def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        return _vector(*self._each("_raw_riemannian_hessian", x, egrad, ehess_v, v))
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return _point(*self._each("_raw_exp", x, v))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return _vector(*self._each("_raw_log", x, y))
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        return safe_length(torch.stack(self._each("_raw_dist", x, y), -1), 1)
+
+    def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return _vector(*self._each("_raw_parallel_transport", x, y, v))
+
+    def _neutral(self, zeros: Tensor) -> Tensor:
+        return zeros + identity(zeros)
+
+    def _compose(self, x: Tensor, y: Tensor) -> Tensor:
+        return _point(self._each("_compose", x, y)[0], matmul(x[..., :-1, :], y[..., -1:]))
+
+    def _inverse(self, x: Tensor) -> Tensor:
+        rotation, translation = _split(x)
+        return _point(rotation.mT, -gram(rotation, translation))
+
+    def _defect(self, x: Tensor) -> Tensor:
+        rotation, translation = self._each("_defect", x)
+        return rotation + translation + largest(x[..., -1, :] - identity(x)[-1], 1)
+
+    def _stride(self, x: Tensor, noise: Tensor) -> Tensor:
+        # A translation of any size goes with a rotation whose entries are below 1.
+        turn, shift = self._each("_raw_to_tangent", x, noise / math.sqrt(self.n))
+        return _vector(turn, shift * largest(_split(x)[1], 2, keepdim=True).clamp_min(1))
+
+
+def _split(a: Tensor) -> tuple[Tensor, Tensor]:
+    return a[..., :-1, :-1], a[..., :-1, -1:]
+
+
+def _vector(turn: Tensor, shift: Tensor) -> Tensor:
+    turn, shift = torch.broadcast_tensors(turn, shift)
+    return torch.nn.functional.pad(torch.cat([turn, shift[..., :1]], -1), (0, 0, 0, 1))
+
+
+def _point(rotation: Tensor, translation: Tensor) -> Tensor:
+    matrix = _vector(rotation, translation)
+    last = identity(matrix)[-1]
+    return matrix + last * last.unsqueeze(-1)

@@ -1,0 +1,206 @@
+"""The formulas of hyperbolic space, written once in the coordinates of the ball.
+
+With a point b goes its gap g = 1 − c|b|² from the rim, which each model finds without cancellation.
+Every formula is then in terms of gaps and differences. The coordinates of a tangent vector are its
+parallel transport to the origin.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._framed import Framed
+from .._host import can_look
+from .._inputs import as_tensor, integer, like_point, operation, point_dtype, positive
+from .._linalg import series
+from .._linalg.products import dot, length, matmul, widen
+from .._motion import Scalar
+from ..base import Device
+from .curvature import Curvature
+
+# The largest √c times the distance from the origin. Rounding a point there moves it by 0.2 in
+# single precision, and by 1e-5 in double.
+_RADIUS = {torch.float32: 15, torch.float64: 25}
+
+
+class Spot(NamedTuple):
+    x: Tensor
+    ball: Tensor
+    gap: Tensor
+    c: Scalar
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hyperbolic(Framed[Spot]):
+    n: int
+    c: float | Tensor | Curvature = 1.0
+
+    def __post_init__(self) -> None:
+        self._sizes("n")
+        c = self.c
+        if isinstance(c, Tensor):
+            if c.ndim or not c.is_floating_point():
+                raise ValueError(f"c must be one real number with no axes, got {c!r}")
+            if can_look(c):
+                positive("c", c.item())
+        elif not isinstance(c, Curvature):
+            object.__setattr__(self, "c", positive("c", c))
+
+    def __eq__(self, other: Any) -> bool:
+        return type(self) is type(other) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.n, self.c if isinstance(self.c, float) else ("object", id(self.c))
+
+    @property
+    def dim(self) -> int:
+        return self.n
+
+    # What a model supplies, besides `_locate` and the coordinates.
+
+    def _point(self, ball: Tensor, gap: Tensor, c: Scalar) -> Tensor:
+        """The point with these coordinates in the ball."""
+        raise NotImplementedError
+
+    def _chord(self, at: Spot, to: Spot) -> Tensor:
+        """The difference of two points in the ball."""
+        return to.ball - at.ball
+
+    def _embedded(self, a: Tensor) -> Tensor:
+        """A vector of Rⁿ in the shape of a point."""
+        return a
+
+    def origin(
+        self, *batch: int, dtype: torch.dtype | None = None, device: Device = None
+    ) -> Tensor:
+        """The centre of the model, or a batch of them."""
+        shape = (*(integer("each batch size", size, 0) for size in batch), self.n)
+        return self._from_origin(torch.zeros(shape, dtype=point_dtype(dtype, False), device=device))
+
+    @operation(2)
+    def mobius_add(self, x: Tensor, y: Tensor) -> Tensor:
+        """x ⊕ y: where `y` goes under the translation that takes the origin to `x`."""
+        at, by = self._place(x), self._place(y)
+        change, gap = _translated(at, by.ball, by.gap)
+        return self._held(self._point(at.ball + change, gap, at.c).to(x.dtype))
+
+    def mobius_matvec(self, matrix: Tensor, x: Tensor) -> Tensor:
+        """`matrix` applied to `x` in the tangent space at the origin.
+
+        A k × n matrix gives a point of the same model in k dimensions. Its leading axes broadcast.
+        """
+        result: Tensor = self._mobius_matvec(x, matrix)
+        return result
+
+    @operation(1)
+    def _mobius_matvec(self, x: Tensor, matrix: Any) -> Tensor:
+        half = isinstance(matrix, Tensor) and matrix.itemsize == 2 and matrix.is_floating_point()
+        matrix = as_tensor("matrix", matrix.float() if half else matrix, x)
+        if matrix.ndim < 2 or matrix.shape[-1] != self.n:
+            raise ValueError(
+                f"matrix must have shape (..., k, {self.n}), got {tuple(matrix.shape)}"
+            )
+        at = self._place(x)
+        w = 2 * series.asinhc(at.c * _dot(at.ball, at.ball) / at.gap) * at.gap.rsqrt() * at.ball
+        image = matmul(w[..., None, -self.n :], widen(matrix).mT).squeeze(-2)
+        return self._held(self._from_origin(image).to(x.dtype))
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        at, to = self._place(x), self._place(y)
+        sinh = length(self._chord(at, to), 1, keepdim=True) * (at.c / (at.gap * to.gap)).sqrt()
+        return like_point((2 * sinh.asinh() / at.c**0.5).squeeze(-1), x)
+
+    def _from_origin(self, w: Tensor) -> Tensor:
+        c = self._curvature(w)
+        return self._point(*_leaving(self._embedded(w), c), c)
+
+    def _curvature(self, like: Tensor) -> Scalar:
+        c = self.c() if isinstance(self.c, Curvature) else self.c
+        return c if isinstance(c, float) else torch.where(c > 0, c, math.nan).to(like)
+
+    def _place(self, x: Tensor) -> Spot:
+        at = self._locate(widen(x))
+        return at._replace(gap=_within(at.gap, x.dtype))
+
+    def _held(self, y: Tensor) -> Tensor:
+        return torch.where(self._place(y.detach()).gap > 0, y, math.nan)
+
+    def _exp(self, at: Spot, w: Tensor) -> Tensor:
+        change, gap = _translated(at, *_leaving(w, at.c))
+        return self._point(at.ball + change, gap, at.c)
+
+    def _log(self, at: Spot, to: Spot) -> Tensor:
+        chord, gaps = self._chord(at, to), at.gap * to.gap
+        square = at.c * _dot(chord, chord)
+        factor = 2 * series.asinhc(square / gaps) * (gaps * (gaps + square)).rsqrt()
+        return factor * (at.gap * chord - square * at.ball)
+
+    def _parallel(self, at: Spot, to: Spot, w: Tensor) -> Tensor:
+        return _gyrated(at, self._chord(at, to), to.gap, w)
+
+    def _travel(self, at: Spot, w: Tensor, riders: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        change, gap = _translated(at, *_leaving(w, at.c))
+        gap = _within(gap, w.dtype)
+        y = self._point(torch.addcmul(at.ball, change, gap / gap), gap, at.c)
+        return y, [_gyrated(at, change, gap, rider) for rider in riders]
+
+    def _span(self, at: Spot) -> Scalar:
+        return at.c**-0.5
+
+    def _draw(self, noise: Tensor) -> Tensor:
+        with torch.no_grad():
+            scale = (self._curvature(noise) * self.n) ** -0.5
+            return self._from_origin(noise[..., -self.n :] * scale)
+
+    def _limit(self, dtype: torch.dtype) -> str:
+        cure = ", and 25/√c in torch.float64" if dtype == torch.float32 else ""
+        return f"points must be within {_RADIUS[dtype]}/√c of the origin in {dtype}{cure}"
+
+    def _is_learned(self) -> bool:
+        c = self.c.log_c if isinstance(self.c, Curvature) else self.c
+        return isinstance(c, Tensor) and c.requires_grad
+
+    def _arguments(self) -> dict[str, Any]:
+        with torch.no_grad():
+            return {"n": self.n, "c": float(self.c() if isinstance(self.c, Curvature) else self.c)}
+
+
+def radius(dtype: torch.dtype) -> float:
+    return _RADIUS[dtype]
+
+
+def _within(gap: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(gap >= math.cosh(_RADIUS[dtype] / 2) ** -2, gap, math.nan)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return dot(a, b, 1, keepdim=True)
+
+
+def _leaving(w: Tensor, c: Scalar) -> tuple[Tensor, Tensor]:
+    """Where the geodesic from the origin with velocity `w` ends, and the gap there."""
+    square = _dot(w, w) * (c / 4)
+    return w * (series.tanhc(square) / 2), series.cosh(square) ** -2
+
+
+def _translated(at: Spot, ball: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
+    """(b ⊕ ball) − b, and the gap of that sum."""
+    total = at.ball + ball
+    factor = at.gap / (at.gap * gap + at.c * _dot(total, total))
+    return factor * torch.addcmul(total, gap, at.ball, value=-1), factor * gap
+
+
+def _gyrated(at: Spot, chord: Tensor, gap: Tensor, w: Tensor) -> Tensor:
+    """`w` under the rotation (p − A)/(p + A), with A = c(d bᵀ − b dᵀ) for the chord d."""
+    b, c = at.ball, at.c
+    bd, dd = c * _dot(b, chord), c * _dot(chord, chord)
+    bw, dw = _dot(b, w), _dot(chord, w)
+    p, factor = at.gap - bd, 2 * c / (at.gap * gap + dd)
+    along = factor * (bw * (bd - p) - dw * (1 - at.gap))
+    return torch.addcmul(torch.addcmul(w, along, chord), factor * (dw * (bd + p) - bw * dd), b)

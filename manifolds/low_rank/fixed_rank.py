@@ -1,0 +1,215 @@
+"""Matrices of a fixed rank, with the geometry of Vandereycken (2013)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._framed import Framed
+from .._host import can_look
+from .._inputs import as_tensor, as_tensors, no_autocast, operation, working_dtype
+from .._linalg.polar import of_full_rank, polar, q_factor
+from .._linalg.products import (
+    add_product,
+    gram,
+    gram_defect,
+    largest,
+    length,
+    matmul,
+    skew,
+    sym,
+    widen,
+)
+
+
+class Factors(NamedTuple):
+    """The matrix u s vᵀ."""
+
+    u: Tensor
+    s: Tensor
+    v: Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class FixedRank(Framed[Factors]):
+    """The m × n matrices of this rank, with the metric of their entries. None is ever formed.
+
+    A point is one (m + rank + n) × rank tensor that stacks U, S and V, and stands for U S Vᵀ. U and
+    V have orthonormal columns, and S is any invertible matrix. A cost must depend on the product
+    alone; `to_factors` and `entries` give it what it needs.
+    """
+
+    m: int
+    n: int
+    rank: int
+    _quotient: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self._sizes("m", "n", "rank")
+        if self.rank > min(self.m, self.n):
+            raise ValueError(f"rank must be at most m and n, got {self!r}")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.m + self.rank + self.n, self.rank)
+
+    @property
+    def dim(self) -> int:
+        return (self.m + self.n - self.rank) * self.rank
+
+    def to_factors(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """U, S and V, as views of `x`."""
+        u, s, v = self._locate(as_tensors(self, ["x"], [x])[0])
+        return u, s, v
+
+    @operation(1)
+    def to_dense(self, x: Tensor) -> Tensor:
+        """The m × n matrix."""
+        u, s, v = self._locate(x)
+        return matmul(matmul(u, s), v.mT)
+
+    @operation(1)
+    def entries(self, x: Tensor, rows: Any, columns: Any) -> Tensor:
+        """The matrix's entries at these pairs of indices, in O(rank) memory each."""
+        u, s, v = self._locate(x)
+        rows, columns = _indices("rows", rows, self.m, x), _indices("columns", columns, self.n, x)
+        if rows.shape != columns.shape:
+            raise ValueError(
+                f"rows and columns must have one shape, got {tuple(rows.shape)} and "
+                f"{tuple(columns.shape)}"
+            )
+        left = matmul(u, s).index_select(-2, rows.flatten())
+        values = (left * v.index_select(-2, columns.flatten())).sum(-1)
+        return values.reshape(x.shape[:-2] + rows.shape)
+
+    def from_factors(self, left: Tensor, right: Tensor) -> Tensor:
+        """The point for `left @ right.T`, of an m × rank and an n × rank matrix."""
+        left = _matrices("left", left, (self.m, self.rank))
+        right = _matrices("right", right, (self.n, self.rank), left)
+        with no_autocast(left):
+            a, b = widen(left), widen(right)
+            u, v = q_factor(a), q_factor(b)
+            s = matmul(gram(u, a), gram(b, v)).to(working_dtype(left.dtype))
+            return _stacked(u, of_full_rank(s), v).to(left.dtype)
+
+    def from_dense(self, a: Tensor) -> Tensor:
+        """The nearest point to the m × n matrix `a`, by its SVD."""
+        a = _matrices("a", a, (self.m, self.n))
+        u, values, vh = torch.linalg.svd(widen(a), full_matrices=False)
+        left = (u * values.unsqueeze(-2))[..., : self.rank]
+        return self.from_factors(left.to(a.dtype), vh.mT[..., : self.rank].to(a.dtype))
+
+    def project(self, a: Tensor) -> Tensor:
+        """The nearest stack: orthonormal U and V, and S, moved by a sliver if it is singular."""
+        u, s, v = self._locate(a)
+        return _stacked(polar(u), of_full_rank(s), polar(v))
+
+    def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        """The change that does not merely turn U and V against S, and moves U S Vᵀ as `a` does."""
+        (u, s, v), (du, ds, dv) = self._locate(x), self._locate(a)
+        turns = matmul(skew(gram(u, du)), s) - matmul(s, skew(gram(v, dv)))
+        return _stacked(_across(u, du), ds + turns, _across(v, dv))
+
+    # The coordinates (P, M, Q), with UᵀP = VᵀQ = 0, stand for the change P Vᵀ + U M Vᵀ + U Qᵀ.
+
+    def _locate(self, x: Tensor) -> Factors:
+        return Factors(*x.split([self.m, self.rank, self.n], -2))
+
+    def _whiten(self, at: Factors, v: Tensor) -> Tensor:
+        du, ds, dv = self._locate(v)
+        return _stacked(matmul(du, at.s), ds, matmul(dv, at.s.mT))
+
+    def _unwhiten(self, at: Factors, w: Tensor) -> Tensor:
+        return self._divided(at, w, _inverse(at.s))
+
+    def _white_gradient(self, at: Factors, egrad: Tensor) -> Tensor:
+        return self._divided(at, egrad, _inverse(at.s).mT)
+
+    def _divided(self, at: Factors, a: Tensor, inverse: Tensor) -> Tensor:
+        p, m, q = self._locate(a)
+        return _stacked(matmul(_across(at.u, p), inverse), m, matmul(_across(at.v, q), inverse.mT))
+
+    def _white_hessian(self, at: Factors, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        # The cost's second derivative along a curve of factors whose product accelerates normally.
+        (gu, gs, gv), (du, ds, dv), back = self._locate(egrad), self._locate(v), _inverse(at.s)
+        gu_back, gv_back = matmul(gu, back.mT), matmul(gv, back)
+        bending = _stacked(
+            matmul(du, sym(matmul(gs, at.s.mT) - gram(at.u, gu))) - matmul(gu_back, ds.mT),
+            -gram(du, gu_back) - gram(gv_back, dv),
+            matmul(dv, sym(gram(gs, at.s) - gram(at.v, gv))) - matmul(gv_back, ds),
+        )
+        return self._white_gradient(at, ehess_v + bending)
+
+    def _step(self, at: Factors, w: Tensor) -> Tensor:
+        # The projector splitting of Lubich and Oseledets (2014): U from the new matrix times the
+        # old V, then V from it and the new U. Small singular values do it no harm.
+        p, m, q = self._locate(w)
+        core = at.s + m
+        u = q_factor(add_product(at.u, p, _inverse(core), 1))
+        overlap = gram(at.u, u)
+        within, beside = gram(core, overlap) + gram(p, u), matmul(q, overlap)
+        v = q_factor(add_product(at.v, beside, _inverse(within), 1))
+        return _stacked(u, gram(add_product(beside, at.v, within, 1), v), v)
+
+    def _carry(self, at: Factors, to: Factors, w: Tensor) -> Tensor:
+        p, m, q = self._locate(w)
+        left = add_product(p, at.u, m, 1)
+        by_v = matmul(left, gram(at.v, to.v)) + matmul(at.u, gram(q, to.v))
+        by_u = matmul(at.v, gram(left, to.u)) + matmul(q, gram(at.u, to.u))
+        return _stacked(_across(to.u, by_v), gram(to.u, by_v), _across(to.v, by_u))
+
+    def _span(self, at: Factors) -> Tensor:
+        return length(at.s, 2, keepdim=True)
+
+    def _draw(self, noise: Tensor) -> Tensor:
+        u, s, v = self._locate(noise)
+        return _stacked(polar(u), polar(s), polar(v))
+
+    def _defect(self, x: Tensor) -> Tensor:
+        u, s, v = self._locate(x)
+        invertible = largest(_inverse(widen(s)), 2).isfinite() & largest(s, 2).isfinite()
+        frames = torch.maximum(largest(gram_defect(u), 2), largest(gram_defect(v), 2))
+        return torch.where(invertible, frames, math.inf)
+
+    def _limit(self, dtype: torch.dtype) -> str:
+        return "S must stay invertible"
+
+
+def _stacked(*parts: Tensor) -> Tensor:
+    batch = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
+    return torch.cat([part.expand(*batch, -1, -1) for part in parts], -2)
+
+
+def _across(frame: Tensor, a: Tensor) -> Tensor:
+    return add_product(a, frame, gram(frame, a), -1)
+
+
+def _inverse(s: Tensor) -> Tensor:
+    inverse: Tensor = torch.linalg.inv_ex(widen(s)).inverse
+    return inverse.to(s.dtype)
+
+
+def _matrices(name: str, given: Any, shape: tuple[int, int], like: Tensor | None = None) -> Tensor:
+    a = as_tensor(name, given, like)
+    if a.shape[-2:] != shape:
+        raise ValueError(
+            f"{name} must have shape (..., {shape[0]}, {shape[1]}), got {tuple(a.shape)}"
+        )
+    if can_look(a) and not a.isfinite().all():
+        raise ValueError(f"{name} must be finite, but holds NaN or inf")
+    return a
+
+
+def _indices(name: str, given: Any, count: int, like: Tensor) -> Tensor:
+    indices = given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
+    if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, got {indices.dtype}")
+    indices = indices.to(like.device, torch.int64)
+    if can_look(indices) and indices.numel():
+        least, most = torch.aminmax(indices)
+        if least < 0 or most >= count:
+            raise IndexError(f"{name} must be in [0, {count}), got {least} to {most}")
+    return indices

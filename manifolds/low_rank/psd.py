@@ -1,0 +1,145 @@
+"""Positive semidefinite matrices of a fixed rank, each held as a factor."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .._inputs import Field, like_point, operation
+from .._linalg.autograd import zero_where_equal
+from .._linalg.lyapunov import lyapunov
+from .._linalg.polar import of_full_rank, polar
+from .._linalg.products import add_product, dot, gram, identity, largest, matmul, skew, widen
+from ..base import Manifold
+from ..euclidean import Euclidean
+from ..spheres.sphere import Sphere
+
+
+@dataclass(frozen=True, repr=False)
+class _Factors(Manifold):
+    """Factors y that stand for yyᴴ, so that y and yQ are one point (Journée and others, 2010).
+
+    The rows of `_rows(y)` are points of `_each_row`, whose geometry this one inherits, less the
+    directions that only rotate a factor.
+    """
+
+    n: int
+    rank: int
+    _quotient: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self._sizes("n", "rank")
+        if self.rank > self.n:
+            raise ValueError(f"rank must be at most n, got n={self.n} and rank={self.rank}")
+        object.__setattr__(self, "_part", self._each_row())
+
+    def _each_row(self) -> Manifold:
+        raise NotImplementedError
+
+    def _rows(self, a: Tensor) -> Tensor:
+        return a.flatten(-2).unsqueeze(-2)
+
+    def _total(self, operation: str, *tensors: Tensor) -> Tensor:
+        rows: Tensor = getattr(self._part, f"_raw_{operation}")(*map(self._rows, tensors))  # type: ignore[attr-defined]
+        return rows.reshape(*rows.shape[:-2], *self.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n, self.rank)
+
+    @property
+    def dim(self) -> int:
+        part = self._each_row()
+        turns = self.rank**2 if self._complex else self.rank * (self.rank - 1) // 2
+        return self.n * self.rank // part.shape[0] * part.dim - turns
+
+    @operation(1)
+    def to_dense(self, x: Tensor) -> Tensor:
+        """The n × n matrix xxᴴ that the factor `x` stands for."""
+        return matmul(x, x.mH)
+
+    def project(self, a: Tensor) -> Tensor:
+        """The nearest factor, moved by a sliver if that has too low a rank."""
+        return self._total("project", of_full_rank(self._total("project", a)))
+
+    def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        return _horizontal(x, self._total("to_tangent", x, a))
+
+    def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._total("retract", x, v)
+
+    def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        return _horizontal(x, self._total("riemannian_hessian", x, egrad, ehess_v, v))
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._total("exp", x, v)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """The way to the factor of the same matrix as `y` that is nearest to `x`."""
+        here, there = widen(x), widen(y)
+        v = self._total("log", here, matmul(there, polar(gram(there, here))))
+        return zero_where_equal(x, y, _horizontal(here, v)).to(x.dtype)
+
+    def _defect(self, x: Tensor) -> Tensor:
+        # A solve may end at a lower rank, so only a column of zeros, which never moves, is refused.
+        moves = (largest(x.mT, 1) > 0).all(-1)
+        return torch.where(moves, largest(self._part._defect(self._rows(x)), 1), math.inf)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True, repr=False)
+class PSDFixedRank(_Factors):
+    """The positive semidefinite n × n matrices yyᴴ of this rank, each held as its factor y.
+
+    A cost must depend on yyᴴ alone. The distance is the Bures–Wasserstein one.
+    """
+
+    _: KW_ONLY
+    field: Field = "real"
+
+    def _each_row(self) -> Manifold:
+        return Euclidean(self.n * self.rank, field=self.field)
+
+    def _draw(self, noise: Tensor) -> Tensor:
+        return noise / math.sqrt(self.rank)
+
+
+@dataclass(frozen=True, repr=False)
+class Spectrahedron(_Factors):
+    """Those of `PSDFixedRank` with trace 1: the factor has unit Frobenius norm."""
+
+    constant_norm: ClassVar[bool] = True
+
+    def _each_row(self) -> Manifold:
+        return Sphere(self.n * self.rank)
+
+
+@dataclass(frozen=True, repr=False)
+class Elliptope(_Factors):
+    """Those of `PSDFixedRank` with a unit diagonal, the correlation matrices: rows are unit."""
+
+    constant_norm: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rank == 1:
+            raise ValueError("rank must be at least 2, since rows of one entry are only ±1")
+
+    def _each_row(self) -> Manifold:
+        return Sphere(self.rank)
+
+    def _rows(self, a: Tensor) -> Tensor:
+        return a
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        raise self._missing("log")
+
+
+def _horizontal(y: Tensor, a: Tensor) -> Tensor:
+    """`a`, less its part yΩ with a skew Ω."""
+    y, wide = widen(y), widen(a)
+    # The shift keeps the turn bounded as the rank drops.
+    shift = torch.finfo(y.dtype).eps * dot(y, y, 2, keepdim=True).detach()
+    turn = lyapunov(gram(y, y) + shift * identity(y), 2 * skew(gram(y, wide)))
+    return like_point(add_product(wide, y, turn, -1), a)
