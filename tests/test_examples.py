@@ -97,6 +97,25 @@ def test_orthogonal_network(example):
     assert [error < 1e-5 for error in figures(output, "constraint error")] == [False, True]
 
 
+@pytest.mark.parametrize("size", [300, pytest.param(5000, marks=pytest.mark.slow)])
+def test_matrix_completion(example, size):
+    output = example("matrix_completion", "--size", size, "--rank", 3)
+    assert [error < 1e-7 for error in figures(output, "relative error")] == [True, True]
+
+
+def test_covariance_mean(example):
+    output = example("covariance_mean")
+    assert [norm < 1e-10 for norm in figures(output, "gradient norm")] == [False, True]
+    euclidean, mixed, invariant = figures(output, "accuracy")
+    assert euclidean < mixed < invariant
+
+
+def test_tree_embedding(example):
+    output = example("tree_embedding", "--depth", 3, "--steps", 300)
+    hyperbolic, euclidean = figures(output, "precision")
+    assert hyperbolic > max(0.8, euclidean + 0.1)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual(page, tmp_path, monkeypatch):
     """Blocks share a namespace from the top of the page down, and assert their own results."""
