@@ -43,7 +43,7 @@ class Image(Manifold):
         return result
 
     def _through(self, operation: str, *tensors: Tensor) -> Tensor:
-        return self._up(self._there(operation, *tensors)).to(tensors[0].dtype)
+        return self._up(self._there(operation, *tensors)).to(tensors[0].dtype).contiguous()
 
     def project(self, a: Tensor) -> Tensor:
         return self._through("project", a)
@@ -98,6 +98,9 @@ class Image(Manifold):
     def _white(self, noise: Tensor) -> Tensor:
         """Gaussian noise in the shape of the core's points."""
         return noise
+
+    def _toward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._up(self.core._toward(self._down(widen(x)), self._down(widen(y)))).to(x.dtype)
 
     def _components(self, x: Tensor) -> list[Tensor]:
         others = self.core._components(self._down(widen(x)))[1:]

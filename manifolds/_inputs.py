@@ -215,7 +215,6 @@ def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[...,
             result = result.contiguous()
         return result.to(first.dtype) if first.dtype in HALF else result
 
-    public.formula = formula  # type: ignore[attr-defined]
     return public
 
 

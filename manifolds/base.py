@@ -24,13 +24,14 @@ from ._inputs import working_dtype as working
 from ._linalg.products import dot, largest, length, safe_length
 from ._mean import Pull, frechet_mean
 from ._motion import Motion
+from ._variants import deferring, is_built_in
 
 # A tensor or, on a `Product`, a tuple or dict of points. Arrays and lists are accepted as input.
 Point: TypeAlias = Any
 Device: TypeAlias = torch.device | str | int | None
 
 # The operations that get entry checks, and how many tensors each takes.
-OPERATIONS = {
+_OPERATIONS = {
     "project": 1,
     "to_tangent": 2,
     "retract": 2,
@@ -87,11 +88,27 @@ class Manifold(Configurable):
     #: True if many tensors stand for one point, so that their difference means nothing.
     _quotient: ClassVar[bool] = False
     #: The private manifold that serves this one's options; see `_variants.py`.
+    _has_variants: ClassVar[bool] = False
     _variant: ClassVar["Manifold | None"] = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        add_checks(cls)
+        cls._add_checks()
+
+    @classmethod
+    def _add_checks(cls) -> None:
+        for name, arity in _OPERATIONS.items():
+            method, raw = getattr(cls, name), f"_raw_{name}"
+            if isinstance(inspect.getattr_static(cls, name), (staticmethod, classmethod)):
+                raise TypeError(
+                    f"{cls.__name__}.{name} must be an ordinary method, which takes self"
+                )
+            formula = getattr(method, "formula", method)
+            if formula is method and not cls._composite:
+                public = checked(deferring(formula, raw), name, arity)
+                public.formula = formula  # type: ignore[attr-defined]
+                setattr(cls, name, public)
+            setattr(cls, raw, deferring(formula, raw) if cls._has_variants else formula)
 
     @property
     def _complex(self) -> bool:
@@ -209,13 +226,13 @@ class Manifold(Configurable):
         """A random point, or a batch of them. It is uniform on spheres, frames and rotations."""
         dtype = point_dtype(dtype, self._complex)
         shape = (*(integer("each batch size", size, 0) for size in batch), *self.shape)
-        return self._draw(gaussian(shape, generator, working(dtype), device)).to(dtype)
+        return self._draw(_noise(shape, generator, working(dtype), device)).to(dtype)
 
     def random_tangent(self, x: Point, generator: torch.Generator | None = None) -> Point:
         """A tangent vector at `x` of unit length (zero if `dim` is 0), in a random direction."""
         if None not in self.shape and self.dim == 0:
             return torch.zeros_like(x)
-        v = gaussian(x.shape, generator, x.dtype, x.device)
+        v = _noise(x.shape, generator, x.dtype, x.device)
         stride = self._stride(x, v)
         # Twice: noise that is almost normal leaves a remainder which is mostly rounding.
         v = self._raw_to_tangent(x, self._raw_to_tangent(x, v) if stride is None else stride)
@@ -282,6 +299,10 @@ class Manifold(Configurable):
         """
         return None
 
+    def _toward(self, x: Tensor, y: Tensor) -> Tensor:
+        """A cheap vector at `x` that points to `y`, and need not be tangent."""
+        return self._raw_log(x, y) if self._quotient else y - x
+
     def _components(self, x: Tensor) -> list[Tensor]:
         """`x`, and a counterpart of it in each other connected component."""
         return [x]
@@ -298,9 +319,7 @@ class Manifold(Configurable):
 
     def _is_plain(self) -> bool:
         """Whether no user's subclass has replaced an operation, so that short cuts still hold."""
-        return all(
-            getattr(self, name).__module__.startswith(f"{__package__}.") for name in OPERATIONS
-        )
+        return all(is_built_in(getattr(self, name)) for name in _OPERATIONS)
 
     def _spread(self, values: Tensor) -> Tensor:
         """One value a point, given unit axes to broadcast against points."""
@@ -323,20 +342,10 @@ class Manifold(Configurable):
         return next(leaves)
 
 
-def add_checks(cls: type[Manifold]) -> None:
-    for name, arity in OPERATIONS.items():
-        method = getattr(cls, name)
-        if isinstance(inspect.getattr_static(cls, name), (staticmethod, classmethod)):
-            raise TypeError(f"{cls.__name__}.{name} must be an ordinary method, which takes self")
-        if not hasattr(method, "formula") and not cls._composite:
-            setattr(cls, name, checked(method, name, arity))
-        setattr(cls, f"_raw_{name}", getattr(method, "formula", method))
+Manifold._add_checks()
 
 
-add_checks(Manifold)
-
-
-def gaussian(
+def _noise(
     shape: tuple[int, ...], generator: torch.Generator | None, dtype: torch.dtype, device: Device
 ) -> Tensor:
     if generator is None:

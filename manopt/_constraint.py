@@ -9,6 +9,7 @@ from torch import Tensor
 from ._start import as_manifold
 from .manifolds import Manifold
 from .manifolds._inputs import check_dtype, check_shape
+from .manifolds.hyperbolic._base import Hyperbolic
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,17 @@ class Constraint:
             )
         constraint = cls(known, weight.ndim)
         constraint.check(weight, name)
+        if isinstance(constraint.curvature, Tensor) and constraint.curvature.requires_grad:
+            raise ValueError(
+                f"{name} would leave its manifold when c changes; to learn c, give it as a "
+                "manopt.Curvature, which the optimizers step together with the points"
+            )
         return constraint
+
+    @property
+    def curvature(self) -> object:
+        """The `c` of a hyperbolic manifold, or None."""
+        return self.manifold.c if isinstance(self.manifold, Hyperbolic) else None
 
     @property
     def axes(self) -> tuple[int, ...]:

@@ -96,6 +96,16 @@ MANIFOLDS = [
 ]
 
 
+def _geometry(manifold):
+    return type(manifold), getattr(manifold, "metric", None)
+
+
+SLOW = [m for i, m in enumerate(MANIFOLDS) if _geometry(m) in map(_geometry, MANIFOLDS[:i])]
+SLOW = [
+    m for m in SLOW if m not in (Euclidean(3, 2), Sphere(5), SpecialOrthogonal(3), Stiefel(6, 3))
+]
+
+
 def has(manifold, operation):
     """Whether `exp`, `log`, `dist` or `parallel_transport` exists; the manual's table pins this."""
     x = manifold.random_point(dtype=F64, generator=torch.Generator().manual_seed(0))
@@ -141,7 +151,9 @@ STEPPERS = {
 
 
 def over(manifolds):
-    return pytest.mark.parametrize("manifold", manifolds, ids=repr)
+    """A test for each manifold. Of the common list, the quick run takes one of each geometry."""
+    cases = [pytest.param(m, marks=[pytest.mark.slow] * (m in SLOW)) for m in manifolds]
+    return pytest.mark.parametrize("manifold", cases if len(cases) > 20 else manifolds, ids=repr)
 
 
 every_stepper = pytest.mark.parametrize("make", STEPPERS.values(), ids=STEPPERS)

@@ -195,7 +195,8 @@ def test_distance_between_ill_conditioned_matrices(manifold, dtype):
 @over([*CONES[:4], manopt.Positive(2, 2), FACTORS[0]])
 def test_distance_at_extreme_scales(manifold, scales, dtype):
     x, y = manifold.random_point(2, dtype=F64)
-    assert_distance(manifold, *rounded(dtype, scales[0] * x, scales[1] * y), rounding(dtype))
+    # The flat metrics subtract logarithms, which here are 46 and rounded accordingly.
+    assert_distance(manifold, *rounded(dtype, scales[0] * x, scales[1] * y), 4 * rounding(dtype))
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e20])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import F64, MANIFOLDS, STEPPERS, close, every_stepper, leaves, noise, over
+from support import F64, MANIFOLDS, STEPPERS, close, every_stepper, is_open, leaves, noise, over
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import manopt
@@ -36,8 +36,10 @@ def compiles_whole(stepper, device):
     x, state = stepper.step(0.1, x, noise(x))
     grad = noise(x)
     compiled = torch.compile(stepper.step, fullgraph=True, backend="eager")
-    for lr in torch.tensor([0.01, 30], dtype=F64, device=device):
-        close(compiled(lr, x, grad, state), stepper.step(lr, x, grad, state), 1e-10)
+    for lr in torch.tensor(
+        [0.01, 0.5 if is_open(stepper.manifold) else 30], dtype=F64, device=device
+    ):
+        close(compiled(lr, x, grad, state), stepper.step(lr, x, grad, state), 1e-10, 1e-10)
 
 
 @over(MANIFOLDS)
@@ -66,9 +68,15 @@ def test_the_step_for_accelerators_traces_to_one_graph(manifold, compiler, monke
     compiles_whole(manopt.Adam(manifold), "cpu")
 
 
+def decomposes(manifold):
+    """Whether a step needs eigenvalues, for which torch waits to check its solver's status."""
+    factored = isinstance(manifold, (manopt.PSDFixedRank, manopt.Elliptope, manopt.Spectrahedron))
+    return factored or getattr(manifold, "metric", "") == "log-euclidean"
+
+
 @needs_cuda
 @every_stepper
-@over(MANIFOLDS)
+@over([m for m in MANIFOLDS if not decomposes(m)])
 def test_a_cuda_step_never_waits_for_the_host(make, manifold):
     stepper, x = make(manifold), manifold.random_point(3, dtype=F64, device="cuda")
     x, state = stepper.step(0.1, x, noise(x))

@@ -129,7 +129,7 @@ def test_second_derivatives_are_refused_and_not_wrong():
 
 
 def test_a_cost_without_a_second_derivative_is_refused():
-    group = manopt.SpecialOrthogonal(3)
+    group = manopt.SpecialOrthogonal(4)
     y = group.random_point(dtype=F64).requires_grad_()
     with pytest.raises(ValueError, match="differentiate twice"):
         minimize(lambda x: group.dist(x, y) ** 2, group, differentiable=True, dtype=F64)

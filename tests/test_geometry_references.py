@@ -207,7 +207,7 @@ def test_nearest_rotation_is_differentiable_at_reflections_and_flat_data(last):
     assert torch.autograd.gradcheck(SpecialOrthogonal(3).project, a)
 
 
-@over([Grassmann(5, 2), SpecialOrthogonal(3)])
+@over([Grassmann(5, 2), SpecialOrthogonal(4), Stiefel(4, 2)])
 def test_a_missing_second_derivative_is_an_error_and_not_a_zero(manifold):
     x, y = manifold.random_point(2, dtype=F64)
     x.requires_grad_()

@@ -208,3 +208,16 @@ def test_a_solve_needs_no_start_but_refuses_a_learned_constraint():
             torch.tensor([1.0, 0]),
             differentiable=True,
         )
+
+
+@pytest.mark.parametrize("case", ["upper half", "bounded domain", "stereographic"])
+@pytest.mark.parametrize("method", ["lbfgs", "trust-regions"])
+def test_minimize_reaches_the_spaces_that_only_geoopt_has(case, method):
+    build, shape, _ = CASES[case]
+    manifold = manopt.from_geoopt(build().double(), *shape)
+    x, target = manifold.random_point(2, dtype=F64)
+    result = manopt.minimize(
+        lambda z: (z - target).abs().square().sum(), manifold, x, method=method
+    )
+    assert result.success
+    close(result.x, target, 1e-7)

@@ -42,7 +42,11 @@ PAIR, NAMED = Product((Sphere(3), Sphere(3))), Product({"u": Sphere(3)})
         (lambda: PAIR.contains((X.expand(2, 3), X.expand(4, 3))), ValueError, "broadcast"),
         (lambda: NAMED.project({"v": X}), ValueError, r"keys \['u'\], got \['v'\]"),
         (lambda: Cylinder().exp(X, X), NotImplementedError, "exp is not implemented on Cylinder"),
-        (lambda: Stiefel(3, 1).dist(*[X[:, None]] * 2), NotImplementedError, "on Stiefel"),
+        (
+            lambda: Stiefel(3, 1).parallel_transport(*[X[:, None]] * 3),
+            NotImplementedError,
+            "on Stiefel",
+        ),
     ],
 )
 def test_errors_name_the_cause(call, error, message):

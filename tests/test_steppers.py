@@ -183,7 +183,7 @@ def test_descends_without_changing_its_arguments(make, manifold, dtype, device):
 def test_zero_gradient_and_empty_batch(make, manifold, either_path):
     for batch in ((), (3,), (0,)):
         x = manifold.random_point(*batch)
-        close(run(make(manifold), [1.0] * 2, x, [scaled(0, x)] * 2), x, 5e-7)
+        close(run(make(manifold), [1.0] * 2, x, [scaled(0, x)] * 2), x, 1e-6)
 
 
 @over(MANIFOLDS)

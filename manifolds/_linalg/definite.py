@@ -18,8 +18,10 @@ _WELL_CONDITIONED = 1e5
 def cholesky(x: Tensor) -> Tensor:
     """The lower triangular L with LLᴴ = x, or NaN if `x` is not positive definite."""
     root, failure = torch.linalg.cholesky_ex(x)
-    bounded = root.detach().diagonal(dim1=-2, dim2=-1).real.sum(-1) < math.inf
-    return torch.where(((failure == 0) & bounded)[..., None, None], root, math.nan)
+    pivots, entries = (a.detach().diagonal(dim1=-2, dim2=-1).real for a in (root, x))
+    # A singular matrix may pass on a pivot that is only rounding.
+    sound = (pivots * pivots > 4 * torch.finfo(x.dtype).eps * entries).all(-1)
+    return torch.where(((failure == 0) & sound)[..., None, None], root, math.nan)
 
 
 def divide(root: Tensor, a: Tensor) -> Tensor:

@@ -59,8 +59,11 @@ class ScalarFunction:
         order, gap = len(points) - 1, points[-1] - points[0]
         if order == 1:
             return self.slope(*points)
-        limit = self.taylor(torch.stack(points).mean(0), order)
-        close = gap <= torch.finfo(gap.dtype).eps ** (1 / (order + 1)) * self.unit(points[0])
+        stacked = torch.stack(points)
+        mean = stacked.mean(0)
+        scatter = (stacked - mean).square().sum(0) / 2
+        limit = self.taylor(mean, order) + self.taylor(mean, order + 2) * scatter
+        close = gap <= torch.finfo(gap.dtype).eps ** (1 / (order + 2)) * self.unit(points[0])
         rise = self.divided(*points[1:]) - self.divided(*points[:-1])
         return torch.where(close, limit, rise / gap)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._linalg.autograd import with_value
 from .._linalg.definite import cholesky, logarithm, whiten
 from .._linalg.products import gram, identity, length, matmul, plus_adjoint, sym
-from .._linalg.spectral import EXP, LOG, Spectrum, spectrum
+from .._linalg.spectral import EXP, LOG, ScalarFunction, Spectrum, spectrum
 from ._definite import Definite, Factored
 
 # Within this distance, a difference of charts would cancel.
@@ -41,15 +41,15 @@ class LogEuclidean(Definite[_Spectra]):
         return self._white_gradient(at, ehess_v) + bending
 
     def _exp(self, at: _Spectra, w: Tensor) -> Tensor:
-        return sym(spectrum(sym(at.log.matrix + w)).of(EXP))
+        end = spectrum(sym(at.log.matrix + w))
+        y = sym(end.of(EXP))
+        # A short step, as a change of x, does not suffer the rounding of two decompositions.
+        short = length(w.detach(), 2, keepdim=True) < _NEAR
+        return with_value(y, torch.where(short, at.x.matrix + _rise(EXP, at.log, end, w), y))
 
     def _log(self, at: _Spectra, to: _Spectra) -> Tensor:
         plain = to.log.matrix - at.log.matrix
-        # Between the two eigenbases, each entry of the difference is a slope times one of y − x.
-        left, right = to.x.vectors, at.x.vectors
-        slopes = LOG.slope(to.x.values.unsqueeze(-1), at.x.values.unsqueeze(-2))
-        change = gram(left, matmul((to.x.matrix - at.x.matrix).detach(), right))
-        return _refined(plain, matmul(matmul(left, slopes * change), right.mH))
+        return _refined(plain, _rise(LOG, at.x, to.x, to.x.matrix - at.x.matrix))
 
     def _parallel(self, at: _Spectra, to: _Spectra, w: Tensor) -> Tensor:
         return w
@@ -96,6 +96,13 @@ class LogCholesky(Definite[Factored]):
     def _span(self, at: Factored) -> Tensor:
         # Off the diagonal the chart has the units of the factor.
         return _diagonal(at.root).amin(-1)[..., None, None].clamp_max(1)
+
+
+def _rise(function: ScalarFunction, start: Spectrum, end: Spectrum, change: Tensor) -> Tensor:
+    """f(end) − f(start): between the two eigenbases, a slope times each entry of their `change`."""
+    slopes = function.slope(end.values.unsqueeze(-1), start.values.unsqueeze(-2))
+    between = gram(end.vectors, matmul(change.detach(), start.vectors))
+    return sym(matmul(matmul(end.vectors, slopes * between), start.vectors.mH))
 
 
 def _refined(plain: Tensor, exact: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class Positive(Framed[Tensor], AnyShape, Group):
     """
 
     def project(self, a: Tensor) -> Tensor:
-        """Entries that are not positive become a sliver of the largest magnitude; zero goes to 1."""
+        """Entries that are not positive become a sliver of the largest; all zeros go to 1."""
         return raised(a, len(self.shape))
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:

@@ -153,6 +153,9 @@ class Hyperbolic(Framed[Spot]):
     def _span(self, at: Spot) -> Scalar:
         return at.c**-0.5
 
+    def _toward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._raw_log(x, y)
+
     def _draw(self, noise: Tensor) -> Tensor:
         with torch.no_grad():
             scale = (self._curvature(noise) * self.n) ** -0.5

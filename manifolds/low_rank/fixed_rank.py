@@ -164,6 +164,11 @@ class FixedRank(Framed[Factors]):
     def _span(self, at: Factors) -> Tensor:
         return length(at.s, 2, keepdim=True)
 
+    def _toward(self, x: Tensor, y: Tensor) -> Tensor:
+        at, to = self._locate(x), self._locate(y)
+        w = self._carry(to, at, _stacked(0 * to.u, to.s, 0 * to.v))  # y is tangent at itself.
+        return self._unwhiten(at, w - _stacked(0 * at.u, at.s, 0 * at.v))
+
     def _draw(self, noise: Tensor) -> Tensor:
         u, s, v = self._locate(noise)
         return _stacked(polar(u), polar(s), polar(v))

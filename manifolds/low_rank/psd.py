@@ -78,9 +78,12 @@ class _Factors(Manifold):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """The way to the factor of the same matrix as `y` that is nearest to `x`."""
-        here, there = widen(x), widen(y)
-        v = self._total("log", here, matmul(there, polar(gram(there, here))))
+        here = widen(x)
+        v = self._total("log", here, _aligned(here, widen(y)))
         return zero_where_equal(x, y, _horizontal(here, v)).to(x.dtype)
+
+    def _toward(self, x: Tensor, y: Tensor) -> Tensor:
+        return _aligned(x, y) - x
 
     def _defect(self, x: Tensor) -> Tensor:
         # A solve may end at a lower rank, so only a column of zeros, which never moves, is refused.
@@ -134,6 +137,10 @@ class Elliptope(_Factors):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         raise self._missing("log")
+
+
+def _aligned(x: Tensor, y: Tensor) -> Tensor:
+    return matmul(y, polar(gram(y, x)))
 
 
 def _horizontal(y: Tensor, a: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class DoublyStochastic(Fisher):
         x, a = widen(x), widen(a)
         sums = x.sum(-1, keepdim=True)
         shares, by_row = x / sums, a.sum(-1, keepdim=True)
-        columns = _solve(x, shares, (a - by_row * shares).sum(-2, keepdim=True))
+        columns = _solve(x, shares, _column_sums(x, a - by_row * shares))
         return (columns + by_row / sums - (shares * columns).sum(-1, keepdim=True)).to(dtype)
 
     def _balanced(self, a: Tensor) -> Tensor:
@@ -53,13 +53,11 @@ class DoublyStochastic(Fisher):
         logs = widen(a).log()
         fixed, look = logs.detach(), can_look(a)
         shift = -fixed.log_softmax(-1).logsumexp(-2, keepdim=True)
-        goal = 4 * self.n * torch.finfo(logs.dtype).eps
-        for _ in range(_MOST_STEPS if look else _BLIND_STEPS):
-            step, error = _newton((fixed + shift).softmax(-1))
-            # This damping converges from any start, and costs nothing near the end.
-            size = largest(step, 2, keepdim=True).clamp_min(goal)
-            shift = shift + step * (size.log1p() / size)
-            if look and not (error > max(goal, 1e-12)).any():
+        for count in range(_MOST_STEPS if look else _BLIND_STEPS):
+            step, size, error = _newton((fixed + shift).softmax(-1))
+            shift = shift + step
+            # Where the matrix all but falls into blocks, rounding may keep the steps from ending.
+            if look and not ((size > 1e-6) & ((error > 1e-13) | (count < 30))).any():
                 break
         for _ in range(2):  # Two steps from the solution give its first three derivatives.
             shift = shift + _newton((logs + shift).softmax(-1))[0]
@@ -71,19 +69,38 @@ class DoublyStochastic(Fisher):
         return "entries must be positive, and near enough to a point for the scaling to converge"
 
 
-def _newton(x: Tensor) -> tuple[Tensor, Tensor]:
-    """For rows that sum to 1: the step in the columns' logarithms, and the error of their sums."""
-    excess = 1 - x.sum(-2, keepdim=True)
-    return _solve(x, x, excess), largest(excess.detach(), 2)
+def _newton(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For rows that sum to 1: a step in the columns' logarithms, its size, and the sums' error."""
+    excess = (1 - _peaks(x).sum(-2, keepdim=True)) - _column_sums(x, x)
+    step = _solve(x, x, excess)
+    size = largest(step.detach(), 2, keepdim=True)
+    # This damping converges from any start.
+    step = step * torch.where(size < 0.01, 1, size.log1p() / size)
+    return step, size, largest(excess.detach(), 2, keepdim=True)
+
+
+def _peaks(x: Tensor) -> Tensor:
+    return torch.arange(x.shape[-1], device=x.device) == x.argmax(-1, keepdim=True)
+
+
+def _column_sums(x: Tensor, a: Tensor) -> Tensor:
+    """Those of `a`, once each row is made to sum to zero at the largest entry of `x`.
+
+    Near a permutation the other entries are tiny, and would be lost in that one's rounding.
+    """
+    peaks = _peaks(x)
+    rest = torch.where(peaks, 0, a)
+    return torch.where(peaks, -rest.sum(-1, keepdim=True), a).sum(-2, keepdim=True)
 
 
 def _solve(x: Tensor, shares: Tensor, sums: Tensor) -> Tensor:
     """The row β that changes the column sums by `sums`, in x∘(β + α) with unchanged row sums."""
-    # A graph Laplacian, built from its weights so that its rows sum to exactly zero.
-    eye, n = identity(x), x.shape[-1]
+    # A graph Laplacian, built from its weights and scaled by their sums, however tiny those are.
+    eye, limits = identity(x), torch.finfo(x.dtype)
     weights = (x.mT @ shares) * (1 - eye)
-    # Near a permutation the weights vanish. The shift keeps rounding from being magnified there.
-    shift = 64 * torch.finfo(x.dtype).eps
-    laplacian = eye * (weights.sum(-1, keepdim=True) + shift) - weights + 1 / n
-    solution: Tensor = torch.linalg.solve_ex(laplacian, sums.mT).result
+    degrees = weights.sum(-1, keepdim=True) + limits.tiny**0.25
+    # The second term fixes the constant in β, and the shift keeps rounding from being magnified.
+    constant = degrees.mT / degrees.sum(-2, keepdim=True)
+    laplacian = eye * (1 + 64 * limits.eps) + constant - weights / degrees
+    solution: Tensor = torch.linalg.solve_ex(laplacian, sums.mT / degrees).result
     return solution.mT

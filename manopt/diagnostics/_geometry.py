@@ -128,14 +128,17 @@ class _Probe:
 
     def hessian(self) -> None:
         # A linear cost has no Euclidean Hessian, which leaves the part that the geometry adds.
-        space, x = self.space, self.x
+        space, x, a = self.space, self.x, self.a
+        if any(leaf._quotient for leaf in space.leaves):
+            # Here it must not tell apart the tensors that stand for one point.
+            a = torch.func.vjp(lambda b: space.join(space.each("to_tangent", x, b)), a)[1](a)[0]
 
         def cost(point: Point) -> Tensor:
-            return torch.sum(space.join(space.manifold._flatten(point, "x")) * self.a, -1)
+            return torch.sum(space.join(space.manifold._flatten(point, "x")) * a, -1)
 
         if space.manifold.contains(space.point(x)).all():
             line = Line(Functions(cost), space.manifold, space.point(x), self.generator)
-            hv = self._do("riemannian_hessian", x, self.a, torch.zeros_like(x), line.v)
+            hv = self._do("riemannian_hessian", x, a, torch.zeros_like(x), line.v)
             self.slopes["riemannian_hessian gives the second derivative"] = line.slope(hv)
 
     def _do(self, operation: str, *rows: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._constraint import Constraint
 from .._records import find, record, recorded, require_agreement
-from ..manifolds import Manifold, Sphere, Stiefel
+from ..manifolds import Curvature, Manifold, Sphere, Stiefel
 from ..manifolds._inputs import Field, integer, number
 from ._models import project_weight
 
@@ -52,9 +52,15 @@ def unit_norm(layer: Layer, name: str = "weight", dim: int = -1) -> Layer:
 def constrain(layer: Layer, name: str, manifold: Manifold) -> Layer:
     """Make a parameter a point of `manifold`, or a batch of points if it has further leading axes.
 
-    The weight is projected now, unless it already complies. Returns the layer.
+    The weight is projected now, unless it already complies. A `Curvature` of the manifold joins
+    the layer as `<name>_curvature`, unless it is there already. Returns the layer.
     """
-    return _bind(layer, name, Constraint.plain(manifold, _parameter(layer, name), name))
+    constraint = Constraint.plain(manifold, _parameter(layer, name), name)
+    _bind(layer, name, constraint)
+    c = constraint.curvature
+    if isinstance(c, Curvature) and not any(c is module for module in layer.modules()):
+        layer.add_module(f"{name}_curvature", c)
+    return layer
 
 
 def unconstrain(layer: Layer, name: str = "weight") -> Layer:

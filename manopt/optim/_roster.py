@@ -24,11 +24,12 @@ class Roster:
         self.forget()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "groups": [], "seen": None, "homes": []}
+        return {**vars(self), "groups": [], "hyperbolic": [], "seen": None, "homes": []}
 
     def forget(self) -> None:
         """Have the next step check every weight and its state afresh."""
         self.groups: list[Group] = []
+        self.hyperbolic: list[Member] = []
         self.seen: Any = None
         self.homes: list[tuple[Any, str]] = []
 
@@ -72,6 +73,9 @@ class Roster:
         self.groups = [self.resolve(options, i) for i, options in enumerate(param_groups)]
         members = [member for group in self.groups for member in group.members]
         _refuse_untied(members)
+        self.hyperbolic = [
+            m for m in members if m.constraint and m.constraint.curvature is not None
+        ]
         self.seen, self.homes = now, homes(member.weight for member in members)
         for member in members:
             old = before.get(member.weight)

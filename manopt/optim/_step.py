@@ -1,5 +1,6 @@
 """One step of a whole optimizer: check every gradient, then update every group."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,8 @@ from torch._compile import _disable_dynamo
 from .._shards import everywhere, local
 from ..manifolds._host import can_look, has_values
 from ..manifolds._inputs import no_autocast
-from ._group import Work
+from ._curvature import curved, following
+from ._group import Group, Work
 from ._guard import culprit, usable, usable_flag
 from ._member import Member
 
@@ -25,6 +27,14 @@ def take_step(optimizer: "RiemannianOptimizer") -> None:
     active = [m for group in groups for m in group.members if m.weight.grad is not None]
     if not active:
         return
+    curvatures = curved(optimizer._roster.hyperbolic)
+    with following(curvatures, active) if curvatures else contextlib.nullcontext():
+        _step_groups(optimizer, groups, active)
+
+
+def _step_groups(
+    optimizer: "RiemannianOptimizer", groups: list[Group], active: list[Member]
+) -> None:
     like, fresh = local(active[0].weight), not optimizer.state
     look = can_look(like) or any(member.weight.device != like.device for member in active)
     works = [

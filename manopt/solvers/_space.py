@@ -46,7 +46,7 @@ class Space:
         # One small problem on the host is bound by the cost of calls, which NumPy's is a third of.
         self.small = self.count == 1 and self.device.type == "cpu" and self.width <= _SMALL
         self._arrays = self.small and self._simple and self._takes_arrays(self.leaves[0])
-        self._plain = all(leaf._is_plain() for leaf in self.leaves)
+        self.plain = all(leaf._is_plain() for leaf in self.leaves)
         #: Whether a step can leave the range of the manifold, which gives NaN.
         self.limited = any(leaf._limit(self.dtype) for leaf in self.leaves)
         self.start = start = self.join(tensors)
@@ -89,7 +89,7 @@ class Space:
     def each(self, operation: Callable[..., Tensor] | str, *rows: Tensor) -> list[Tensor]:
         """An operation of the manifold, or a function of a factor, on the parts of these rows."""
         # Unless a point is factorised once for a whole stack of vectors.
-        shared = self._plain and operation in ("transport", "inner") and rows[-1].ndim > 2
+        shared = self.plain and operation in ("transport", "inner") and rows[-1].ndim > 2
         if not shared and any(a.ndim > 2 for a in rows):
             rows = torch.broadcast_tensors(*rows)
         parts = zip(self.leaves, *map(self.split, rows), strict=True)

@@ -1,12 +1,9 @@
 """Particle swarms, with the constriction coefficients of Clerc and Kennedy (2002)."""
 
-import contextlib
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..manifolds import Manifold
 from ..manifolds._inputs import integer
 from ._direct import DirectSearch
 from ._space import Numbers, seeded_from
@@ -49,7 +46,11 @@ class ParticleSwarm(DirectSearch):
             shares = torch.rand(self.size, 1, space.width, generator=self.random, device="cpu").to(
                 x
             )
-            pull = pull + _PULL * shares * space.join(space.each(_toward, x, target))
+            if not space.ambient:  # Scaling single entries can lengthen a vector many times here.
+                shares = shares[..., :1].lerp(shares, 0.25)
+            pull = pull + _PULL * shares * space.join(
+                space.each(lambda m, *a: m._toward(*a), x, target)
+            )
         v = self._tamed(x, space.only(active, space.tangent(x, pull)))
         y = space.retract(x, v)
         # A particle that the geometry cannot follow stays where it is.
@@ -68,7 +69,7 @@ class ParticleSwarm(DirectSearch):
         space = self.space
         if space.ambient:
             return v
-        longest = space.norm(x, space.stride(x, self.patterns[0]))
+        longest = space.norm(x, space.stride(x, self.patterns[0])) if space.plain else 1
         return space.scale(np.fmin(1, longest / space.norm(x, v)), v)
 
     def _evaluate(self, mask: Numbers) -> None:
@@ -76,11 +77,3 @@ class ParticleSwarm(DirectSearch):
         better = mask & (costs < self.own_cost)
         self.own_best = self.space.where(better, self.x, self.own_best)
         self.own_cost = np.where(better, costs, self.own_cost)
-
-
-def _toward(manifold: Manifold, x: Tensor, y: Tensor) -> Tensor:
-    # The chord will do, but where many tensors stand for one point and there is something better.
-    if manifold._quotient:
-        with contextlib.suppress(NotImplementedError):
-            return manifold._raw_log(x, y)
-    return y - x

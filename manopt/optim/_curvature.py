@@ -1,0 +1,79 @@
+"""Stepping a learned curvature together with the points that depend on it.
+
+The manifold of curvature −c is that of curvature −1, shrunk by √c. So the free variables are log c
+and √c·x: the points are scaled whenever c moves, and the gradient of log c counts that scaling.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._sparse import touched_rows
+from ..manifolds._linalg.products import widen
+from ..manifolds.hyperbolic.curvature import Curvature
+from ..steppers._factor import reconciled
+from ._member import Member
+
+
+def curved(members: list[Member]) -> dict[Tensor, list[Member]]:
+    """For each curvature's parameter, the members that are points of its manifolds."""
+    found: dict[Tensor, list[Member]] = {}
+    for member in members:
+        c = member.constraint and member.constraint.curvature
+        if isinstance(c, Curvature):
+            found.setdefault(c.log_c, []).append(member)
+    return found
+
+
+@contextlib.contextmanager
+def following(curvatures: dict[Tensor, list[Member]], stepped: list[Member]) -> Iterator[None]:
+    """A context for one step of the members `stepped`."""
+    moving = {c: points for c, points in curvatures.items() if c.grad is not None}
+    for log_c, points in moving.items():
+        _require_together(log_c, points, stepped)
+    before: dict[Tensor, Any] = {log_c: (log_c.detach().clone(), log_c.grad) for log_c in moving}
+    try:
+        for log_c, points in moving.items():
+            outward = torch.stack([_outward(member.weight).to(log_c) for member in points])
+            log_c.grad = -outward.sum() / 2 + before[log_c][1]
+        yield
+    finally:
+        for log_c, (old, grad) in before.items():
+            log_c.grad = grad
+            for member in moving[log_c]:
+                _rescale(member, ((widen(old) - widen(log_c)) / 2).exp())
+
+
+def _require_together(log_c: Tensor, points: list[Member], stepped: list[Member]) -> None:
+    if not any(member.weight is log_c for member in stepped):
+        raise ValueError(
+            f"the Curvature of {points[0].name} is learned, so this optimizer must have its "
+            "parameter too, to move both together; or freeze it with requires_grad_(False)"
+        )
+    for member in points:
+        if not member.weight.requires_grad:
+            raise ValueError(f"{member.name} is frozen, so its Curvature must be frozen too")
+
+
+def _outward(weight: Tensor) -> Tensor:
+    """The derivative of the loss by the logarithm of a common factor of all points."""
+    grad = weight.grad
+    if grad is None:
+        return weight.new_zeros(())
+    if grad.layout != torch.strided:
+        rows, grad = touched_rows(grad)
+        weight = weight[rows]
+    return (widen(grad) * weight).sum()
+
+
+def _rescale(member: Member, factor: Tensor) -> None:
+    assert member.constraint
+    weight, master = member.weight, member.state.get("master")
+    value = weight if master is None else reconciled(master, weight)
+    scaled = member.constraint.manifold.project(value * factor.to(value.device))
+    weight.copy_(scaled)
+    if master is not None:
+        master.copy_(scaled)
