@@ -1,13 +1,13 @@
 """Manifolds with a metric of their own, written in orthonormal coordinates."""
 
 import math
-from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from ._inputs import like_point
 from ._linalg.products import dot, safe_length, widen
+from ._mean import Pull, Pulled
 from ._motion import Direction, EmbeddedMotion, Motion
 from .base import Manifold
 
@@ -63,9 +63,11 @@ class Framed(Manifold, Generic[Place]):
         """`y`, with NaN for the points that are out of the range of their dtype."""
         return y
 
-    def _travel(self, at: Place, w: Tensor, riders: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def _travel(
+        self, at: Place, step: Direction, riders: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
         """`_step`, `_held` and `_carry` together, which a subclass may do more cheaply."""
-        y = self._held(self._step(at, w))
+        y = self._held(self._step(at, step.evaluate()))
         if not riders:
             return y, []
         to = self._locate(y)
@@ -125,14 +127,14 @@ class Framed(Manifold, Generic[Place]):
         """A distance that counts as a long way."""
         return 1.0
 
-    def _pulls(self, points: Tensor, weights: Tensor) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    def _pulls(self, points: Tensor, weights: Tensor) -> Pull:
         targets = self._locate(points)
 
-        def pull(x: Tensor) -> tuple[Tensor, Tensor]:
+        def pull(x: Tensor) -> Pulled:
             at = self._locate(x)
             w = self._log(at, targets)
             total = self._unwhiten(at, (self._spread(weights) * w).sum(0))
-            return total, (weights * dot(w, w, len(self.shape))).sum(0)
+            return Pulled(total, (weights * dot(w, w, len(self.shape))).sum(0))
 
         return pull
 
@@ -157,7 +159,7 @@ class _FramedMotion(EmbeddedMotion):
         slots: dict[str, Tensor],
         names: tuple[str, ...],
     ) -> Tensor:
-        y, carried = self.manifold._travel(x, step.evaluate(), [slots[name] for name in names])
+        y, carried = self.manifold._travel(x, step, [slots[name] for name in names])
         for name, w in zip(names, carried, strict=True):
             slots[name] = w
         return y

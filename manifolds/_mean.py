@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,8 +17,17 @@ from ._linalg.products import dot, largest, widen
 if TYPE_CHECKING:
     from .base import Manifold
 
-# At a point: the weighted sum of the logarithms of the data, and that of their squared lengths.
-Pull: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+class Pulled(NamedTuple):
+    """At a point: the weighted sum of the data's logarithms, and that of their squared lengths."""
+
+    total: Tensor
+    cost: Tensor
+    #: Gives Newton's step, on a manifold where that is cheap.
+    newton: Callable[[], Tensor] | None = None
+
+
+Pull: TypeAlias = Callable[[Tensor], Pulled]
 
 # The iterations in which the pull must weaken, before rounding is blamed.
 _PATIENCE = 8
@@ -56,8 +66,10 @@ def _require_points(manifold: "Manifold", points: Tensor) -> None:
     allowed = max(tolerance(points.dtype), tolerance(torch.float32))
     off = ~(manifold._defect(points.detach().to(working_dtype(points.dtype))) <= allowed)
     if off.any():
+        limit = manifold._limit(working_dtype(points.dtype))
         raise ValueError(
-            f"points{off.nonzero()[0].tolist()} is not on {manifold!r}; M.project moves it there"
+            f"points{off.nonzero()[0].tolist()} is not on {manifold!r}: "
+            + (limit or "M.project moves it there")
         )
 
 
@@ -67,13 +79,16 @@ def _read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
         return like.new_full(batch, 1 / batch[0])
     if isinstance(given, Tensor) and not given.is_complex():
         given = given.to(like.dtype)
+    elif isinstance(given, np.ndarray) and given.dtype == bool:
+        given = given.astype(float)
     weights = as_tensor("weights", given, like)
     sizes = zip(weights.shape[1:], batch[1:], strict=False)
     fits = all(1 in pair or pair[0] == pair[1] for pair in sizes)
     if weights.shape[:1] != batch[:1] or weights.ndim not in (1, len(batch)) or not fits:
         raise ValueError(
             f"weights must have shape {tuple(batch[:1])}, or as many axes as the batch "
-            f"{tuple(batch)} and broadcast against it, got {tuple(weights.shape)}"
+            f"{tuple(batch)} and broadcast against it, got {tuple(weights.shape)}; "
+            "for several means of the same points, pass points[:, None]"
         )
     weights = weights.reshape(*weights.shape, *[1] * (len(batch) - weights.ndim))
     total = weights.sum(0)
@@ -91,9 +106,10 @@ def _start(manifold: "Manifold", points: Tensor, weights: Tensor) -> Tensor:
 
 
 def _descend(manifold: "Manifold", pull: Pull, x: Tensor, tol: float, most: int) -> Tensor:
-    """Gradient descent with the step sizes of Barzilai and Borwein, for each mean on its own."""
+    """Newton's method, or gradient descent with Barzilai–Borwein steps, for each mean alone."""
     spread, eps = manifold._spread, torch.finfo(real_dtype(x)).eps
-    g, cost = pull(x)
+    g, cost, newton = pull(x)
+    direction = newton() if newton else g
     size = best = manifold._raw_norm(x, g)
     rate, idle = torch.ones_like(cost), torch.zeros_like(cost)
     generator = torch.Generator().manual_seed(0)
@@ -108,17 +124,16 @@ def _descend(manifold: "Manifold", pull: Pull, x: Tensor, tol: float, most: int)
             return x
         if not left or not size.isfinite().all():
             break
-        y = manifold._raw_exp(x, spread(torch.where(done, 0, rate)) * g)
+        y = manifold._raw_exp(x, spread(torch.where(done, 0, rate)) * direction)
         moved = largest(y, len(manifold.shape)).isfinite() & ~done
         y = torch.where(spread(moved), y, x)
-        new, new_cost = pull(y)
+        new, new_cost, newton = pull(y)
         new_size = manifold._raw_norm(y, new)
         level = new_cost <= cost + 1e4 * noise * cost.sqrt()
         good = moved & ((new_cost < cost) | (level & (new_size < size)))
-        carried = manifold._raw_transport(x, y, g)
-        change = carried - new
-        secant = manifold._raw_inner(y, carried, change) / manifold._raw_inner(y, change, change)
-        rate = rate * torch.where(good, torch.where(secant > 0, secant.clamp_max(4), 2), 0.25)
+        better = 1 / rate if newton else _secant(manifold, y, manifold._raw_transport(x, y, g), new)
+        rate = rate * torch.where(good, better, 0.25)
+        direction = torch.where(spread(good), newton() if newton else new, direction)
         x, g = torch.where(spread(good), y, x), torch.where(spread(good), new, g)
         cost, size = torch.where(good, new_cost, cost), torch.where(good, new_size, size)
         idle = torch.where(size < 0.9 * best, 0, idle + 1)
@@ -129,6 +144,13 @@ def _descend(manifold: "Manifold", pull: Pull, x: Tensor, tol: float, most: int)
         f"frechet_mean on {manifold!r} did not converge: the gradient is still {worst:.1e} of the "
         f"points' spread. Raise max_iterations or tol{f'; also, {limit}' if limit else ''}."
     )
+
+
+def _secant(manifold: "Manifold", y: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    """The factor on the last step size that would have left the least pull."""
+    change = old - new
+    factor = manifold._raw_inner(y, old, change) / manifold._raw_inner(y, change, change)
+    return torch.where(factor > 0, factor.clamp_max(4), 2)
 
 
 class _Shift(torch.autograd.Function):

@@ -22,7 +22,7 @@ from ._inputs import (
 )
 from ._inputs import working_dtype as working
 from ._linalg.products import dot, largest, length, safe_length
-from ._mean import Pull, frechet_mean
+from ._mean import Pull, Pulled, frechet_mean
 from ._motion import Motion
 from ._variants import deferring, is_built_in
 
@@ -266,10 +266,10 @@ class Manifold(Configurable):
     def _pulls(self, points: Tensor, weights: Tensor) -> Pull:
         """What the search for a mean evaluates. It may share work between its calls."""
 
-        def pull(x: Tensor) -> tuple[Tensor, Tensor]:
+        def pull(x: Tensor) -> Pulled:
             logs = self._raw_log(x, points)
             squares = self._raw_inner(x, logs, logs)
-            return (self._spread(weights) * logs).sum(0), (weights * squares).sum(0)
+            return Pulled((self._spread(weights) * logs).sum(0), (weights * squares).sum(0))
 
         return pull
 

@@ -145,4 +145,4 @@ def test_a_step_out_of_range_names_the_limit(model):
     manifold = model(2)
     x, push = manifold.origin(), torch.ones(manifold.shape)
     with pytest.raises(manopt.NonFiniteError, match="within 15/√c"):
-        manopt.Adam(manifold).step(20.0, x, push)
+        manopt.Adam(manifold).step(1e7, x, push)

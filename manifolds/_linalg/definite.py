@@ -52,16 +52,18 @@ def logarithm(
     values = rest + shift
     logs = torch.where(values == rest, values.log(), rest.log1p())
     hard = ~(values[..., :1] * _WELL_CONDITIONED > values[..., -1:].clamp_min(shift))
-    if not can_look(hard) or hard.any():
-        roots, left = _singular(factor().detach().expand_as(excess), hard[..., 0])
+    if not can_look(hard):
+        roots, left = _singular(factor().detach().expand_as(excess))
         values, logs = torch.where(hard, roots**2, values), torch.where(hard, 2 * roots.log(), logs)
         vectors = torch.where(hard.unsqueeze(-1), left, vectors)
+    elif (hard := hard[..., 0]).any():
+        roots, vectors[hard] = _singular(factor().detach().expand_as(excess)[hard])
+        values[hard], logs[hard] = roots**2, 2 * roots.log()
     matrix = Spectrum(excess, values, vectors)
     return matrix, Spectrum(matrix.of(LOG, logs), logs, vectors)
 
 
-def _singular(a: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    finite = largest(a, 2).isfinite() & wanted
-    # LAPACK is done with a matrix of zeros at once.
+def _singular(a: Tensor) -> tuple[Tensor, Tensor]:
+    finite = largest(a, 2).isfinite()
     left, values, _ = torch.linalg.svd(torch.where(finite[..., None, None], a, 0))
     return torch.where(finite.unsqueeze(-1), values, math.nan), left

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from .._inputs import choice
 from .._linalg.definite import cholesky, congruence, divide, logarithm, whiten
-from .._linalg.products import add_product, length, matmul, sym
-from .._linalg.spectral import EXP, SQRT, Spectrum, spectrum
+from .._linalg.krylov import conjugate_gradients
+from .._linalg.products import add_product, dot, length, matmul, sym
+from .._linalg.spectral import EXP, SQRT, Spectrum, in_eigenbasis, spectrum
+from .._mean import Pull, Pulled
+from .._motion import Direction
 from .._variants import use_variant, with_variants
 from ._bures import BuresWasserstein
 from ._definite import Definite, Factored
@@ -70,9 +73,27 @@ class SPD(Definite[Factored]):
     def _step(self, at: Factored, w: Tensor) -> Tensor:
         return at.grown(_change(at, w))
 
-    def _travel(self, at: Factored, w: Tensor, riders: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def _pulls(self, points: Tensor, weights: Tensor) -> Pull:
+        targets, shares = self._locate(points), self._spread(weights)
+
+        def pull(x: Tensor) -> Pulled:
+            at = self._locate(x)
+            logs = _relative(at, targets)[1]
+            total = (shares * logs.matrix).sum(0)
+            cost = (weights * dot(logs.values, logs.values, 1)).sum(0)
+            return Pulled(
+                self._unwhiten(at, total),
+                cost,
+                lambda: self._unwhiten(at, _newton_step(logs, shares, total)),
+            )
+
+        return pull
+
+    def _travel(
+        self, at: Factored, step: Direction, riders: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
         # The step itself gives the square root that parallel transport needs.
-        change = _change(at, w)
+        change = _change(at, step.evaluate())
         y = at.grown(change)
         root = cholesky(y)
         turn = divide(root, at.root + change) if riders else root
@@ -88,6 +109,19 @@ def _change(at: Factored, w: Tensor) -> Tensor:
     for _ in range(2):
         excess = add_product(2 * excess, excess, excess, 1)
     return matmul(at.root, excess)
+
+
+def _newton_step(logs: Spectrum, shares: Tensor, pull: Tensor) -> Tensor:
+    """The Hessian of a squared distance is diagonal in the eigenbasis that `log` has found."""
+    gaps = (logs.values.unsqueeze(-1) - logs.values.unsqueeze(-2)).abs().clamp_min(1e-8) / 2
+    weights = shares * gaps / gaps.tanh()
+    return conjugate_gradients(
+        lambda w: in_eigenbasis(logs.vectors, weights, w).sum(0),
+        pull,
+        lambda u, v: dot(u, v, 2, keepdim=True),
+        length(pull, 2, keepdim=True).clamp(1e-4, 1) / 20,
+        10,
+    )[0]
 
 
 def _relative(at: Factored, to: Factored) -> tuple[Spectrum, Spectrum]:

@@ -17,13 +17,13 @@ from .._host import can_look
 from .._inputs import as_tensor, integer, like_point, operation, point_dtype, positive
 from .._linalg import series
 from .._linalg.products import dot, length, matmul, widen
-from .._motion import Scalar
+from .._motion import Direction, Scalar
 from ..base import Device
 from .curvature import Curvature
 
 # The largest √c times the distance from the origin. Rounding a point there moves it by 0.2 in
 # single precision, and by 1e-5 in double.
-_RADIUS = {torch.float32: 15, torch.float64: 25}
+RADIUS = {torch.float32: 15, torch.float64: 25}
 
 
 class Spot(NamedTuple):
@@ -144,11 +144,35 @@ class Hyperbolic(Framed[Spot]):
     def _parallel(self, at: Spot, to: Spot, w: Tensor) -> Tensor:
         return _gyrated(at, self._chord(at, to), to.gap, w)
 
-    def _travel(self, at: Spot, w: Tensor, riders: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        change, gap = _translated(at, *_leaving(w, at.c))
-        gap = _within(gap, w.dtype)
-        y = self._point(torch.addcmul(at.ball, change, gap / gap), gap, at.c)
-        return y, [_gyrated(at, change, gap, rider) for rider in riders]
+    def _step(self, at: Spot, w: Tensor) -> Tensor:
+        return self._travel(at, Direction(w), [])[0]
+
+    def _travel(
+        self, at: Spot, step: Direction, riders: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Along the geodesic of a step of length θ, to the distance asinh θ.
+
+        That is b ⊕ u for a multiple u of the step's vector m. It lies in the plane of b and m, and
+        so does the transport of m, which leaves nearly all the arithmetic to one number a point.
+        """
+        b, m, c = at.ball, step.vector, at.c
+        k = step.gain if step.divisor is None else step.gain / step.divisor
+        kmm = length(m, 1, keepdim=True).square() * (c * k)
+        half_gap = (kmm * k + 1).sqrt().add(1).reciprocal()
+        k, kmm = k * half_gap, kmm * half_gap
+        uu, lean = kmm * k, _dot(b, m) * (c * k) + 1
+        both = torch.addcmul(uu, uu, at.gap, value=-1)
+        shrink = torch.add(both - 1, lean, alpha=2).reciprocal()
+        factor = at.gap * shrink
+        gap = _within(2 * factor * half_gap, m.dtype)
+        change = torch.addcmul(m * (factor * k + 0 * gap), b, factor * uu)
+        carried = [
+            torch.addcmul(m * (shrink - shrink * both), b, kmm * lean * shrink, value=2)
+            if rider is m
+            else _gyrated(at, change, gap, rider)
+            for rider in riders
+        ]
+        return self._point(b + change, gap, c), carried
 
     def _span(self, at: Spot) -> Scalar:
         return at.c**-0.5
@@ -163,7 +187,7 @@ class Hyperbolic(Framed[Spot]):
 
     def _limit(self, dtype: torch.dtype) -> str:
         cure = ", and 25/√c in torch.float64" if dtype == torch.float32 else ""
-        return f"points must be within {_RADIUS[dtype]}/√c of the origin in {dtype}{cure}"
+        return f"points must be within {RADIUS[dtype]}/√c of the origin in {dtype}{cure}"
 
     def _is_learned(self) -> bool:
         c = self.c.log_c if isinstance(self.c, Curvature) else self.c
@@ -174,12 +198,8 @@ class Hyperbolic(Framed[Spot]):
             return {"n": self.n, "c": float(self.c() if isinstance(self.c, Curvature) else self.c)}
 
 
-def radius(dtype: torch.dtype) -> float:
-    return _RADIUS[dtype]
-
-
 def _within(gap: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(gap >= math.cosh(_RADIUS[dtype] / 2) ** -2, gap, math.nan)
+    return torch.where(gap >= math.cosh(RADIUS[dtype] / 2) ** -2, gap, math.nan)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from .._inputs import as_tensors, no_autocast, operation, tolerance
 from .._linalg.autograd import with_value
 from .._linalg.products import dot, largest, safe_length, widen
 from .._motion import Scalar
-from ._base import Hyperbolic, Spot, radius
+from ._base import RADIUS, Hyperbolic, Spot
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +34,7 @@ class PoincareBall(Hyperbolic):
         """`a` if it is in range; else the point in its direction at half the largest distance."""
         inside = self._place(a.detach()).gap > 0
         size = safe_length(torch.where(inside, 1, widen(a)), 1).unsqueeze(-1)
-        wanted = math.tanh(radius(a.dtype) / 4) / self._curvature(size) ** 0.5
+        wanted = math.tanh(RADIUS[a.dtype] / 4) / self._curvature(size) ** 0.5
         return torch.where(inside, a, (a / size * wanted).to(a.dtype))
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:

@@ -76,11 +76,11 @@ class FixedRank(Framed[Factors]):
         """The matrix's entries at these pairs of indices, in O(rank) memory each."""
         u, s, v = self._locate(x)
         rows, columns = _indices("rows", rows, self.m, x), _indices("columns", columns, self.n, x)
-        if rows.shape != columns.shape:
-            raise ValueError(
-                f"rows and columns must have one shape, got {tuple(rows.shape)} and "
-                f"{tuple(columns.shape)}"
-            )
+        try:
+            rows, columns = torch.broadcast_tensors(rows, columns)
+        except RuntimeError:
+            got = f"{tuple(rows.shape)} and {tuple(columns.shape)}"
+            raise ValueError(f"rows and columns must broadcast, got shapes {got}") from None
         left = matmul(u, s).index_select(-2, rows.flatten())
         values = (left * v.index_select(-2, columns.flatten())).sum(-1)
         return values.reshape(x.shape[:-2] + rows.shape)
@@ -210,7 +210,8 @@ def _matrices(name: str, given: Any, shape: tuple[int, int], like: Tensor | None
 
 def _indices(name: str, given: Any, count: int, like: Tensor) -> Tensor:
     indices = given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
-    if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
+    whole = not (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool)
+    if indices.numel() and not whole:
         raise TypeError(f"{name} must hold integers, got {indices.dtype}")
     indices = indices.to(like.device, torch.int64)
     if can_look(indices) and indices.numel():

@@ -15,8 +15,10 @@ from ._stopping import GradientMethod
 
 
 class LBFGS(GradientMethod):
-    def configure(self, *, memory: int = 20) -> None:
+    def configure(self, *, memory: int | None = None) -> None:
         space = self.space
+        if memory is None:  # Under a metric of its own, every pair is transported at every step.
+            memory = 20 if space.ambient or space.width <= 10_000 else 4
         self.memory = m = max(1, min(integer("memory", memory, 1), space.width))
         # A ring of steps, then one of gradient changes. A pair whose row and column of R⁻¹ are
         # zero takes no part, which is how one is dropped.
