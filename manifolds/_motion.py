@@ -60,6 +60,8 @@ class Motion:
     takes_arrays = False
     #: Whether a large batch on the host is best laid out with the batch axis last.
     tiny = False
+    #: Whether a point is so small that the compiler is best given each entry on its own.
+    entrywise = False
     #: Whether `squared_norm` has the point's own shape.
     moment_per_entry = False
 

@@ -11,14 +11,38 @@ import torch
 NO_COMPLEX_KERNELS = "torch generates no kernels for complex numbers"
 
 
+_GRAPHS = "triton.cudagraphs"
+
+
 class Program:
     """A function compiled whole, for fixed shapes."""
 
     def __init__(self, function: Callable[..., Any], **how: Any) -> None:
-        # torch allows a few variants for each code object, so each program gets a copy of its own.
-        own = types.FunctionType(function.__code__.replace(), function.__globals__)
-        self.function = torch.compile(own, fullgraph=True, dynamic=False, **how)
+        self._source, self._how, self._function = function, how, _compiled(function, how)
         self.failed = False
+
+    def __call__(self, *arguments: Any) -> Any:
+        options = self._how.get("options", {})
+        try:
+            return self._function(*arguments)
+        except Exception as error:
+            if not options.get(_GRAPHS):
+                raise
+            how = {"options": {**options, _GRAPHS: False}}
+            function = _compiled(self._source, how)
+            result = function(*arguments)  # If this fails too, the graph was not to blame.
+            self._how, self._function = how, function
+            warnings.warn(
+                f"CUDA graph capture failed, so the steps go on without it: {_headline(error)}",
+                stacklevel=2,
+            )
+            return result
+
+
+def _compiled(function: Callable[..., Any], how: dict[str, Any]) -> Callable[..., Any]:
+    # torch allows a few variants for each code object, so each program gets a copy of its own.
+    own = types.FunctionType(function.__code__.replace(), function.__globals__)
+    return torch.compile(own, fullgraph=True, dynamic=False, **how)
 
 
 @functools.lru_cache(maxsize=128)
@@ -30,7 +54,11 @@ def program(
 
 
 def warn_not_compiled(error: Exception | str, stacklevel: int) -> None:
-    reason = str(error).strip().partition("\n")[0]
     warnings.warn(
-        f"compile=True failed, so the steps run eagerly: {reason}", stacklevel=stacklevel + 1
+        f"compile=True failed, so the steps run eagerly: {_headline(error)}",
+        stacklevel=stacklevel + 1,
     )
+
+
+def _headline(error: Exception | str) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -330,7 +330,8 @@ def test_exactly_so_many_iterations(method, limit):
 def test_a_limit_on_time(method, monkeypatch):
     monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
     result = minimize(rayleigh, SPHERE, START, method=method, max_time=5)
-    assert (result.status, result.iterations) == (Status.MAX_TIME, 2)
+    assert result.status == Status.MAX_TIME
+    assert result.iterations in (2, 3)  # Each reads the clock once or twice.
 
 
 @every_method

@@ -149,10 +149,10 @@ def all_finite(a: Tensor) -> bool:
     return cmath.isfinite(a.sum().item()) or bool(a.isfinite().all())
 
 
-def finite_flag(a: Tensor) -> Tensor:
-    """Whether every entry is finite, as a tensor on the device."""
+def finite_flag(a: Tensor, rank: int | None = None) -> Tensor:
+    """Whether every entry is finite, as a tensor on the device; given a `rank`, for each point."""
     # Only NaN and inf survive this, and a float sum vectorises where a reduction of bools does not.
-    return (a - a).sum() == 0
+    return ((a - a).sum() if rank is None else (a - a).sum(_axes(rank), keepdim=True)) == 0
 
 
 def longest(a: Tensor) -> float:

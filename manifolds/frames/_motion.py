@@ -13,6 +13,8 @@ from ._base import Frames
 _SMALL_PRODUCT = 65536
 # Up to this many, a product is best written out entry by entry.
 _TINY_PRODUCT = 256
+# Up to this many, a whole step that is written out so compiles in about ten seconds.
+_WRITTEN_PRODUCT = 32
 
 
 class FrameMotion(EmbeddedMotion):
@@ -24,6 +26,7 @@ class FrameMotion(EmbeddedMotion):
         small = manifold.n * manifold.p**2 <= _SMALL_PRODUCT and manifold.n <= LONGEST_SUM
         self.takes_arrays = small and not manifold._complex and manifold.retraction == "polar"
         self.tiny = manifold.n * manifold.p**2 <= _TINY_PRODUCT and manifold.retraction == "polar"
+        self.entrywise = self.tiny and manifold.n * manifold.p**2 <= _WRITTEN_PRODUCT
 
     def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
         if not isinstance(x, ndarray):

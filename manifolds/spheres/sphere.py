@@ -10,7 +10,7 @@ from torch import Tensor
 from .._host import can_look
 from .._inputs import Field, choice, positive
 from .._linalg import series
-from .._linalg.products import dot, largest, length
+from .._linalg.products import dot, largest, length, stored
 from .._motion import Direction, EmbeddedMotion, Motion
 from .._variants import use_variant, with_variants
 from ..base import Manifold
@@ -120,12 +120,16 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 class _SphereMotion(EmbeddedMotion):
+    def __init__(self, manifold: Sphere) -> None:
+        super().__init__(manifold)
+        self.entrywise = manifold.n <= 8
+
     def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
         y = step.added_to(x)
         if reach is None:
             return _normalize(y)
         size = length(y, 1, keepdim=True)
-        return y / torch.where(size.isfinite(), size, math.nan)
+        return y * stored(torch.where(size < math.inf, 1 / size, math.nan))
 
 
 def _normalize(a: Tensor) -> Tensor:

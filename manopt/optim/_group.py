@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._constraint import Constraint
-from .._programs import NO_COMPLEX_KERNELS, program, warn_not_compiled
 from ..manifolds import Euclidean
 from ..manifolds._inputs import working_dtype
 from ..steppers._factor import Factor
-from ..steppers._state import rate_tensor, read_rate
-from ._batches import Batch, Gathered, Rows, Stack, Tensors
+from ..steppers._state import read_rate
+from ._batches import Batch, Gathered, Rows, Stack
+from ._fused import Fused
 from ._kernels import Plain
 from ._member import Member
 from ._update import masked_update, stabilize, update
@@ -27,7 +27,7 @@ class Group:
     """Sorts the parameters that have gradients into batches, and steps them."""
 
     def __init__(self, members: list[Member], compile: bool) -> None:
-        self.members, self.compile = members, compile
+        self.members, self.fused = members, Fused() if compile else None
         self.stacks: dict[Hashable, Stack] = {}
         self.factors: list[Factor] = []
         self.recipe: Any = None
@@ -118,8 +118,8 @@ class Work:
         if self.options["maximize"]:
             grad = -grad
         good: bool | Tensor | None = None
-        if self.group.compile and not isinstance(batch, Rows) and not grad.is_meta:
-            good = self._compiled(factor, constraint, grad, tensors, allowed)
+        if self.group.fused and not isinstance(batch, Rows):
+            good = self.group.fused.update(factor, constraint, self.lr, grad, tensors, allowed)
         if good is None:
             good = (
                 update(factor, constraint, float(self.lr), grad, tensors)
@@ -133,34 +133,4 @@ class Work:
             if allowed is not None or (good and due.any()):
                 stabilize(constraint, factor, tensors, due & good)
         batch.store(tensors)
-        return good
-
-    def _compiled(
-        self,
-        factor: Factor,
-        constraint: Constraint,
-        grad: Tensor,
-        tensors: Tensors,
-        allowed: Tensor | None,
-    ) -> Tensor | None:
-        if grad.is_complex():
-            warn_not_compiled(NO_COMPLEX_KERNELS, stacklevel=8)
-            return None
-        key = (
-            repr(constraint),
-            repr(type(factor.rule)),
-            grad.shape,
-            tensors.weight.dtype,
-            grad.device,
-        )
-        lr = rate_tensor(self.lr, grad)
-        if allowed is None:
-            allowed = grad.new_ones((), dtype=torch.bool)
-        try:
-            step = program(masked_update, key).function
-            good: Tensor = step(factor, constraint, lr, grad, tensors, allowed)
-        except Exception as error:
-            self.group.compile = False
-            warn_not_compiled(error, stacklevel=8)
-            return None
         return good

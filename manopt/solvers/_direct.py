@@ -20,7 +20,6 @@ class DirectSearch(Method):
 
     def begin(self, first: Sample) -> None:
         count = self.space.count
-        self.grad_norm = np.full(count, np.nan)
         #: The spread of costs in the cloud when it was last scattered.
         self.spread = np.zeros(count)
         self._anchor, self._started = first, False

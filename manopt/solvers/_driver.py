@@ -1,5 +1,6 @@
 """The loop that every method runs under."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -52,13 +53,28 @@ class Run:
                     self.status[active] = Status.MAX_ITERATIONS
                 elif time.perf_counter() >= limits.deadline:
                     self.status[active] = Status.MAX_TIME
-                elif active.any():
+                elif active.any() and (callback or not self._cruise(limits, report)):
                     method.step(active)
                     self.iterations += active
                     self._note()
                     report(1)
                     if callback:
                         stopped = is_true(callback(done, self.space.point(self.x), self._entry()))
+
+    def _cruise(self, limits: Limits, report: Callable[[int], Any]) -> bool:
+        """Whether the method took any iterations on its own."""
+        scale, before = self.method.objective.scale, len(self.times)
+        try:
+            with contextlib.closing(self.method.cruise()) as iterations:
+                for cost, norm in iterations:
+                    now = self._record(cost / scale, norm / scale)
+                    report(1)
+                    if len(self.times) > limits.iterations or now >= limits.deadline:
+                        break
+        finally:
+            self.x = self.method.now.x
+            self.iterations += len(self.times) - before
+        return len(self.times) > before
 
     def adopt_better(self, other: "Run") -> None:
         """Take each problem from `other` if it ended lower there.
@@ -109,9 +125,14 @@ class Run:
     def _note(self) -> None:
         method, scale = self.method, self.method.objective.scale
         self.x = method.now.x
-        self.costs.append(method.now.cost / scale)
-        self.norms.append(method.grad_norm / scale)
-        self.times.append(time.perf_counter() - self.began)
+        self._record(method.now.cost / scale, method.grad_norm / scale)
+
+    def _record(self, cost: Numbers, norm: Numbers) -> float:
+        now = time.perf_counter()
+        self.costs.append(cost)
+        self.norms.append(norm)
+        self.times.append(now - self.began)
+        return now
 
     def _entry(self) -> Entry:
         cost, norm = (

@@ -1,7 +1,9 @@
 """What the driver asks of a method."""
 
+from collections.abc import Generator
 from typing import ClassVar
 
+import numpy as np
 import torch
 
 from ._objective import Objective, Sample
@@ -20,9 +22,6 @@ class Method:
     uses_gradient: ClassVar[bool] = True
     default_iterations: ClassVar[int] = 10_000
 
-    #: The norm of each problem's gradient, under the objective's scale.
-    grad_norm: Numbers
-
     def __init__(
         self,
         objective: Objective,
@@ -34,6 +33,11 @@ class Method:
         self.tol = self.default_tol() if tol is None else tol
         self.generator = generator
         self.begin(first)
+
+    @property
+    def grad_norm(self) -> Numbers:
+        """The norm of each problem's gradient, under the objective's scale."""
+        return np.full(self.space.count, np.nan)
 
     def begin(self, first: Sample) -> None:
         """Set up what a family of methods shares."""
@@ -47,6 +51,13 @@ class Method:
     def verdict(self, active: Numbers) -> Numbers:
         """`RUNNING` or a status for each active problem; called before every step."""
         raise NotImplementedError
+
+    def cruise(self) -> Generator[tuple[float, float], None, None]:
+        """Iterations of a single problem that need no verdict between them, and may be none.
+
+        Yields the cost and the gradient's norm after each. The state is in order once it is closed.
+        """
+        yield from ()
 
     def step(self, active: Numbers) -> None:
         """One iteration. The other problems must stay exactly as they are."""

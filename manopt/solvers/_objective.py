@@ -43,9 +43,7 @@ class Sample(NamedTuple):
 
     def rounding(self, space: Space) -> Numbers:
         """What rounding the cost and the point does to the cost."""
-        change: Numbers = space.eps * (
-            np.abs(self.cost) + space.dot(self.egrad.abs(), self.x.abs())
-        )
+        change: Numbers = rounding(self.cost, space.dot(self.egrad.abs(), self.x.abs()), space)
         return change
 
     def replace(self, space: Space, mask: Numbers, other: "Sample") -> "Sample":
@@ -54,6 +52,11 @@ class Sample(NamedTuple):
             return other
         x, grad, egrad = (space.where(mask, other[i], self[i]) for i in (0, 2, 3))  # type: ignore[arg-type]
         return Sample(x, np.where(mask, other.cost, self.cost), grad, egrad)
+
+
+def rounding(cost: Any, sensitivity: Any, space: Space) -> Any:
+    """What rounding does to a cost, given Σ|x||egrad|, as arrays or as plain numbers."""
+    return space.eps * (abs(cost) + sensitivity)
 
 
 class Objective:
@@ -87,8 +90,8 @@ class Objective:
         kept = x.isfinite().all(-1).numpy(force=True)
         return self.space.where(kept, x, self.space.start), np.where(kept, 0, np.nan)
 
-    def sample(self, x: Tensor) -> Sample:
-        """Cost and gradient together."""
+    def sample(self, x: Tensor, wanted: Numbers | None = None) -> Sample:
+        """Cost and gradient together; the Riemannian gradient perhaps only where it is `wanted`."""
         space = self.space
         x, penalty = self._in_range(x)
         if self.functions.grad is None:
@@ -97,34 +100,51 @@ class Objective:
         else:
             cost, egrad = self.cost(x), self.rows("grad(x)", self.functions.grad(space.point(x)))
         egrad = space.scale(self.scale, egrad)
-        return Sample(x, cost + penalty, space.gradient(x, egrad), egrad)
+        grad = (
+            space.gradient(x, egrad)
+            if wanted is None
+            else space.among(wanted, "gradient", x, egrad)
+        )
+        return Sample(x, cost + penalty, grad, egrad)
+
+    def sample_array(self, x: Numbers) -> tuple[float, Numbers]:
+        """The cost and Euclidean gradient of a single problem, whose row is the array `x`."""
+        space, row = self.space, torch.from_numpy(x[None])
+        if self.functions.grad is not None or space.limited or not space.simple:
+            sample = self.sample(row)
+            return sample.cost.item(), sample.egrad.numpy(force=True)[0]
+        point = torch.from_numpy(x.reshape(space.shapes[0])).requires_grad_()
+        value, (egrad,) = self._differentiated([point], False, None)
+        scale = self.scale.item()
+        return value.item() * scale, egrad.numpy().reshape(-1) * scale
 
     def differentiate(
         self, x: Tensor, keep_graph: bool, weights: Tensor | None = None
     ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
         """Fresh leaves for `x`, with the unscaled cost and autograd's Euclidean gradient."""
         leaves = [fresh_leaf(part) for part in self.space.split(x)]
+        return leaves, *self._differentiated(leaves, keep_graph, weights)
+
+    def _differentiated(
+        self, leaves: list[Tensor], keep_graph: bool, weights: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
         with torch.enable_grad():
             value = self.functions.value(self.space.manifold._unflatten(iter(leaves)))
             if not value.requires_grad:
                 # A cost may answer a point outside its domain with a bare inf or NaN.
                 if value.isfinite().all():
                     raise ValueError(NO_AUTOGRAD)
-                return leaves, value, [torch.zeros_like(leaf) for leaf in leaves]
+                return value, [torch.zeros_like(leaf) for leaf in leaves]
             self._check_shape(value)
-            total = value if weights is None else value * weights
-            # Retained: the cost may close over tensors that have a graph of their own.
-            grads = torch.autograd.grad(
-                total.sum() if total.ndim else total,
-                leaves,
-                None,
-                True,
-                keep_graph,
-                allow_unused=True,
-            )
+            seed = torch.ones_like(value) if weights is None else weights.to(value).expand_as(value)
+        # What `torch.autograd.grad` calls, after checks that take as long as a small cost does.
+        # The graph is retained, since the cost may close over tensors that have one of their own.
+        grads = torch.autograd.graph._engine_run_backward(
+            (value,), (seed,), True, keep_graph, tuple(leaves), True, accumulate_grad=False
+        )
         if all(grad is None for grad in grads):
             raise ValueError(NO_AUTOGRAD)
-        return leaves, value, filled(grads, leaves)
+        return value, filled(grads, leaves)
 
     def rows(self, name: str, vector: Point) -> Tensor:
         """What a function of the user returned, checked to be shaped like the point."""

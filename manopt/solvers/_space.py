@@ -5,6 +5,7 @@ do their linear algebra once. Numbers that steer a method are float64 NumPy arra
 problem: they are needed on the host anyway, and cost less there.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -16,16 +17,23 @@ from torch import Tensor
 
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._inputs import real_dtype
-from ..manifolds._linalg.products import widen
+from ..manifolds._linalg.products import batch_last, widen
 from ..manifolds._motion import Direction
 from ..manifolds.base import Point
 
 Numbers: TypeAlias = NDArray[Any]
 _SMALL = 4096
+# From this many problems or points on, their arithmetic costs more than the calls do.
+_MANY = 512
 
 
 def to_host(values: Tensor) -> Numbers:
     return values.numpy(force=True).astype(np.float64, copy=False)
+
+
+def choose(mask: Any, a: Any, b: Any) -> Any:
+    """`np.where`, which leaves plain numbers plain."""
+    return np.where(mask, a, b) if isinstance(mask, np.ndarray) else a if mask else b
 
 
 class Space:
@@ -42,11 +50,13 @@ class Space:
         self.width = sum(self.sizes)
         #: Whether the metric is that of the rows themselves.
         self.ambient = all(leaf._has_ambient_metric() for leaf in self.leaves)
-        self._simple = len(self.leaves) == 1 and not self.leaves[0]._complex
+        self.simple = len(self.leaves) == 1 and not self.leaves[0]._complex
         # One small problem on the host is bound by the cost of calls, which NumPy's is a third of.
         self.small = self.count == 1 and self.device.type == "cpu" and self.width <= _SMALL
-        self._arrays = self.small and self._simple and self._takes_arrays(self.leaves[0])
+        self._arrays = self.small and self.simple and self._takes_arrays(self.leaves[0])
         self.plain = all(leaf._is_plain() for leaf in self.leaves)
+        matrices = self.simple and len(batch) == 1 and len(self.shapes[0]) == 3
+        self._tiny = matrices and tensors[0].is_cpu and self.leaves[0]._motion(ambient=True).tiny
         #: Whether a step can leave the range of the manifold, which gives NaN.
         self.limited = any(leaf._limit(self.dtype) for leaf in self.leaves)
         self.start = start = self.join(tensors)
@@ -57,15 +67,12 @@ class Space:
         self._motion = leaf._motion(ambient=True)
         return self._motion.takes_arrays and self.shapes[0] == leaf.shape
 
-    def _matrix(self, rows: Tensor) -> Any:
-        return rows.numpy(force=True).reshape(self.shapes[0])
-
     def _parts(self, rows: Tensor) -> tuple[Tensor, ...]:
         return (rows,) if len(self.sizes) == 1 else rows.split(self.sizes, -1)
 
     def split(self, rows: Tensor) -> list[Tensor]:
         """The tensors of the point or vector in `rows`, shaped as the user has them."""
-        if self._simple and rows.ndim == 2:
+        if self.simple and rows.ndim == 2:
             return [rows.reshape(self.shapes[0])]
         parts = zip(self.leaves, self._parts(rows), self.shapes, strict=True)
         return [
@@ -76,8 +83,8 @@ class Space:
         ]
 
     def join(self, tensors: list[Tensor]) -> Tensor:
-        if self._simple and tensors[0].ndim == len(self.shapes[0]):
-            return tensors[0].reshape(self.count, self.width)
+        if self.simple and tensors[0].ndim == len(self.shapes[0]):
+            return tensors[0].reshape(self.count, self.width).contiguous()
         stack = tensors[0].shape[: tensors[0].ndim - len(self.shapes[0])]
         tensors = [torch.view_as_real(a.resolve_conj()) if a.is_complex() else a for a in tensors]
         parts = [a.reshape(*stack, self.count, n) for a, n in zip(tensors, self.sizes, strict=True)]
@@ -93,13 +100,27 @@ class Space:
         if not shared and any(a.ndim > 2 for a in rows):
             rows = torch.broadcast_tensors(*rows)
         parts = zip(self.leaves, *map(self.split, rows), strict=True)
+        if self._tiny and isinstance(operation, str) and self.count >= _MANY and rows[-1].ndim == 2:
+            parts = zip(
+                self.leaves, *([batch_last(a) for a in self.split(r)] for r in rows), strict=True
+            )
         if isinstance(operation, str):
             return [getattr(leaf, f"_raw_{operation}")(*tensors) for leaf, *tensors in parts]
         return [operation(*arguments) for arguments in parts]
 
+    def among(self, mask: Numbers, operation: str, x: Tensor, a: Tensor) -> Tensor:
+        """`retract` or `gradient`, which may leave the rows outside `mask` as they are in `x`."""
+        count = np.count_nonzero(mask)
+        if 2 * count > self.count or self.count < _MANY or not self.plain:
+            return getattr(self, operation)(x, a)  # type: ignore[no-any-return]
+        few, rows = copy.copy(self), torch.from_numpy(np.flatnonzero(mask)).to(self.device)
+        few.batch, few.count = (int(count),), int(count)
+        few.shapes = [(few.count, *shape[len(self.batch) :]) for shape in self.shapes]
+        return x.index_copy(0, rows, getattr(few, operation)(x[rows], a[rows]))
+
     def tangent(self, x: Tensor, a: Tensor) -> Tensor:
         if self._arrays and x.ndim == a.ndim == 2:
-            return _row(self.leaves[0]._raw_to_tangent(self._matrix(x), self._matrix(a)))
+            return _row(self.tangent_array(x.numpy(force=True), a.numpy(force=True)))
         return self.join(self.each("to_tangent", x, a))
 
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
@@ -109,8 +130,23 @@ class Space:
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         if self._arrays and x.ndim == v.ndim == 2:
-            return _row(self._motion.move(self._matrix(x), Direction(self._matrix(v)), None))
+            return _row(self.retract_array(x.numpy(force=True), v.numpy(force=True)))
         return self.join(self.each("retract", x, v))
+
+    def tangent_array(self, x: Numbers, a: Numbers) -> Numbers:
+        """`tangent` for a single problem whose rows are arrays; `retract_array` is alike."""
+        if not self._arrays:
+            return self.tangent(_row(x), _row(a)).numpy(force=True).ravel()
+        shape = self.shapes[0]
+        v: Any = self.leaves[0]._raw_to_tangent(x.reshape(shape), a.reshape(shape))
+        return v.ravel()  # type: ignore[no-any-return]
+
+    def retract_array(self, x: Numbers, v: Numbers) -> Numbers:
+        if not self._arrays:
+            return self.retract(_row(x), _row(v)).numpy(force=True).ravel()
+        x, v = x.reshape(self.shapes[0]), v.reshape(self.shapes[0])
+        y: Any = self._motion.move(x, Direction(v), None)  # type: ignore[arg-type]
+        return y.ravel()  # type: ignore[no-any-return]
 
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         # Projection agrees with parallel transport to first order, which a group's own does not.
@@ -174,6 +210,13 @@ class Space:
             if leaf.constant_norm:
                 longest = np.fmin(longest, np.sqrt(self.dot(own, own) / self.dot(part, part)))
         return longest
+
+    def least_bounded_square(self, x: Tensor) -> float:
+        """For a single problem, a squared length up to which `longest_multiple` is 1 or more."""
+        parts = zip(self.leaves, self._parts(x), strict=True)
+        return min(
+            (self.dot(a, a).item() for leaf, a in parts if leaf.constant_norm), default=math.inf
+        )
 
     def noise(self, generator: torch.Generator, *stack: int) -> Tensor:
         """Gaussian rows, the same for every problem so that none depends on its neighbours."""

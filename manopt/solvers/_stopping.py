@@ -11,14 +11,12 @@ from torch import Tensor
 from ._line_search import line_search
 from ._method import RUNNING, Method
 from ._objective import Sample
+from ._progress import Progress
 from ._space import Numbers, fixed_generator
 from .result import Status
 
-# The iterations without progress after which rounding is suspected, and after which hope ends.
-_SUSPICION, _PATIENCE = 5, 100
-# The iterations with a small gradient that must find no lower cost. One would miss a valley that is
-# much flatter than its walls, along which the gradient says little.
-_CALM = 3
+# The iterations without progress after which hope ends.
+_PATIENCE = 100
 
 
 class GradientMethod(Method):
@@ -27,16 +25,24 @@ class GradientMethod(Method):
     def begin(self, first: Sample) -> None:
         space, zeros = self.space, np.zeros(self.space.count)
         self._patterns = space.noise(fixed_generator(), 3)
-        self.grad_norm = space.norm(first.x, first.grad)
+        cost, norm = first.cost, space.norm(first.x, first.grad)
+        rounding = first.rounding(space)
+        self.progress = Progress(cost, norm, cost, norm, rounding, *(zeros,) * 6, zeros > 0)
         #: The length of a step about as long as the point, and the gradient's rate of change.
         self.span, self.curvature = zeros, zeros
         #: Twice the rise of the cost over such a step, by that rate of change.
         self._bend = zeros
         self._probe(np.ones(space.count, bool))
-        self._measured_noise, self._calm, self._idle, self._failures = zeros, zeros, zeros, zeros
-        self._best_cost, self._best_norm = first.cost, self.grad_norm
-        self._failed, self._steps = zeros > 0, 0
-        self.noise = self._cost_noise()
+
+    @property
+    def grad_norm(self) -> Numbers:
+        norm: Numbers = self.progress.norm
+        return norm
+
+    @property
+    def noise(self) -> Numbers:
+        noise: Numbers = self.progress.noise
+        return noise
 
     def default_tol(self) -> float:
         return 1e-10 if self.space.dtype == torch.float64 else 2e-6
@@ -54,31 +60,21 @@ class GradientMethod(Method):
         return np.fmin(1 / self.curvature, self.span / self.grad_norm)
 
     def step(self, active: Numbers) -> None:
-        before = self.now.cost
-        self._failed = self.advance(active)
-        now = self.now
-        self.grad_norm, self.noise = self.space.norm(now.x, now.grad), self._cost_noise()
-        self._steps += 1
-        self._calm = (self._calm + 1) * (self._small() & (before - now.cost <= self._allowance()))
-        lower, flatter = (
-            now.cost < self._best_cost - self.noise,
-            self.grad_norm < 0.9 * self._best_norm,
+        failed, now = self.advance(active), self.now
+        self.progress.note(
+            now.cost, self.space.norm(now.x, now.grad), now.rounding(self.space), failed
         )
-        self._best_cost = np.where(lower, now.cost, self._best_cost)
-        self._best_norm = np.where(lower | flatter, self.grad_norm, self._best_norm)
-        stuck = ~(lower | flatter)
-        self._idle, self._failures = stuck * (self._idle + 1), stuck * self._failures + self._failed
 
     def verdict(self, active: Numbers) -> Numbers:
-        verdicts = np.full(self.space.count, RUNNING)
-        if self._steps:
-            doubtful = active & (self._failed | (self._idle % _SUSPICION == _SUSPICION - 1))
+        verdicts, progress = np.full(self.space.count, RUNNING), self.progress
+        if progress.steps:
+            doubtful = active & progress.doubtful()
             # The curvature may have changed since it was last probed.
-            candidates = doubtful | (active & self._settled())
+            candidates = doubtful | (active & progress.settled())
             if not candidates.any():
                 return verdicts
             self._probe(candidates)
-            converged = candidates & self._settled()
+            converged = candidates & progress.settled()
         else:
             # With a margin, so that a result passes although it is now its own measure of size.
             small = self._small(margin=10)
@@ -87,26 +83,19 @@ class GradientMethod(Method):
             converged = doubtful & small
         doubtful = doubtful & ~converged
         if doubtful.any():
-            hopeless = (self._failures >= 2) | (self._idle >= max(_PATIENCE, self._steps / 2))
+            hopeless = (progress.failures >= 2) | (
+                progress.idle >= max(_PATIENCE, progress.steps / 2)
+            )
             verdicts[doubtful & hopeless] = Status.STALLED
             verdicts[self._at_floor(doubtful, np.where(hopeless, 64, 4))] = Status.ROUNDING_FLOOR
-            self.restart(doubtful & self._failed)
+            self.restart(doubtful & progress.failed)
         verdicts[converged] = Status.CONVERGED
         return verdicts
 
     def _small(self, margin: float = 1) -> Numbers:
         """Whether the gradient is within tolerance."""
-        small: Numbers = self.grad_norm <= margin * self.tol * self.span * self.curvature
+        small: Numbers = self.grad_norm <= margin * self.progress.tolerated
         return small
-
-    def _settled(self) -> Numbers:
-        settled: Numbers = self._small() & ((self._calm >= _CALM) | (self.grad_norm == 0))
-        return settled
-
-    def _allowance(self) -> Numbers:
-        """The fall in cost that a point within tolerance may still have before it."""
-        allowance: Numbers = self.noise + 100 * self.tol**2 * self._bend
-        return allowance
 
     def _can_descend(self, mask: Numbers) -> Numbers:
         """Whether a start that looks optimal is not: a search along its gradient gets lower."""
@@ -114,9 +103,9 @@ class GradientMethod(Method):
         if not mask.any():
             return mask
         slope, t = -(self.grad_norm**2), self.first_length()
-        end, _ = line_search(self.objective, now, -now.grad, slope, t, mask, self.noise, 0.9)
+        end, _ = line_search(self.objective, now, -now.grad, slope, t, mask, self.progress, 0.9)
         # A start of zeros has no size of its own, and so no tolerance.
-        allowance = np.where(self.space.dot(now.x, now.x) > 0, self._allowance(), self.noise)
+        allowance = self.noise + (self.space.dot(now.x, now.x) > 0) * self.progress.leeway
         rounding = np.fmin(self._cancellation(), 1e-3 * np.abs(now.cost))
         lower: Numbers = now.cost - end.cost > allowance + rounding
         return lower
@@ -145,26 +134,22 @@ class GradientMethod(Method):
         rate = _or_zero(space.norm(x, change) / (size * self.span))
         self.curvature = np.where(mask, rate, self.curvature)
         self._bend = np.where(mask, _or_zero(np.abs(space.inner(x, change, v)) / size), self._bend)
+        self.progress.tolerated = self.tol * self.span * self.curvature
+        self.progress.leeway = 100 * self.tol**2 * self._bend
 
     def _at_floor(self, mask: Numbers, margin: Numbers) -> Numbers:
         """Whether the gradient is within `margin` times what rounding the point does to it."""
         probes = [self._perturbed(i, 4 * self.space.eps) for i in (1, 2)]
         costs = np.max([cost for cost, _, _ in probes], 0)
         changes = np.max([self.space.norm(self.now.x, change) for _, change, _ in probes], 0)
-        measured = 4 * costs + (self._failed | (self._idle > 0)) * self._cancellation()
-        self._measured_noise = np.where(mask, measured, self._measured_noise)
-        self.noise = self._cost_noise()
+        progress = self.progress
+        measured = 4 * costs + (progress.failed | (progress.idle > 0)) * self._cancellation()
+        progress.measured_noise = np.where(mask, measured, progress.measured_noise)
         # At a kink the gradient jumps as far for the smallest move as for the probe's.
         floor: Numbers = (
             mask & (self.grad_norm <= margin * changes) & (changes <= 0.1 * self._change())
         )
         return floor
-
-    def _cost_noise(self) -> Numbers:
-        """The change of cost that rounding can explain."""
-        space, now = self.space, self.now
-        noise: Numbers = 8 * now.rounding(space) + self._measured_noise
-        return noise
 
 
 def _or_zero(values: Numbers) -> Numbers:

@@ -50,7 +50,7 @@ class ConjugateGradient(GradientMethod):
     def advance(self, active: Numbers) -> Numbers:
         space, now = self.space, self.now
         slope = space.inner(now.x, now.grad, self.d)
-        new, t = line_search(self.objective, now, self.d, slope, self.t, active, self.noise, 0.1)
+        new, t = line_search(self.objective, now, self.d, slope, self.t, active, self.progress, 0.1)
         self.now, self.count, g = new, self.count + 1, new.grad
         d = space.transport(now.x, new.x, self.d)
         y = g - space.transport(now.x, new.x, now.grad)

@@ -19,7 +19,7 @@ class GradientDescent(GradientMethod):
     def advance(self, active: Numbers) -> Numbers:
         space, now, square = self.space, self.now, self.grad_norm**2
         new, t = line_search(
-            self.objective, now, -now.grad, -square, self.t, active, self.noise, None
+            self.objective, now, -now.grad, -square, self.t, active, self.progress, None
         )
         self.now, self.t = new, 2 * t
         if self.secant:

@@ -100,10 +100,10 @@ class Compiled:
 
     def _call(self, chosen: Program, *arguments: Any) -> Any:
         if not self.like.is_cuda:
-            return chosen.function(*arguments)
+            return chosen(*arguments)
         # The next replay of a CUDA graph overwrites its outputs, which the caller may keep.
         torch.compiler.cudagraph_mark_step_begin()
-        return _copies(*chosen.function(*arguments))
+        return _copies(*chosen(*arguments))
 
     def _on_device(self, rates: list[Scalar]) -> Tensor:
         dtype, device = rate_dtype(self.like), self.like.device
@@ -175,7 +175,7 @@ def _is_pure(probe: Program, problem: Problem, xs: list[Tensor]) -> bool:
     before = random.getstate()
     try:
         with torch._dynamo.config.patch(side_effect_replay_policy="error"):
-            probe.function(problem, xs)
+            probe(problem, xs)
         return random.getstate() == before
     except torch._dynamo.exc.FailOnRecompileLimitHit:
         warnings.warn(

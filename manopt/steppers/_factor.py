@@ -18,7 +18,7 @@ from ..manifolds._motion import Direction, Scalar
 from ._rule import Rule, Slots
 
 # The entries in a block of a large batch: a few such tensors fit in a processor's cache.
-_BLOCK = 2**17
+_BLOCK = 2**18
 
 
 class Factor:
@@ -122,6 +122,20 @@ class Factor:
         stored_as: torch.dtype,
     ) -> tuple[Tensor, Slots, Tensor]:
         """The next point and slots and whether they are finite, without reading any value."""
+        y, new = self.advance_unchecked(lr, x, egrad, slots, count, reach, stored_as)
+        finite = finite_flag(y)
+        return y, new, finite & finite_flag(new[self.witness]) if self.witness else finite
+
+    def advance_unchecked(
+        self,
+        lr: Scalar,
+        x: Tensor,
+        egrad: Tensor,
+        slots: Slots,
+        count: Scalar,
+        reach: float | None,
+        stored_as: torch.dtype,
+    ) -> tuple[Tensor, Slots]:
         if reach is None and not on_host(x):
             # The host knows the rate, and with it a bound on the step of an adaptive rule.
             reach = math.inf
@@ -134,9 +148,7 @@ class Factor:
         dtype = working_dtype(real_dtype(x))
         lr, count = (a.to(dtype) if isinstance(a, Tensor) else a for a in (lr, count))
         with torch.no_grad(), no_autocast(x):
-            y, new = self._advance_any(lr, x, egrad, slots, count, reach)
-        finite = finite_flag(y)
-        return y, new, finite & finite_flag(new[self.witness]) if self.witness else finite
+            return self._advance_any(lr, x, egrad, slots, count, reach)
 
     def _finite(self, y: Tensor, slots: Slots) -> bool:
         return all_finite(y) and (not self.witness or all_finite(slots[self.witness]))
