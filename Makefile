@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-slow test-gpu lint benchmark
 
 demo: .venv/has-examples
 	$(BIN)/python examples/pca.py
@@ -15,6 +15,11 @@ test: .venv/has-dev
 
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+# With the torch that is installed, since .venv may hold a build without CUDA.
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this needs a CUDA device'"
+	$(PYTHON) -m pytest -q -k cuda
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

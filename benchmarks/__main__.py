@@ -1,4 +1,4 @@
-"""Print the table of speeds. A ratio is the peer's time over ours."""
+"""Print a table of speeds. A ratio is the peer's time over ours."""
 
 import argparse
 import platform
@@ -8,52 +8,73 @@ import torch
 
 from . import (
     accuracy,
+    convergence,
     curved_steps,
     means,
     memory,
     pca_loop,
+    scaling,
     single_steps,
     solves,
+    startup,
     timing,
     unconstrained,
 )
 
-SPEEDS = ["S1", *single_steps.WORKLOADS, "U", *curved_steps.WORKLOADS, "M1", *solves.PROBLEMS]
+SPEEDS = {
+    "S1": lambda key, *rest: pca_loop.run(*rest),
+    **dict.fromkeys(single_steps.WORKLOADS, single_steps.run),
+    **dict.fromkeys(solves.PROBLEMS, solves.run),
+    **dict.fromkeys(curved_steps.WORKLOADS, curved_steps.run),
+    "M1": lambda key, *rest: means.run(*rest),
+    "U": lambda key, *rest: unconstrained.run(*rest),
+}
+OTHERS = {
+    "convergence": "time to a given accuracy",
+    "scaling": "time and memory at ten times each size",
+    "startup": "import and compilation",
+    "memory": "a million steps",
+    "accuracy": "the errors of distances",
+}
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--only", nargs="+", choices=SPEEDS, default=SPEEDS, help="the rows to run")
-parser.add_argument("--memory", action="store_true", help="measure a million steps instead")
-parser.add_argument("--accuracy", action="store_true", help="measure distances' errors instead")
-parser.add_argument("--device", type=torch.device, default="cpu")
-parser.add_argument("--rounds", type=int, default=9, help="timed rounds; a third for solves")
-args = parser.parse_args()
-device = args.device
-if device.type == "cuda" and not torch.cuda.is_available():
-    parser.error("--device cuda needs a GPU and a build of torch with CUDA")
 
-hardware = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-if device.type == "cuda":
-    hardware = torch.cuda.get_device_name(device)
-versions = (f"{name} {version(name)}" for name in ("torch", "geoopt", "pogo-torch", "pymanopt"))
-print(f"{hardware}; {', '.join(versions)}\n")
-if args.memory:
-    for line in memory.run(device):
+def lines(table, keys, device, rounds):
+    if table == "speed":
+        yield timing.HEADER
+        for key in keys:
+            yield from SPEEDS[key](key, device, rounds)
+    elif table in ("convergence", "scaling"):
+        module, kinds = (convergence, "S") if table == "convergence" else (scaling, "ST")
+        yield module.HEADER
+        for key in keys:
+            yield from module.run(key, device) if key[0] in kinds else ()
+    elif table == "accuracy":
+        yield from accuracy.run()
+    else:
+        yield from (startup if table == "startup" else memory).run(device)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SPEEDS, default=SPEEDS, help="the rows to run")
+    tables = parser.add_mutually_exclusive_group()
+    for name, what in OTHERS.items():
+        tables.add_argument(
+            f"--{name}", dest="table", action="store_const", const=name, help=f"measure {what}"
+        )
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--rounds", type=int, default=9, help="timed rounds")
+    args = parser.parse_args()
+    hardware = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    if args.device.type == "cuda":
+        if not torch.cuda.is_available():
+            parser.error("--device cuda needs a GPU and a build of torch with CUDA")
+        hardware = torch.cuda.get_device_name(args.device)
+    peers = ("torch", "geoopt", "pogo-torch", "pymanopt", "pyriemann")
+    print(f"{hardware}; {', '.join(f'{name} {version(name)}' for name in peers)}\n")
+    for line in lines(args.table or "speed", args.only, args.device, args.rounds):
         print(line, flush=True)
-elif args.accuracy:
-    print(*accuracy.run(), sep="\n")
-else:
-    print(timing.HEADER)
-    for key in args.only:
-        if key == "S1":
-            rows = pca_loop.run(device, args.rounds)
-        elif key in solves.PROBLEMS:
-            rows = solves.run(key, device, (args.rounds + 2) // 3)
-        elif key in curved_steps.WORKLOADS:
-            rows = curved_steps.run(key, device, args.rounds)
-        elif key == "M1":
-            rows = means.run(device, args.rounds)
-        elif key == "U":
-            rows = unconstrained.run(device, args.rounds)
-        else:
-            rows = single_steps.run(key, device, args.rounds)
-        print(*rows, sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -20,6 +20,14 @@ def problem(device):
     return covariance, manifold, start, lambda x: hessian @ x
 
 
+def theirs(variant, start, gradient, lr, steps):
+    (x,), optimizer = peers.geoopt_adam([start], variant, lr)
+    for _ in range(steps):
+        x.grad = gradient(x.detach())
+        optimizer.step()
+    return x.detach()
+
+
 def run(device, rounds):
     covariance, manifold, start, gradient = problem(device)
     stepper, ends = manopt.Adam(manifold), {}
@@ -27,19 +35,16 @@ def run(device, rounds):
     def ours(name, compile):
         ends[name] = stepper.many_steps(LR, STEPS, gradient, start, compile=compile)[0]
 
-    def theirs(name, variant):
-        (x,), optimizer = peers.geoopt_adam([start], variant, LR)
-        for _ in range(STEPS):
-            x.grad = gradient(x.detach())
-            optimizer.step()
-        ends[name] = x.detach()
+    def peer(name, variant):
+        ends[name] = theirs(variant, start, gradient, LR, STEPS)
 
     contenders = {
-        name: functools.partial(theirs, name, variant)
+        name: functools.partial(peer, name, variant)
         for name, variant in peers.geoopt_manifolds(manifold).items()
     }
     contenders["eager"] = functools.partial(ours, "eager", False)
     contenders["compiled"] = functools.partial(ours, "compiled", True)
+    contenders["gradients"] = lambda: all(gradient(start) is not None for _ in range(STEPS))
     timings = timing.race(contenders, rounds, device)
 
     best = torch.linalg.eigvalsh(covariance.double())[-8:].sum()
@@ -49,4 +54,7 @@ def run(device, rounds):
     timing.require(manifold.contains(ends["eager"]), "eager left the manifold")
     timing.require(manifold.contains(ends["compiled"]), "compiled left the manifold")
     title = "S1 `many_steps`, digits PCA, 64 × 8"
-    return timing.rows(title, timings, STEPS, {"eager": 2, "compiled": 8})
+    targets = (
+        {"eager": None, "compiled": 10} if device.type == "cuda" else {"eager": 2, "compiled": 8}
+    )
+    return timing.rows(title, timings, STEPS, targets, "gradients")

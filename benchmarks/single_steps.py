@@ -7,7 +7,7 @@ import torch
 import manopt
 from manopt.optim import RiemannianAdam
 
-from . import peers, timing
+from . import floors, peers, timing
 
 LR = 1e-3
 
@@ -21,15 +21,40 @@ class Workload:
     compiled: float | None = None
     batch: tuple = ()
     parameters: int = 1
+    on_gpu: float = 3
 
 
 WORKLOADS = {
     "S2": Workload("one 4096 × 64", manopt.Stiefel(4096, 64), 20, 2),
     "S3": Workload("one 512 × 512", manopt.Stiefel(512, 512), 10, 1.5),
-    "S4": Workload("256 parameters of 64 × 16", manopt.Stiefel(64, 16), 5, 12, parameters=256),
-    "S5": Workload("100,000 × 3 × 3", manopt.Stiefel(3, 3), 3, 2, 10, (100_000,)),
+    "S4": Workload(
+        "256 parameters of 64 × 16", manopt.Stiefel(64, 16), 5, 12, parameters=256, on_gpu=10
+    ),
+    "S5": Workload("100,000 × 3 × 3", manopt.Stiefel(3, 3), 3, 2, 10, (100_000,), on_gpu=10),
     "S6": Workload("100,000 unit vectors in R⁶⁴", manopt.Sphere(64), 3, 3, 8, (100_000,)),
 }
+
+
+def ours(manifold, starts, lr, compile):
+    parameters = [
+        torch.nn.Parameter(x.clone(memory_format=torch.contiguous_format)) for x in starts
+    ]
+    group = {"params": parameters, "manifold": manifold}
+    return parameters, RiemannianAdam([group], lr, compile=compile)
+
+
+def optimizers(work):
+    """For each contender, a function from the starts and rate to its parameters and optimizer."""
+    builders = {
+        name: lambda starts, lr, variant=variant: peers.geoopt_adam(starts, variant, lr)
+        for name, variant in peers.geoopt_manifolds(work.manifold).items()
+    }
+    if isinstance(work.manifold, manopt.Stiefel):
+        builders["POGO"] = peers.pogo_adam
+    builders["eager"] = lambda starts, lr: ours(work.manifold, starts, lr, False)
+    if work.compiled:
+        builders["compiled"] = lambda starts, lr: ours(work.manifold, starts, lr, True)
+    return builders
 
 
 def run(key, device, rounds):
@@ -38,35 +63,19 @@ def run(key, device, rounds):
     manifold, generator = work.manifold, torch.Generator().manual_seed(0)
     starts = manifold.random_point(work.parameters, *work.batch, generator=generator, device=device)
     grads = torch.randn(starts.shape, generator=generator).to(device)
-    contenders, points, targets = {}, {}, {}
-
-    def enter(name, parameters, optimizer):
-        for parameter, grad in zip(parameters, grads, strict=True):
+    contenders, points = {}, {}
+    for name, build in optimizers(work).items():
+        points[name], optimizer = build(starts, LR)
+        for parameter, grad in zip(points[name], grads, strict=True):
             parameter.grad = grad.view_as(parameter).clone()
-        points[name] = parameters
-        contenders[name] = lambda: [optimizer.step() for _ in range(work.steps)]
-
-    for name, variant in peers.geoopt_manifolds(manifold).items():
-        enter(name, *peers.geoopt_adam(starts, variant, LR))
-    if isinstance(manifold, manopt.Stiefel):
-        enter("POGO", *peers.pogo_adam(starts, LR))
-    for name, target in {"optimizer": work.eager, "optimizer, compiled": work.compiled}.items():
-        if target:
-            parameters = [torch.nn.Parameter(x.clone()) for x in starts]
-            group = {"params": parameters, "manifold": manifold}
-            enter(name, parameters, RiemannianAdam([group], LR, compile="compiled" in name))
-            targets[name] = target
-
-    if work.parameters == 1:
-        stepper, state = manopt.Adam(manifold), None
-        latest = points["`step`"] = [starts[0]]
-
-        def functional():
-            nonlocal state
-            for _ in range(work.steps):
-                latest[0], state = stepper.step(LR, latest[0], grads[0], state)
-
-        contenders["`step`"], targets["`step`"] = functional, None
+        contenders[name] = lambda step=optimizer.step: [step() for _ in range(work.steps)]
+    targets = {
+        name: work.on_gpu if device.type == "cuda" else target
+        for name, target in (("eager", work.eager), ("compiled", work.compiled))
+        if target
+    }
+    floor, bare = floors.of_step(starts)
+    contenders[floor] = lambda: [bare() for _ in range(work.steps)]
     timings = timing.race(contenders, rounds, device)
 
     def gain(name):
@@ -78,4 +87,4 @@ def run(key, device, rounds):
         )
         share = gain(name) / gain(peers.SAME_METRIC)
         timing.require(abs(share - 1) < 0.01, f"{name} made {share:.3f} of the peer's progress")
-    return timing.rows(f"{key} {work.title}", timings, work.steps, targets)
+    return timing.rows(f"{key} {work.title}", timings, work.steps, targets, floor)

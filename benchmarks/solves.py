@@ -122,7 +122,12 @@ def run(key, device, rounds):
                     solve, loosest(solve, tolerances, f"{name} misses the gap")
                 )
             contenders[mode, f"pymanopt {name}"] = solve
-    timings = timing.race(contenders, rounds, device)
+    calls = []
+    manopt.minimize(lambda x: calls.append(0) or problem.cost(data, x), problem.ours, x0)
+    gradient = manopt.gradient(functools.partial(problem.cost, data))
+    contenders["floor"] = lambda: all(gradient(x0) is not None for _ in calls)
+    # A quick solve needs more rounds to even out the machine's noise.
+    timings = timing.race(contenders, 5 * rounds if key == "T1" else (rounds + 2) // 3, device)
 
     for mode, own, label, target in [
         ("defaults", "defaults", "defaults", problem.target),
@@ -132,4 +137,6 @@ def run(key, device, rounds):
         row = {name[1]: t for name, t in timings.items() if name[0] == mode}
         for peer in row.values():
             peer.rounds = [t * batch.numel() / len(picks) for t in peer.rounds]
-        yield from timing.rows(problem.title, {**row, label: timings[own]}, 1, {label: target})
+        floor = "evaluations" if mode == "defaults" else None
+        row |= {label: timings[own]} | ({floor: timings["floor"]} if floor else {})
+        yield from timing.rows(problem.title, row, 1, {label: target}, floor)

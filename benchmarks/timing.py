@@ -9,7 +9,6 @@ import torch
 
 @dataclass
 class Timing:
-    first: float  # The first call, which includes any compilation.
     rounds: list
 
     @property
@@ -31,7 +30,9 @@ def race(contenders, rounds, device):
         wait(device)
         return time.perf_counter() - began
 
-    timings = {name: Timing(seconds(function), []) for name, function in contenders.items()}
+    timings = {name: Timing([]) for name in contenders}
+    for function in contenders.values():
+        function()
     for _ in range(rounds):
         for name, function in contenders.items():
             timings[name].rounds.append(seconds(function))
@@ -50,30 +51,30 @@ def require(condition, message):
 
 
 HEADER = (
-    "| Workload | Mode | Peer | Peer's time | Our time | Ratio | Target | POGO | First call |\n"
-    "| --- | --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |"
+    "| Workload | Mode | Peer | Peer's time | Our time | Ratio | Target | POGO | Over floor |\n"
+    "| --- | --- | --- | ---: | ---: | ---: | ---: | ---: | --- |"
 )
 
 
-def rows(title, timings, steps, targets):
-    """One table row for each of our modes, against the fastest peer, and against POGO."""
-    others = [name for name in timings if name not in targets and name != "POGO"]
+def rows(title, timings, steps, targets, floor=None):
+    """A table row for each of our modes: against the fastest peer, POGO, and the named floor."""
+    others = [name for name in timings if name not in (*targets, "POGO", floor)]
     peer = min(others, key=lambda name: timings[name].median)
     for mode, target in targets.items():
         ours = timings[mode]
         ratio = ours.speedup_over(timings[peer])
         cells = [
             *(title, mode, peer),
-            *(_duration(contender.median / steps) for contender in (timings[peer], ours)),
+            *(duration(contender.median / steps) for contender in (timings[peer], ours)),
             f"{ratio:.1f}",
             "" if target is None else f"{target:g}" + (" (missed)" if ratio < target else ""),
             f"{ours.speedup_over(timings['POGO']):.1f}" if "POGO" in timings else "",
-            f"{ours.first:.1f} s" if "compiled" in mode else "",
+            f"{timings[floor].speedup_over(ours):.1f} × {floor}" if floor else "",
         ]
         yield f"| {' | '.join(cells)} |"
 
 
-def _duration(seconds):
+def duration(seconds):
     return (
         f"{seconds * 1e6:.0f} µs"
         if seconds < 1e-3

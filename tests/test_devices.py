@@ -1,4 +1,4 @@
-"""A step reads no value and makes no stray tensor: on the meta device, traced, and on CUDA."""
+"""A step reads no value and makes no stray tensor: on the meta device, and traced."""
 
 import pytest
 import torch
@@ -7,8 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import manopt
 from manopt.manifolds import _host
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 class OnlyMeta(TorchDispatchMode):
@@ -66,24 +64,3 @@ def test_every_step_traces_to_one_graph(name, manifold, device, compiler):
 def test_the_step_for_accelerators_traces_to_one_graph(manifold, compiler, monkeypatch):
     monkeypatch.setattr(_host, "CPU_IS_HOST", False)
     compiles_whole(manopt.Adam(manifold), "cpu")
-
-
-def decomposes(manifold):
-    """Whether a step needs eigenvalues, for which torch waits to check its solver's status."""
-    factored = isinstance(manifold, (manopt.PSDFixedRank, manopt.Elliptope, manopt.Spectrahedron))
-    return factored or getattr(manifold, "metric", "") == "log-euclidean"
-
-
-@needs_cuda
-@every_stepper
-@over([m for m in MANIFOLDS if not decomposes(m)])
-def test_a_cuda_step_never_waits_for_the_host(make, manifold):
-    stepper, x = make(manifold), manifold.random_point(3, dtype=F64, device="cuda")
-    x, state = stepper.step(0.1, x, noise(x))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for _ in range(3):
-            x, state = stepper.step(0.1, x, noise(x), state)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert manifold.contains(x).all()
