@@ -3,12 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-slow test-gpu lint benchmark
+.PHONY: demo notebook docs test test-slow test-gpu lint benchmark
 
 demo: .venv/has-examples
 	$(BIN)/python examples/pca.py
 	$(BIN)/python examples/procrustes.py
 	$(BIN)/python examples/eigenvector.py
+
+notebook: .venv/has-notebooks
+	$(BIN)/jupyter lab examples/notebooks
+
+docs: .venv/has-docs
+	$(BIN)/mkdocs build --strict
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"

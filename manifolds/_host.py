@@ -17,6 +17,11 @@ def on_host(a: Tensor) -> bool:
     return a.is_cpu and CPU_IS_HOST
 
 
+def is_traced(a: Tensor) -> bool:
+    """Whether `a` stands for a tensor in a graph that is being recorded."""
+    return is_compiling() or type(a) in _TRACED
+
+
 def has_values(a: Tensor) -> bool:
     """Whether `a` can be read at all, if need be by waiting for its device."""
     return not (

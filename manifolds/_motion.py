@@ -91,6 +91,7 @@ class Motion:
         return torch.where(dot(v, v, v.ndim).isfinite(), self.manifold._raw_retract(x, v), math.nan)
 
     def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Transport `v`, which the rule has just computed, and which may be overwritten."""
         return self.manifold._raw_transport(x, y, v)
 
     def travel(

@@ -1,9 +1,10 @@
 """Optimization on Riemannian manifolds, built on PyTorch."""
 
-from . import manifolds, nn, optim, schedules
+from . import manifolds, nn, optim, plot, schedules
 from ._checkpoint import load, save
 from ._errors import NonFiniteError
 from ._gradient import gradient
+from ._recorder import Recorder
 from .diagnostics import check_gradient, check_hessian, check_manifold
 from .manifolds import (
     SPD,
@@ -60,6 +61,7 @@ __all__ = [
     "Positive",
     "Product",
     "RMSProp",
+    "Recorder",
     "Result",
     "Simplex",
     "SkewSymmetric",
@@ -82,6 +84,7 @@ __all__ = [
     "minimize",
     "nn",
     "optim",
+    "plot",
     "save",
     "schedules",
 ]

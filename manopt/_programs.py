@@ -12,6 +12,7 @@ NO_COMPLEX_KERNELS = "torch generates no kernels for complex numbers"
 
 
 _GRAPHS = "triton.cudagraphs"
+_SMALL_PRODUCT = 2**16
 
 
 class Program:
@@ -19,7 +20,7 @@ class Program:
 
     def __init__(self, function: Callable[..., Any], **how: Any) -> None:
         self._source, self._how, self._function = function, how, _compiled(function, how)
-        self.failed = False
+        self.failed, self.window = False, 8
 
     def __call__(self, *arguments: Any) -> Any:
         options = self._how.get("options", {})
@@ -42,7 +43,22 @@ class Program:
 def _compiled(function: Callable[..., Any], how: dict[str, Any]) -> Callable[..., Any]:
     # torch allows a few variants for each code object, so each program gets a copy of its own.
     own = types.FunctionType(function.__code__.replace(), function.__globals__)
+    if how.get("options", {}).get("cpp_wrapper"):
+        how = {"backend": functools.partial(_with_small_products_fused, how["options"])}
     return torch.compile(own, fullgraph=True, dynamic=False, **how)
+
+
+def _with_small_products_fused(options: dict[str, Any], graph: Any, inputs: Any) -> Any:
+    """Inductor, with loops for the matrix products that take less time than a call into BLAS."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.decomposition import select_decomp_table
+
+    def product(a: Any, b: Any) -> Any:
+        small = a.numel() * b.shape[-1] <= _SMALL_PRODUCT and a.is_floating_point()
+        return (a.unsqueeze(-1) * b).sum(-2) if small else NotImplemented
+
+    table = {**select_decomp_table(), torch.ops.aten.mm.default: product}
+    return compile_fx(graph, inputs, config_patches=options, decompositions=table)
 
 
 @functools.lru_cache(maxsize=128)

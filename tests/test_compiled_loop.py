@@ -54,7 +54,9 @@ def graphs(calls, monkeypatch):
         return graph.forward
 
     def trace_only(function, options=None, backend=record, **rest):
-        return compile_(function, backend=backend, **rest)
+        return compile_(
+            function, backend=backend if backend is _compiled._PURITY else record, **rest
+        )
 
     monkeypatch.setattr(torch, "compile", trace_only)
     return traced

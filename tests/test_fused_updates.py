@@ -36,7 +36,7 @@ def traced(monkeypatch, compiler):
     monkeypatch.setattr(torch._inductor, "compile", record)
     yield graphs
     _programs.program.cache_clear()
-    _fused._entrywise_kernel.cache_clear()
+    _fused._kernel.cache_clear()
 
 
 def trained(case, count, compile, dtype=F64):

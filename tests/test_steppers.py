@@ -127,10 +127,10 @@ def test_adam_agrees_with_geoopt(ours, theirs):
         (Stiefel(3, 3), (511,)),
         (Stiefel(3, 3), (512,)),
         (Grassmann(4, 2), (600,)),
-        (Sphere(64), (4096,)),
-        (Sphere(64), (4097,)),
+        (Sphere(64), (8191,)),
+        (Sphere(64), (8192,)),
         (Sphere(64), (3, 3000)),
-        (Stiefel(3, 2), (50_000,)),
+        (Stiefel(3, 2), (90_000,)),
     ],
     ids=repr,
 )

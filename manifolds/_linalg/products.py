@@ -19,7 +19,7 @@ from torch import Tensor
 from torch._C import _get_fp32_precision_getter
 from torch.compiler import is_dynamo_compiling as is_compiling
 
-from .._host import on_host
+from .._host import is_traced, on_host
 
 # Below this many multiplications a matrix, a fused loop beats a call into BLAS.
 _FUSED_PRODUCT = 8192
@@ -167,7 +167,7 @@ def stored(a: Tensor) -> Tensor:
 
     Left to itself it evaluates a cheap formula again inside each loop that reads the result.
     """
-    return a.as_strided(a.shape, a.stride()) if is_compiling() and on_host(a) else a
+    return a.as_strided(a.shape, a.stride()) if is_traced(a) and on_host(a) else a
 
 
 def identity(like: Tensor) -> Tensor:

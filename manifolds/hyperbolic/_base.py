@@ -157,7 +157,7 @@ class Hyperbolic(Framed[Spot]):
         """
         b, m, c = at.ball, step.vector, at.c
         k = step.gain if step.divisor is None else step.gain / step.divisor
-        kmm = length(m, 1, keepdim=True).square() * (c * k)
+        kmm = squared(m) * (c * k)
         half_gap = (kmm * k + 1).sqrt().add(1).reciprocal()
         k, kmm = k * half_gap, kmm * half_gap
         uu, lean = kmm * k, _dot(b, m) * (c * k) + 1
@@ -165,14 +165,14 @@ class Hyperbolic(Framed[Spot]):
         shrink = torch.add(both - 1, lean, alpha=2).reciprocal()
         factor = at.gap * shrink
         gap = _within(2 * factor * half_gap, m.dtype)
-        change = torch.addcmul(m * (factor * k + 0 * gap), b, factor * uu)
+        ball = torch.addcmul(m * (factor * k + 0 * gap), b, (factor * uu).add_(1))
         carried = [
             torch.addcmul(m * (shrink - shrink * both), b, kmm * lean * shrink, value=2)
             if rider is m
-            else _gyrated(at, change, gap, rider)
+            else _gyrated(at, torch.addcmul(m * (factor * k), b, factor * uu), gap, rider)
             for rider in riders
         ]
-        return self._point(b + change, gap, c), carried
+        return self._point(ball, gap, c), carried
 
     def _span(self, at: Spot) -> Scalar:
         return at.c**-0.5
@@ -204,6 +204,12 @@ def _within(gap: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return dot(a, b, 1, keepdim=True)
+
+
+def squared(a: Tensor) -> Tensor:
+    # A norm takes one pass where a product takes two, but has no second derivative at zero. Only
+    # steps work in single precision, and they need none.
+    return length(a, 1, keepdim=True).square() if a.dtype == torch.float32 else _dot(a, a)
 
 
 def _leaving(w: Tensor, c: Scalar) -> tuple[Tensor, Tensor]:

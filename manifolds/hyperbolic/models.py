@@ -10,7 +10,7 @@ from .._inputs import as_tensors, no_autocast, operation, tolerance
 from .._linalg.autograd import with_value
 from .._linalg.products import dot, largest, safe_length, widen
 from .._motion import Scalar
-from ._base import RADIUS, Hyperbolic, Spot
+from ._base import RADIUS, Hyperbolic, Spot, squared
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +42,7 @@ class PoincareBall(Hyperbolic):
 
     def _locate(self, x: Tensor) -> Spot:
         c = self._curvature(x)
-        return Spot(x, x, 1 - c * dot(x, x, 1, keepdim=True), c)
+        return Spot(x, x, 1 - c * squared(x), c)
 
     def _point(self, ball: Tensor, gap: Tensor, c: Scalar) -> Tensor:
         return ball
@@ -86,7 +86,7 @@ class Lorentz(Hyperbolic):
 
     def project(self, a: Tensor) -> Tensor:
         """`a` with its first entry recomputed."""
-        space = _with_time(widen(a)[..., 1:])
+        space = _timeless(widen(a))
         return _on_hyperboloid(space, self._curvature(space)).to(a.dtype)
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
@@ -112,8 +112,8 @@ class Lorentz(Hyperbolic):
         return _with_time(a)
 
     def _locate(self, x: Tensor) -> Spot:
-        c, space = self._curvature(x), _with_time(x[..., 1:])
-        half_gap = 1 / (1 + (1 + c * dot(space, space, 1, keepdim=True)).sqrt())
+        c, space = self._curvature(x), _timeless(x)
+        half_gap = 1 / (1 + (1 + c * squared(space)).sqrt())
         return Spot(space, space * half_gap, 2 * half_gap, c)
 
     def _point(self, ball: Tensor, gap: Tensor, c: Scalar) -> Tensor:
@@ -127,7 +127,7 @@ class Lorentz(Hyperbolic):
         return change * (least / 2) - nearer * (at.gap * to.gap * rise / 4)
 
     def _whiten(self, at: Spot, v: Tensor) -> Tensor:
-        return _with_time(v[..., 1:]) - at.c * dot(at.x, v, 1, keepdim=True) / _cosh(at) * at.ball
+        return _timeless(v) - at.c * dot(at.x, v, 1, keepdim=True) / _cosh(at) * at.ball
 
     def _unwhiten(self, at: Spot, w: Tensor) -> Tensor:
         along = dot(at.x, w, 1, keepdim=True)
@@ -135,7 +135,7 @@ class Lorentz(Hyperbolic):
 
     def _white_gradient(self, at: Spot, egrad: Tensor) -> Tensor:
         along = at.c * dot(at.ball, egrad, 1, keepdim=True) + at.c**0.5 * egrad[..., :1]
-        return torch.addcmul(_with_time(egrad[..., 1:]), along, at.x)
+        return torch.addcmul(_timeless(egrad), along, at.x)
 
     def _white_hessian(self, at: Spot, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
         outward = at.c * dot(_on_hyperboloid(at.x, at.c), egrad, 1, keepdim=True)
@@ -151,8 +151,15 @@ def _with_time(space: Tensor) -> Tensor:
 
 def _on_hyperboloid(space: Tensor, c: Scalar) -> Tensor:
     """`space`, whose first entry is zero, with the right one there."""
-    time = (dot(space, space, 1, keepdim=True) + 1 / c).sqrt()
-    return torch.cat([time, space[..., 1:]], -1)
+    return torch.addcmul(space, (squared(space) + 1 / c).sqrt(), 1 - _mask(space))
+
+
+def _mask(like: Tensor) -> Tensor:
+    return torch.arange(like.shape[-1], dtype=like.dtype, device=like.device).sign()
+
+
+def _timeless(a: Tensor) -> Tensor:
+    return a * _mask(a)
 
 
 def _cosh(at: Spot) -> Tensor:

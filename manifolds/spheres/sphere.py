@@ -127,18 +127,21 @@ class _SphereMotion(EmbeddedMotion):
     def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
         y = step.added_to(x)
         if reach is None:
-            return _normalize(y)
+            return _normalize(y, in_place=True)
         size = length(y, 1, keepdim=True)
         return y * stored(torch.where(size < math.inf, 1 / size, math.nan))
 
+    def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return v.addcmul_(y, _dot(y, v), value=-1) if can_look(v) else super().carry(x, y, v)
 
-def _normalize(a: Tensor) -> Tensor:
+
+def _normalize(a: Tensor, in_place: bool = False) -> Tensor:
     """`a / |a|` for any finite `a`."""
     if can_look(a) and a.numel():
         size = length(a, 1, keepdim=True)
         least, most = torch.aminmax(size.detach())
         if least.item() > 1e-12 and most.item() < math.inf:
-            return a / size
+            return a.div_(size) if in_place else a / size
     # The squares may overflow or underflow, so bring the largest entry to 1 first.
     scale = largest(a.detach(), 1, keepdim=True)
     first_axis = torch.arange(a.shape[-1], device=a.device) == 0

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from .._html import table
+
 _PER_DECADE = 4
 
 
@@ -78,13 +80,16 @@ class Report:
     def __bool__(self) -> bool:
         return self.passed
 
-    def __repr__(self) -> str:
+    def _rows(self) -> list[tuple[str, str, str]]:
         found = {
             name: f"slope {s.value:.2f}, expected {s.expected}" for name, s in self.slopes.items()
         }
         found |= {name: f"error {residual:.1e}" for name, residual in self.residuals.items()}
-        lines = [
-            f"  {'FAILED' if name in self.failures else 'ok':<6}  {name}: {text}"
-            for name, text in found.items()
-        ]
+        return [("FAILED" if name in self.failures else "ok", name, found[name]) for name in found]
+
+    def __repr__(self) -> str:
+        lines = [f"  {verdict:<6}  {name}: {text}" for verdict, name, text in self._rows()]
         return "\n".join([f"Report({'passed' if self.passed else 'FAILED'}", *lines, ")"])
+
+    def _repr_html_(self) -> str:
+        return table(f"Report: {'passed' if self.passed else 'FAILED'}", self._rows())

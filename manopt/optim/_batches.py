@@ -94,7 +94,8 @@ class Stack(Batch):
     def gradient(self) -> Tensor:
         return self._gather("grad", [weight.grad for weight in self.weights])[0]
 
-    def load(self) -> Tensors:
+    def bind(self) -> None:
+        """Make sure that the members' state is views of the stacked one."""
         for key in self.keys.values():
             held = [member.state[key] for member in self.members]
             # Loading a checkpoint, or moving the model, replaces the views.
@@ -103,6 +104,8 @@ class Stack(Batch):
                 self.views[key] = self.stacked[key].unbind()
                 for member, view in zip(self.members, self.views[key], strict=True):
                     member.state[key] = view
+
+    def load(self) -> Tensors:
         slots = {slot: self.stacked[key] for slot, key in self.keys.items() if slot != "step"}
         weight, self.parts = self._gather("weight", self.weights)
         return Tensors(weight, slots, self.stacked["step"])

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._inductor
 from numpy import ndarray
 from torch import Tensor
 from torch._decomp import get_decompositions
@@ -25,33 +24,22 @@ _MOVES = (aten.clone, aten.cat, aten.diagonal_scatter, aten.copy, aten._unsafe_v
 
 
 # The compiler would split so long a loop, and would not vectorise loads with a stride.
-_OPTIONS = {"max_fusion_size": 4096, "cpp.enable_tiling_heuristics": False}
+OPTIONS = {"max_fusion_size": 4096, "cpp.enable_tiling_heuristics": False}
 
 
-def compile_entrywise(
-    function: Callable[..., list[Tensor]],
-    finish: Callable[..., list[Tensor]],
-    shared: list[Tensor],
-    batches: list[Tensor],
-) -> Callable[..., Any]:
-    """`finish(function(*shared, *batches), *batches)` compiled, for tensors exactly like these.
-
-    `function` is traced on a single point of each batch.
-    """
-    examples = [*shared, *(batch[0].clone() for batch in batches)]
+def entrywise(
+    function: Callable[..., list[Tensor]], examples: list[Tensor]
+) -> Callable[..., list[Tensor]]:
+    """`function` of tensors like `examples`, extended to a batch axis in front of any of them."""
     parts: Any = get_decompositions([aten.linalg_vector_norm, aten.addmm, aten.sum.default])
     graph = make_fx(torch.func.functionalize(function), parts, "fake")(*examples)
     graph.graph.eliminate_dead_code()
 
     def batched(*tensors: Tensor) -> list[Tensor]:
         entries = [_apart(a, like.shape) for a, like in zip(tensors, examples, strict=True)]
-        results = [_together(result) for result in _Entries(graph).run(*entries)]
-        return finish(results, *tensors[len(shared) :])
+        return [_together(result) for result in _Entries(graph).run(*entries)]
 
-    inputs: list[Any] = [*shared, *batches]
-    whole = make_fx(batched, tracing_mode="fake")(*inputs)
-    kernel: Callable[..., Any] = torch._inductor.compile(whole, inputs, _OPTIONS)
-    return kernel
+    return batched
 
 
 def _boxed(items: Sequence[Any], shape: Sequence[int]) -> ndarray[Any, Any]:

@@ -69,7 +69,7 @@ class Fused:
             # Blocks of one size, so that one kernel serves, and its temporaries stay in the cache.
             parts = min(-(-grad.numel() // _BLOCK), len(points[0]))
             size = len(points[0]) // parts
-            kernel = self._kernel(factor, key, [a[:size] for a in points])
+            kernel = self._kernel(factor, [a[:size] for a in points])
             flags = [
                 kernel(rate, count, *(a[i * size : (i + 1) * size] for a in points))[0]
                 for i in range(parts)
@@ -84,15 +84,14 @@ class Fused:
         tensors.steps.add_(1)
         return True
 
-    def _kernel(self, factor: Factor, key: Any, points: list[Tensor]) -> Callable[..., Any]:
-        if not (factor.motion.entrywise and len(points[0]) >= _MANY):
-            return functools.partial(program(_step_in_place, key), factor)
+    def _kernel(self, factor: Factor, points: list[Tensor]) -> Callable[..., Any]:
         recipe = (factor.rule, factor.decay, factor.decoupled)
-        seen = self.rules.setdefault(key, set())
+        form = (tuple(a.shape for a in points), points[0].dtype)
+        seen = self.rules.setdefault((factor.manifold, form), set())
         seen.add(recipe)
         if len(seen) > _MOST_RULES:
             raise RuntimeError("options other than the rate changed too often")
-        return _entrywise_kernel(*recipe, tuple(a.shape for a in points), points[0].dtype)
+        return _kernel(*recipe, *form)
 
 
 def _are_plain_points(factor: Factor, constraint: Constraint, tensors: Tensors) -> bool:
@@ -100,6 +99,8 @@ def _are_plain_points(factor: Factor, constraint: Constraint, tensors: Tensors) 
     weight, slots, steps = tensors
     return (
         factor.built_in
+        and factor.manifold._variant is None
+        and isinstance(constraint.curvature, float | None)
         and 0 < factor.motion.rank < weight.ndim
         and weight.numel() > 0
         and (constraint.layout, constraint.scale) == ("plain", 1)
@@ -128,23 +129,31 @@ def _written(results: list[Tensor], x: Tensor, _: Tensor, *slots: Tensor) -> lis
     return [results[0].flatten()]
 
 
-def _step_in_place(factor: Factor, lr: Tensor, count: Tensor, *points: Tensor) -> list[Tensor]:
-    # No point waits for another's verdict, so each is read and written in one pass.
-    return _written(_stepped(factor, lr, count, *points), *points)
-
-
 @functools.lru_cache(maxsize=64)
-def _entrywise_kernel(
+def _kernel(
     rule: Rule, decay: float, decoupled: bool, shapes: tuple[torch.Size, ...], dtype: torch.dtype
 ) -> Callable[..., Any]:
-    from ._entrywise import compile_entrywise  # Here, since the compiler is slow to import.
+    """A step in place, in which no point waits for another's verdict.
 
-    return compile_entrywise(
-        functools.partial(_stepped, Factor(rule, rule.manifold, decay, decoupled)),
-        _written,
-        [torch.empty((), dtype=kind, device="cpu") for kind in (torch.float64, torch.float32)],
-        [torch.empty(shape, dtype=dtype, device="cpu") for shape in shapes],
-    )
+    The arguments of this function fix all that the kernel assumes. So it does without the guards of
+    `torch.compile`, which take as long as the step of a block.
+    """
+    from torch import _inductor  # Here, since the compiler is slow to import.
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from ._entrywise import OPTIONS, entrywise
+
+    factor = Factor(rule, rule.manifold, decay, decoupled)
+    scalars = [torch.empty((), dtype=kind, device="cpu") for kind in (torch.float64, torch.float32)]
+    points = [torch.empty(shape, dtype=dtype, device="cpu") for shape in shapes]
+    step: Callable[..., list[Tensor]] = functools.partial(_stepped, factor)
+    tiny = factor.motion.entrywise and shapes[0][0] >= _MANY
+    if tiny:
+        step = entrywise(step, [*scalars, *(a[0].clone() for a in points)])
+    inputs: list[Any] = [*scalars, *points]
+    graph = make_fx(lambda *a: _written(step(*a), *a[2:]), tracing_mode="fake")(*inputs)
+    kernel: Callable[..., Any] = _inductor.compile(graph, inputs, OPTIONS if tiny else None)
+    return kernel
 
 
 def _finish(

@@ -14,6 +14,7 @@ from ..steppers._state import read_rate
 from ._batches import Batch, Gathered, Rows, Stack
 from ._fused import Fused
 from ._kernels import Plain
+from ._layout import Layout
 from ._member import Member
 from ._update import masked_update, stabilize, update
 
@@ -31,6 +32,7 @@ class Group:
         self.stacks: dict[Hashable, Stack] = {}
         self.factors: list[Factor] = []
         self.recipe: Any = None
+        self.layout = Layout([member.weight for member in members])
         # The distinct constraints, and each member's place among them.
         self.constraints: list[Constraint] = []
         self.kinds = []
@@ -51,6 +53,15 @@ class Group:
         """Gather the gradients, and create any state that is missing. No weight changes."""
         self.read_options(optimizer, options)
         by_torch = look or optimizer._kernel_can_mask(options)
+        # Sorting takes longer than the step of many small parameters, and rarely changes.
+        if not self.layout.unchanged(optimizer.state, (self.recipe, by_torch)):
+            self.plain, self.batches = self._sort(optimizer, by_torch)
+            self.layout.remember(optimizer.state, (self.recipe, by_torch))
+        return Work(self, options, Plain(self.plain) if self.plain else None, self.batches)
+
+    def _sort(
+        self, optimizer: "RiemannianOptimizer", by_torch: bool
+    ) -> tuple[list[Member], list[tuple[int, Batch]]]:
         plain: list[Member] = []
         batches: list[tuple[int, Batch]] = []
         alike: dict[Hashable, list[Member]] = {}
@@ -69,8 +80,7 @@ class Group:
                 batches.append((kind, (Gathered if member.cut else Batch)([member])))
             else:
                 alike.setdefault((kind, member.traits), []).append(member)
-        batches += self._stack(alike)
-        return Work(self, options, Plain(plain) if plain else None, batches)
+        return plain, batches + self._stack(alike)
 
     def _stack(self, alike: dict[Any, list[Member]]) -> list[tuple[int, Batch]]:
         old, self.stacks = self.stacks, {}
@@ -81,6 +91,7 @@ class Group:
                 continue
             key = (members[0].traits, *members[0].keys, *members)
             self.stacks[key] = old.pop(key) if key in old else Stack(members)
+            self.stacks[key].bind()
             batches.append((kind, self.stacks[key]))
         for stack in old.values():
             stack.dissolve()

@@ -6,7 +6,8 @@ from torch import Tensor
 from .._constraint import Constraint
 from ..manifolds._inputs import real_dtype
 from ..manifolds._motion import Scalar
-from ..steppers._factor import Factor, blocks, reconciled
+from ..steppers._factor import Factor, reconciled
+from ..steppers._memory import blocks
 from ..steppers._rule import Slots
 from ._batches import Tensors
 

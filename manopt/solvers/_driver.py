@@ -97,11 +97,8 @@ class Run:
         space = self.space
         codes = np.where(self.status == RUNNING, Status.STOPPED, self.status)
         status = _shaped(space, codes, torch.int64) if space.batch else Status(codes.item())
-        costs, norms = (
-            torch.from_numpy(np.stack(rows)).to(space.dtype).view(len(rows), *space.batch)
-            for rows in (self.costs, self.norms)
-        )
-        history = History(costs, norms, torch.tensor(self.times, dtype=torch.float64, device="cpu"))
+        costs, norms = np.stack(self.costs), np.stack(self.norms)
+        history = History._of(costs, norms, self.times, space.dtype, space.batch)
         x = space.manifold._unflatten(part.clone() for part in space.split(self.x))
         entry = self._entry()
         return Result(

@@ -3,11 +3,12 @@
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._html import table
 from ..manifolds.base import Point
 
 
@@ -57,6 +58,14 @@ class History:
     grad_norm: Tensor
     time: Tensor
 
+    @classmethod
+    def _of(
+        cls, costs: Any, norms: Any, times: Any, dtype: torch.dtype, batch: tuple[int, ...]
+    ) -> "History":
+        """From float64 arrays with a row for each iterate and a column for each problem."""
+        cost, norm = (torch.from_numpy(a).to(dtype).view(len(a), *batch) for a in (costs, norms))
+        return cls(cost, norm, torch.tensor(times, dtype=torch.float64, device="cpu"))
+
     def __len__(self) -> int:
         return len(self.time)
 
@@ -68,6 +77,16 @@ class History:
 
     def __repr__(self) -> str:
         return f"History({len(self)} rows of cost, grad_norm and time)"
+
+    def _repr_html_(self) -> str:
+        ends = self[0], self[-1]
+        rows = [
+            ("", "start", f"after {len(self) - 1} iterations"),
+            ("cost", *(_costs(entry.cost) for entry in ends)),
+            ("grad_norm", *(_span(entry.grad_norm, ".2e") for entry in ends)),
+            ("time", *(f"{entry.time.item():.3g} s" for entry in ends)),
+        ]
+        return table("History", rows)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,17 +121,27 @@ class Result:
         ]
         return "\n".join(lines) or "The batch is empty."
 
-    def __repr__(self) -> str:
-        rows = {
+    def _summary(self) -> dict[str, str]:
+        return {
             "status": self.status.name
             if isinstance(self.status, Status)
             else f"{int(self.success.sum())} of {self.cost.numel()} converged",
-            "cost": _span(self.cost, ".12g" if self.cost.dtype == torch.float64 else ".7g"),
+            "cost": _costs(self.cost),
             "grad_norm": _span(self.grad_norm, ".2e"),
             "iterations": _span(self.iterations, "d"),
-            "message": self.message.replace("\n", "\n" + " " * 14),
+            "message": self.message,
         }
-        return "\n".join(["Result(", *(f"  {name:<12}{text}" for name, text in rows.items()), ")"])
+
+    def __repr__(self) -> str:
+        rows = (f"  {name:<12}{text}" for name, text in self._summary().items())
+        return "\n".join(["Result(", *(row.replace("\n", "\n" + " " * 14) for row in rows), ")"])
+
+    def _repr_html_(self) -> str:
+        return table("Result", self._summary().items())
+
+
+def _costs(values: Tensor) -> str:
+    return _span(values, ".12g" if values.dtype == torch.float64 else ".7g")
 
 
 def _span(values: Tensor, form: str) -> str:

@@ -34,7 +34,7 @@ class Compiled:
     """The compiled programs for one run. Each gives way to a slower one where it cannot work."""
 
     #: The most rates that `fused_steps` takes at once.
-    most_steps = 512
+    most_steps = 1024
 
     def __init__(self, problem: Problem, start: Iterate) -> None:
         self.problem, self.like = problem, start.xs[0]
@@ -43,6 +43,9 @@ class Compiled:
         small = on_host(self.like) and sum(x.numel() for x in start.xs) < _SMALL
         if small:
             options["cpp.threads"] = 1
+            narrow = any(x.ndim and x.shape[-1] * x.itemsize < 64 for x in start.xs)
+            if narrow and torch.backends.cpu.get_cpu_capability() == "AVX512":
+                options["cpp.simdlen"] = 256  # Rows would fill only a part of the wider registers.
         self._single = program(_single_step, key, **options)
         if small:
             options["cpp_wrapper"] = True
@@ -54,6 +57,15 @@ class Compiled:
         if any(x.is_complex() for x in start.xs):
             self._works = False
             warn_not_compiled(NO_COMPLEX_KERNELS, stacklevel=4)
+
+    @property
+    def window(self) -> int:
+        """How many steps a fused run should take; the next loop with this program starts there."""
+        return self._fused.window
+
+    @window.setter
+    def window(self, steps: int) -> None:
+        self._fused.window = min(steps, self.most_steps)
 
     def can_fuse(self) -> bool:
         """Whether the gradient function is pure, and compiles together with the step."""

@@ -15,10 +15,8 @@ from ..manifolds._host import on_host
 from ..manifolds._inputs import HALF, no_autocast, real_dtype, working_dtype
 from ..manifolds._linalg.products import all_finite, batch_last, finite_flag
 from ..manifolds._motion import Direction, Scalar
+from ._memory import blocks, keep_freed_memory
 from ._rule import Rule, Slots
-
-# The entries in a block of a large batch: a few such tensors fit in a processor's cache.
-_BLOCK = 2**18
 
 
 class Factor:
@@ -32,6 +30,7 @@ class Factor:
         decoupled: bool = False,
         path: tuple[int | str, ...] = (),
     ) -> None:
+        keep_freed_memory()
         self.rule, self.manifold, self.path = rule, manifold, path
         #: What the names of this factor's entries in a state begin with.
         self.prefix = "".join(f"{key}." for key in path)
@@ -200,14 +199,6 @@ class Factor:
             d = Direction(d.added_to(self.decay * motion.gradient(here, x)))
         step = Direction(d.vector, -lr * d.gain, d.divisor)
         return motion.travel(here, step, reach, slots, self.rule._vectors), slots
-
-
-def blocks(a: Tensor) -> list[slice]:
-    """Slices of the first axis that keep a step's temporaries in the processor's cache."""
-    if a.numel() <= _BLOCK or not a.is_cpu:
-        return [slice(None)]
-    rows = max(1, _BLOCK * len(a) // a.numel())
-    return [slice(start, start + rows) for start in range(0, len(a), rows)]
 
 
 def reconciled(master: Tensor, x: Tensor) -> Tensor:

@@ -88,10 +88,9 @@ class _Loop:
         A run stops short at a step that is long or not finite, which the ordinary step then takes
         or reports. The gradient function is pure, so it does not notice being asked twice.
         """
-        window = 8
         while self.i < self.stop and compiled.can_fuse():
             rates = self.rates_ahead
-            wanted = min(window, self.stop - self.i)
+            wanted = min(compiled.window, self.stop - self.i)
             for i in range(self.i + len(rates), self.i + wanted):
                 rates.append(self.problem.rate(i))
             began = time.perf_counter()
@@ -100,13 +99,13 @@ class _Loop:
             for _ in range(taken):
                 rates.popleft()
             report(taken)
-            if time.perf_counter() - began < _RUN_SECONDS:
-                window = min(4 * window, compiled.most_steps)
+            seconds = max(time.perf_counter() - began, 1e-6)
+            compiled.window = max(8, min(4 * compiled.window, int(taken * _RUN_SECONDS / seconds)))
             if taken < wanted:
                 self._step(None)
                 raise_pending(self.stepper, self.now)
                 report(1)
-                window = 4
+                compiled.window = 4
 
     def _step(self, compiled: "Compiled | None") -> None:
         now = self.now
