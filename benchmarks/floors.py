@@ -2,6 +2,8 @@
 
 import torch
 
+from manopt.manifolds._linalg.products import gram, matmul
+
 
 def of_step(x):
     """What bounds an Adam step on the stack of points `x`, and a callable that does only that."""
@@ -9,10 +11,10 @@ def of_step(x):
         x, grad, momentum = x.clone(), torch.zeros_like(x), torch.zeros_like(x)
         return "memory", lambda: x.add_(momentum.lerp_(grad, 0.1))
     x = x.squeeze(0)
-    gram, out, pairs = x.mT @ x, torch.empty_like(x), 2 if x.shape[-1] == x.shape[-2] else 3
+    pairs = 2 if x.shape[-1] == x.shape[-2] else 3
 
     def products():
         for _ in range(pairs):
-            torch.matmul(x, torch.matmul(x.mT, x, out=gram), out=out)
+            matmul(x, gram(x, x))
 
     return f"{2 * pairs} products", products

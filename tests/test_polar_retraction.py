@@ -146,3 +146,16 @@ def test_tall_frames_with_equal_entries_are_accurate_in_float32(shape):
     for y in (x, manopt.Adam(manifold).step(1e-3, x, clusters.roll(1, 1))[0]):
         assert manifold.contains(y)
         assert (y.double().T @ y.double() - torch.eye(shape[1])).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize(("n", "p"), [(1023, 64), (1024, 64), (161, 161), (162, 162)])
+def test_large_float32_steps_agree_with_float64(n, p):
+    manifold = manopt.Stiefel(n, p)
+    x, grads = manifold.random_point(), torch.randn(3, n, p)
+    ends = []
+    for kind in (torch.float32, torch.float64):
+        draws = iter(grads.to(kind))
+        ends.append(
+            manopt.Adam(manifold).many_steps(0.3, 3, lambda _, d=draws: next(d), x.to(kind))[0]
+        )
+    close(ends[0].double(), ends[1], 1e-6)

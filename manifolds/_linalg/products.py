@@ -9,7 +9,7 @@ helpers that such a step uses also take arrays in place of tensors.
 import cmath
 import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,9 +17,11 @@ from numpy import ndarray
 from numpy.typing import NDArray
 from torch import Tensor
 from torch._C import _get_fp32_precision_getter
+from torch.autograd import forward_ad
+from torch.backends.cpu import get_cpu_capability
 from torch.compiler import is_dynamo_compiling as is_compiling
 
-from .._host import is_traced, on_host
+from .._host import can_look, is_traced, on_host
 
 # Below this many multiplications a matrix, a fused loop beats a call into BLAS.
 _FUSED_PRODUCT = 8192
@@ -27,6 +29,9 @@ _FUSED_PRODUCT = 8192
 _LONGEST_PLAIN_NORM = 4096
 # The most rows whose Gram matrix is taken in one product.
 LONGEST_SUM = 512
+# From this many multiplications on, a product repays a call into oneDNN.
+_ONEDNN_PRODUCT = 2**22
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and get_cpu_capability() == "AVX512"
 
 
 def _axes(rank: int) -> tuple[int, ...]:
@@ -81,6 +86,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if _would_lose_digits(a):
         # Switching the setting off instead would race with other threads and miss the backward.
         return torch.matmul(widen(a), widen(b)).to(a.dtype)
+    if _suits_onednn(a, b):
+        product = torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
+        return cast(Tensor, product)
     return torch.matmul(a, b)
 
 
@@ -89,6 +97,8 @@ def add_product(c: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
     if isinstance(a, ndarray):
         return c + a.dot(alpha * b)
     if not (is_compiling() or _would_lose_digits(a) or _is_batch_last(a)):
+        if _suits_onednn(a, b) and c.ndim == 2:
+            return matmul(a, alpha * b).add_(c)
         if c.ndim == a.ndim == b.ndim == 2:
             return torch.addmm(c, a, b, alpha=alpha)
         if c.ndim == a.ndim == b.ndim == 3 and c.shape[0] == a.shape[0] == b.shape[0]:
@@ -197,6 +207,22 @@ def batch_last(a: Tensor) -> Tensor:
 
 def _is_batch_last(a: Tensor) -> bool:
     return a.ndim == 3 and a.stride(0) == 1 and a.shape[0] > a.shape[1] * a.shape[2]
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    """Whether to call oneDNN, which uses AVX-512 on every maker's processor; MKL does not."""
+    return (
+        a.ndim == b.ndim == 2
+        and a.numel() * b.shape[1] >= _ONEDNN_PRODUCT
+        and b.numel() <= a.numel()
+        and (a.is_contiguous() or a.shape[0] == a.shape[1])  # Else its copy costs what is gained.
+        and a.dtype == b.dtype == torch.float32
+        and can_look(a)
+        and not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))
+        and forward_ad._current_level < 0
+        and _HAS_ONEDNN
+        and bool(torch.backends.mkldnn.enabled)
+    )
 
 
 def _worth_fusing(a: Tensor, b: Tensor) -> bool:

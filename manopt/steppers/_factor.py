@@ -15,7 +15,7 @@ from ..manifolds._host import on_host
 from ..manifolds._inputs import HALF, no_autocast, real_dtype, working_dtype
 from ..manifolds._linalg.products import all_finite, batch_last, finite_flag
 from ..manifolds._motion import Direction, Scalar
-from ._memory import blocks, keep_freed_memory
+from ._memory import blocks
 from ._rule import Rule, Slots
 
 
@@ -30,7 +30,6 @@ class Factor:
         decoupled: bool = False,
         path: tuple[int | str, ...] = (),
     ) -> None:
-        keep_freed_memory()
         self.rule, self.manifold, self.path = rule, manifold, path
         #: What the names of this factor's entries in a state begin with.
         self.prefix = "".join(f"{key}." for key in path)

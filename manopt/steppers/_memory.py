@@ -1,8 +1,5 @@
 """Keeping a large step on the CPU in memory that is already at hand."""
 
-import functools
-
-import numpy as np
 from torch import Tensor
 
 # The entries in a block of a large batch: a few such tensors fit in a processor's cache.
@@ -15,14 +12,3 @@ def blocks(a: Tensor) -> list[slice]:
         return [slice(None)]
     rows = max(1, _BLOCK * len(a) // a.numel())
     return [slice(start, start + rows) for start in range(0, len(a), rows)]
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Allocate and free 16 MB, without touching them.
-
-    glibc hands freed memory back to the system beyond twice the largest block that it has seen
-    freed. In a process that has seen none, each step would fault its temporaries in anew, which
-    takes as long as its arithmetic.
-    """
-    np.empty(2**24, np.uint8)
