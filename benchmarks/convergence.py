@@ -10,6 +10,8 @@ import manopt
 from . import pca_loop, peers, single_steps, timing
 
 GAP, RATES, MOST_STEPS = 1e-3, (0.01, 0.03, 0.1), 300
+# Momentum may swing through the gap by luck, so a run must stay within it for this many steps.
+STAY = 15
 HEADER = (
     "| Workload | Mode | Our steps | Our time | geoopt's steps | Ratio | POGO's steps | Ratio |\n"
     "| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |"
@@ -35,12 +37,14 @@ def _descend(build, rates, gradient, gap, device):
     best = (math.inf, 0)
     for lr in rates:
         parameters, optimizer = build(lr)
-        seconds = 0
-        for count in range(1, MOST_STEPS + 1):
+        seconds, arrival = 0, None
+        for count in range(MOST_STEPS):
             x = torch.stack([parameter.detach() for parameter in parameters])
-            if gap(x) <= GAP:
-                best = min(best, (seconds, count - 1))
-            if gap(x) <= GAP or seconds > best[0]:
+            arrival = (arrival or (seconds, count)) if gap(x) <= GAP else None
+            if arrival and count == arrival[1] + STAY:
+                best = min(best, arrival)
+                break
+            if not arrival and seconds > best[0]:
                 break
             for parameter, grad in zip(parameters, gradient(x), strict=True):
                 parameter.grad = grad

@@ -38,7 +38,9 @@ def seconds(setup, statement, **environment):
 
 
 def run(device):
-    importing = statistics.median(seconds("", "import manopt") for _ in range(5))
+    with tempfile.TemporaryDirectory() as cache:  # With bytecode, as an installed package has.
+        bytecode = {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        importing = statistics.median(seconds("", "import manopt", **bytecode) for _ in range(5))
     yield f"`import manopt` adds {importing:.2f} s to `import torch`.\n"
     yield "| First call | Empty cache | After any other compilation | In a later process |"
     yield "| --- | ---: | ---: | ---: |"

@@ -62,6 +62,8 @@ class Motion:
     tiny = False
     #: Whether a point is so small that the compiler is best given each entry on its own.
     entrywise = False
+    #: Whether a point that `move` fails on, given a reach, is NaN in every entry.
+    fails_whole = False
     #: Whether `squared_norm` has the point's own shape.
     moment_per_entry = False
 

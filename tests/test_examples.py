@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib import pyplot
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -124,3 +125,4 @@ def test_the_manual(page, tmp_path, monkeypatch):
     assert "assert " in code
     Path("page.py").write_text(code, "utf-8")
     runpy.run_path("page.py", run_name="__main__")
+    pyplot.close("all")

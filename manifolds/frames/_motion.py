@@ -26,6 +26,7 @@ class FrameMotion(EmbeddedMotion):
         small = manifold.n * manifold.p**2 <= _SMALL_PRODUCT and manifold.n <= LONGEST_SUM
         self.takes_arrays = small and not manifold._complex and manifold.retraction == "polar"
         self.tiny = manifold.n * manifold.p**2 <= _TINY_PRODUCT and manifold.retraction == "polar"
+        self.fails_whole = manifold.retraction == "polar"
         self.entrywise = self.tiny and manifold.n * manifold.p**2 <= _WRITTEN_PRODUCT
 
     def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:

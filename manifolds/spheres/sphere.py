@@ -122,7 +122,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 class _SphereMotion(EmbeddedMotion):
     def __init__(self, manifold: Sphere) -> None:
         super().__init__(manifold)
-        self.entrywise = manifold.n <= 8
+        self.entrywise, self.fails_whole = manifold.n <= 8, True
 
     def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
         y = step.added_to(x)

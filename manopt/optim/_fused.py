@@ -20,7 +20,8 @@ from ._update import masked_update
 
 # With fewer points than this, a loop across the batch does not repay its compilation.
 _MANY = 512
-_BLOCK = 2**19
+# The entries in a block: a few such tensors fit in a processor's cache.
+_BLOCK = 2**18
 # A scheduler that changes the betas at every step would otherwise compile at every step.
 _MOST_RULES = 8
 
@@ -115,7 +116,7 @@ def _stepped(factor: Factor, lr: Tensor, count: Tensor, x: Tensor, *rest: Tensor
     egrad, old = rest[0], dict(zip(factor.slot_names, rest[1:], strict=True))
     y, new = factor.advance_unchecked(lr, x, egrad, old, count, SHORT_REACH, x.dtype)
     rank = factor.motion.rank
-    good = finite_flag(y, rank)
+    good = finite_flag(y[..., :1] if factor.motion.fails_whole else y, rank)
     if factor.witness:
         good = good & finite_flag(new[factor.witness], rank)
     good = stored(good)

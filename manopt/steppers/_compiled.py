@@ -81,7 +81,10 @@ class Compiled:
         # A rate of NaN makes a bad step, which is how a run ends early.
         width = self.most_steps if on_host(self.like) else _UNROLLED
         padded = self._on_device([*rates, *[math.nan] * (-len(rates) % width)])
-        new, good = _contiguous(now), self.like.new_ones((), dtype=torch.bool)
+        # These two do not change in a fused run, and would be copied at every step.
+        apart = {name: now.state[name] for name in ("skipped", "pending")}
+        carried = Iterate(now.xs, {k: v for k, v in now.state.items() if k not in apart})
+        new, good = _contiguous(carried), self.like.new_ones((), dtype=torch.bool)
         try:
             with torch.no_grad():
                 for chunk in padded.view(-1, width).unbind():
@@ -90,7 +93,7 @@ class Compiled:
         except Exception:
             self._fused.failed = True
             return now, 0
-        return new, int(new.state["step"] - now.state["step"])
+        return Iterate(new.xs, now.state | new.state), int(new.state["step"] - now.state["step"])
 
     def single_step(self, lr: Scalar, now: Iterate, grads: list[Any]) -> Iterate | None:
         """The next iterate, or None if the eager step should be taken instead."""
@@ -119,7 +122,7 @@ class Compiled:
 
     def _on_device(self, rates: list[Scalar]) -> Tensor:
         dtype, device = rate_dtype(self.like), self.like.device
-        if any(isinstance(rate, Tensor) for rate in rates):
+        if set(map(type, rates)) != {float}:
             return torch.stack(
                 [torch.as_tensor(rate, dtype=dtype, device=device) for rate in rates]
             )

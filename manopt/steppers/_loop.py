@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -69,7 +68,7 @@ class _Loop:
         self.i, self.stop = steps.start, steps.stop
         self.look = can_look(start.xs[0])
         self.compiled: Compiled | None = None
-        self.rates_ahead: deque[Scalar] = deque()
+        self.rates_ahead: list[Scalar] = []
 
     def run_singly(
         self, callback: Callable[[int, Point, State], Any] | None, report: Callable[[int], Any]
@@ -91,13 +90,11 @@ class _Loop:
         while self.i < self.stop and compiled.can_fuse():
             rates = self.rates_ahead
             wanted = min(compiled.window, self.stop - self.i)
-            for i in range(self.i + len(rates), self.i + wanted):
-                rates.append(self.problem.rate(i))
+            rates.extend(map(self.problem.rate, range(self.i + len(rates), self.i + wanted)))
             began = time.perf_counter()
-            self.now, taken = compiled.fused_steps(self.now, [*rates][:wanted])
+            self.now, taken = compiled.fused_steps(self.now, rates[:wanted])
             self.i += taken
-            for _ in range(taken):
-                rates.popleft()
+            del rates[:taken]
             report(taken)
             seconds = max(time.perf_counter() - began, 1e-6)
             compiled.window = max(8, min(4 * compiled.window, int(taken * _RUN_SECONDS / seconds)))
@@ -110,7 +107,7 @@ class _Loop:
     def _step(self, compiled: "Compiled | None") -> None:
         now = self.now
         grads = self.problem.gradients(now.xs)
-        lr = self.rates_ahead.popleft() if self.rates_ahead else self.problem.rate(self.i)
+        lr = self.rates_ahead.pop(0) if self.rates_ahead else self.problem.rate(self.i)
         new = compiled.single_step(lr, now, grads) if compiled else None
         if new is None and self.look:
             new = take_step(self.stepper, lr, now, grads)

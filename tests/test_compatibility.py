@@ -1,0 +1,107 @@
+"""What every later release must keep: the public names, and the meaning of what users stored.
+
+`python tests/test_compatibility.py` adds what is new to the list of names.
+"""
+
+import enum
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from support import close
+
+import manopt
+
+HERE = Path(__file__).parent
+NAMES = HERE / "public_names.txt"
+MODULES = ["manifolds", "nn", "optim", "plot", "schedules", "solvers", "steppers", "diagnostics"]
+
+
+def signature(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature([p for p in bare if p.name != "self"]))
+
+
+def members(cls):
+    """The public attributes that this library gives the class; common ones only at their base."""
+    bases = [b for b in (manopt.Manifold, manopt.Stepper) if issubclass(cls, b) and cls is not b]
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("manopt")]
+    names = {n for b in ours for n in (*vars(b), *inspect.get_annotations(b))}
+    for name in sorted(name for name in names if not name.startswith("_")):
+        value = getattr(cls, name, None)
+        if not any(hasattr(base, name) for base in bases):
+            detail = f" = {value.value}" if isinstance(value, enum.Enum) else ""
+            yield name + (signature(value) if inspect.isroutine(value) else detail)
+
+
+def public_names():
+    seen = set()
+    for module in (manopt, *(getattr(manopt, name) for name in MODULES)):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            described = callable(value) and value not in seen
+            seen.add(value)
+            yield path + (signature(value) if described and value is not manopt.Status else "")
+            if described and inspect.isclass(value):
+                yield from (f"{path}.{member}" for member in members(value))
+
+
+def test_the_public_names_and_signatures_are_the_listed_ones():
+    assert sorted(public_names()) == NAMES.read_text("utf-8").splitlines()
+
+
+CONFIGS = json.loads((HERE / "fixtures" / "configs_v1.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("call", CONFIGS)
+def test_a_stored_config_gives_the_same_object(call):
+    expected = eval(call, dict(vars(manopt)))
+    base = manopt.Stepper if isinstance(expected, manopt.Stepper) else manopt.Manifold
+    assert base.from_config(CONFIGS[call]) == expected
+
+
+def test_the_stored_configs_cover_every_class():
+    kinds = [getattr(manopt, name) for name in manopt.__all__]
+    bases = (manopt.Manifold, manopt.Stepper)
+    names = {
+        k.__name__ for k in kinds if inspect.isclass(k) and issubclass(k, bases) and k not in bases
+    }
+    assert names == {config["type"] for config in CONFIGS.values()}
+
+
+def test_a_stored_run_on_every_kind_of_manifold_goes_on_as_it_would_have():
+    """This pins the coordinates in which each manifold keeps its momentum."""
+    stepper, x, state = manopt.load(HERE / "fixtures" / "catalogue_v1.pt")
+    _, *expected = manopt.load(HERE / "fixtures" / "catalogue_next_v1.pt")
+    close(stepper.step(0.05, x, [a.sin() for a in x], state), tuple(expected), 1e-10)
+
+
+def stored_model():
+    model = torch.nn.ModuleList([torch.nn.Linear(3, 2), torch.nn.Embedding(2, 2)]).double()
+    manopt.nn.orthogonal(model[0])
+    manopt.nn.constrain(model[1], "weight", manopt.PoincareBall(2, manopt.Curvature().double()))
+    return model
+
+
+def one_step(model, optimizer):
+    for weight in model.parameters():
+        weight.grad = (weight.detach() + 1).sin()
+    optimizer.step()
+    return dict(model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["RiemannianSGD", "RiemannianRMSprop", "RiemannianAdam"])
+def test_stored_training_goes_on_as_it_would_have(name):
+    stored = torch.load(HERE / "fixtures" / "training_v1.pt", weights_only=True)[name]
+    model = stored_model()
+    model.load_state_dict(stored["model"])
+    optimizer = getattr(manopt.optim, name)(model)
+    optimizer.load_state_dict(stored["optimizer"])
+    close(one_step(model, optimizer), stored["next"], 1e-10)
+
+
+if __name__ == "__main__":
+    known = NAMES.read_text("utf-8").splitlines() if NAMES.exists() else []
+    NAMES.write_text("\n".join(sorted({*known, *public_names()})) + "\n", "utf-8")
