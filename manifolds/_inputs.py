@@ -51,7 +51,12 @@ def point_dtype(dtype: torch.dtype | None, complex: bool) -> torch.dtype:
 
 
 def holds_complex(value: Any) -> bool:
-    return value.is_complex() if isinstance(value, Tensor) else bool(np.iscomplexobj(value))
+    if isinstance(value, Tensor):
+        return value.is_complex()
+    try:
+        return bool(np.iscomplexobj(value))
+    except (ValueError, TypeError, RuntimeError):
+        return False  # It is no array at all, which `as_tensor` says with the argument's name.
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -132,10 +137,13 @@ def as_tensor(name: str, value: Any, like: Tensor | None = None, complex: bool =
 
 def _from_array(name: str, value: Any, complex: bool) -> Tensor:
     expected = f"{name} must be a tensor, array or list of {'' if complex else 'real '}numbers"
+    refuse_masked(name, value)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{expected}, got a {type(value).__name__} that is not: {error}") from None
+    if array.dtype.kind == "O" and array.ndim:
+        array = _unboxed(array, complex, f"{expected}, got {type(value).__name__}")
     if array.dtype.kind not in ("fiuc" if complex else "fiu"):
         detail = f" of {array.dtype}" if array.ndim else ""
         raise TypeError(f"{expected}, got {type(value).__name__}{detail}")
@@ -146,6 +154,28 @@ def _from_array(name: str, value: Any, complex: bool) -> Tensor:
         kind = "f8" if exact else f"f{min(array.dtype.itemsize, 8)}"
     # The copy also cures what torch refuses: read-only memory, negative strides, swapped bytes.
     return torch.from_numpy(np.array(array, dtype=kind, order="C"))
+
+
+def refuse_masked(name: str, value: Any) -> None:
+    """Raise if `value` has masked entries, since a conversion would use the data under them."""
+    if isinstance(value, (list, tuple)):
+        for part in value:
+            if not isinstance(part, (float, int)):
+                refuse_masked(name, part)
+    elif isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; fill them in or leave them out")
+
+
+def _unboxed(array: Any, complex: bool, refusal: str) -> Any:
+    """The numbers in an array of objects, which is what pandas makes of nullable columns."""
+    kind = numbers.Complex if complex else numbers.Real
+    for i, entry in enumerate(array.flat):
+        if not isinstance(entry, kind) or isinstance(entry, bool):
+            missing = entry is None or type(entry).__name__ == "NAType"
+            what = "a missing value" if missing else f"an entry of type {type(entry).__name__}"
+            index = [int(k) for k in np.unravel_index(i, array.shape)]
+            raise TypeError(f"{refusal} with {what} at {index}")
+    return array.astype("c16" if complex else "f8")
 
 
 def check_shape(name: str, a: Tensor, manifold: Any) -> None:
