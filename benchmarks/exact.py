@@ -95,7 +95,7 @@ def _polar(a):
 
 def _option(manifold, given):
     dtype = torch.complex128 if manifold.field == "complex" else torch.float64
-    return matrix(given.like(torch.zeros((), dtype=dtype)))
+    return matrix(given._like(torch.zeros((), dtype=dtype)))
 
 
 def _projector(sphere):

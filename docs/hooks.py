@@ -1,4 +1,4 @@
-"""For MkDocs: writes the API reference, and renders mathematics as MathML, which needs no script."""
+"""For MkDocs: writes the API reference, and renders mathematics as MathML, with no script."""
 
 import html
 import inspect
@@ -19,7 +19,7 @@ def on_files(files, config):
     for module in [*modules, manopt.diagnostics, manopt.solvers]:
         names = [
             name
-            for name in sorted(module.__all__, key=lambda name: name != "Manifold")
+            for name in sorted(module.__all__, key=lambda name: (name != "Manifold", name.lower()))
             if getattr(module, name) not in seen and not inspect.ismodule(getattr(module, name))
         ]
         seen.update(getattr(module, name) for name in names)

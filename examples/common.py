@@ -4,7 +4,12 @@ import argparse
 from pathlib import Path
 
 import torch
-from matplotlib.figure import Figure
+
+try:
+    import sklearn  # noqa: F401
+    from matplotlib.figure import Figure
+except ImportError as error:
+    raise SystemExit(f'{error}; run `pip install ".[examples]"` in a clone of manopt') from None
 
 
 def arguments(doc, name):

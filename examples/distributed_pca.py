@@ -8,6 +8,7 @@ The gradient function sums over all processes, so that each takes the same step.
 import argparse
 import os
 
+import common  # noqa: F401
 import torch
 import torch.distributed as dist
 from sklearn.datasets import load_digits

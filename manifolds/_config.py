@@ -1,6 +1,7 @@
 """Values that describe themselves in JSON by their class and constructor arguments."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ class Configurable:
         """The object that `to_config` described. Nothing is imported: its class must be defined."""
         if not isinstance(config, Mapping) or not isinstance(config.get("type"), str):
             raise ValueError(f"config must be a dict with a 'type' entry, got {config!r}")
-        known = {_name(subclass): subclass for subclass in _family(cls)}
+        known = {_name(subclass): subclass for subclass in _family(cls) if _is_named(subclass)}
         if config["type"] not in known:
             raise ValueError(
                 f"config names the type {config['type']!r}, which is not a known {cls.__name__}; "
@@ -55,6 +56,11 @@ def _name(cls: type) -> str:
     if cls.__module__.partition(".")[0] == _LIBRARY:
         return cls.__name__
     return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _is_named(cls: type) -> bool:
+    """Whether a config may name the class: of this library's, only the public ones and `Matrix`."""
+    return "." in _name(cls) or cls.__name__ in (*sys.modules[_LIBRARY].__all__, "Matrix")
 
 
 def _family(cls: Any) -> Iterator[Any]:

@@ -3,9 +3,10 @@
 import math
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
-from ._inputs import like_point
+from ._inputs import as_tensors, like_point, operation, real_dtype
 from ._linalg.products import dot, safe_length, widen
 from ._mean import Pull, Pulled
 from ._motion import Direction, EmbeddedMotion, Motion
@@ -117,6 +118,22 @@ class Framed(Manifold, Generic[Place]):
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
         w = self._log(self._place(x), self._place(y))
         return like_point(safe_length(w, len(self.shape)), x)
+
+    def _geodesic(self, x: Tensor, y: Tensor, t: float | Tensor) -> Tensor:
+        if not self._is_plain():
+            return super()._geodesic(x, y, t)
+        x, y = as_tensors(self, ["x", "y"], [x, y])
+        time = self._spread(torch.as_tensor(t, dtype=real_dtype(widen(x)), device=x.device))
+        # From the nearer end and in coordinates: negative curvature magnifies every rounding.
+        late = time > 0.5
+        return self._part_way(
+            torch.where(late, y, x), torch.where(late, x, y), torch.where(late, 1 - time, time)
+        )
+
+    @operation(2)
+    def _part_way(self, x: Tensor, y: Tensor, time: Tensor) -> Tensor:
+        at = self._place(x)
+        return self._held(self._exp(at, time * self._log(at, self._place(y))).to(x.dtype))
 
     def _stride(self, x: Tensor, noise: Tensor) -> Tensor:
         at = self._place(x)

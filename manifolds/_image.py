@@ -92,12 +92,17 @@ class Image(Manifold):
 
     def _stride(self, x: Tensor, noise: Tensor) -> Tensor:
         rows = self.core.shape[0]
-        there = self.core._raw_to_tangent(self._down(widen(x)), self._white(widen(noise)))
+        there = self.core._raw_to_tangent(self._down(widen(x)), self._cropped(widen(noise)))
         return self._up(there / math.sqrt(rows)).to(x.dtype)
 
-    def _white(self, noise: Tensor) -> Tensor:
-        """Gaussian noise in the shape of the core's points."""
-        return noise
+    def _cropped(self, a: Tensor) -> Tensor:
+        """`a`, cut to the shape of the core's points."""
+        return a
+
+    def _blindly(self, x: Tensor, v: Tensor, reach: float) -> Tensor:
+        # The margin is for the canonical metric, and for rounding that the map magnifies.
+        z = self.core._blindly(self._down(widen(x)), self._down(widen(v)), 1.5 * reach + 0.01)
+        return self._up(z).to(x.dtype).contiguous()
 
     def _toward(self, x: Tensor, y: Tensor) -> Tensor:
         return self._up(self.core._toward(self._down(widen(x)), self._down(widen(y)))).to(x.dtype)

@@ -36,7 +36,7 @@ class Matrix(Configurable):
     def __reduce__(self) -> tuple[Any, ...]:
         return Matrix, (self._entries,)
 
-    def like(self, a: Tensor) -> Tensor:
+    def _like(self, a: Tensor) -> Tensor:
         """The entries with the dtype and device of `a`. Each device gets them once."""
         key = (a.device, a.dtype)
         if a.is_meta:

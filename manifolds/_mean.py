@@ -56,9 +56,11 @@ def frechet_mean(
             fixed = manifold._pulls(points.detach(), weights.detach())
             start = _start(manifold, points.detach(), weights.detach())
             x = _descend(manifold, fixed, start, tol, most)
-        if torch.is_grad_enabled() and (points.requires_grad or weights.requires_grad):
-            pull = manifold._pulls(points, weights)(x)[0]
+        learned = manifold._is_learned()
+        if torch.is_grad_enabled() and (points.requires_grad or weights.requires_grad or learned):
+            pull = manifold._pulls(points, weights)(x).total
             x = x + _Shift.apply(pull, manifold, fixed, x)  # type: ignore[no-untyped-call]
+            x = manifold._raw_project(x) if learned else x  # The manifold itself moves too.
     return x.to(dtype)
 
 
@@ -79,8 +81,8 @@ def _read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
         return like.new_full(batch, 1 / batch[0])
     if isinstance(given, Tensor) and not given.is_complex():
         given = given.to(like.dtype)
-    elif isinstance(given, np.ndarray) and given.dtype == bool:
-        given = given.astype(float)
+    elif not isinstance(given, Tensor) and np.asarray(given).dtype == bool:
+        given = np.asanyarray(given).astype(float)
     weights = as_tensor("weights", given, like)
     sizes = zip(weights.shape[1:], batch[1:], strict=False)
     fits = all(1 in pair or pair[0] == pair[1] for pair in sizes)
@@ -117,7 +119,7 @@ def _descend(manifold: "Manifold", pull: Pull, x: Tensor, tol: float, most: int)
     for left in range(most, -1, -1):
         scale = largest(x, len(manifold.shape), keepdim=True)
         # How far rounding moves the point; the pull cannot be known much better.
-        noise = manifold._raw_norm(x, manifold._raw_to_tangent(x, scale * jitter.to(x.device)))
+        noise = manifold._raw_norm(x, scale * jitter.to(x.device))
         noise = noise + eps * cost.sqrt()
         done = (size <= tol * cost.sqrt()) | ((idle >= _PATIENCE) & (size <= 1e4 * noise))
         if done.all():

@@ -69,7 +69,7 @@ class Motion:
 
     def __init__(self, manifold: "Manifold") -> None:
         self.manifold = manifold
-        self.rank = len(manifold.shape)
+        self.rank, self.plain = len(manifold.shape), manifold._is_plain()
 
     def locate(self, x: Tensor) -> Any:
         """What `gradient`, `squared_norm` and `travel` get in place of the point."""
@@ -88,9 +88,14 @@ class Motion:
         With a `reach` the result must be found without reading any value. It is exact for steps up
         to that length, and exact or NaN for longer ones.
         """
-        v = step.evaluate()
+        v, manifold = step.evaluate(), self.manifold
+        y = (
+            manifold._raw_retract(x, v)
+            if reach is None or not self.plain
+            else manifold._blindly(x, v, reach)
+        )
         # Where the step's square overflows, a formula like a / |a| gives a finite, wrong point.
-        return torch.where(dot(v, v, v.ndim).isfinite(), self.manifold._raw_retract(x, v), math.nan)
+        return torch.where(dot(v, v, v.ndim).isfinite(), y, math.nan)
 
     def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Transport `v`, which the rule has just computed, and which may be overwritten."""

@@ -1,7 +1,6 @@
 """The interface of a manifold, with defaults for one embedded in Euclidean space."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from ._config import Configurable
 from ._inputs import (
+    as_tensor,
     as_tensors,
-    checked,
     choice,
     integer,
     no_autocast,
@@ -24,28 +23,11 @@ from ._inputs import working_dtype as working
 from ._linalg.products import dot, largest, length, safe_length
 from ._mean import Pull, Pulled, frechet_mean
 from ._motion import Motion
-from ._variants import deferring, is_built_in
+from ._operations import OPERATIONS, add_checks, is_built_in
 
 # A tensor or, on a `Product`, a tuple or dict of points. Arrays and lists are accepted as input.
 Point: TypeAlias = Any
 Device: TypeAlias = torch.device | str | int | None
-
-# The operations that get entry checks, and how many tensors each takes.
-_OPERATIONS = {
-    "project": 1,
-    "to_tangent": 2,
-    "retract": 2,
-    "transport": 3,
-    "inner": 3,
-    "norm": 2,
-    "riemannian_gradient": 2,
-    "riemannian_hessian": 4,
-    "exp": 2,
-    "log": 2,
-    "dist": 2,
-    "parallel_transport": 3,
-    "random_tangent": 1,
-}
 
 
 class Manifold(Configurable):
@@ -56,7 +38,7 @@ class Manifold(Configurable):
     `to_tangent`. The defaults then use the metric of the surrounding space.
 
     Each operation of a subclass is wrapped in the entry checks, so it receives validated float32
-    or float64 tensors. The bare formula stays available to the library as `_raw_<name>`.
+    or float64 tensors.
     """
 
     if TYPE_CHECKING:  # A subclass may give these as attributes, fields or properties.
@@ -93,22 +75,7 @@ class Manifold(Configurable):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._add_checks()
-
-    @classmethod
-    def _add_checks(cls) -> None:
-        for name, arity in _OPERATIONS.items():
-            method, raw = getattr(cls, name), f"_raw_{name}"
-            if isinstance(inspect.getattr_static(cls, name), (staticmethod, classmethod)):
-                raise TypeError(
-                    f"{cls.__name__}.{name} must be an ordinary method, which takes self"
-                )
-            formula = getattr(method, "formula", method)
-            if formula is method and not cls._composite:
-                public = checked(deferring(formula, raw), name, arity)
-                public.formula = formula  # type: ignore[attr-defined]
-                setattr(cls, name, public)
-            setattr(cls, raw, deferring(formula, raw) if cls._has_variants else formula)
+        add_checks(cls)
 
     @property
     def _complex(self) -> bool:
@@ -189,11 +156,10 @@ class Manifold(Configurable):
 
         A tensor `t` holds one time a point, and broadcasts against the batch.
         """
-        parts = []
-        for (_, leaf), v in zip(self._leaves(), self._flatten(self.log(x, y), "v"), strict=True):
-            time = torch.as_tensor(t, dtype=real_dtype(v), device=v.device)
-            parts.append(leaf._spread(time) * v)
-        return self.exp(x, self._unflatten(iter(parts)))
+        if not isinstance(t, (Tensor, float, int)):
+            t = as_tensor("t", t)
+        parts = zip(self._leaves(), self._flatten(x, "x"), self._flatten(y, "y"), strict=True)
+        return self._unflatten(leaf._geodesic(a, b, t) for (_, leaf), a, b in parts)
 
     def frechet_mean(
         self,
@@ -250,7 +216,8 @@ class Manifold(Configurable):
         limit = tolerance(x.dtype)
         x, v = (a.detach().to(working(a.dtype)) for a in (x, v))
         normal = safe_length(v - self.to_tangent(x, v), len(self.shape))
-        return normal <= limit * safe_length(v, len(self.shape)).clamp_min(1)
+        size, own = (safe_length(a, len(self.shape)) for a in (v, x))
+        return normal <= limit * size.maximum(own.clamp_max(1))
 
     def _defect(self, x: Tensor) -> Tensor:
         """How far each point is from meeting the constraint; NaN or inf if it is not finite."""
@@ -261,6 +228,16 @@ class Manifold(Configurable):
     def _draw(self, noise: Tensor) -> Tensor:
         """A random point from Gaussian `noise` of its shape."""
         point: Tensor = self.project(noise)
+        return point
+
+    def _blindly(self, x: Tensor, v: Tensor, reach: float) -> Tensor:
+        """`retract` without reading any value; see `Motion.move`."""
+        return self._raw_retract(x, v)
+
+    def _geodesic(self, x: Tensor, y: Tensor, t: float | Tensor) -> Tensor:
+        v = self.log(x, y)
+        time = torch.as_tensor(t, dtype=real_dtype(v), device=v.device)
+        point: Tensor = self.exp(x, self._spread(time) * v)
         return point
 
     def _pulls(self, points: Tensor, weights: Tensor) -> Pull:
@@ -319,7 +296,7 @@ class Manifold(Configurable):
 
     def _is_plain(self) -> bool:
         """Whether no user's subclass has replaced an operation, so that short cuts still hold."""
-        return all(is_built_in(getattr(self, name)) for name in _OPERATIONS)
+        return all(is_built_in(getattr(self, name)) for name in OPERATIONS)
 
     def _spread(self, values: Tensor) -> Tensor:
         """One value a point, given unit axes to broadcast against points."""
@@ -342,7 +319,7 @@ class Manifold(Configurable):
         return next(leaves)
 
 
-Manifold._add_checks()
+add_checks(Manifold)
 
 
 def _noise(

@@ -37,7 +37,7 @@ class Recorder:
             raise TypeError(f"cost must be callable, got {type(cost).__name__}")
         manifold, functions = as_manifold(manifold), Functions(cost, grad)
         tensors = given_start(manifold, x0, None, None, "x0")
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             self._objective = Objective(functions, space_of(functions, manifold, tensors, "x0"))
         self._rows: list[tuple[Any, Any, float]] = []
         self._points: list[Tensor] | None = [] if keep_points else None
@@ -54,7 +54,7 @@ class Recorder:
 
     def _record(self, tensors: list[Tensor], elapsed: float) -> None:
         space = self._objective.space
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             sample = self._objective.sample(space.join(tensors))
             self._rows.append((sample.cost, space.norm(sample.x, sample.grad), elapsed))
             if self._points is not None:

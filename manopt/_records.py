@@ -123,6 +123,16 @@ def homes(tensors: Iterable[Tensor]) -> list[tuple[Any, str]]:
     ]
 
 
+def with_curvature(curvature: object) -> list[tuple[Tensor, str]]:
+    """Each layer's parameter that is constrained under this curvature, with its title."""
+    return [
+        (entry.parameters[name], entry.title(name))
+        for entry in list(_RECORDS)
+        for name, constraint in entry.constraints.items()
+        if constraint and constraint.curvature is curvature and name in entry.parameters
+    ]
+
+
 def find_with_groups(tensors: list[Tensor]) -> list[Constraint | None]:
     """The constraint of each tensor, counting the manifolds in live optimizers' groups too."""
     known = {key: found.constraint for key, found in find(tensors).items() if found.constraint}

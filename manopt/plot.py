@@ -25,6 +25,7 @@ __all__ = ["convergence", "derivative_check", "disk_path", "sphere_path"]
 
 # More curves of a batch than this would hide each other.
 _MOST_CURVES = 50
+_BESIDE = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
 
 
 def convergence(
@@ -53,7 +54,11 @@ def convergence(
     for name, history in histories.items():
         values = getattr(history, y).double()
         if optimum is not None:
-            values = (values - torch.as_tensor(optimum, dtype=torch.float64).detach().cpu()).abs()
+            best = torch.as_tensor(optimum, dtype=torch.float64).detach().cpu()
+            # Hitting it exactly would leave a hole in the curve.
+            values = (
+                (values - best).abs().maximum(torch.finfo(history.cost.dtype).eps / 2 * best.abs())
+            )
         curves = values.reshape(len(history), -1)[:, :_MOST_CURVES].numpy()
         along = history.time.numpy() if x == "time" else np.arange(len(history))
         lines = ax.plot(along, curves[:, :1], label=name)
@@ -85,7 +90,7 @@ def sphere_path(
             (p[1:] * p.diff(dim=0).norm(dim=-1, keepdim=True)).sum(0) for p in given.values()
         ]
         view = torch.stack([m.to(like) for m in middles]).sum(0) + 1e-6 * like[0]
-    toward = sphere.project(torch.as_tensor(view).detach().to(like))
+    toward = sphere.project(as_tensor("view", view).detach().to(like))
     up = sphere.project(
         sphere.to_tangent(toward, torch.eye(3).to(like)[2 - int(abs(toward[2]) > 0.99)])
     )
@@ -107,7 +112,7 @@ def sphere_path(
     for name, path in given.items():
         seen = (_arcs(sphere, path).to(like) @ frame.T).cpu().numpy()
         _draw(ax, name, seen[:, :2], seen[:, 2] >= 0)
-    return _with_legend(ax, given)
+    return _with_legend(ax, given, **_BESIDE)
 
 
 def disk_path(paths: Any, *, ax: "Axes | None" = None, c: float = 1.0) -> "Axes":
@@ -121,7 +126,7 @@ def disk_path(paths: Any, *, ax: "Axes | None" = None, c: float = 1.0) -> "Axes"
     for name, path in given.items():
         points = _arcs(ball, path).cpu().numpy()
         _draw(ax, name, points, np.ones(len(points), bool))
-    return _with_legend(ax, given)
+    return _with_legend(ax, given, **_BESIDE)
 
 
 def derivative_check(report: Report, *, ax: "Axes | None" = None) -> "Axes":
@@ -165,9 +170,9 @@ def _named(given: Any) -> dict[str | None, Any]:
     return {str(name): value for name, value in given.items()}
 
 
-def _with_legend(ax: "Axes", named: Mapping[Any, Any]) -> "Axes":
+def _with_legend(ax: "Axes", named: Mapping[Any, Any], **place: Any) -> "Axes":
     if any(named):
-        ax.legend(fontsize="small")
+        ax.legend(fontsize="small", **place)
     return ax
 
 

@@ -263,3 +263,29 @@ def test_a_logarithm_that_is_not_found_is_an_error():
     manifold = Stiefel(6, 3)
     with pytest.raises(ValueError, match="did not converge"):
         manifold.log(*manifold.random_point(2, 200, dtype=F64))
+
+
+def test_the_simplex_refuses_counts_and_a_base_on_its_boundary():
+    simplex, shares = manopt.Simplex(3), [0.2, 0.3, 0.5]
+    assert simplex.dist([1, 0, 0], shares).item() == pytest.approx(2 * np.arccos(0.2**0.5))
+    for call in (lambda: simplex.log([1, 0, 0], shares), lambda: simplex.dist([2, 3, 5], shares)):
+        with pytest.raises(ValueError, match="positive and sum to 1"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "options"), [(SPD, (2,), {}), (Stiefel, (5, 2), {"B": MASS})]
+)
+def test_a_subclass_overrides_take_effect_once(kind, sizes, options):
+    class Changed(kind):
+        def inner(self, x, u, v):
+            return 4 * super().inner(x, u, v)
+
+    plain, changed = kind(*sizes, **options), Changed(*sizes, **options)
+    x = plain.random_point(dtype=F64)
+    assert changed.norm(x, plain.random_tangent(x)).item() == pytest.approx(2)
+
+
+def test_a_config_cannot_name_a_private_class():
+    with pytest.raises(ValueError, match="not a known Manifold"):
+        manopt.Manifold.from_config({"type": "LogEuclidean", "n": -2})

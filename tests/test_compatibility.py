@@ -29,6 +29,7 @@ def members(cls):
     bases = [b for b in (manopt.Manifold, manopt.Stepper) if issubclass(cls, b) and cls is not b]
     ours = [base for base in cls.__mro__ if base.__module__.startswith("manopt")]
     names = {n for b in ours for n in (*vars(b), *inspect.get_annotations(b))}
+    names |= {"shape", "dim"} if cls is manopt.Manifold else set()
     for name in sorted(name for name in names if not name.startswith("_")):
         value = getattr(cls, name, None)
         if not any(hasattr(base, name) for base in bases):
@@ -43,7 +44,11 @@ def public_names():
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             described = callable(value) and value not in seen
             seen.add(value)
-            yield path + (signature(value) if described and value is not manopt.Status else "")
+            yield path + (
+                signature(value)
+                if described and value not in (manopt.Status, manopt.NonFiniteError)
+                else ""
+            )
             if described and inspect.isclass(value):
                 yield from (f"{path}.{member}" for member in members(value))
 

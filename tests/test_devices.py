@@ -29,6 +29,21 @@ def test_steps_run_on_the_meta_device(make, manifold):
     assert [a.shape for a in leaves(y)] == [a.shape for a in leaves(x)]
 
 
+class NoReading(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func is not torch.ops.aten._local_scalar_dense.default
+        return func(*args, **(kwargs or {}))
+
+
+@over(MANIFOLDS)
+def test_the_step_for_accelerators_reads_no_value_even_if_it_could(manifold, blind):
+    stepper, x = manopt.Adam(manifold), manifold.random_point(2)
+    x, state = stepper.step(0.01, x, noise(x))
+    with NoReading():
+        x, state = stepper.step(0.01, x, noise(x), state)
+    assert state["step"] == 2
+
+
 def compiles_whole(stepper, device):
     x = stepper.manifold.random_point(dtype=F64, device=device)
     x, state = stepper.step(0.1, x, noise(x))

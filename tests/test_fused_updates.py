@@ -107,3 +107,15 @@ def test_a_failed_graph_capture_warns_and_goes_on(monkeypatch):
     with pytest.warns(UserWarning, match="capture failed.*not permitted"):
         assert program(1) == 2
     assert program(2) == 3
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_weight_that_is_resized_does_not_get_the_old_state(compile, traced):
+    x = torch.nn.Parameter(Sphere(9).random_point(12))
+    optimizer = RiemannianAdam([{"params": [x], "manifold": Sphere(9)}], compile=compile)
+    x.grad = torch.randn_like(x)
+    optimizer.step()
+    x.data = x.data[4:].clone()
+    x.grad = torch.randn_like(x)
+    with pytest.raises(ValueError, match="belongs to another shape"):
+        optimizer.step()

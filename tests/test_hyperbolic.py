@@ -146,3 +146,69 @@ def test_a_step_out_of_range_names_the_limit(model):
     x, push = manifold.origin(), torch.ones(manifold.shape)
     with pytest.raises(manopt.NonFiniteError, match="within 15/√c"):
         manopt.Adam(manifold).step(1e7, x, push)
+
+
+@both_models
+def test_geodesics_between_distant_points(model, dtype):
+    manifold, radius = model(3), 20 if dtype == F64 else 10
+    origin = manifold.origin(2, 30, dtype=dtype)
+    x, y = manifold.exp(origin, radius * manifold.random_tangent(origin))
+    t = torch.tensor([0, 0.3, 0.5, 0.8, 1], dtype=dtype)[:, None]
+    path, whole = manifold.geodesic(x, y, t), manifold.dist(x, y)
+    close(manifold.dist(x, path), t * whole, 1e-5 if dtype == F64 else 1e-2)
+    close(manifold.dist(path, y), (1 - t) * whole, 1e-5 if dtype == F64 else 1e-2)
+
+
+@both_models
+def test_minimize_succeeds_far_from_the_origin(model, dtype):
+    manifold = model(3)
+    origin = manifold.origin(4, dtype=dtype)
+    centres = manifold.exp(origin, (18 if dtype == F64 else 6) * manifold.random_tangent(origin))
+    points = manifold.mobius_add(centres, manifold.random_point(6, 4, dtype=dtype))
+    result = manopt.minimize(
+        lambda z: manifold.dist(z, points).square().sum(0), manifold, points[0]
+    )
+    assert result.success.all()
+    assert manifold.dist(result.x, manifold.frechet_mean(points)).max() < (
+        1e-5 if dtype == F64 else 1e-2
+    )
+
+
+@both_models
+def test_the_mean_follows_the_curvature(model):
+    points = model(2, 0.7).random_point(4, dtype=F64)
+
+    def mean(c):
+        return model(2, c).frechet_mean(model(2, c).project(points).detach())
+
+    assert torch.autograd.gradcheck(mean, C.clone().requires_grad_())
+
+
+def test_half_precision_does_not_round_a_point_out_of_the_ball_in_silence():
+    ball, outside = PoincareBall(2), torch.tensor([2.0, 0]).bfloat16()
+    with pytest.raises(ValueError, match="once rounded"):
+        ball.project(outside)
+    with pytest.raises(ValueError, match="once rounded"):
+        manopt.nn.constrain(nn.Embedding.from_pretrained(outside[None]), "weight", ball)
+    with pytest.raises(manopt.NonFiniteError) as caught:
+        manopt.GradientDescent(ball).many_steps(1, 500, lambda x: -1e3 * outside, 0.25 * outside)
+    assert ball.contains(caught.value.x)
+
+
+def test_every_layer_that_shares_a_curvature_must_move_with_it():
+    layer = table(Lorentz)
+    other = manopt.nn.constrain(nn.Embedding(2, 3, dtype=F64), "weight", layer.manifold)
+    stress(layer, 1).backward()
+    with pytest.raises(ValueError, match="shares a learned Curvature"):
+        RiemannianAdam(layer).step()
+    RiemannianAdam(nn.ModuleList([layer, other]), 0.1).step()
+    assert layer.manifold.contains(other.weight).all()
+
+
+def test_a_refused_step_leaves_a_weight_off_its_manifold_as_it_is():
+    layer = table(Lorentz)
+    start = layer.weight.data.normal_().clone()
+    stress(layer, 1).backward()
+    with pytest.raises(ValueError, match="is not on Lorentz"):
+        RiemannianAdam(layer).step()
+    same(layer.weight.data, start)

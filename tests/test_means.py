@@ -58,6 +58,7 @@ def test_gradients_flow_to_points_and_weights(manifold):
     ],
 )
 @pytest.mark.parametrize("scale", [1, 1e-12])
+@pytest.mark.skipif(not hasattr(np.ndarray, "mT"), reason="pyriemann needs NumPy 2")
 def test_covariances_agree_with_pyriemann(metric, peer, scale):
     samples, weights = np.random.default_rng(0).normal(size=(12, 6, 15)), np.arange(1.0, 13)
     covariances = samples @ samples.mT / 15

@@ -56,7 +56,7 @@ def test_convergence_draws_each_run(ax):
     assert plot.convergence(runs, optimum=1, ax=ax) is ax
     for line, (name, result) in zip(ax.lines, runs.items(), strict=True):
         assert line.get_label() == name
-        np.testing.assert_array_equal(line.get_ydata(), (result.history.cost - 1).abs())
+        np.testing.assert_allclose(line.get_ydata(), (result.history.cost - 1).abs(), atol=2e-16)
     assert ax.get_yscale() == "log"
 
 

@@ -113,6 +113,11 @@ def gram(a: Tensor, b: Tensor) -> Tensor:
     return matmul(a.mH, b)
 
 
+def across(frame: Tensor, a: Tensor) -> Tensor:
+    """The part of `a` that is orthogonal to the orthonormal columns of `frame`."""
+    return add_product(a, frame, gram(frame, a), -1)
+
+
 def gram_defect(a: Tensor) -> Tensor:
     """`aᴴ a − I`, which is zero when the columns are orthonormal."""
     rows, columns = a.shape[-2:]

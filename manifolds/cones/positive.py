@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._framed import Framed
 from .._group import Group
-from .._inputs import real_dtype, tolerance
+from .._inputs import tolerance
 from .._linalg.products import largest
 from ..euclidean import AnyShape
 
@@ -77,4 +77,5 @@ class Positive(Framed[Tensor], AnyShape, Group):
 def raised(a: Tensor, rank: int) -> Tensor:
     """`a` with the entries that are not positive replaced, at a size that counts as rounding."""
     scale = largest(a.detach(), rank, keepdim=True)
-    return torch.where(a > 0, a, torch.where(scale > 0, tolerance(real_dtype(a)) * scale, 1))
+    sliver = (tolerance(a.dtype) * scale).clamp_min(torch.finfo(a.dtype).tiny)
+    return torch.where(a > 0, a, torch.where(scale > 0, sliver, 1))

@@ -84,6 +84,9 @@ class Frames(Manifold):
             y = matmul(x, stay) + matmul(across, leave)
         return self._orthonormalize(y, None).to(dtype)
 
+    def _blindly(self, x: Tensor, v: Tensor, reach: float) -> Tensor:
+        return self._retract(x, Direction(v), reach)
+
     def _retract(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
         if self.retraction == "polar":
             return self._orthonormalize(step.added_to(x), reach)

@@ -15,8 +15,8 @@ from .._variants import use_variant
 from ..base import Manifold
 
 
-def generalize(manifold: Any) -> None:
-    """Check the option `B` of a manifold of frames, and have it take effect."""
+def generalize(manifold: Any, kind: type) -> None:
+    """Check the option `B` of a manifold of the class `kind`, and have it take effect."""
     n, matrix = manifold.n, read_matrix("B", manifold.B, manifold._complex)
     if matrix.shape != (n, n):
         raise ValueError(f"B must have shape ({n}, {n}), got {tuple(matrix.shape)}")
@@ -29,7 +29,10 @@ def generalize(manifold: Any) -> None:
         least = torch.linalg.eigvalsh(matrix)[0].item()
         raise ValueError(f"B must be positive definite, but has the eigenvalue {least:.3g}")
     object.__setattr__(manifold, "B", Matrix(matrix))
-    use_variant(manifold, _Generalized(dataclasses.replace(manifold, B=None), Matrix(root)))
+    names = [field.name for field in dataclasses.fields(kind) if field.name != "B"]
+    core = kind(**{name: getattr(manifold, name) for name in names})
+    object.__setattr__(core._variant or core, "_stands_for", repr(manifold))
+    use_variant(manifold, _Generalized(core, Matrix(root)))
 
 
 class _Generalized(Image):
@@ -43,17 +46,17 @@ class _Generalized(Image):
         return self.core.shape
 
     def _up(self, z: Tensor) -> Tensor:
-        x: Tensor = torch.linalg.solve_triangular(self.root.like(z).mH, z, upper=True)
+        x: Tensor = torch.linalg.solve_triangular(self.root._like(z).mH, z, upper=True)
         return x
 
     def _down(self, x: Tensor) -> Tensor:
-        return self.root.like(x).mH @ x
+        return self.root._like(x).mH @ x
 
     def _pull(self, egrad: Tensor) -> Tensor:
-        return divide(self.root.like(egrad), egrad)
+        return divide(self.root._like(egrad), egrad)
 
     def _defect(self, x: Tensor) -> Tensor:
         # An ill-conditioned B magnifies the rounding of x by this much.
         x = widen(x)
-        magnified = largest(length(x.mT.abs() @ self.root.like(x).abs(), 1), 1)
+        magnified = largest(length(x.mT.abs() @ self.root._like(x).abs(), 1), 1)
         return self.core._defect(self._down(x)) / (magnified / 30).clamp_min(1)

@@ -1,6 +1,5 @@
 """Subspaces."""
 
-import dataclasses
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from .._inputs import Field
 from .._linalg.angles import ANGLE_OVER_SINE
 from .._linalg.polar import polar
-from .._linalg.products import add_product, gram, identity, matmul, sym, widen
+from .._linalg.products import across, add_product, gram, identity, matmul, sym, widen
 from .._linalg.spectral import spectrum
 from .._motion import Motion
 from .._variants import with_variants
@@ -29,7 +28,7 @@ class Grassmann(Frames):
     """
 
     n: int
-    p: int = dataclasses.field()
+    p: int
     _: KW_ONLY
     field: Field = "real"
     retraction: str = "polar"
@@ -39,14 +38,14 @@ class Grassmann(Frames):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.B is not None:
-            generalize(self)
+            generalize(self, Grassmann)
 
     @property
     def dim(self) -> int:
         return self.p * (self.n - self.p) * (1 + self._complex)
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        return add_product(a, x, gram(x, a), -1)
+        return across(x, a)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`exp(x, log(x, y))` spans what `y` spans, in the basis that is nearest to `x`."""

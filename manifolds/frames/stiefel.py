@@ -1,6 +1,5 @@
 """Orthonormal frames."""
 
-import dataclasses
 import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
@@ -12,7 +11,7 @@ from .._host import has_values
 from .._inputs import Field, choice, like_point, real_dtype
 from .._linalg.angles import rotation_exp, rotation_log
 from .._linalg.newton_schulz import newton_schulz_step
-from .._linalg.products import add_product, dot, gram, matmul, safe_length, skew, sym, widen
+from .._linalg.products import across, add_product, dot, gram, matmul, safe_length, skew, sym, widen
 from .._motion import Motion
 from .._variants import use_variant, with_variants
 from ._base import Frames
@@ -79,7 +78,7 @@ class StiefelGeometry(Frames):
 @dataclass(frozen=True, repr=False)
 class _Stiefel(StiefelGeometry):
     n: int
-    p: int = dataclasses.field()
+    p: int
     _: KW_ONLY
     field: Field = "real"
     retraction: str = "polar"
@@ -102,7 +101,7 @@ class Stiefel(_Stiefel):
         super().__post_init__()
         choice("metric", self.metric, ("euclidean", "canonical"))
         if self.B is not None:
-            generalize(self)
+            generalize(self, Stiefel)
         elif self.metric == "canonical":
             use_variant(
                 self, _Canonical(self.n, self.p, field=self.field, retraction=self.retraction)
@@ -119,9 +118,8 @@ class _Canonical(_Stiefel):
         return add_product(egrad, x, gram(egrad, x), -1)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        across = add_product(v, x, gram(x, v), -1)
         turning = (matmul(x, gram(v, egrad)) + matmul(egrad, gram(v, x))) / 2
-        bending = matmul(across, sym(gram(x, egrad)))
+        bending = matmul(across(x, v), sym(gram(x, egrad)))
         return self._raw_riemannian_gradient(x, ehess_v + turning - bending)
 
     def _motion(self, ambient: bool) -> Motion:

@@ -38,11 +38,11 @@ class SpecialEuclidean(Group):
     def dim(self) -> int:
         return self.n * (self.n + 1) // 2
 
-    def _each(self, operation: str, *tensors: Tensor) -> list[Tensor]:
+    def _each(self, operation: str, *tensors: Tensor, **options: float) -> list[Tensor]:
         """The operation on the rotations, and on the translations."""
         parts: tuple[Manifold, ...] = self._parts  # type: ignore[attr-defined]
         return [
-            getattr(part, operation)(*arguments)
+            getattr(part, operation)(*arguments, **options)
             for part, *arguments in zip(parts, *map(_split, tensors), strict=True)
         ]
 
@@ -72,6 +72,9 @@ class SpecialEuclidean(Group):
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return _vector(*self._each("_raw_parallel_transport", x, y, v))
+
+    def _blindly(self, x: Tensor, v: Tensor, reach: float) -> Tensor:
+        return _point(*self._each("_blindly", x, v, reach=reach))
 
     def _neutral(self, zeros: Tensor) -> Tensor:
         return zeros + identity(zeros)

@@ -6,7 +6,7 @@ parallel transport to the origin.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +56,8 @@ class Hyperbolic(Framed[Spot]):
         return hash(self._key())
 
     def _key(self) -> tuple[Any, ...]:
-        return self.n, self.c if isinstance(self.c, float) else ("object", id(self.c))
+        values = (getattr(self, field.name) for field in fields(self))
+        return tuple(("object", id(a)) if isinstance(a, Tensor) else a for a in values)
 
     @property
     def dim(self) -> int:
@@ -195,7 +196,8 @@ class Hyperbolic(Framed[Spot]):
 
     def _arguments(self) -> dict[str, Any]:
         with torch.no_grad():
-            return {"n": self.n, "c": float(self.c() if isinstance(self.c, Curvature) else self.c)}
+            c = float(self.c() if isinstance(self.c, Curvature) else self.c)
+        return {**super()._arguments(), "c": c}
 
 
 def _within(gap: Tensor, dtype: torch.dtype) -> Tensor:

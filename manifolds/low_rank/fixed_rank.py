@@ -10,9 +10,10 @@ from torch import Tensor
 
 from .._framed import Framed
 from .._host import can_look
-from .._inputs import as_tensor, as_tensors, no_autocast, operation, working_dtype
+from .._inputs import as_tensor, as_tensors, no_autocast, operation, refuse_masked, working_dtype
 from .._linalg.polar import of_full_rank, polar, q_factor
 from .._linalg.products import (
+    across,
     add_product,
     gram,
     gram_defect,
@@ -96,7 +97,10 @@ class FixedRank(Framed[Factors]):
             return _stacked(u, of_full_rank(s), v).to(left.dtype)
 
     def from_dense(self, a: Tensor) -> Tensor:
-        """The nearest point to the m × n matrix `a`, by its SVD."""
+        """The nearest point to the m × n matrix `a`, by torch's SVD.
+
+        Like that, it has no gradient where singular values repeat.
+        """
         a = _matrices("a", a, (self.m, self.n))
         u, values, vh = torch.linalg.svd(widen(a), full_matrices=False)
         left = (u * values.unsqueeze(-2))[..., : self.rank]
@@ -111,7 +115,7 @@ class FixedRank(Framed[Factors]):
         """The change that does not merely turn U and V against S, and moves U S Vᵀ as `a` does."""
         (u, s, v), (du, ds, dv) = self._locate(x), self._locate(a)
         turns = matmul(skew(gram(u, du)), s) - matmul(s, skew(gram(v, dv)))
-        return _stacked(_across(u, du), ds + turns, _across(v, dv))
+        return _stacked(across(u, du), ds + turns, across(v, dv))
 
     # The coordinates (P, M, Q), with UᵀP = VᵀQ = 0, stand for the change P Vᵀ + U M Vᵀ + U Qᵀ.
 
@@ -130,7 +134,7 @@ class FixedRank(Framed[Factors]):
 
     def _divided(self, at: Factors, a: Tensor, inverse: Tensor) -> Tensor:
         p, m, q = self._locate(a)
-        return _stacked(matmul(_across(at.u, p), inverse), m, matmul(_across(at.v, q), inverse.mT))
+        return _stacked(matmul(across(at.u, p), inverse), m, matmul(across(at.v, q), inverse.mT))
 
     def _white_hessian(self, at: Factors, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
         # The cost's second derivative along a curve of factors whose product accelerates normally.
@@ -159,7 +163,7 @@ class FixedRank(Framed[Factors]):
         left = add_product(p, at.u, m, 1)
         by_v = matmul(left, gram(at.v, to.v)) + matmul(at.u, gram(q, to.v))
         by_u = matmul(at.v, gram(left, to.u)) + matmul(q, gram(at.u, to.u))
-        return _stacked(_across(to.u, by_v), gram(to.u, by_v), _across(to.v, by_u))
+        return _stacked(across(to.u, by_v), gram(to.u, by_v), across(to.v, by_u))
 
     def _span(self, at: Factors) -> Tensor:
         return length(at.s, 2, keepdim=True)
@@ -188,10 +192,6 @@ def _stacked(*parts: Tensor) -> Tensor:
     return torch.cat([part.expand(*batch, -1, -1) for part in parts], -2)
 
 
-def _across(frame: Tensor, a: Tensor) -> Tensor:
-    return add_product(a, frame, gram(frame, a), -1)
-
-
 def _inverse(s: Tensor) -> Tensor:
     inverse: Tensor = torch.linalg.inv_ex(widen(s)).inverse
     return inverse.to(s.dtype)
@@ -209,6 +209,7 @@ def _matrices(name: str, given: Any, shape: tuple[int, int], like: Tensor | None
 
 
 def _indices(name: str, given: Any, count: int, like: Tensor) -> Tensor:
+    refuse_masked(name, given)
     indices = given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
     whole = not (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool)
     if indices.numel() and not whole:

@@ -43,6 +43,15 @@ class Simplex(Fisher):
         inside = raised((lowered - levels.amax(-1, keepdim=True)).relu().to(a.dtype), 1)
         return self._balanced(torch.where(nearly, a, inside))
 
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        # On the boundary no tangent vector has a finite length.
+        return torch.where((x > 0).all(-1, keepdim=True), Fisher._raw_log(self, x, y), math.nan)
+
+    def _place(self, x: Tensor) -> Rooted:
+        # Counts in place of shares would give a wrong answer. Half precision has come this far.
+        whole = (x.detach().sum(-1, keepdim=True) - 1).abs() <= tolerance(torch.bfloat16)
+        return super()._place(torch.where(whole, x, math.nan))
+
     def _multipliers(self, x: Tensor, a: Tensor) -> Tensor:
         return a.sum(-1, keepdim=True) / x.sum(-1, keepdim=True)
 
@@ -65,4 +74,4 @@ class Simplex(Fisher):
         return self._on_sphere("parallel_transport", at.root, to.root, w)
 
     def _limit(self, dtype: torch.dtype) -> str:
-        return "entries must be positive, and a geodesic ends where one reaches 0"
+        return "entries must be positive and sum to 1, and a geodesic ends where one reaches 0"

@@ -49,7 +49,7 @@ class Section(Image):
     def _reflected(self, a: Tensor) -> Tensor:
         if self.mirror is None:
             return a
-        w = self.mirror.like(a)
+        w = self.mirror._like(a)
         return a - 2 * ((a @ w.conj()) @ w.T)
 
     def _up(self, z: Tensor) -> Tensor:
@@ -57,13 +57,13 @@ class Section(Image):
         return self.scale * self._reflected(padded)
 
     def _down(self, x: Tensor) -> Tensor:
-        return self._white(self._reflected(x)) / self.scale
+        return self._cropped(self._reflected(x)) / self.scale
 
     def _pull(self, egrad: Tensor) -> Tensor:
         return self._down(egrad)
 
-    def _white(self, noise: Tensor) -> Tensor:
-        return noise[..., self.first : self.last]
+    def _cropped(self, a: Tensor) -> Tensor:
+        return a[..., self.first : self.last]
 
     def _defect(self, x: Tensor) -> Tensor:
         z = self._down(widen(x))

@@ -61,7 +61,7 @@ class Sphere(Manifold):
         return self._variant.dim if self._variant else self.n * (1 + self._complex) - 1
 
     def project(self, a: Tensor) -> Tensor:
-        """`a / |a|`. Every point is equally near to zero, which goes to the first axis."""
+        """`a`, scaled to the radius. Zero, to which all are equally near, gets a fixed point."""
         return _normalize(a)
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ class Sphere(Manifold):
         return torch.where(opposite, math.pi * detour, v)
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
-        """Great-circle distance, in [0, π]."""
+        """Great-circle distance, at most π times the radius."""
         # acos(<x, y>) loses half its digits near 0 and π; the chord form loses none.
         return 2 * torch.atan2(length(x - y, 1), length(x + y, 1))
 

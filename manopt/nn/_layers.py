@@ -9,7 +9,7 @@ from torch import Tensor
 from .._constraint import Constraint
 from .._records import find, record, recorded, require_agreement
 from ..manifolds import Curvature, Manifold, Sphere, Stiefel
-from ..manifolds._inputs import Field, integer, number
+from ..manifolds._inputs import Field, integer, positive
 from ._models import project_weight
 
 Layer = TypeVar("Layer", bound=torch.nn.Module)
@@ -24,8 +24,7 @@ def orthogonal(layer: Layer, name: str = "weight", *, scale: float = 1.0) -> Lay
     weight = _parameter(layer, name)
     if weight.ndim < 2:
         raise ValueError(f"{name} must have at least 2 axes, got shape {tuple(weight.shape)}")
-    if number("scale", scale) == 0:
-        raise ValueError("scale must be positive, got 0")
+    positive("scale", scale)
     rows, columns = weight.shape[0], math.prod(weight.shape[1:])
     manifold = Stiefel(max(rows, columns), min(rows, columns), field=_field(weight))
     if rows >= columns and weight.ndim == 2:

@@ -12,6 +12,7 @@ from .._records import find_with_groups
 from .._shards import assign, whole
 from .._start import distance_from
 from ..manifolds._inputs import working_dtype
+from ..manifolds._operations import require_held
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -55,6 +56,7 @@ def project_weight(
         raise ValueError(f"{name} must be finite to be projected, but holds NaN or inf")
     if not (unless_contained and manifold.contains(constraint.to_points(value)).all()):
         x = manifold.project(constraint.to_points(value.to(working_dtype(value.dtype))))
+        require_held(manifold, x.to(value.dtype), f"the projection of {name}")
         assign(weight, constraint.to_weight(x, weight.shape))
 
 

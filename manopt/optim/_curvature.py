@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._records import with_curvature
 from .._sparse import touched_rows
 from ..manifolds._linalg.products import widen
 from ..manifolds.hyperbolic.curvature import Curvature
@@ -53,6 +54,14 @@ def _require_together(log_c: Tensor, points: list[Member], stepped: list[Member]
             f"the Curvature of {points[0].name} is learned, so this optimizer must have its "
             "parameter too, to move both together; or freeze it with requires_grad_(False)"
         )
+    if log_c.dtype == torch.float16:  # The sum over all points would overflow a scaled gradient.
+        raise TypeError("a learned Curvature cannot be float16; call its float() after half()")
+    known = {id(member.weight) for member in points}
+    for weight, title in with_curvature(points[0].constraint and points[0].constraint.curvature):
+        if id(weight) not in known:
+            raise ValueError(
+                f"{title} shares a learned Curvature, so this optimizer must have it too"
+            )
     for member in points:
         if not member.weight.requires_grad:
             raise ValueError(f"{member.name} is frozen, so its Curvature must be frozen too")
@@ -73,7 +82,11 @@ def _rescale(member: Member, factor: Tensor) -> None:
     assert member.constraint
     weight, master = member.weight, member.state.get("master")
     value = weight if master is None else reconciled(master, weight)
-    scaled = member.constraint.manifold.project(value * factor.to(value.device))
+    factor = factor.to(value.device)
+    # A step that was refused changes nothing, not even a weight that is off its manifold.
+    scaled = torch.where(
+        factor == 1, value, member.constraint.manifold._raw_project(value * factor)
+    )
     weight.copy_(scaled)
     if master is not None:
         master.copy_(scaled)

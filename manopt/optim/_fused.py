@@ -100,6 +100,7 @@ def _are_plain_points(factor: Factor, constraint: Constraint, tensors: Tensors) 
     weight, slots, steps = tensors
     return (
         factor.built_in
+        and weight.is_cpu
         and factor.manifold._variant is None
         and isinstance(constraint.curvature, float | None)
         and 0 < factor.motion.rank < weight.ndim

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-_TRAITS = operator.attrgetter("dtype", "device")
+_TRAITS = operator.attrgetter("dtype", "device", "shape")
 
 
 class Layout:

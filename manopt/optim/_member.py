@@ -48,6 +48,7 @@ class Member:
         situation = (
             weight.dtype,
             weight.device,
+            weight.shape,
             weight.stride(),
             factor.slot_names,
             factor.moment_per_entry,

@@ -116,7 +116,7 @@ class Objective:
         point = torch.from_numpy(x.reshape(space.shapes[0])).requires_grad_()
         value, (egrad,) = self._differentiated([point], False, None)
         scale = self.scale.item()
-        return value.item() * scale, egrad.numpy().reshape(-1) * scale
+        return value.item() * scale, egrad.numpy(force=True).reshape(-1) * scale
 
     def differentiate(
         self, x: Tensor, keep_graph: bool, weights: Tensor | None = None

@@ -32,6 +32,8 @@ class GradientMethod(Method):
         self.span, self.curvature = zeros, zeros
         #: Twice the rise of the cost over such a step, by that rate of change.
         self._bend = zeros
+        #: The rounding of the point, as a share of such a step.
+        self._grain = zeros + space.eps
         self._probe(np.ones(space.count, bool))
 
     @property
@@ -116,19 +118,26 @@ class GradientMethod(Method):
 
     def _change(self) -> Numbers:
         """How much the probe changed the gradient."""
-        change: Numbers = self.space.eps**0.5 * self.span * self.curvature
+        change: Numbers = self._grain**0.5 * self.span * self.curvature
         return change
 
-    def _perturbed(self, which: int, size: float) -> tuple[Numbers, Tensor, Tensor]:
+    def _perturbed(self, which: int, size: Numbers) -> tuple[Numbers, Tensor, Tensor]:
         """The changes of cost and gradient under a move of `size` strides, and the stride."""
         space, now = self.space, self.now
         v = space.stride(now.x, self._patterns[which])
-        near = self.objective.sample(space.retract(now.x, size * v))
+        near = self.objective.sample(space.retract(now.x, space.scale(size, v)))
         change = space.transport(near.x, now.x, near.grad) - now.grad
         return _or_zero(np.abs(near.cost - now.cost)), change.nan_to_num(0, 0, 0), v
 
     def _probe(self, mask: Numbers) -> None:
-        space, x, size = self.space, self.now.x, self.space.eps**0.5
+        space, x = self.space, self.now.x
+        if space.plain and not space.ambient:
+            # Far out in hyperbolic space, say, the last digit of an entry is a long way.
+            pattern = self._patterns[0]
+            ratio = space.norm(x, x * pattern) / space.norm(x, space.stride(x, pattern))
+            grain = (space.eps * _or_zero(ratio)).clip(space.eps, 1e-3)
+            self._grain = np.where(mask, grain, self._grain)
+        size = self._grain**0.5
         _, change, v = self._perturbed(0, size)
         self.span = np.where(mask, space.norm(x, v), self.span)
         rate = _or_zero(space.norm(x, change) / (size * self.span))
@@ -139,7 +148,7 @@ class GradientMethod(Method):
 
     def _at_floor(self, mask: Numbers, margin: Numbers) -> Numbers:
         """Whether the gradient is within `margin` times what rounding the point does to it."""
-        probes = [self._perturbed(i, 4 * self.space.eps) for i in (1, 2)]
+        probes = [self._perturbed(i, 4 * self._grain) for i in (1, 2)]
         costs = np.max([cost for cost, _, _ in probes], 0)
         changes = np.max([self.space.norm(self.now.x, change) for _, change, _ in probes], 0)
         progress = self.progress

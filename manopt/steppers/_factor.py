@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import on_host
-from ..manifolds._inputs import HALF, no_autocast, real_dtype, working_dtype
+from ..manifolds._inputs import HALF, no_autocast, real_dtype, tolerance, working_dtype
 from ..manifolds._linalg.products import all_finite, batch_last, finite_flag
 from ..manifolds._motion import Direction, Scalar
 from ._memory import blocks
@@ -179,7 +179,11 @@ class Factor:
             return self._advance(lr, x, egrad, slots, count, reach)
         master = reconciled(slots["master"], x)
         y, slots = self._advance(lr, master, egrad.float(), slots, count, reach)
-        return y.to(x.dtype), {**slots, "master": y}
+        rounded = y.to(x.dtype)
+        if self.manifold._limit(y.dtype):
+            inside = self.manifold._defect(rounded.float()) <= tolerance(x.dtype)
+            rounded = torch.where(self.manifold._spread(inside), rounded, math.nan)
+        return rounded, {**slots, "master": y}
 
     def _advance(
         self, lr: Scalar, x: Tensor, egrad: Tensor, slots: Slots, count: Scalar, reach: float | None

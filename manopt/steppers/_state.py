@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._start import label
 from ..manifolds._host import can_look
-from ..manifolds._inputs import as_tensor, number
+from ..manifolds._inputs import as_tensor, number, refuse_masked
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 
@@ -104,7 +104,10 @@ def read_rate(lr: Any, x: Tensor, name: str) -> Scalar:
         # A product stays symbolic, where torch.tensor(lr) would compile anew for every rate.
         rate: Tensor = x.new_ones((), dtype=rate_dtype(x)) * lr
         return rate
-    return number(name, lr.item() if isinstance(lr, np.ndarray) and lr.size == 1 else lr)
+    if isinstance(lr, np.ndarray) and lr.size == 1:
+        refuse_masked(name, lr)
+        lr = lr.item()
+    return number(name, lr)
 
 
 def rate_tensor(lr: Scalar, x: Tensor) -> Tensor:
