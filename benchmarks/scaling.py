@@ -1,5 +1,6 @@
 """Time and peak memory at each workload's size and at ten times its entries, in fresh processes."""
 
+import ctypes
 import dataclasses
 import multiprocessing
 import re
@@ -106,11 +107,12 @@ def _solve(key, large, device):
 
 
 def _peak(device, reset=False):
-    """In megabytes. On the CPU this needs Linux."""
+    """In megabytes. On the CPU this needs Linux and glibc."""
     if device.type == "cuda":
         if reset:
             torch.cuda.reset_peak_memory_stats(device)
         return torch.cuda.max_memory_allocated(device) / 2**20
     if reset:
+        ctypes.CDLL(None).malloc_trim(0)  # Or memory that was freed earlier would come for free.
         Path("/proc/self/clear_refs").write_text("5")
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
