@@ -61,7 +61,9 @@ def test_equals_the_eager_update_with_one_graph(case, count, traced, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["rotations", "short vectors", "long vectors"])
+@pytest.mark.parametrize(
+    "case", ["rotations", "short vectors", "long vectors", "larger frames", "ball"]
+)
 def test_the_kernels_themselves(case, dtype, compiler):
     actual, expected = (trained(case, 1031, compile, dtype) for compile in (True, False))
     close(actual, expected, 1e-10 if dtype == F64 else 2e-4)

@@ -124,7 +124,7 @@ def gram_defect(a: Tensor) -> Tensor:
     product = _tall_gram(a) if rows > max(LONGEST_SUM, 4 * columns) else gram(a, a)
     if isinstance(product, ndarray):
         return product - _array_identity(len(product), product.dtype)
-    if is_compiling():
+    if is_traced(product):
         return stored(product - identity(product))
     product.diagonal(dim1=-2, dim2=-1).sub_(1)
     return product
