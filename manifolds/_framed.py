@@ -6,10 +6,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ._inputs import as_tensors, like_point, operation, real_dtype
+from ._inputs import as_tensors, like_point, real_dtype
 from ._linalg.products import dot, safe_length, widen
 from ._mean import Pull, Pulled
 from ._motion import Direction, EmbeddedMotion, Motion
+from ._operations import operation
 from .base import Manifold
 
 Place = TypeVar("Place")

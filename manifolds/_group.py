@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._inputs import integer, operation, point_dtype
+from ._inputs import integer, point_dtype
+from ._operations import operation
 from .base import Device, Manifold
 
 

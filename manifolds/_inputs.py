@@ -1,21 +1,16 @@
-"""The checks and conversions at the entry of every public operation."""
+"""The checks and conversions of what callers pass in."""
 
-import functools
-import inspect
 import math
 import numbers
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._host import can_look
-
 Field: TypeAlias = Literal["real", "complex"]
-Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64, *HALF)
@@ -210,58 +205,3 @@ def as_tensors(manifold: Any, names: Sequence[str], values: Sequence[Any]) -> li
             got = ", ".join(f"{n} {tuple(t.shape)}" for n, t in zip(names, tensors, strict=True))
             raise ValueError(f"the batch axes must broadcast, got shapes {got}") from None
     return tensors
-
-
-def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[..., Any]:
-    """The public form of a manifold's method whose first `arity` arguments are tensors.
-
-    The formula gets validated tensors in float32 or float64, with autocast off.
-    """
-    signature = inspect.signature(formula)
-    names = [*signature.parameters][1 : arity + 1]
-    names += [f"argument {i + 1}" for i in range(len(names), arity)]
-    needs_finite, scalar = name == "project", name in ("inner", "norm", "dist")
-
-    @functools.wraps(formula)
-    def public(self: Any, *args: Any, **kwargs: Any) -> Any:
-        for keyword in names[len(args) :]:
-            if keyword not in kwargs:
-                raise TypeError(f"{name}() is missing the argument {keyword!r}")
-            args = (*args, kwargs.pop(keyword))
-        tensors = as_tensors(self, names, args[:arity])
-        first = tensors[0]
-        if needs_finite and can_look(first) and not first.isfinite().all():
-            raise ValueError(f"{names[0]} must be finite to be projected, but holds NaN or inf")
-        if first.dtype in HALF:
-            tensors = [tensor.float() for tensor in tensors]
-        with no_autocast(first):
-            result = formula(self, *tensors, *args[arity:], **kwargs)
-        if can_look(first) and (limit := self._limit(tensors[0].dtype)):
-            require_range(f"{name} on {self!r}", limit, tensors, result)
-        if any(tensor.shape != first.shape for tensor in tensors[1:]):
-            # A formula need not touch every argument, but its result has the batch of them all.
-            shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
-            result = result.expand(shape[: len(shape) - len(self.shape)] if scalar else shape)
-            result = result.contiguous()
-        return result.to(first.dtype) if first.dtype in HALF else result
-
-    return public
-
-
-def operation(arity: int) -> Callable[[Formula], Formula]:
-    """A decorator that gives a further method of a manifold the entry checks."""
-
-    def decorate(formula: Formula) -> Formula:
-        return cast(Formula, checked(formula, formula.__name__, arity))
-
-    return decorate
-
-
-def require_range(call: str, limit: str, arguments: list[Tensor], result: Tensor) -> None:
-    """Raise if a formula has answered finite arguments with NaN or inf."""
-    if not _finite(result) and all(map(_finite, arguments)):
-        raise ValueError(f"{call} met a point that is off the manifold or out of range: {limit}")
-
-
-def _finite(a: Tensor) -> bool:
-    return bool(a.isfinite().all())

@@ -3,14 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from ._host import can_look
-from ._inputs import HALF, checked
+from ._inputs import HALF, as_tensors, no_autocast
+from ._linalg.products import all_finite
 from ._motion import Motion
+
+Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 # The operations that get entry checks, and how many tensors each takes.
 OPERATIONS = {
@@ -28,6 +31,57 @@ OPERATIONS = {
     "parallel_transport": 3,
     "random_tangent": 1,
 }
+
+
+def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[..., Any]:
+    """The public form of a manifold's method whose first `arity` arguments are tensors.
+
+    The formula gets validated tensors in float32 or float64, with autocast off.
+    """
+    signature = inspect.signature(formula)
+    names = [*signature.parameters][1 : arity + 1]
+    names += [f"argument {i + 1}" for i in range(len(names), arity)]
+    needs_finite, scalar = name == "project", name in ("inner", "norm", "dist")
+
+    @functools.wraps(formula)
+    def public(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for keyword in names[len(args) :]:
+            if keyword not in kwargs:
+                raise TypeError(f"{name}() is missing the argument {keyword!r}")
+            args = (*args, kwargs.pop(keyword))
+        tensors = as_tensors(self, names, args[:arity])
+        first = tensors[0]
+        if needs_finite and can_look(first) and not first.isfinite().all():
+            raise ValueError(f"{names[0]} must be finite to be projected, but holds NaN or inf")
+        if first.dtype in HALF:
+            tensors = [tensor.float() for tensor in tensors]
+        with no_autocast(first):
+            result = formula(self, *tensors, *args[arity:], **kwargs)
+        if can_look(first) and (limit := self._limit(tensors[0].dtype)):
+            _require_range(f"{name} on {self!r}", limit, tensors, result)
+        if any(tensor.shape != first.shape for tensor in tensors[1:]):
+            # A formula need not touch every argument, but its result has the batch of them all.
+            shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+            result = result.expand(shape[: len(shape) - len(self.shape)] if scalar else shape)
+            result = result.contiguous()
+        return result.to(first.dtype) if first.dtype in HALF else result
+
+    return public
+
+
+def operation(arity: int) -> Callable[[Formula], Formula]:
+    """A decorator that gives a further method of a manifold the entry checks."""
+
+    def decorate(formula: Formula) -> Formula:
+        return cast(Formula, checked(formula, formula.__name__, arity))
+
+    return decorate
+
+
+def _require_range(call: str, limit: str, arguments: list[Tensor], result: Tensor) -> None:
+    """Raise if a formula has answered finite arguments with NaN or inf."""
+    if not all_finite(result) and all(map(all_finite, arguments)):
+        raise ValueError(f"{call} met a point that is off the manifold or out of range: {limit}")
 
 
 def add_checks(cls: Any) -> None:

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from .._framed import Framed
 from .._host import can_look
-from .._inputs import as_tensor, integer, like_point, operation, point_dtype, positive
+from .._inputs import as_tensor, integer, like_point, point_dtype, positive
 from .._linalg import series
 from .._linalg.products import dot, length, matmul, widen
 from .._motion import Direction, Scalar
+from .._operations import operation
 from ..base import Device
 from .curvature import Curvature
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._inputs import as_tensors, no_autocast, operation, tolerance
+from .._inputs import as_tensors, no_autocast, tolerance
 from .._linalg.autograd import with_value
 from .._linalg.products import dot, largest, safe_length, widen
 from .._motion import Scalar
+from .._operations import operation
 from ._base import RADIUS, Hyperbolic, Spot, squared
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._framed import Framed
 from .._host import can_look
-from .._inputs import as_tensor, as_tensors, no_autocast, operation, refuse_masked, working_dtype
+from .._inputs import as_tensor, as_tensors, no_autocast, refuse_masked, working_dtype
 from .._linalg.polar import of_full_rank, polar, q_factor
 from .._linalg.products import (
     across,
@@ -24,6 +24,7 @@ from .._linalg.products import (
     sym,
     widen,
 )
+from .._operations import operation
 
 
 class Factors(NamedTuple):

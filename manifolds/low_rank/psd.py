@@ -7,11 +7,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .._inputs import Field, like_point, operation
+from .._inputs import Field, like_point
 from .._linalg.autograd import zero_where_equal
 from .._linalg.lyapunov import lyapunov
 from .._linalg.polar import of_full_rank, polar
 from .._linalg.products import add_product, dot, gram, identity, largest, matmul, skew, widen
+from .._operations import operation
 from ..base import Manifold
 from ..euclidean import Euclidean
 from ..spheres.sphere import Sphere
