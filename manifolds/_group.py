@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._inputs import integer, point_dtype
+from ._inputs import batch_sizes, point_dtype
 from ._operations import operation
 from .base import Device, Manifold
 
@@ -15,7 +15,7 @@ class Group(Manifold):
         self, *batch: int, dtype: torch.dtype | None = None, device: Device = None
     ) -> Tensor:
         """The neutral element, or a batch of them."""
-        shape = (*(integer("each batch size", size, 0) for size in batch), *self.shape)
+        shape = (*batch_sizes(batch), *self.shape)
         zeros = torch.zeros(shape, dtype=point_dtype(dtype, self._complex), device=device)
         return self._neutral(zeros)
 

@@ -76,6 +76,11 @@ def integer(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def batch_sizes(batch: Sequence[Any]) -> tuple[int, ...]:
+    """The leading sizes that a caller has asked new points to have."""
+    return tuple(integer("each batch size", size, 0) for size in batch)
+
+
 def number(name: str, value: Any, below: float = math.inf) -> float:
     """`value` as a float in [0, below)."""
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):

@@ -50,7 +50,8 @@ def frechet_mean(
         tol = max(torch.finfo(working_dtype(dtype)).eps, 1e-12)
     with no_autocast(points):
         _require_points(manifold, points)
-        points, weights = widen(points), _read_weights(weights, batch, widen(points).real)
+        points = widen(points)
+        weights = _read_weights(weights, batch, points.real)
         points = points.expand(*weights.shape, *manifold.shape)
         with torch.no_grad():
             fixed = manifold._pulls(points.detach(), weights.detach())

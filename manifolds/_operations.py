@@ -57,14 +57,21 @@ def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[...,
             tensors = [tensor.float() for tensor in tensors]
         with no_autocast(first):
             result = formula(self, *tensors, *args[arity:], **kwargs)
-        if can_look(first) and (limit := self._limit(tensors[0].dtype)):
-            _require_range(f"{name} on {self!r}", limit, tensors, result)
+        limit = can_look(first) and self._limit(tensors[0].dtype)
+        if limit and not all_finite(result) and all(map(all_finite, tensors)):
+            raise ValueError(
+                f"{name} on {self!r} met a point that is off the manifold or out of range: {limit}"
+            )
         if any(tensor.shape != first.shape for tensor in tensors[1:]):
             # A formula need not touch every argument, but its result has the batch of them all.
             shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
             result = result.expand(shape[: len(shape) - len(self.shape)] if scalar else shape)
             result = result.contiguous()
-        return result.to(first.dtype) if first.dtype in HALF else result
+        if first.dtype in HALF:
+            result = result.to(first.dtype)
+            if name in ("project", "retract", "exp"):
+                require_held(self, result, f"the result of {name}")
+        return result
 
     return public
 
@@ -78,12 +85,6 @@ def operation(arity: int) -> Callable[[Formula], Formula]:
     return decorate
 
 
-def _require_range(call: str, limit: str, arguments: list[Tensor], result: Tensor) -> None:
-    """Raise if a formula has answered finite arguments with NaN or inf."""
-    if not all_finite(result) and all(map(all_finite, arguments)):
-        raise ValueError(f"{call} met a point that is off the manifold or out of range: {limit}")
-
-
 def add_checks(cls: Any) -> None:
     """Wrap each operation of `cls` in the entry checks, and keep its formula as `_raw_<name>`."""
     for name, arity in OPERATIONS.items():
@@ -93,9 +94,6 @@ def add_checks(cls: Any) -> None:
         formula = getattr(method, "formula", method)
         if formula is method and not cls._composite:
             public = checked(deferring(formula, raw), name, arity)
-            public = (
-                _held_in_half(public, name) if name in ("project", "retract", "exp") else public
-            )
             public.formula = formula  # type: ignore[attr-defined]
             setattr(cls, name, public)
         setattr(cls, raw, deferring(formula, raw) if cls._has_variants else formula)
@@ -104,17 +102,6 @@ def add_checks(cls: Any) -> None:
         formula = [vars(base)["norm"] for base in cls.__mro__ if "norm" in vars(base)][-1].formula
         cls.norm, cls._raw_norm = checked(formula, "norm", 2), formula
         cls.norm.formula = formula
-
-
-def _held_in_half(public: Callable[..., Any], name: str) -> Callable[..., Any]:
-    @functools.wraps(public)
-    def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
-        point = public(self, *args, **kwargs)
-        if point.dtype in HALF:
-            require_held(self, point, f"the result of {name}")
-        return point
-
-    return operation
 
 
 def require_held(manifold: Any, point: Tensor, name: str) -> None:

@@ -11,6 +11,7 @@ from ._config import Configurable
 from ._inputs import (
     as_tensor,
     as_tensors,
+    batch_sizes,
     choice,
     integer,
     no_autocast,
@@ -191,7 +192,7 @@ class Manifold(Configurable):
     ) -> Point:
         """A random point, or a batch of them. It is uniform on spheres, frames and rotations."""
         dtype = point_dtype(dtype, self._complex)
-        shape = (*(integer("each batch size", size, 0) for size in batch), *self.shape)
+        shape = (*batch_sizes(batch), *self.shape)
         return self._draw(_noise(shape, generator, working(dtype), device)).to(dtype)
 
     def random_tangent(self, x: Point, generator: torch.Generator | None = None) -> Point:

@@ -55,7 +55,7 @@ def trained(case, count, compile, dtype=F64):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("count", [511, 1031])
 def test_equals_the_eager_update_with_one_graph(case, count, traced, monkeypatch):
-    monkeypatch.setattr(_fused, "_BLOCK", 520 * torch.Size(CASES[case][0].shape).numel())
+    monkeypatch.setattr(_fused, "BLOCK", 520 * torch.Size(CASES[case][0].shape).numel())
     close(trained(case, count, True), trained(case, count, False), 1e-10)
     assert len(traced) == 1
 

@@ -44,6 +44,11 @@ def dot(a: Tensor, b: Tensor, rank: int, keepdim: bool = False) -> Tensor:
     return terms.sum(_axes(rank), keepdim=keepdim) if rank else terms
 
 
+def row_dot(a: Tensor, b: Tensor) -> Tensor:
+    """`dot` along the last axis, ready to broadcast against the vectors."""
+    return dot(a, b, 1, keepdim=True)
+
+
 def length(a: Tensor, rank: int, keepdim: bool = False) -> Tensor:
     """The Euclidean norm of each point, with a zero gradient at zero."""
     if not rank:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .._framed import Framed
 from .._host import can_look
-from .._inputs import as_tensor, integer, like_point, point_dtype, positive
+from .._inputs import as_tensor, batch_sizes, like_point, point_dtype, positive
 from .._linalg import series
-from .._linalg.products import dot, length, matmul, widen
+from .._linalg.products import length, matmul, row_dot, widen
 from .._motion import Direction, Scalar
 from .._operations import operation
 from ..base import Device
@@ -82,7 +82,7 @@ class Hyperbolic(Framed[Spot]):
         self, *batch: int, dtype: torch.dtype | None = None, device: Device = None
     ) -> Tensor:
         """The centre of the model, or a batch of them."""
-        shape = (*(integer("each batch size", size, 0) for size in batch), self.n)
+        shape = (*batch_sizes(batch), self.n)
         return self._from_origin(torch.zeros(shape, dtype=point_dtype(dtype, False), device=device))
 
     @operation(2)
@@ -109,7 +109,7 @@ class Hyperbolic(Framed[Spot]):
                 f"matrix must have shape (..., k, {self.n}), got {tuple(matrix.shape)}"
             )
         at = self._place(x)
-        w = 2 * series.asinhc(at.c * _dot(at.ball, at.ball) / at.gap) * at.gap.rsqrt() * at.ball
+        w = 2 * series.asinhc(at.c * row_dot(at.ball, at.ball) / at.gap) * at.gap.rsqrt() * at.ball
         image = matmul(w[..., None, -self.n :], widen(matrix).mT).squeeze(-2)
         return self._held(self._from_origin(image).to(x.dtype))
 
@@ -139,7 +139,7 @@ class Hyperbolic(Framed[Spot]):
 
     def _log(self, at: Spot, to: Spot) -> Tensor:
         chord, gaps = self._chord(at, to), at.gap * to.gap
-        square = at.c * _dot(chord, chord)
+        square = at.c * row_dot(chord, chord)
         factor = 2 * series.asinhc(square / gaps) * (gaps * (gaps + square)).rsqrt()
         return factor * (at.gap * chord - square * at.ball)
 
@@ -162,7 +162,7 @@ class Hyperbolic(Framed[Spot]):
         kmm = squared(m) * (c * k)
         half_gap = (kmm * k + 1).sqrt().add(1).reciprocal()
         k, kmm = k * half_gap, kmm * half_gap
-        uu, lean = kmm * k, _dot(b, m) * (c * k) + 1
+        uu, lean = kmm * k, row_dot(b, m) * (c * k) + 1
         both = torch.addcmul(uu, uu, at.gap, value=-1)
         shrink = torch.add(both - 1, lean, alpha=2).reciprocal()
         factor = at.gap * shrink
@@ -205,34 +205,30 @@ def _within(gap: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(gap >= math.cosh(RADIUS[dtype] / 2) ** -2, gap, math.nan)
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return dot(a, b, 1, keepdim=True)
-
-
 def squared(a: Tensor) -> Tensor:
     # A norm takes one pass where a product takes two, but has no second derivative at zero. Only
     # steps work in single precision, and they need none.
-    return length(a, 1, keepdim=True).square() if a.dtype == torch.float32 else _dot(a, a)
+    return length(a, 1, keepdim=True).square() if a.dtype == torch.float32 else row_dot(a, a)
 
 
 def _leaving(w: Tensor, c: Scalar) -> tuple[Tensor, Tensor]:
     """Where the geodesic from the origin with velocity `w` ends, and the gap there."""
-    square = _dot(w, w) * (c / 4)
+    square = row_dot(w, w) * (c / 4)
     return w * (series.tanhc(square) / 2), series.cosh(square) ** -2
 
 
 def _translated(at: Spot, ball: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
     """(b ⊕ ball) − b, and the gap of that sum."""
     total = at.ball + ball
-    factor = at.gap / (at.gap * gap + at.c * _dot(total, total))
+    factor = at.gap / (at.gap * gap + at.c * row_dot(total, total))
     return factor * torch.addcmul(total, gap, at.ball, value=-1), factor * gap
 
 
 def _gyrated(at: Spot, chord: Tensor, gap: Tensor, w: Tensor) -> Tensor:
     """`w` under the rotation (p − A)/(p + A), with A = c(d bᵀ − b dᵀ) for the chord d."""
     b, c = at.ball, at.c
-    bd, dd = c * _dot(b, chord), c * _dot(chord, chord)
-    bw, dw = _dot(b, w), _dot(chord, w)
+    bd, dd = c * row_dot(b, chord), c * row_dot(chord, chord)
+    bw, dw = row_dot(b, w), row_dot(chord, w)
     p, factor = at.gap - bd, 2 * c / (at.gap * gap + dd)
     along = factor * (bw * (bd - p) - dw * (1 - at.gap))
     return torch.addcmul(torch.addcmul(w, along, chord), factor * (dw * (bd + p) - bw * dd), b)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._host import can_look
 from .._inputs import Field, choice, positive
 from .._linalg import series
-from .._linalg.products import dot, largest, length, stored
+from .._linalg.products import largest, length, row_dot, stored
 from .._motion import Direction, EmbeddedMotion, Motion
 from .._variants import use_variant, with_variants
 from ..base import Manifold
@@ -65,22 +65,22 @@ class Sphere(Manifold):
         return _normalize(a)
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        return torch.addcmul(a, x, _dot(x, a), value=-1)
+        return torch.addcmul(a, x, row_dot(x, a), value=-1)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._raw_to_tangent(x, ehess_v - _dot(x, egrad) * v)
+        return self._raw_to_tangent(x, ehess_v - row_dot(x, egrad) * v)
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        square = _dot(v, v)
+        square = row_dot(v, v)
         return _normalize(series.cos(square) * x + series.sinc(square) * v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """At the antipode every direction is shortest; one is chosen from `x` alone."""
-        cos = _dot(x, y)
+        cos = row_dot(x, y)
         # The shorter chord has the same tangent part as y, and suffers no cancellation.
         chord = torch.where(cos >= 0, y - x, y + x)
         u = self._raw_to_tangent(x, self._raw_to_tangent(x, chord))
-        sin2 = _dot(u, u)
+        sin2 = row_dot(u, u)
         eps = torch.finfo(x.dtype).eps
         near, opposite = (sin2 < eps) & (cos > 0), (sin2 < eps**3) & (cos < 0)
         sin = torch.where(near | opposite, 1, sin2).sqrt()
@@ -101,9 +101,9 @@ class Sphere(Manifold):
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         # The part of v along u turns with the geodesic. In half angles nothing cancels near u = 0.
         u = self._raw_log(x, y)
-        square = _dot(u, u) / 4
+        square = row_dot(u, u) / 4
         cos, sinc = series.cos(square), series.sinc(square)
-        return v - _dot(u, v) * sinc * (cos * x + sinc / 2 * u)
+        return v - row_dot(u, v) * sinc * (cos * x + sinc / 2 * u)
 
     def _defect(self, x: Tensor) -> Tensor:
         return (length(x, 1) - 1).abs()
@@ -113,10 +113,6 @@ class Sphere(Manifold):
 
     def _motion(self, ambient: bool) -> Motion:
         return _SphereMotion(self) if self._is_plain() else Motion(self)
-
-
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return dot(a, b, 1, keepdim=True)
 
 
 class _SphereMotion(EmbeddedMotion):
@@ -132,7 +128,7 @@ class _SphereMotion(EmbeddedMotion):
         return y * stored(torch.where(size < math.inf, 1 / size, math.nan))
 
     def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return v.addcmul_(y, _dot(y, v), value=-1) if can_look(v) else super().carry(x, y, v)
+        return v.addcmul_(y, row_dot(y, v), value=-1) if can_look(v) else super().carry(x, y, v)
 
 
 def _normalize(a: Tensor, in_place: bool = False) -> Tensor:

@@ -10,9 +10,10 @@ from torch import Tensor
 from .._constraint import Constraint
 from .._programs import NO_COMPLEX_KERNELS, program, warn_not_compiled
 from ..manifolds._linalg.newton_schulz import SHORT_REACH
-from ..manifolds._linalg.products import finite_flag, stored
+from ..manifolds._linalg.products import stored
 from ..manifolds._motion import Scalar
 from ..steppers._factor import Factor
+from ..steppers._memory import BLOCK
 from ..steppers._rule import Rule
 from ..steppers._state import rate_tensor
 from ._batches import Tensors
@@ -20,8 +21,6 @@ from ._update import masked_update
 
 # With fewer points than this, a loop across the batch does not repay its compilation.
 _MANY = 512
-# The entries in a block: a few such tensors fit in a processor's cache.
-_BLOCK = 2**18
 # A scheduler that changes the betas at every step would otherwise compile at every step.
 _MOST_RULES = 8
 
@@ -48,17 +47,12 @@ class Fused:
         if grad.is_complex():
             warn_not_compiled(NO_COMPLEX_KERNELS, stacklevel=8)
             return None
-        key: Any = (
-            repr(constraint),
-            type(factor.rule),
-            grad.shape,
-            tensors.weight.dtype,
-            grad.device,
-        )
         rate = rate_tensor(lr, grad)
         try:
             if allowed is not None or not _are_plain_points(factor, constraint, tensors):
                 allowed = grad.new_ones((), dtype=torch.bool) if allowed is None else allowed
+                form = (grad.shape, tensors.weight.dtype, grad.device)
+                key: Any = (repr(constraint), type(factor.rule), *form)
                 step = program(masked_update, key)
                 good: Tensor = step(factor, constraint, rate, grad, tensors, allowed)
                 return good
@@ -68,7 +62,7 @@ class Fused:
                 for a in (tensors.weight, grad.contiguous(), *tensors.slots.values())
             ]
             # Blocks of one size, so that one kernel serves, and its temporaries stay in the cache.
-            parts = min(-(-grad.numel() // _BLOCK), len(points[0]))
+            parts = min(-(-grad.numel() // BLOCK), len(points[0]))
             size = len(points[0]) // parts
             kernel = self._kernel(factor, [a[:size] for a in points])
             flags = [
@@ -115,12 +109,9 @@ def _are_plain_points(factor: Factor, constraint: Constraint, tensors: Tensors) 
 def _stepped(factor: Factor, lr: Tensor, count: Tensor, x: Tensor, *rest: Tensor) -> list[Tensor]:
     """For each point, whether its step was short and finite; and the point and slots after it."""
     egrad, old = rest[0], dict(zip(factor.slot_names, rest[1:], strict=True))
-    y, new = factor.advance_unchecked(lr, x, egrad, old, count, SHORT_REACH, x.dtype)
-    rank = factor.motion.rank
-    good = finite_flag(y[..., :1] if factor.motion.fails_whole else y, rank)
-    if factor.witness:
-        good = good & finite_flag(new[factor.witness], rank)
-    good = stored(good)
+    y, new = factor.advance_blind(lr, x, egrad, old, count, SHORT_REACH, x.dtype)
+    motion = factor.motion
+    good = stored(factor.finite_flag(y[..., :1] if motion.fails_whole else y, new, motion.rank))
     pairs = [(y, x), *((new[name], slot) for name, slot in old.items())]
     return [good, *(torch.where(good, after, before) for after, before in pairs)]
 

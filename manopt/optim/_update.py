@@ -44,10 +44,10 @@ def masked_update(
     weight, slots, steps = tensors
     x, egrad, old_slots = _as_points(constraint, weight, grad, slots)
     count = _next_count(steps, x)
-    y, new_slots, finite = factor.advance_blind(
+    y, new_slots = factor.advance_blind(
         lr / constraint.scale, x, egrad, old_slots, count, None, stored_as=weight.dtype
     )
-    good = allowed & finite & (lr >= 0)
+    good = allowed & factor.finite_flag(y, new_slots) & (lr >= 0)
     for old, new in _changes(constraint, weight, slots, y, new_slots):
         old.copy_(torch.where(good, new, old))
     steps.add_(good)

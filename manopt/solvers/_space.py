@@ -99,11 +99,10 @@ class Space:
         shared = self.plain and operation in ("transport", "inner") and rows[-1].ndim > 2
         if not shared and any(a.ndim > 2 for a in rows):
             rows = torch.broadcast_tensors(*rows)
-        parts = zip(self.leaves, *map(self.split, rows), strict=True)
+        columns = [self.split(a) for a in rows]
         if self._tiny and isinstance(operation, str) and self.count >= _MANY and rows[-1].ndim == 2:
-            parts = zip(
-                self.leaves, *([batch_last(a) for a in self.split(r)] for r in rows), strict=True
-            )
+            columns = [[batch_last(a) for a in column] for column in columns]
+        parts = zip(self.leaves, *columns, strict=True)
         if isinstance(operation, str):
             return [getattr(leaf, f"_raw_{operation}")(*tensors) for leaf, *tensors in parts]
         return [operation(*arguments) for arguments in parts]

@@ -118,22 +118,8 @@ class Factor:
         count: Scalar,
         reach: float | None,
         stored_as: torch.dtype,
-    ) -> tuple[Tensor, Slots, Tensor]:
-        """The next point and slots and whether they are finite, without reading any value."""
-        y, new = self.advance_unchecked(lr, x, egrad, slots, count, reach, stored_as)
-        finite = finite_flag(y)
-        return y, new, finite & finite_flag(new[self.witness]) if self.witness else finite
-
-    def advance_unchecked(
-        self,
-        lr: Scalar,
-        x: Tensor,
-        egrad: Tensor,
-        slots: Slots,
-        count: Scalar,
-        reach: float | None,
-        stored_as: torch.dtype,
     ) -> tuple[Tensor, Slots]:
+        """The next point and slots, without reading any value. `finite_flag` judges them."""
         if reach is None and not on_host(x):
             # The host knows the rate, and with it a bound on the step of an adaptive rule.
             reach = math.inf
@@ -147,6 +133,11 @@ class Factor:
         lr, count = (a.to(dtype) if isinstance(a, Tensor) else a for a in (lr, count))
         with torch.no_grad(), no_autocast(x):
             return self._advance_any(lr, x, egrad, slots, count, reach)
+
+    def finite_flag(self, y: Tensor, slots: Slots, rank: int | None = None) -> Tensor:
+        """Whether a step is finite, as a tensor on the device; given a `rank`, for each point."""
+        finite = finite_flag(y, rank)
+        return finite & finite_flag(slots[self.witness], rank) if self.witness else finite
 
     def _finite(self, y: Tensor, slots: Slots) -> bool:
         return all_finite(y) and (not self.witness or all_finite(slots[self.witness]))

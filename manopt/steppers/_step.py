@@ -89,11 +89,11 @@ def try_step(
     for i, factor in enumerate(stepper._factors):
         if grads[i] is not None:
             slots, count = _take_out(factor, xs[i], state)
-            xs[i], slots, finite = factor.advance_blind(
+            xs[i], slots = factor.advance_blind(
                 lr, xs[i], grads[i], slots, count, reach, xs[i].dtype
             )
             _put_back(factor, slots, state)
-            good = good & finite
+            good = good & factor.finite_flag(xs[i], slots)
     xs = [select(good, y, x) for y, x in zip(xs, old.xs, strict=True)]
     state = {name: select(good, value, old.state[name]) for name, value in state.items()}
     return Iterate(xs, state), good
