@@ -289,3 +289,12 @@ def test_a_subclass_overrides_take_effect_once(kind, sizes, options):
 def test_a_config_cannot_name_a_private_class():
     with pytest.raises(ValueError, match="not a known Manifold"):
         manopt.Manifold.from_config({"type": "LogEuclidean", "n": -2})
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "canonical"])
+@pytest.mark.parametrize(("n", "p"), [(3, 2), (6, 3), (20, 5)])
+def test_stiefels_logarithm_reaches_as_far_as_the_manual_says(n, p, metric):
+    manifold = Stiefel(n, p, metric=metric)
+    x = manifold.random_point(40, dtype=F64)
+    v = 2.7 * manifold.random_tangent(x)
+    close(manifold.log(x, manifold.exp(x, v)), v, 1e-10)

@@ -130,7 +130,7 @@ def test_membership_tests_can_say_no(manifold, dtype):
         assert not manifold.is_tangent(x, minus(v, scaled(0.01, noise(x)))).any()
         if type(manifold).__name__ != "PSDFixedRank":  # Any factor of full rank is a point.
             # Twice, since noise may happen to run along the manifold.
-            first, second = (manifold.contains(minus(x, scaled(0.03, noise(x)))) for _ in range(2))
+            first, second = (manifold.contains(minus(x, scaled(0.01, noise(x)))) for _ in range(2))
             assert not (first & second).any()
 
 

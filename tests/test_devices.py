@@ -52,7 +52,7 @@ def compiles_whole(stepper, device):
     for lr in torch.tensor(
         [0.01, 0.5 if is_open(stepper.manifold) else 30], dtype=F64, device=device
     ):
-        close(compiled(lr, x, grad, state), stepper.step(lr, x, grad, state), 1e-10, 1e-10)
+        close(compiled(lr, x, grad, state), stepper.step(lr, x, grad, state), 1e-10)
 
 
 @over(MANIFOLDS)

@@ -331,7 +331,8 @@ def test_a_limit_on_time(method, monkeypatch):
     monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
     result = minimize(rayleigh, SPHERE, START, method=method, max_time=5)
     assert result.status == Status.MAX_TIME
-    assert result.iterations in (2, 3)  # Each reads the clock once or twice.
+    # An iteration reads the clock twice, but only once in the short cut of L-BFGS.
+    assert result.iterations == (3 if method == "lbfgs" else 2)
 
 
 @every_method

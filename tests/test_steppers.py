@@ -17,6 +17,7 @@ from support import (
     close,
     each,
     every_stepper,
+    is_open,
     leaves,
     noise,
     over,
@@ -182,9 +183,10 @@ def test_descends_without_changing_its_arguments(make, manifold, dtype, device):
 @every_stepper
 @over(MANIFOLDS)
 def test_zero_gradient_and_empty_batch(make, manifold, either_path):
+    allowed = 1e-6 if is_open(manifold) else 5e-7  # There entries are not bounded by 1.
     for batch in ((), (3,), (0,)):
         x = manifold.random_point(*batch)
-        close(run(make(manifold), [1.0] * 2, x, [scaled(0, x)] * 2), x, 1e-6)
+        close(run(make(manifold), [1.0] * 2, x, [scaled(0, x)] * 2), x, allowed)
 
 
 @over(MANIFOLDS)
