@@ -277,6 +277,22 @@ class Manifold(Configurable):
         """
         return None
 
+    def _squares(self, x: Tensor, v: Tensor) -> Tensor:
+        """The squared length of `v` in each variable of a point, ready to broadcast against it.
+
+        A variable is a part that has a unit of its own: an entry in flat space, and otherwise the
+        whole point. Scaling each variable by its own factor keeps a vector tangent.
+        """
+        return self._spread(self._raw_inner(x, v, v))
+
+    def _flat_entries(self, x: Tensor) -> Tensor | bool:
+        """Which entries range over a line, on which the geometry singles out no length."""
+        return False
+
+    def _read_gradient(self, x: Tensor, given: Any) -> Any:
+        """A user's Euclidean gradient, converted if it has a form that only this manifold takes."""
+        return given
+
     def _toward(self, x: Tensor, y: Tensor) -> Tensor:
         """A cheap vector at `x` that points to `y`, and need not be tangent."""
         return self._raw_log(x, y) if self._quotient else y - x
@@ -307,11 +323,15 @@ class Manifold(Configurable):
         name = getattr(self, "_stands_for", None) or repr(self)
         return NotImplementedError(f"{operation} is not implemented on {name}")
 
-    # A point is a tree of tensors, here of one. `Product` overrides these three.
+    # A point is a tree of tensors, here of one. `Product` overrides these four.
 
     def _leaves(self) -> list[tuple[tuple[int | str, ...], "Manifold"]]:
         """The manifold of each tensor in a point, with the keys that lead to it."""
         return [((), self)]
+
+    def _leaf_weights(self) -> list[float]:
+        """What the metric of each of `_leaves` is multiplied by."""
+        return [1.0]
 
     def _flatten(self, x: Point, name: str) -> list[Any]:
         return [x]

@@ -32,6 +32,12 @@ class Linear(Manifold):
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return v
 
+    def _squares(self, x: Tensor, v: Tensor) -> Tensor:
+        return v.abs().square() if self._is_plain() else super()._squares(x, v)
+
+    def _flat_entries(self, x: Tensor) -> bool:
+        return self._is_plain()
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class AnyShape(Manifold):

@@ -55,6 +55,9 @@ class Positive(Framed[Tensor], AnyShape, Group):
     def _parallel(self, at: Tensor, to: Tensor, w: Tensor) -> Tensor:
         return w
 
+    def _squares(self, x: Tensor, v: Tensor) -> Tensor:
+        return (v / x).square() if self._is_plain() else super()._squares(x, v)
+
     def _neutral(self, zeros: Tensor) -> Tensor:
         return zeros + 1
 

@@ -90,6 +90,16 @@ class SpecialEuclidean(Group):
         rotation, translation = self._each("_defect", x)
         return rotation + translation + largest(x[..., -1, :] - identity(x)[-1], 1)
 
+    def _squares(self, x: Tensor, v: Tensor) -> Tensor:
+        if not self._is_plain():
+            return super()._squares(x, v)
+        turn, shift = self._each("_squares", x, v)
+        return _vector(turn.expand(*turn.shape[:-2], self.n, self.n), shift)
+
+    def _flat_entries(self, x: Tensor) -> Tensor | bool:
+        last = torch.arange(self.n + 1, device=x.device) == self.n
+        return self._is_plain() and last & ~last.unsqueeze(-1)
+
     def _stride(self, x: Tensor, noise: Tensor) -> Tensor:
         # A translation of any size goes with a rotation whose entries are below 1.
         turn, shift = self._each("_raw_to_tangent", x, noise / math.sqrt(self.n))
