@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from ._inputs import positive
 from ._linalg.products import safe_length
 from .base import Device, Manifold, Point
 from .geoopt import adapted
@@ -18,13 +22,22 @@ class Product(Manifold):
 
     Points of `Product((m1, m2))` are tuples, and points of `Product({"u": m1, "s": m2})` are dicts.
     Products nest.
+
+    `weights`, a sequence or dict like the factors, multiplies each factor's metric by a positive
+    number, and so its lengths by the root of that number.
     """
 
     _factors: tuple[Manifold, ...]
     _names: tuple[str, ...] | None
+    #: None if all are 1, which is also what a pickle that holds no weights gets.
+    _metric_weights: tuple[float, ...] | None = None
     _composite: ClassVar[bool] = True
 
-    def __init__(self, factors: Sequence[Manifold] | Mapping[str, Manifold]) -> None:
+    def __init__(
+        self,
+        factors: Sequence[Manifold] | Mapping[str, Manifold],
+        weights: Sequence[float] | Mapping[str, float] | None = None,
+    ) -> None:
         if not isinstance(factors, (Mapping, tuple, list)):
             raise TypeError(f"factors must be a tuple or dict of manifolds, got {factors!r}")
         names = tuple(factors) if isinstance(factors, Mapping) else None
@@ -42,14 +55,35 @@ class Product(Manifold):
                 raise ValueError(f"each key of factors must be a string with no dot, got {name!r}")
         object.__setattr__(self, "_factors", manifolds)
         object.__setattr__(self, "_names", names)
+        if weights is not None:
+            object.__setattr__(self, "_metric_weights", self._read_weights(weights))
+        for (path, _), weight in zip(self._leaves(), self._leaf_weights(), strict=True):
+            positive(f"the product of the nested weights of the factor {list(path)}", weight)
+
+    def _read_weights(self, given: Any) -> tuple[float, ...] | None:
+        if isinstance(given, Tensor) and given.requires_grad:
+            raise ValueError("weights are constants, but got a tensor that requires grad")
+        parts = self._unpack(
+            given.tolist() if isinstance(given, (Tensor, np.ndarray)) else given, "weights"
+        )
+        weights = tuple(
+            positive(f"weights[{key!r}]", part) for key, part in zip(self._keys, parts, strict=True)
+        )
+        return None if set(weights) == {1} else weights
 
     def __repr__(self) -> str:
-        return f"Product({self.factors!r})"
+        weights = f", weights={self.weights!r}" if self._metric_weights else ""
+        return f"Product({self.factors!r}{weights})"
 
     @property
     def factors(self) -> Any:
         """The factors, as a tuple or dict like the points."""
         return self._pack(self._factors)
+
+    @property
+    def weights(self) -> Any:
+        """What each factor's metric is multiplied by, as a tuple or dict like the points."""
+        return self._pack(self._factor_weights)
 
     @property
     def shape(self) -> Any:
@@ -73,16 +107,18 @@ class Product(Manifold):
         return self._pack(self._each("transport", x=x, y=y, v=v))
 
     def inner(self, x: Point, u: Point, v: Point) -> Tensor:
-        return _side_by_side(self._each("inner", x=x, u=u, v=v)).sum(-1)
+        return _side_by_side(self._weighted(self._each("inner", x=x, u=u, v=v), 1)).sum(-1)
 
     def norm(self, x: Point, v: Point) -> Tensor:
-        return safe_length(_side_by_side(self._each("norm", x=x, v=v)), 1)
+        return safe_length(_side_by_side(self._weighted(self._each("norm", x=x, v=v), 0.5)), 1)
 
     def riemannian_gradient(self, x: Point, egrad: Point) -> Point:
-        return self._pack(self._each("riemannian_gradient", x=x, egrad=egrad))
+        return self._pack(self._weighted(self._each("riemannian_gradient", x=x, egrad=egrad), -1))
 
     def riemannian_hessian(self, x: Point, egrad: Point, ehess_v: Point, v: Point) -> Point:
-        return self._pack(self._each("riemannian_hessian", x=x, egrad=egrad, ehess_v=ehess_v, v=v))
+        # A constant multiple of a metric has the same connection, and so the same geodesics.
+        parts = self._each("riemannian_hessian", x=x, egrad=egrad, ehess_v=ehess_v, v=v)
+        return self._pack(self._weighted(parts, -1))
 
     def exp(self, x: Point, v: Point) -> Point:
         return self._pack(self._each("exp", x=x, v=v))
@@ -91,7 +127,7 @@ class Product(Manifold):
         return self._pack(self._each("log", x=x, y=y))
 
     def dist(self, x: Point, y: Point) -> Tensor:
-        return safe_length(_side_by_side(self._each("dist", x=x, y=y)), 1)
+        return safe_length(_side_by_side(self._weighted(self._each("dist", x=x, y=y), 0.5)), 1)
 
     def parallel_transport(self, x: Point, y: Point, v: Point) -> Point:
         return self._pack(self._each("parallel_transport", x=x, y=y, v=v))
@@ -112,9 +148,10 @@ class Product(Manifold):
 
     def random_tangent(self, x: Point, generator: torch.Generator | None = None) -> Point:
         """A unit vector whose square is shared among the factors as their dimensions are."""
+        parts = zip(self._leaves(), self._leaf_weights(), self._flatten(x, "x"), strict=True)
         return self._unflatten(
-            leaf.random_tangent(part, generator) * (leaf.dim / max(self.dim, 1)) ** 0.5
-            for (_, leaf), part in zip(self._leaves(), self._flatten(x, "x"), strict=True)
+            leaf.random_tangent(part, generator) * (leaf.dim / max(self.dim, 1) / weight) ** 0.5
+            for (_, leaf), weight, part in parts
         )
 
     def contains(self, x: Point) -> Tensor:
@@ -126,6 +163,19 @@ class Product(Manifold):
     @property
     def _keys(self) -> Sequence[int | str]:
         return self._names or range(len(self._factors))
+
+    @property
+    def _factor_weights(self) -> tuple[float, ...]:
+        return self._metric_weights or (1.0,) * len(self._factors)
+
+    def _weighted(self, parts: list[Any], power: float) -> list[Any]:
+        """Each factor's number or vector, times that power of its weight."""
+        return [
+            part
+            if weight == 1
+            else tree_map_only(Tensor, partial(torch.mul, other=weight**power), part)
+            for part, weight in zip(parts, self._factor_weights, strict=True)
+        ]
 
     def _each(self, operation: str, **arguments: Point) -> list[Any]:
         columns = [self._unpack(value, name) for name, value in arguments.items()]
@@ -159,6 +209,13 @@ class Product(Manifold):
             for path, leaf in factor._leaves()
         ]
 
+    def _leaf_weights(self) -> list[float]:
+        return [
+            weight * nested
+            for weight, factor in zip(self._factor_weights, self._factors, strict=True)
+            for nested in factor._leaf_weights()
+        ]
+
     def _flatten(self, x: Point, name: str) -> list[Any]:
         """The tensors of `x` in order; a factor that is None gives None for each of its own."""
         leaves: list[Any] = []
@@ -173,14 +230,21 @@ class Product(Manifold):
         return self._pack([factor._unflatten(leaves) for factor in self._factors])
 
     def _arguments(self) -> dict[str, Any]:
-        # Two lists, since JSON tools are free to reorder the keys of an object.
-        return {"factors": self._factors, "names": self._names}
+        # Lists, since JSON tools are free to reorder the keys of an object.
+        weights = {"weights": self._metric_weights} if self._metric_weights else {}
+        return {"factors": self._factors, "names": self._names, **weights}
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        factors, names = arguments.get("factors", ()), arguments.get("names")
-        manifolds = [Manifold.from_config(factor) for factor in factors]
-        return cls(manifolds if names is None else dict(zip(names, manifolds, strict=True)))
+        def named(parts: Any) -> Any:
+            names = arguments.get("names")
+            if names is not None and len(names) != len(parts):
+                raise TypeError(f"it has the names {names} for {len(parts)} factors or weights")
+            return parts if names is None else dict(zip(names, parts, strict=True))
+
+        factors = named([Manifold.from_config(factor) for factor in arguments.get("factors", ())])
+        weights = arguments.get("weights")
+        return cls(factors) if weights is None else cls(factors, named(weights))
 
 
 def _side_by_side(values: list[Tensor]) -> Tensor:

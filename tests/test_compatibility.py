@@ -1,16 +1,20 @@
 """What every later release must keep: the public names, and the meaning of what users stored.
 
-`python tests/test_compatibility.py` adds what is new to the list of names.
+`python tests/test_compatibility.py` adds what is new to the list of names. A signature that has
+grown is listed once in each form, and must accept the calls of all.
 """
 
+import ast
 import enum
 import inspect
 import json
+import pickle
+import re
 from pathlib import Path
 
 import pytest
 import torch
-from support import close
+from support import close, each
 
 import manopt
 
@@ -53,8 +57,70 @@ def public_names():
                 yield from (f"{path}.{member}" for member in members(value))
 
 
-def test_the_public_names_and_signatures_are_the_listed_ones():
-    assert sorted(public_names()) == NAMES.read_text("utf-8").splitlines()
+def parameters(line):
+    """The positional parameters of a listed signature, and all parameters with their defaults."""
+    text = re.sub(r"<[^<>]*>", lambda shown: repr(shown[0]), line[line.index("(") :])
+    found = ast.parse(f"def f{text}: pass").body[0].args
+    positional = [a.arg for a in found.posonlyargs + found.args]
+    defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults + found.kw_defaults
+    names = positional + [a.arg for a in found.kwonlyargs]
+    every = {
+        name: value and ast.unparse(value) for name, value in zip(names, defaults, strict=True)
+    }
+    every |= {stars: "" for stars, rest in (("*", found.vararg), ("**", found.kwarg)) if rest}
+    return positional, every, {a.arg for a in found.posonlyargs}
+
+
+def extends(new, old):
+    """Whether every call that fits the line `old` means the same under the line `new`."""
+    if new == old or "(" not in old or new.partition("(")[:2] != old.partition("(")[:2]:
+        return new == old
+    (order, every, nameless), (old_order, old_every, old_nameless) = map(parameters, (new, old))
+    return (
+        (order if "*" in old_every else order[: len(old_order)]) == old_order
+        and nameless <= old_nameless
+        and all(name in every and was in (None, every[name]) for name, was in old_every.items())
+        and all(default is not None for name, default in every.items() if name not in old_every)
+    )
+
+
+def test_every_listed_name_and_signature_still_works():
+    current = list(public_names())
+    listed = NAMES.read_text("utf-8").splitlines()
+    assert [old for old in listed if not any(extends(new, old) for new in current)] == []
+
+
+def test_every_public_name_and_signature_is_listed():
+    assert set(public_names()) - set(NAMES.read_text("utf-8").splitlines()) == set()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "compatible"),
+    [
+        ("f(a)", "f(a, b=None)", True),
+        ("f(a, b)", "f(a, b=1)", True),
+        ("f(a, *, c=1, **rest)", "f(a, *, b=<factory>, c=1, **rest)", True),
+        ("f(a, *, b=1)", "f(a, b=1, *more, **rest)", True),
+        ("f(a)", "g(a)", False),
+        ("f(a)", "f", False),
+        ("f", "f()", False),
+        ("f(a)", "f(b)", False),
+        ("f(a)", "f(a, /)", False),
+        ("f(a)", "f(a, b)", False),
+        ("f(a)", "f(a, *, b)", False),
+        ("f(a, b)", "f(b, a)", False),
+        ("f(a, b=1)", "f(a)", False),
+        ("f(a, b=1)", "f(a, b)", False),
+        ("f(a, b=1)", "f(a, b=2)", False),
+        ("f(a, b=1)", "f(a, *, b=1)", False),
+        ("f(a, b=1)", "f(a, c=0, b=1)", False),
+        ("f(*sizes)", "f(a=1, *sizes)", False),
+        ("f(a, **rest)", "f(a)", False),
+        ("Status.A = 1", "Status.A = 2", False),
+    ],
+)
+def test_an_extension_is_told_from_a_break(old, new, compatible):
+    assert extends(new, old) == compatible
 
 
 CONFIGS = json.loads((HERE / "fixtures" / "configs_v1.json").read_text("utf-8"))
@@ -81,6 +147,17 @@ def test_a_stored_run_on_every_kind_of_manifold_goes_on_as_it_would_have():
     stepper, x, state = manopt.load(HERE / "fixtures" / "catalogue_v1.pt")
     _, *expected = manopt.load(HERE / "fixtures" / "catalogue_next_v1.pt")
     close(stepper.step(0.05, x, [a.sin() for a in x], state), tuple(expected), 1e-10)
+
+
+def test_a_product_and_its_stepper_pickled_before_weights_go_on_as_they_would_have():
+    stored = pickle.loads((HERE / "fixtures" / "product_v1.pickle").read_bytes())
+    stepper, x, state = stored["stepper"], stored["x"], stored["state"]
+    inner = manopt.Product((manopt.Euclidean(2), manopt.Positive(2)))
+    expected = manopt.Product({"u": manopt.Sphere(3), "rest": inner})
+    assert len({stepper.manifold, expected}) == 1
+    assert stepper.manifold.weights == {"u": 1, "rest": 1}
+    assert (repr(stepper.manifold), expected.to_config()) == (stored["repr"], stored["config"])
+    close(stepper.step(0.05, x, each(torch.cos, x), state), stored["next"])
 
 
 def stored_model():

@@ -20,7 +20,13 @@ from ._rule import Rule, Slots
 
 
 class Factor:
-    """A rule wrapped in the geometry of one manifold whose points are single tensors."""
+    """A rule wrapped in the geometry of one manifold whose points are single tensors.
+
+    Where the metric has a `weight`, the rule runs in the variable √weight·x, whose metric has none.
+    """
+
+    #: The length, in the manifold's own metric, of a unit vector of the weighted one.
+    unit = 1.0
 
     def __init__(
         self,
@@ -29,8 +35,10 @@ class Factor:
         decay: float,
         decoupled: bool = False,
         path: tuple[int | str, ...] = (),
+        weight: float = 1.0,
     ) -> None:
         self.rule, self.manifold, self.path = rule, manifold, path
+        self.unit = weight**-0.5
         #: What the names of this factor's entries in a state begin with.
         self.prefix = "".join(f"{key}." for key in path)
         self.decay, self.decoupled = 0.0 if manifold.constant_norm else decay, decoupled
@@ -125,7 +133,7 @@ class Factor:
             reach = math.inf
             if not isinstance(lr, Tensor) and self.rule._longest < math.inf:
                 size = math.prod(x.shape[x.ndim - self.motion.rank :]) if self.per_element else 1
-                reach = lr * self.rule._longest * math.sqrt(size)
+                reach = lr * self.unit * self.rule._longest * math.sqrt(size)
         if reach is not None and stored_as in HALF and x.ndim:
             # Half precision's rounding may have left the point this far off its manifold.
             reach += torch.finfo(stored_as).eps * math.sqrt(x.shape[-1])
@@ -183,6 +191,8 @@ class Factor:
         here = motion.locate(x)
         if self.decay and not self.decoupled:
             egrad = torch.add(egrad, x, alpha=self.decay)
+        if self.unit != 1:
+            egrad, lr = egrad * self.unit, lr * self.unit
         square = _square if self.per_element else functools.partial(motion.squared_norm, here)
         d, slots = self.rule._direction(motion.gradient(here, egrad), slots, count, square)
         if self.per_element and not self.flat:

@@ -38,9 +38,10 @@ class Stepper(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        leaves = zip(self.manifold._leaves(), self.manifold._leaf_weights(), strict=True)
         factors = tuple(
-            Factor(self, leaf, self.weight_decay, path=path)
-            for path, leaf in self.manifold._leaves()
+            Factor(self, leaf, self.weight_decay, path=path, weight=weight)
+            for (path, leaf), weight in leaves
         )
         self._set("_factors", factors)
         self._set("_watch", Watch())
