@@ -34,7 +34,7 @@ from .manifolds import (
     Unitary,
     from_geoopt,
 )
-from .solvers import Result, Status, minimize
+from .solvers import Problem, Result, Solver, Status, hessian_spectrum, minimize
 from .steppers import Adam, GradientDescent, Momentum, RMSProp, Stepper
 
 __version__ = "0.1.0"
@@ -59,12 +59,14 @@ __all__ = [
     "PSDFixedRank",
     "PoincareBall",
     "Positive",
+    "Problem",
     "Product",
     "RMSProp",
     "Recorder",
     "Result",
     "Simplex",
     "SkewSymmetric",
+    "Solver",
     "SpecialEuclidean",
     "SpecialOrthogonal",
     "Spectrahedron",
@@ -79,6 +81,7 @@ __all__ = [
     "check_manifold",
     "from_geoopt",
     "gradient",
+    "hessian_spectrum",
     "load",
     "manifolds",
     "minimize",

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,9 +32,7 @@ class Recorder:
         grad: Callable[[Point], Point] | None = None,
         keep_points: bool = False,
     ) -> None:
-        if not callable(cost):
-            raise TypeError(f"cost must be callable, got {type(cost).__name__}")
-        manifold, functions = as_manifold(manifold), Functions(cost, grad)
+        functions, manifold = Functions(cost, grad), as_manifold(manifold)
         tensors = given_start(manifold, x0, None, None, "x0")
         with torch.inference_mode(False), torch.no_grad():
             self._objective = Objective(functions, space_of(functions, manifold, tensors, "x0"))
@@ -66,7 +63,7 @@ class Recorder:
         """The cost, the Riemannian gradient's norm and the seconds, with a row for each point."""
         costs, norms, times = zip(*self._rows, strict=True)
         space = self._objective.space
-        return History._of(np.stack(costs), np.stack(norms), times, space.dtype, space.batch)
+        return History._of(torch.stack(costs), torch.stack(norms), times, space.dtype, space.batch)
 
     @property
     def points(self) -> Point:

@@ -22,14 +22,14 @@ def check_gradient(
     manifold: Manifold,
     x: Point = None,
     *,
-    grad: Callable[[Point], Point] | None = None,
+    grad: Callable[[Point], Point] | bool | str | None = None,
     generator: torch.Generator | None = None,
 ) -> Report:
     """Test the Euclidean gradient `grad`, or autograd's, at `x` (by default a random point).
 
     Along a random direction, a first-order model must err by O(t²): a slope of 2.
     """
-    with torch.no_grad(), np.errstate(all="ignore"):
+    with torch.inference_mode(False), torch.no_grad(), np.errstate(all="ignore"):
         line = Line(Functions(cost, grad), manifold, x, generator)
         return Report({"gradient": line.slope(None)}, {}, line.tolerance)
 
@@ -39,7 +39,7 @@ def check_hessian(
     manifold: Manifold,
     x: Point = None,
     *,
-    grad: Callable[[Point], Point] | None = None,
+    grad: Callable[[Point], Point] | bool | str | None = None,
     hessp: Callable[[Point, Point], Point] | None = None,
     generator: torch.Generator | None = None,
 ) -> Report:
@@ -47,20 +47,19 @@ def check_hessian(
 
     A second-order model must err by O(t³), a slope of 3, and the Hessian must be symmetric.
     """
-    with torch.no_grad(), np.errstate(all="ignore"):
+    with torch.inference_mode(False), torch.no_grad(), np.errstate(all="ignore"):
         line = Line(Functions(cost, grad, hessp), manifold, x, generator)
         space, x, u, v = line.space, line.now.x, line.other, line.v
-        source = Hessian(line.objective, line.now)
-        if hessp is not None and not source.exact:
+        source = Hessian(line.objective, central=True)
+        if hessp is not None and not source.by_formula:
             raise NotImplementedError(
                 f"hessp cannot be checked: {manifold!r} has no riemannian_hessian"
             )
         hessian = source.at(line.now)
         hu, hv = hessian(u), hessian(v)
-        skew = np.abs(space.inner(x, u, hv) - space.inner(x, hu, v)).sum()
+        skew = (space.inner(x, u, hv) - space.inner(x, hu, v)).abs().sum()
         size = (
-            space.norm(x, u) * space.norm(x, hv)
-            + np.sqrt(space.dot(line.now.egrad, line.now.egrad))
+            space.norm(x, u) * space.norm(x, hv) + line.now.egrad.norm(dim=-1, keepdim=True)
         ).sum()
         slopes = {"Hessian": line.slope(hv), "gradient": line.slope(None)}
         return Report(
@@ -78,27 +77,28 @@ class Line:
         tensors = (
             _precise_start(functions, manifold, generator)
             if x is None
-            else given_start(manifold, x, None, None, "x")
+            else [part.clone() for part in given_start(manifold, x, None, None, "x")]
         )
         self.space = space = space_of(functions, manifold, tensors, "x")
         self.objective = Objective(functions, space)
         self.now = self.objective.sample(space.join(tensors))
-        if not np.isfinite(self.now.cost).all():
+        if not self.now.cost.isfinite().all():
             raise ValueError("cost must be finite at x to be checked; give another x")
-        self.v, self.other = space.stride(self.now.x, space.noise(seeded_from(generator), 2))
+        self.v, self.other = space.long_tangent(self.now.x, space.noise(seeded_from(generator), 2))
         self.tolerance = 10 * space.eps**0.5
 
     def slope(self, hv: Tensor | None) -> Slope:
         """That of the first-order model or, given the Hessian applied to `v`, the second-order."""
         space, now, v = self.space, self.now, self.v
         first = space.inner(now.x, now.grad, v)
-        second = 0 if hv is None else space.inner(now.x, hv, v) / 2
+        second = 0 * first if hv is None else space.inner(now.x, hv, v) / 2
 
         def error(t: float) -> float:
             y = space.join(space.each(_straightest, now.x, t * v))
             return float((self.objective.cost(y) - now.cost - t * (first + t * second)).sum())
 
-        noise, signal = now.rounding(space).sum(), np.abs([first.sum(), np.sum(second)]).sum()
+        noise = space.eps * float(now.cost.abs().sum() + (now.egrad * now.x).abs().sum())
+        signal = float(first.sum().abs() + second.sum().abs())
         return measure_slope(error, 2 if hv is None else 3, noise, space.eps, signal)
 
 

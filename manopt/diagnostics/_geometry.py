@@ -12,7 +12,7 @@ from .._start import as_manifold
 from ..manifolds import Manifold
 from ..manifolds.base import Device, Point
 from ..solvers._objective import Functions
-from ..solvers._space import Space, seeded_from
+from ..solvers._space import Space, dot, seeded_from
 from ._derivatives import Line
 from .report import Report, Slope, measure_slope
 
@@ -26,8 +26,8 @@ def check_manifold(
     """Test the operations that `manifold` has against each other, at random float64 points."""
     manifold = as_manifold(manifold)
     drawn = manifold.random_point(3, generator=generator, dtype=torch.float64, device=device)
-    tensors = manifold._flatten(drawn, "x")
-    with torch.no_grad(), np.errstate(all="ignore"):
+    with torch.inference_mode(False), torch.no_grad(), np.errstate(all="ignore"):
+        tensors = [part.clone() for part in manifold._flatten(drawn, "x")]
         probe = _Probe(Space(manifold, tensors, (3,)), tensors, seeded_from(generator))
         probe.projections()
         probe.metric()
@@ -45,7 +45,7 @@ class _Probe:
         self.a, self.b = torch.randn(
             2, *self.x.shape, generator=generator, dtype=space.dtype, device="cpu"
         ).to(self.x)
-        self.u, self.v = (self._short(space.stride(self.x, a)) for a in (self.a, self.b))
+        self.u, self.v = (self._short(space.long_tangent(self.x, a)) for a in (self.a, self.b))
         self.slopes: dict[str, Slope] = {}
         self.residuals: dict[str, float] = {}
 
@@ -65,13 +65,11 @@ class _Probe:
         self._same(
             "norm agrees with inner",
             space.manifold.norm(space.point(x), space.point(v)),
-            space.norm(x, v),
+            space.norm(x, v)[:, 0],
         )
         gradient = space.gradient(x, self.a)
         self._same("gradient is tangent", space.tangent(x, gradient), gradient)
-        self._same(
-            "gradient gives the derivative", space.inner(x, gradient, v), space.dot(self.a, v)
-        )
+        self._same("gradient gives the derivative", space.inner(x, gradient, v), dot(self.a, v))
 
     def retraction(self) -> None:
         space, x, v = self.space, self.x, self.v
@@ -116,7 +114,7 @@ class _Probe:
         self._same(
             "dist is the length of log",
             space.manifold.dist(space.point(x), space.point(y)),
-            space.norm(x, v),
+            space.norm(x, v)[:, 0],
         )
 
     def parallel_transport(self) -> None:
@@ -138,7 +136,7 @@ class _Probe:
 
         if space.manifold.contains(space.point(x)).all():
             line = Line(Functions(cost), space.manifold, space.point(x), self.generator)
-            hv = self._do("riemannian_hessian", x, a, torch.zeros_like(x), line.v)
+            hv = space.hessian(x, a, torch.zeros_like(x), line.v)
             self.slopes["riemannian_hessian gives the second derivative"] = line.slope(hv)
 
     def _do(self, operation: str, *rows: Tensor) -> Tensor:
@@ -147,7 +145,7 @@ class _Probe:
     def _short(self, v: Tensor) -> Tensor:
         """`v` with a length of 1 at most, and less where its geodesic would end before that."""
         space = self.space
-        v = space.scale(np.fmin(1, 1 / space.norm(self.x, v)), v)
+        v = v / space.norm(self.x, v).clamp_min(1)
         with contextlib.suppress(NotImplementedError):
             for _ in range(20 * space.limited):
                 if self._do("exp", self.x, 2 * v).isfinite().all():

@@ -1,6 +1,47 @@
-"""`minimize`: one driver, and one file a method."""
+"""`minimize`, its solvers, and the parts from which they are built."""
 
+# The parts come first: the solvers import them from here, as a user's own would.
+from ._objective import Sample
+from .line_search import LineSearch
+from .newton_test import NewtonTest
+from .problem import Problem
+from .result import Evaluations, History, Result, Status
+from .solver import Solver
+from .stopping import State, Stopping, Verdict
+from .truncated_cg import truncated_cg
+
+# isort: split
 from ._minimize import minimize
-from .result import History, Result, Status
+from ._spectrum import hessian_spectrum
+from .direct.nelder_mead import NelderMead
+from .direct.particle_swarm import ParticleSwarm
+from .direct.quadratic_test import QuadraticTest
+from .smooth.conjugate_gradient import ConjugateGradient
+from .smooth.gradient_descent import SteepestDescent
+from .smooth.lbfgs import LBFGS
+from .smooth.trust_regions import TrustRegions
 
-__all__ = ["History", "Result", "Status", "minimize"]
+__all__ = [
+    "LBFGS",
+    "ConjugateGradient",
+    "Evaluations",
+    "History",
+    "LineSearch",
+    "NelderMead",
+    "NewtonTest",
+    "ParticleSwarm",
+    "Problem",
+    "QuadraticTest",
+    "Result",
+    "Sample",
+    "Solver",
+    "State",
+    "Status",
+    "SteepestDescent",
+    "Stopping",
+    "TrustRegions",
+    "Verdict",
+    "hessian_spectrum",
+    "minimize",
+    "truncated_cg",
+]

@@ -1,19 +1,21 @@
-"""The loop that every method runs under."""
+"""The loop that every solver runs under."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._looping import is_true, progress_bar
 from ..manifolds.base import Point
-from ._method import RUNNING, Method
-from ._space import Numbers, Space
-from .result import Entry, History, Result, Status
+from ._objective import Sample
+from .problem import Problem
+from .result import Entry, Evaluations, History, Result, Status, succeeded
+from .solver import Solver
+from .stopping import State, Verdict
+
+Callback = Callable[[int, Point, Entry], Any]
 
 
 class Limits(NamedTuple):
@@ -23,124 +25,183 @@ class Limits(NamedTuple):
     deadline: float
 
 
-class Run:
-    """One descent of a batch from one start."""
+class Ending(NamedTuple):
+    """Rows and columns, and tables with a row for each iterate and a column for each problem."""
 
-    def __init__(self, method: Method, began: float) -> None:
-        self.method, self.space, self.began = method, method.space, began
-        finite = np.isfinite(method.now.cost) & (
-            np.isfinite(method.grad_norm) | (not method.uses_gradient)
-        )
-        self.status = np.where(finite, RUNNING, Status.NON_FINITE)
-        self.iterations = np.zeros(self.space.count, np.int64)
-        self.x: Tensor = method.now.x
-        self.costs: list[Numbers] = []
-        self.norms: list[Numbers] = []
-        self.times: list[float] = []
-        self._note()
+    x: Tensor
+    status: Tensor
+    iterations: Tensor
+    costs: Tensor
+    norms: Tensor
+    times: list[float]
 
-    def solve(
-        self, limits: Limits, callback: Callable[[int, Point, Entry], Any] | None, progress: bool
-    ) -> None:
-        method, stopped = self.method, False
-        with progress_bar(None, progress) as report:
-            while (active := self.status == RUNNING).any():
-                self.status = np.where(active, self._verdict(active), self.status)
-                active, done = self.status == RUNNING, len(self.times) - 1
-                if stopped:
-                    self.status[active] = Status.STOPPED
-                elif done >= limits.iterations:
-                    self.status[active] = Status.MAX_ITERATIONS
-                elif time.perf_counter() >= limits.deadline:
-                    self.status[active] = Status.MAX_TIME
-                elif active.any() and (callback or not self._cruise(limits, report)):
-                    method.step(active)
-                    self.iterations += active
-                    self._note()
-                    report(1)
-                    if callback:
-                        stopped = is_true(callback(done, self.space.point(self.x), self._entry()))
-
-    def _cruise(self, limits: Limits, report: Callable[[int], Any]) -> bool:
-        """Whether the method took any iterations on its own."""
-        scale, before = self.method.objective.scale, len(self.times)
-        try:
-            with contextlib.closing(self.method.cruise()) as iterations:
-                for cost, norm in iterations:
-                    now = self._record(cost / scale, norm / scale)
-                    report(1)
-                    if len(self.times) > limits.iterations or now >= limits.deadline:
-                        break
-        finally:
-            self.x = self.method.now.x
-            self.iterations += len(self.times) - before
-        return len(self.times) > before
-
-    def adopt_better(self, other: "Run") -> None:
-        """Take each problem from `other` if it ended lower there.
+    def or_better(self, other: "Ending") -> "Ending":
+        """Each problem from the run that ended lower.
 
         It has succeeded only if neither run was cut short, since that one might have won.
         """
-        better = (other.costs[-1] < self.costs[-1]) | (self.status == Status.NON_FINITE)
-        won, lost = np.where(better, (other.status, self.status), (self.status, other.status))
-        cut_short = np.isin(lost, (Status.MAX_ITERATIONS, Status.MAX_TIME, Status.STOPPED, RUNNING))
-        self.status = np.where(cut_short & (won <= Status.ROUNDING_FLOOR), lost, won)
-        self.iterations = np.where(better, other.iterations, self.iterations)
-        self.x = self.space.where(better, other.x, self.x)
-        rows = range(self.iterations.max(initial=0) + 1)
-        for name in ("costs", "norms"):
-            ours, theirs = getattr(self, name), getattr(other, name)
-            setattr(self, name, [np.where(better, _row(theirs, i), _row(ours, i)) for i in rows])
-        self.times = max(self.times, other.times, key=len)[: len(rows)]
-
-    def result(self) -> Result:
-        space = self.space
-        codes = np.where(self.status == RUNNING, Status.STOPPED, self.status)
-        status = _shaped(space, codes, torch.int64) if space.batch else Status(codes.item())
-        costs, norms = np.stack(self.costs), np.stack(self.norms)
-        history = History._of(costs, norms, self.times, space.dtype, space.batch)
-        x = space.manifold._unflatten(part.clone() for part in space.split(self.x))
-        entry = self._entry()
-        return Result(
-            x,
-            entry.cost,
-            entry.grad_norm,
-            _shaped(space, self.iterations, torch.int64),
-            status,
-            history,
+        better = (other.costs[-1] < self.costs[-1]).to(self.x.device).unsqueeze(-1)
+        better |= self.status == Status.NON_FINITE
+        won, lost = other.status.where(better, self.status), self.status.where(better, other.status)
+        cut_short = (lost >= Status.MAX_ITERATIONS) & (lost <= Status.STOPPED)
+        iterations = other.iterations.where(better, self.iterations)
+        rows = torch.arange(max(iterations.flatten().tolist(), default=0) + 1, device="cpu")
+        costs, norms = (
+            b[rows.clamp_max(len(b) - 1)].where(better.cpu().T, a[rows.clamp_max(len(a) - 1)])
+            for a, b in ((self.costs, other.costs), (self.norms, other.norms))
+        )
+        return Ending(
+            other.x.where(better, self.x),
+            lost.where(cut_short & succeeded(won), won),
+            iterations,
+            costs,
+            norms,
+            max(self.times, other.times, key=len)[: len(rows)],
         )
 
-    def _verdict(self, active: Numbers) -> Numbers:
-        verdicts = self.method.verdict(active)
-        success = (verdicts != RUNNING) & (verdicts <= Status.ROUNDING_FLOOR)
-        if not success.any():
-            return verdicts
+    def result(self, problem: Problem) -> Result:
+        space, calls = problem._space, problem._objective.functions.calls
+        history = History._of(self.costs, self.norms, self.times, space.dtype, space.batch)
+        last = history[-1]
+        return Result(
+            space.manifold._unflatten(part.clone() for part in space.split(self.x)),
+            last.cost.to(space.device, copy=True),
+            last.grad_norm.to(space.device, copy=True),
+            self.iterations.view(space.batch),
+            self.status.view(space.batch) if space.batch else Status(int(self.status)),
+            history,
+            Evaluations(*(calls[name] for name in Evaluations._fields)),
+        )
+
+
+class Run:
+    """One descent of a batch from one start. Its record stays on the device until it ends."""
+
+    def __init__(self, solver: Solver, problem: Problem, first: Sample, limits: Limits) -> None:
+        self.solver, self.problem, self.here, self.limits = solver, problem, first, limits
+        self.rows: list[Tensor] = []
+        self.times: list[float] = []
+        self._note(problem.column(True))
+        finite = first.cost.isfinite() & (self.norm.isfinite() | (not solver.uses_gradient))
+        self.running = finite & (problem.dim > 0)
+        # A problem that is still running when the result is asked for has been stopped.
+        self.status = torch.where(self.running, Status.STOPPED, Status.CONVERGED)
+        self.status = self.status.where(finite, Status.NON_FINITE)
+        self.stopped = False
+
+    def solve(self, callback: Callback | None, progress: bool) -> None:
+        solver, problem = self.solver, self.problem
+        if not self.running.any():
+            return
+        if solver.uses_gradient:
+            problem._calibrate(self.here)
+        state = solver.start(problem, self.here)
+        state.record = solver.stopping.start(problem, self.here)
+        with progress_bar(None, progress) as report:
+
+            def take(sample: Sample, mask: Tensor) -> None:
+                self.here = sample.where(mask, self.here)
+                problem.iterations = problem.iterations + mask
+                self._note(mask)
+                report(1)
+                if callback:
+                    x, i = problem.to_point(self.here.x), len(self.times) - 2
+                    self.stopped |= is_true(callback(i, x, self._entry()))
+
+            while True:
+                verdict = solver.judge(problem, state, self.running)
+                late = time.perf_counter() >= self.limits.deadline
+                if verdict.better is not None:
+                    moved = self.running & (verdict.better.x != self.here.x).any(-1, keepdim=True)
+                    if (moved := moved & ~self._at_limit(late)).any():
+                        take(verdict.better, moved)
+                active = self._apply(verdict, late)
+                if active is None:
+                    return
+                if verdict.better is not None:
+                    record, state = state.record, solver.start(problem, self.here)
+                    state.record = record
+                if active is not False:
+                    state = self._step(state, active)
+                    take(state.here, active)
+                    state.here = self.here
+
+    def _step(self, state: State, active: Tensor) -> State:
+        new = self.solver.step(self.problem, state, active)
+        if not (isinstance(new, State) and isinstance(new.here, Sample)):
+            raise TypeError(
+                f"{type(self.solver).__name__}.step must return a State that holds a Sample, "
+                f"got {type(getattr(new, 'here', new)).__name__}"
+            )
+        if new.here.x.shape != self.here.x.shape or new.here.x.dtype != self.here.x.dtype:
+            raise ValueError(
+                f"{type(self.solver).__name__}.step must keep points as {self.here.x.dtype} rows "
+                f"of shape {tuple(self.here.x.shape)}, as problem.retract does; "
+                f"got {new.here.x.dtype} and {tuple(new.here.x.shape)}"
+            )
+        # A step to where the cost is not finite is no step.
+        new.here = new.here.where(new.here.cost.isfinite(), self.here)
+        new.record = state.record
+        return new
+
+    def _at_limit(self, late: bool) -> Tensor:
+        return (self.problem.iterations >= self.limits.iterations) | (late or self.stopped)
+
+    def _apply(self, verdict: Verdict, late: bool) -> Any:
+        """End problems. Returns those to step, False to judge again first, or None if all ended.
+
+        The host reads nothing unless some problem may have ended.
+        """
+        if verdict.ended is not None:
+            self._end(verdict.ended, verdict.status)
+        active = self.running if verdict.waiting is None else self.running & ~verdict.waiting
+        limited = late or self.stopped or len(self.times) > self.limits.iterations
+        if verdict.ended is None and not limited:
+            return active
+        active = active.where(active.any(), self.running)
+        over = active & self._at_limit(late)
+        counted = self.problem.iterations >= self.limits.iterations
+        reason = torch.where(counted, Status.MAX_ITERATIONS, Status.MAX_TIME)
+        self._end(over, Status.STOPPED if self.stopped else reason)
+        running, stepping = torch.stack([self.running.any(), (active & ~over).any()]).tolist()
+        return (stepping and active & ~over) if running else None
+
+    def _end(self, mask: Tensor, status: Status | Tensor) -> None:
+        if mask.shape != self.running.shape:
+            raise ValueError(
+                f"a verdict's flags must be columns of shape {tuple(self.running.shape)}, "
+                f"got {tuple(mask.shape)}"
+            )
+        status, here = torch.where(mask, status, self.status), self.here
         # A point whose square overflows has only run out of numbers, down an unbounded cost.
-        x = self.method.now.x
-        return np.where(success & ~np.isfinite(self.space.dot(x, x)), Status.STALLED, verdicts)
+        overflows = (
+            here.x.square().sum(-1, keepdim=True).isinf() | (16 * here.cost.to(here.x)).isinf()
+        )
+        status = status.where(~(succeeded(status) & overflows), Status.STALLED)
+        self.status = status.where(self.running, self.status)
+        self.running = self.running & ~mask
 
-    def _note(self) -> None:
-        method, scale = self.method, self.method.objective.scale
-        self.x = method.now.x
-        self._record(method.now.cost / scale, method.grad_norm / scale)
-
-    def _record(self, cost: Numbers, norm: Numbers) -> float:
-        now = time.perf_counter()
-        self.costs.append(cost)
-        self.norms.append(norm)
-        self.times.append(now - self.began)
-        return now
+    def _note(self, mask: Tensor) -> None:
+        here, problem = self.here, self.problem
+        known = self.solver.uses_gradient
+        self.norm = problem.norm(here.x, here.grad) if known else problem.column(torch.nan)
+        self.rows.append(torch.cat([here.cost, self.norm, mask], -1))
+        self.times.append(time.perf_counter() - self.limits.began)
 
     def _entry(self) -> Entry:
+        space = self.problem._space
         cost, norm = (
-            _shaped(self.space, rows[-1], self.space.dtype) for rows in (self.costs, self.norms)
+            a.to(space.dtype, copy=True).view(space.batch) for a in (self.here.cost, self.norm)
         )
         return Entry(cost, norm, torch.tensor(self.times[-1], dtype=torch.float64, device="cpu"))
 
-
-def _shaped(space: Space, values: Numbers, dtype: torch.dtype) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device=space.device).view(space.batch)
-
-
-def _row(rows: list[Numbers], i: int) -> Numbers:
-    return rows[min(i, len(rows) - 1)]
+    def ending(self) -> Ending:
+        """With the rows that a problem sat out left out of its history."""
+        costs, norms, stepped = torch.stack(self.rows).cpu().unbind(-1)
+        counts = stepped.long().cumsum(0).T.contiguous() - 1
+        last = counts[:, -1:]
+        wanted = torch.arange(max(last.flatten().tolist(), default=0) + 1, device="cpu")
+        rows = torch.searchsorted(counts, wanted.minimum(last)).T
+        times = [self.times[i] for i in rows.amax(1).tolist()] if len(last) else self.times[:1]
+        costs, norms = costs.gather(0, rows), norms.gather(0, rows)
+        return Ending(self.here.x, self.status, last.to(self.status), costs, norms, times)

@@ -1,140 +1,203 @@
 """Products with the Riemannian Hessian."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._gradient import filled, fresh_leaf
+from .._gradient import filled
 from ._objective import Objective, Sample
-from ._space import Numbers, Space, fixed_generator
+from ._space import magnitude
 
 Operator: TypeAlias = Callable[[Tensor], Tensor]
+# Two products agree if they are within this share of each other.
+_AGREEMENT = 0.02
 
 
 class Hessian:
-    """By `hessp`, else by autograd, else by finite differences of the gradient."""
+    """By `hessp`, else by autograd, else by finite differences of the gradient.
 
-    def __init__(self, objective: Objective, first: Sample) -> None:
-        self.objective, self.space = objective, objective.space
-        space, functions = self.space, objective.functions
-        self._pattern = space.noise(fixed_generator())
-        v = space.stride(first.x, self._pattern)
-        #: The relative step of finite differences, and the relative error that they seem to have.
-        self._step = self.error = np.zeros(space.count)
-        #: Whether autograd gives a right derivative of the gradient.
-        self.twice_differentiable = self._autograd_agrees(first, v, self._choose_step(first, v))
-        self.exact = functions.hessp is not None or self.twice_differentiable
-        # Under a metric of its own, a transport need not be parallel even to first order.
-        self._by_formula = self.exact or not space.ambient
+    Differences are one-sided, or with `central` twice as dear and more accurate.
+    """
+
+    def __init__(self, objective: Objective, central: bool = False) -> None:
+        self.objective, self.central = objective, central
+        self.space, self.variables = space, _ = objective.space, objective.variables
+        #: The relative error of a gradient.
+        self._noise = space.eps ** (2 / 3 if objective.functions.differenced else 1)
+        #: The step of differences, as a share of each variable's size.
+        self._step = space.column(self._noise ** (1 / 3 if central else 1 / 2))
+        #: The problems whose products need no differences, and whether that is all, or any.
+        self.exact = space.column(objective.functions.hessp is not None)
+        self._all = self._any = self._checked = objective.functions.hessp is not None
+        #: The problems for which no two differences agreed.
+        self.rough = space.column(False)
+        #: The rough curvature of each variable, by which their shares of a vector are compared.
+        self.curvature = space.column(1)
         try:
-            space.each("riemannian_hessian", first.x, v, v, v)
+            zeros = torch.zeros_like(space.start)
+            space.hessian(space.start, zeros, zeros, zeros)
+            self.by_formula = True
         except (NotImplementedError, RuntimeError):
-            self.exact = self._by_formula = False
+            self.by_formula = self._all = self._any = False
+            self.exact = space.column(False)
 
-    def at(self, now: Sample) -> Operator:
-        """The Hessian at `now`, as a function of tangent vectors."""
+    @property
+    def accuracy(self) -> Tensor:
+        """The relative error to expect of a product."""
+        return (self._noise / self._step).where(~self.exact, self.space.eps)
+
+    def at(self, here: Sample, check: Tensor | None = None) -> Operator:
+        """The Hessian as a function of tangent vectors.
+
+        It is compared with differences for the problems in `check`, and for all at the first call
+        unless it comes from `hessp`.
+        """
         space = self.space
-        if not self._by_formula:
-            return self._differences(
-                now, lambda y: space.transport(y, now.x, self.objective.sample(y).grad)
+        if check is None and not self._checked:
+            check = here.cost.isfinite()
+        exact = None
+        if self.by_formula and (self._any or check is not None):
+            exact = self._exact(here)
+        if check is not None:
+            exact = self._compare(here, exact, check)
+        trusted, alone = self.exact, self._all
+
+        def product(v: Tensor) -> Tensor:
+            # As long as the point, so that the user's dtype holds both v and its image.
+            length = self.variables.extent(here.x, v).clamp_min(torch.finfo(space.wide).tiny)
+            v = v / length
+            if exact is None:
+                image = self._differences(here, v)
+            else:
+                image = exact(v) if alone else exact(v).where(trusted, self._differences(here, v))
+            return length * (
+                space.hessian(here.x, here.egrad, image, v) if self.by_formula else image
             )
-        euclidean = self._euclidean(now)
-        return lambda v: space.join(
-            space.each("riemannian_hessian", now.x, now.egrad, euclidean(v), v)
-        )
 
-    def _euclidean(self, now: Sample) -> Operator:
+        return product
+
+    def _exact(self, here: Sample) -> Operator | None:
+        """The Euclidean Hessian, if the user or autograd has it."""
         objective, space = self.objective, self.space
-        if not self.exact:
-            return self._differences(now, lambda y: objective.sample(y).egrad)
-        if (hessp := objective.functions.hessp) is None:
-            return self._by_autograd(now)
-        return lambda v: space.scale(
-            objective.scale,
-            objective.rows("hessp(x, v)", hessp(space.point(now.x), space.point(v))),
-        )
+        hessp, calls = objective.functions.hessp, objective.functions.calls
+        if hessp is None:
+            return self._by_autograd(here)
 
-    def _by_autograd(self, now: Sample) -> Operator:
-        # One graph of the gradient serves every product at this point.
-        if (grad := self.objective.functions.grad) is None:
-            leaves, _, egrads = self.objective.differentiate(now.x, keep_graph=True)
+        def product(v: Tensor) -> Tensor:
+            calls["hessp"] += 1
+            image = hessp(space.point(here.x), space.point(v))
+            return objective.rows("hessp(x, v)", image).to(space.wide, copy=True)
+
+        return product
+
+    def autograd_agrees(self, here: Sample) -> bool:
+        """Whether autograd has the derivative of the gradient, for most of the problems.
+
+        A kink within reach of the differences may mislead them for a few.
+        """
+        finite = here.cost.isfinite()
+        self._compare(here, self._by_autograd(here), finite)
+        return bool(2 * (self.exact & finite).sum() >= finite.sum())
+
+    def _by_autograd(self, here: Sample) -> Operator | None:
+        """The Euclidean Hessian from one graph of the gradient, if there is one."""
+        objective, space = self.objective, self.space
+        if objective.functions.automatic:
+            leaves, _, egrads = objective.differentiate(here.x, keep_graph=True)
+        elif objective.functions.differenced:
+            return None
         else:
-            leaves = [fresh_leaf(part) for part in self.space.split(now.x)]
-            with torch.enable_grad():
-                egrad = grad(self.space.manifold._unflatten(iter(leaves)))
-                egrads = self.space.split(self.objective.rows("grad(x)", egrad))
+            x = here.x.clone().requires_grad_()
+            try:
+                with torch.enable_grad():
+                    egrad = objective.given_gradient(x)
+            except (RuntimeError, TypeError, ValueError):  # It is not written in torch.
+                return None
+            leaves, egrads = [x], [egrad]
         curved = [i for i, egrad in enumerate(egrads) if egrad.requires_grad]
-        if not curved:  # The cost is linear.
+        if not curved:  # The cost is linear, or autograd has lost its way.
             return torch.zeros_like
 
         def product(v: Tensor) -> Tensor:
-            parts = self.space.split(v)
+            objective.functions.calls["hessp"] += 1
+            whole, v = not objective.functions.automatic, v.to(space.dtype)
+            parts = [v] if whole else space.split(v)
             outputs, weights = [egrads[i] for i in curved], [parts[i] for i in curved]
             grads = torch.autograd.grad(
                 outputs, leaves, weights, retain_graph=True, allow_unused=True
             )
-            return self.space.scale(self.objective.scale, self.space.join(filled(grads, leaves)))
+            images = filled(grads, leaves)
+            return (images[0] if whole else space.join(images)).to(space.wide)
 
         return product
 
-    def _differences(self, now: Sample, field: Operator) -> Operator:
-        """The derivative of `field`, by central differences."""
-        space = self.space
-        reach = self._step * space.norm(now.x, space.stride(now.x, self._pattern))
+    def _differences(self, here: Sample, v: Tensor) -> Tensor:
+        """The derivative of the gradient along `v`.
 
-        def product(v: Tensor) -> Tensor:
-            length = space.norm(now.x, v)
-            moving = length > 0
-            h = np.where(moving, reach / length, 1)
-            step = space.only(moving, space.scale(h, v))
-            return space.scale(
-                0.5 / h, field(space.retract(now.x, step)) - field(space.retract(now.x, -step))
-            )
-
-        return product
-
-    def _choose_step(self, first: Sample, v: Tensor) -> Tensor:
-        """Shorten the step until two differences agree; returns the Euclidean one along `v`.
-
-        The usual step is too long where the cost has features much smaller than the point.
+        A step that suits one variable can be lost in the rounding of another. If that one's share
+        of `v` matters, it gets a difference of its own.
         """
-        space = self.space
+        x, variables, total = here.x, self.variables, torch.zeros_like(v)
+        lengths = variables.lengths(x, v)
+        shares = lengths * self.curvature.sqrt()
+        matters = shares > 0.01 * shares.amax(-1, keepdim=True)
+        relative = (lengths / variables.sizes(x)).where(lengths > 0, 0)
+        for _ in range(3):
+            lost = relative * self._step < 100 * self._noise * relative.amax(-1, keepdim=True)
+            lost = lost & (lost & matters).any(-1, keepdim=True) & (self._step > 1e3 * self._noise)
+            total = total + self._difference(here, v * ~lost, self._step)
+            v, relative, matters = v * lost, relative * lost, matters & lost
+            if not lost.any():
+                break
+        return total
 
-        def difference(step: float) -> Tensor:
-            self._step = np.full(space.count, step)
-            return self._differences(first, lambda y: self.objective.sample(y).egrad)(v)
+    def _difference(self, here: Sample, v: Tensor, step: Tensor) -> Tensor:
+        space, extent = self.space, self.variables.extent(here.x, v)
+        h = (step / extent).where(extent > 0, 1)
 
-        step = space.eps ** (1 / 3)
-        best = longer = difference(step)
-        chosen, error = self._step, np.full(space.count, np.inf)
-        noise = space.eps ** (2 / 3) * _length(space, first.egrad)
-        while step > 500 * space.eps and (pending := ~(error <= 3 * space.eps ** (1 / 3))).any():
-            shorter = difference(step / 4)
-            gap = (_length(space, longer - shorter) - 100 * noise).clip(0)
-            gap = np.where(gap == 0, 0, gap / _length(space, shorter))
-            better = pending & (gap < error)
-            best, chosen = space.where(better, longer, best), np.where(better, step, chosen)
-            longer, step, error = shorter, step / 4, np.where(better, gap, error)
-        self._step, self.error = chosen, error
-        return best
+        def change(sign: int) -> Tensor:
+            near = self.objective.sample(space.retract(here.x, (sign * h * v).nan_to_num(0, 0, 0)))
+            if self.by_formula:
+                return (near.egrad - here.egrad).where(near.cost.isfinite(), torch.nan)
+            return space.transport(near.x, here.x, near.grad) - here.grad
 
-    def _autograd_agrees(self, first: Sample, v: Tensor, measured: Tensor) -> bool:
-        # Checked, since autograd silently leaves out the part of a `once_differentiable` function.
-        space = self.space
-        try:
-            claimed = self._by_autograd(first)(v)
-        except (NotImplementedError, RuntimeError, TypeError):
-            return False
-        size, noise = _length(space, measured), space.eps ** (2 / 3) * _length(space, first.egrad)
-        allowed = (0.02 + 3 * self.error) * size + 100 * noise
-        known = np.isfinite(allowed)
-        wrong = known & ~(_length(space, claimed - measured) <= allowed)
-        # A kink within reach of the probe may mislead it for a few problems, but not for most.
-        return bool(2 * wrong.sum() <= known.sum())
+        return (change(1) - change(-1)) / (2 * h) if self.central else change(1) / h
 
+    def _compare(self, here: Sample, exact: Operator | None, mask: Tensor) -> Operator | None:
+        """Decide between `exact` and differences, and choose the step; returns `exact` if used.
 
-def _length(space: Space, v: Tensor) -> Numbers:
-    return np.sqrt(space.dot(v, v))
+        Autograd silently leaves out the part of a `once_differentiable` function, and gives NaN
+        for some smooth costs. The usual step is too long where the cost has features much smaller
+        than the point, so it shrinks until a difference agrees with `exact` or with the last one.
+        """
+        space, sizes = self.space, self.variables.sizes(here.x)
+        v = sizes * self.variables.directions(here.x, 0)
+        claimed = torch.full_like(v, torch.nan)
+        if exact is not None:
+            with contextlib.suppress(*() if self.objective.functions.hessp else (RuntimeError,)):
+                claimed = exact(v)
+
+        def size(a: Tensor) -> Tensor:
+            return magnitude(a * v)
+
+        step = first = self._noise ** (1 / 3 if self.central else 1 / 2)
+        pending, trusted, longer = mask, claimed.isfinite().all(-1, keepdim=True), torch.nan * v
+        self._step = self._step.where(~mask, first)
+        while step >= 4 * self._noise:
+            measured = self._difference(here, v, space.column(step))
+            allowed = _AGREEMENT * size(measured) + 10 * self._noise * size(here.egrad) / step
+            agrees, steady = (size(a - measured) <= allowed for a in (claimed, longer))
+            # Two steps must agree far better with each other than with a product that they refute.
+            steady = steady & ~(size(claimed - measured) <= 10 * size(longer - measured))
+            found = pending & steady & ~agrees
+            trusted, self._step = trusted & ~found, self._step.where(~found, 8 * step)
+            pending, longer, step = pending & ~agrees & ~steady, measured, step / 8
+            if not pending.any():
+                break
+        self.exact, self.rough = trusted.where(mask, self.exact), pending.where(mask, self.rough)
+        used = self.exact[mask]
+        self._all, self._any, self._checked = bool(used.all()), bool(used.any()), True
+        return exact if self._any else None

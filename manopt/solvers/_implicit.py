@@ -8,76 +8,93 @@ import dataclasses
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..manifolds._inputs import no_autocast
 from ..manifolds._linalg.autograd import first_order_only
+from ._equilibration import equilibrate
 from ._hessian import Hessian
-from ._objective import Objective
-from ._space import Numbers, fixed_generator
-from ._truncated_cg import Solution, truncated_cg
+from ._space import magnitude
+from .problem import Problem
 from .result import Result
+from .truncated_cg import Solution, truncated_cg
 
 _WHY = "minimize(differentiable=True) has no second derivative"
 
 
-def attach_gradients(objective: Objective, x: Tensor, result: Result, tol: float) -> Result:
+def attach_gradients(problem: Problem, x: Tensor, result: Result) -> Result:
     """`result`, with `x` and `cost` joined to the graph of whatever the cost depends on."""
-    space, functions = objective.space, objective.functions
+    objective, space = problem._objective, problem._space
+    functions = objective.functions
     if any(leaf._is_learned() for leaf in space.leaves):
         raise ValueError("differentiable=True cannot follow a manifold whose constraint is learned")
-    inverse = _InverseHessian(objective, x, result.success.cpu().numpy().reshape(-1), tol)
-    if functions.grad is None and not inverse.twice_differentiable:
+    inverse = _InverseHessian(problem, x, result.success.reshape(-1, 1))
+    if functions.differenced or (functions.automatic and not inverse.twice_differentiable):
         raise ValueError(
             "differentiable=True needs a cost that autograd can differentiate twice, or a grad= "
             "written in torch"
         )
-    if trouble := inverse.trouble(np.ones(space.count, bool)):
-        warnings.warn(f"{trouble}. Backward through such a result.x will raise.", stacklevel=4)
+    if trouble := inverse.trouble(space.column(True)):
+        warnings.warn(f"{trouble}. Backward through such a result.x will raise.", stacklevel=3)
     with torch.enable_grad():
-        if functions.grad is None:
+        if functions.automatic:
             _, value, egrads = objective.differentiate(x, keep_graph=True)
             egrad = space.join(egrads)
         else:
-            value = functions.value(space.point(x))
-            egrad = objective.rows("grad(x)", functions.grad(space.point(x)))
+            value, given = functions.evaluate(space.point(x))
+            egrad = objective.given_gradient(x, given)
             if not egrad.requires_grad:
                 warnings.warn(
                     "grad(x) depends on no tensor that requires grad, so result.x has no gradient",
-                    stacklevel=4,
+                    stacklevel=3,
                 )
-        egrad = space.scale(objective.scale, egrad)
-        point = space.point(_Solution.apply(egrad, x, inverse))  # type: ignore[no-untyped-call]
+        rows = _Solution.apply(egrad, x, inverse)  # type: ignore[no-untyped-call]
+        point = space.point(rows)
         cost = _Envelope.apply(value.to(result.cost), egrad, inverse)  # type: ignore[no-untyped-call]
     return dataclasses.replace(result, x=point, cost=cost)
 
 
 class _InverseHessian:
-    def __init__(self, objective: Objective, x: Tensor, reached: Numbers, tol: float) -> None:
-        self.objective, self.now, self.reached = objective, objective.sample(x), reached
-        space, hessian = objective.space, Hessian(objective, self.now)
-        self.twice_differentiable = hessian.twice_differentiable
-        self.unknown = (hessian.error > 0.02) & (not hessian.exact)
+    def __init__(self, problem: Problem, x: Tensor, reached: Tensor) -> None:
+        self.problem, self.here, self.reached = problem, problem.sample(x), reached
+        objective, space = problem._objective, problem._space
+        functions, variables, here = objective.functions, objective.variables, self.here
+        self.twice_differentiable, self.live = True, False
+        self.unknown, self.isolated = space.column(False), reached
+        if not (space.count and space.dim):
+            return
+        hessian = Hessian(objective, central=True)
+        self.operator = hessian.at(here)
+        if functions.automatic:
+            self.twice_differentiable = Hessian(objective, central=True).autograd_agrees(here)
+        self.unknown = hessian.rough & ~hessian.exact
         #: Whether a product calls the user's functions, whose data may have changed since.
-        self.live = not hessian.exact or objective.functions.hessp is not None
-        self.operator = hessian.at(self.now)
-        self.accuracy = space.eps ** (3 / 4 if hessian.exact else 1 / 2)
+        self.live = functions.hessp is not None or not hessian.exact.all()
+        self.curvature = hessian.curvature = equilibrate(
+            variables, here, self.operator, problem._hessian.curvature, reached
+        )
+        self.accuracy = space.eps ** torch.where(hessian.exact, 3 / 4, 1 / 2).to(space.wide)
+        self.least = self.accuracy.clamp_min(max(space.eps ** (2 / 3), 10 * (problem.tol or 0)))
         # From a generic right-hand side, CG cannot converge without meeting any flat direction.
-        b = space.stride(x, space.noise(fixed_generator(1)))
-        typical = space.norm(x, self.operator(b)) / space.norm(x, b)
-        self.least = max(self.accuracy, space.eps ** (2 / 3), 10 * tol) * typical
-        self.isolated = self.solve(b, reached, max(self.accuracy, 1e-6)).solved
+        b = self.curvature.sqrt() * variables.directions(x, 1)
+        self.isolated = self.solve(b, reached, self.accuracy.clamp_min(1e-6)).solved
 
-    def solve(self, b: Tensor, mask: Numbers, goal: float) -> Solution:
-        space = self.objective.space
-        most = 100 + 10 * space.width
+    def solve(self, b: Tensor, mask: Tensor, goal: Tensor) -> Solution:
+        problem = Problem(self.problem._objective)  # One without a deadline.
         return truncated_cg(
-            space, self.now.x, self.operator, b, mask, goal=goal, most=most, least=self.least
+            problem,
+            self.here.x,
+            self.operator,
+            b,
+            mask,
+            goal=goal,
+            max_products=100 + 10 * b.shape[-1],
+            least=self.least,
+            precondition=lambda v: v / self.curvature,
         )
 
-    def trouble(self, used: Numbers, need_isolation: bool = True) -> str:
+    def trouble(self, used: Tensor, need_isolation: bool = True) -> str:
         """Why the gradient of some problem in `used` does not exist; empty if all do."""
         if (missed := used & ~self.reached).any():
             return f"The optimum was not reached{_where(missed)}; see result.message"
@@ -90,7 +107,7 @@ class _InverseHessian:
             )
         return ""
 
-    def require(self, used: Numbers, need_isolation: bool) -> None:
+    def require(self, used: Tensor, need_isolation: bool) -> None:
         if trouble := self.trouble(used, need_isolation):
             raise RuntimeError(
                 f"{trouble}. So there is no gradient; leave such problems out of the loss."
@@ -107,18 +124,20 @@ class _Solution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
         inverse: _InverseHessian = ctx.inverse
-        objective, now, space = inverse.objective, inverse.now, inverse.objective.space
-        used = cotangent.ne(0).any(-1).cpu().numpy()
+        problem, here, space = inverse.problem, inverse.here, inverse.problem._space
+        used = cotangent.ne(0).any(-1, keepdim=True)
         inverse.require(used, need_isolation=True)
-        with torch.no_grad(), no_autocast(cotangent), np.errstate(all="ignore"):
-            if inverse.live and not np.allclose(
-                objective.cost(now.x), now.cost, 100 * space.eps, 0, equal_nan=True
+        with torch.no_grad(), no_autocast(cotangent):
+            if inverse.live and not problem.cost(here.x).allclose(
+                here.cost, 100 * space.eps, 0, equal_nan=True
             ):
                 raise RuntimeError("the cost's data changed between minimize and backward")
-            # Scaled, so that the squares of a tiny cotangent do not underflow.
-            size = cotangent.abs().amax(-1, keepdim=True)
-            b = space.gradient(now.x, space.only(used, cotangent / size))
-            step = inverse.solve(b, used, inverse.accuracy).step * size
+            step = torch.zeros_like(cotangent)
+            if space.count and space.dim:
+                # Scaled, so that the squares of a tiny cotangent do not underflow.
+                size = magnitude(cotangent)
+                b = space.gradient(here.x, cotangent / size)
+                step = (inverse.solve(b, used, inverse.accuracy).step * size).to(cotangent)
         return (
             first_order_only(-step, torch.cat([ctx.saved_tensors[0], cotangent]), _WHY),
             None,
@@ -137,11 +156,13 @@ class _Envelope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
-        ctx.inverse.require(cotangent.ne(0).cpu().numpy().reshape(-1), need_isolation=False)
+        ctx.inverse.require(cotangent.ne(0).reshape(-1, 1), need_isolation=False)
         return first_order_only(cotangent, ctx.saved_tensors[0], _WHY), None, None
 
 
-def _where(mask: Numbers) -> str:
-    if mask.size == 1:
+def _where(mask: Tensor) -> str:
+    if len(mask) == 1:
         return ""
-    return f" in {mask.sum()} of {mask.size} problems (the first has flat index {mask.argmax()})"
+    return (
+        f" in {mask.sum()} of {len(mask)} problems (the first has flat index {mask.int().argmax()})"
+    )

@@ -1,40 +1,39 @@
 """The entry point."""
 
 import contextlib
-import inspect
 import math
 import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from .._start import as_manifold
 from ..manifolds import Manifold
 from ..manifolds._inputs import choice, integer, no_autocast, number
 from ..manifolds.base import Device, Point
-from ._driver import Limits, Run
+from ._driver import Callback, Ending, Limits, Run
 from ._implicit import attach_gradients
-from ._method import Method
 from ._objective import Functions, Objective, Sample
 from ._setup import given_start, one_in_each_component, random_start, require_independence, space_of
-from .conjugate_gradient import ConjugateGradient
-from .gradient_descent import GradientDescent
-from .lbfgs import LBFGS
-from .nelder_mead import NelderMead
-from .particle_swarm import ParticleSwarm
+from .direct.nelder_mead import NelderMead
+from .direct.particle_swarm import ParticleSwarm
+from .problem import Problem
 from .result import Entry, Result, Status
-from .trust_regions import TrustRegions
+from .smooth.conjugate_gradient import ConjugateGradient
+from .smooth.gradient_descent import SteepestDescent
+from .smooth.lbfgs import LBFGS
+from .smooth.trust_regions import TrustRegions
+from .solver import Solver
 
-_METHODS: dict[str, type[Method]] = {
-    "lbfgs": LBFGS,
-    "cg": ConjugateGradient,
-    "gradient-descent": GradientDescent,
-    "trust-regions": TrustRegions,
-    "nelder-mead": NelderMead,
-    "particle-swarm": ParticleSwarm,
+# For each name, the solver, and its fields under the names by which `minimize` takes them.
+_METHODS: dict[str, tuple[type[Solver], dict[str, str]]] = {
+    "lbfgs": (LBFGS, {"memory": "memory"}),
+    "cg": (ConjugateGradient, {"beta": "beta", "restart": "restart"}),
+    "gradient-descent": (SteepestDescent, {"step": "guess"}),
+    "trust-regions": (TrustRegions, {"max_inner_iterations": "max_inner_iterations"}),
+    "nelder-mead": (NelderMead, {}),
+    "particle-swarm": (ParticleSwarm, {"particles": "particles"}),
 }
 
 
@@ -43,10 +42,12 @@ def minimize(
     manifold: Manifold,
     x0: Point = None,
     *,
-    method: str = "lbfgs",
-    grad: Callable[[Point], Point] | None = None,
+    method: str | Solver = "lbfgs",
+    grad: Callable[[Point], Point] | bool | str | None = None,
     hessp: Callable[[Point, Point], Point] | None = None,
+    preconditioner: Callable[[Point, Point], Point] | None = None,
     tol: float | None = None,
+    gtol: float | None = None,
     max_iterations: int | None = None,
     max_time: float | None = None,
     callback: Callable[[int, Point, Entry], Any] | None = None,
@@ -62,95 +63,106 @@ def minimize(
     The shape of the cost's value is a batch of independent problems, and `x0` begins with those
     axes. Without `x0`, the start is random, in each connected component of the manifold.
 
-    `method` is "lbfgs", "cg", "gradient-descent", "trust-regions", "nelder-mead" or
-    "particle-swarm", and `options` are its own. `grad(x)` and `hessp(x, v)` are Euclidean
-    derivatives, to use in place of autograd's. `tol` is a relative distance, which does not depend
-    on the cost's scale. `max_time` is in seconds. `callback(i, x, entry)` runs after iteration `i`,
-    and stops the solve by returning True. With `differentiable`, gradients flow from the result's
-    `x` and `cost` to the tensors that the cost depends on.
+    `method` is a `Solver`, or "lbfgs", "cg", "gradient-descent", "trust-regions", "nelder-mead" or
+    "particle-swarm" with its `options`. `grad(x)` and `hessp(x, v)` are Euclidean derivatives, to
+    use in place of autograd's. With `grad=True` the cost returns `(cost, gradient)`, and
+    `grad="finite-differences"` asks for those. `preconditioner(x, v)` stands for the inverse
+    Hessian.
+
+    `tol` is a relative distance, which does not depend on the cost's scale. `gtol` ends a problem
+    once its gradient's norm is that small, in place of the default `tol`. `max_time` is in seconds.
+    `callback(i, x, entry)` runs after iteration `i`, and stops the solve by returning True. With
+    `differentiable`, gradients flow from the result's `x` and `cost` to the tensors that the cost
+    depends on.
 
     An exception that ends the solve, Ctrl-C too, carries the last iterate as `x` and `result`.
     """
-    began, manifold, functions = (
-        time.perf_counter(),
-        as_manifold(manifold),
-        Functions(cost, grad, hessp),
-    )
-    kind = _read_method(method, functions, differentiable, options)
-    for name, function in (*functions._asdict().items(), ("callback", callback)):
-        if not callable(function) and (function is not None or name == "cost"):
+    began, manifold = time.perf_counter(), as_manifold(manifold)
+    functions, solver = Functions(cost, grad, hessp), _read_method(method, options)
+    for name, function in (("callback", callback), ("preconditioner", preconditioner)):
+        if not callable(function) and function is not None:
             raise TypeError(f"{name} must be callable, got {type(function).__name__}")
+    needs = {"grad": grad, "preconditioner": preconditioner, "gtol": gtol}
+    for name, given in (*needs.items(), ("differentiable", differentiable or None)):
+        if given is not None and not solver.uses_gradient:
+            raise ValueError(f"method={method!r} uses no gradient, so it takes no {name}=")
     tol = None if tol is None else number("tol", tol, below=1)
-    most = (
-        kind.default_iterations
-        if max_iterations is None
-        else integer("max_iterations", max_iterations, 0)
-    )
-    limits = Limits(
-        most, began, math.inf if max_time is None else began + number("max_time", max_time)
-    )
+    gtol = None if gtol is None else number("gtol", gtol)
+    most = solver.max_iterations if max_iterations is None else max_iterations
+    deadline = math.inf if max_time is None else began + number("max_time", max_time)
+    limits = Limits(integer("max_iterations", most, 0), began, deadline)
     differentiable = differentiable and torch.is_grad_enabled()
 
-    with torch.inference_mode(False), torch.no_grad(), np.errstate(all="ignore"):
+    with torch.inference_mode(False), torch.no_grad():
         if x0 is None:
             tensors = random_start(functions, manifold, dtype, device, generator)
         else:
             tensors = [x.clone() for x in given_start(manifold, x0, dtype, device, "x0")]
         with no_autocast(tensors[0]):
-            space = space_of(functions, manifold, tensors, "x0")
-            if differentiable and tol is None:
-                tol = 16 * space.eps  # An error in the point is one in its derivative too.
-            best: Run | None = None
-            for x in one_in_each_component(space, tensors) if x0 is None else [space.join(tensors)]:
+            given_space = space_of(functions, manifold, tensors, "x0")
+            if differentiable and tol is None and gtol is None:
+                tol = 16 * given_space.eps  # An error in the point is one in its derivative too.
+            best: Ending | None = None
+            for space in (
+                one_in_each_component(given_space, tensors) if x0 is None else [given_space]
+            ):
                 objective = Objective(functions, space)
-                solver = kind(objective, _first_sample(objective, x, kind), tol, generator)
-                solver.configure(**options)
-                best = _descend(Run(solver, began), best, limits, callback, progress)
+                problem = Problem(
+                    objective,
+                    tol=tol,
+                    gtol=gtol,
+                    preconditioner=preconditioner,
+                    generator=generator,
+                    deadline=deadline,
+                )
+                run = Run(solver, problem, _first_sample(objective, solver), limits)
+                best = _descend(run, best, callback, progress)
                 if (best.status == Status.STOPPED).any():
                     break
             assert best is not None
             if differentiable:
-                return attach_gradients(objective, best.x, best.result(), solver.tol)
-            return best.result()
+                return attach_gradients(problem, best.x, best.result(problem))
+            return best.result(problem)
 
 
-def _read_method(
-    method: str, functions: Functions, differentiable: bool, options: dict[str, Any]
-) -> type[Method]:
+def _read_method(method: str | Solver, options: dict[str, Any]) -> Solver:
+    if isinstance(method, Solver):
+        if options:
+            raise TypeError(
+                f"minimize has no option {next(iter(options))!r} for a Solver, "
+                f"which takes its own: {type(method).__name__}(...)"
+            )
+        return method
+    if isinstance(method, type) and issubclass(method, Solver):
+        raise TypeError(f"method must be an instance of a Solver: {method.__name__}()")
     choice("method", method, _METHODS)
-    kind = _METHODS[method]
-    known = list(inspect.signature(kind.configure).parameters)[1:]
-    for name in options:
-        if name not in known:
-            raise TypeError(f"method={method!r} has no option {name!r}; it has {known or 'none'}")
-    if not kind.uses_gradient and (functions.grad or differentiable):
-        raise ValueError(
-            f"method={method!r} uses no gradient, so it takes no grad= or differentiable="
+    kind, fields = _METHODS[method]
+    for name in options.keys() - fields:
+        raise TypeError(
+            f"method={method!r} has no option {name!r}; it has {list(fields) or 'none'}"
         )
-    return kind
+    return kind(**{fields[name]: value for name, value in options.items()})
 
 
-def _first_sample(objective: Objective, x: Tensor, kind: type[Method]) -> Sample:
-    if not kind.uses_gradient:
-        return Sample(x, objective.cost(x), x, x)
-    first = objective.normalize(objective.sample(x))
-    if objective.space.count > 1 and objective.functions.grad is None:
-        require_independence(objective, first)
+def _first_sample(objective: Objective, solver: Solver) -> Sample:
+    x = objective.space.start
+    if not solver.uses_gradient:
+        return Sample.without_gradient(x, objective.cost(x))
+    first = objective.sample(x)
+    require_independence(objective, first)
     return first
 
 
-def _descend(run: Run, best: Run | None, limits: Limits, callback: Any, progress: bool) -> Run:
+def _descend(run: Run, best: Ending | None, callback: Callback | None, progress: bool) -> Ending:
     """Solve `run`, and merge it into the best so far."""
 
-    def merged() -> Run:
-        if best is not None:
-            best.adopt_better(run)
-        return best or run
+    def merged() -> Ending:
+        return run.ending() if best is None else best.or_better(run.ending())
 
     try:
-        run.solve(limits, callback, progress)
+        run.solve(callback, progress)
     except BaseException as error:
-        result = merged().result()
+        result = merged().result(run.problem)
         with contextlib.suppress(AttributeError):
             error.x, error.result = result.x, result  # type: ignore[attr-defined]
         raise

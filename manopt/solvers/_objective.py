@@ -1,142 +1,152 @@
 """The user's cost and derivatives, on rows."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._gradient import filled, fresh_leaf
+from .._gradient import filled
 from .._start import label
 from ..manifolds._inputs import as_tensor, in_field
 from ..manifolds.base import Point
-from ._space import Numbers, Space, to_host
+from ._differences import gradient_by_differences
+from ._space import Space
+from ._variables import Variables
 
+DIFFERENCES = "finite-differences"
+_ADVICE = f'give grad=, as a function or as "{DIFFERENCES}", or use method="nelder-mead"'
 NO_AUTOGRAD = (
-    "cost does not depend on x through torch operations, so autograd finds no gradient; "
-    'give grad=, or use method="nelder-mead"'
+    f"cost does not depend on x through torch operations, so autograd finds no gradient; {_ADVICE}"
 )
 
 
-class Functions(NamedTuple):
-    cost: Callable[[Point], Any]
-    grad: Callable[[Point], Point] | None = None
-    hessp: Callable[[Point, Point], Point] | None = None
+class Functions:
+    """What the user gave, and how often each has been called."""
+
+    def __init__(
+        self,
+        cost: Callable[[Point], Any],
+        grad: Callable[[Point], Point] | bool | str | None = None,
+        hessp: Callable[[Point, Point], Point] | None = None,
+    ) -> None:
+        if not callable(cost):
+            raise TypeError(f"cost must be callable, got {type(cost).__name__}")
+        if not callable(hessp) and hessp is not None:
+            raise TypeError(f"hessp must be callable, got {type(hessp).__name__}")
+        #: Whether `cost` returns its gradient too, and whether differences of it give that.
+        self.paired, self.differenced = grad is True, isinstance(grad, str) and grad == DIFFERENCES
+        if not (callable(grad) or grad is None or self.paired or self.differenced):
+            got = repr(grad) if isinstance(grad, (str, bool)) else type(grad).__name__
+            raise TypeError(f'grad must be callable, True or "{DIFFERENCES}", got {got}')
+        self.cost, self.grad, self.hessp = cost, grad if callable(grad) else None, hessp
+        self.automatic = grad is None
+        self.calls: Counter[str] = Counter()
 
     def value(self, x: Point) -> Tensor:
-        value = self.cost(x)
+        return self.evaluate(x)[0]
+
+    def evaluate(self, x: Point) -> tuple[Tensor, Any]:
+        """The cost, and the gradient if that comes with it."""
+        self.calls["cost"] += 1
+        value, egrad = self.cost(x), None
+        if self.paired:
+            if not (isinstance(value, (tuple, list)) and len(value) == 2):
+                raise TypeError(
+                    f"with grad=True, cost(x) must return (cost, gradient), got {type(value).__name__}"
+                )
+            self.calls["grad"] += 1
+            value, egrad = value
+        elif isinstance(value, tuple) and len(value) == 2 and _axes(value[0]) != _axes(value[1]):
+            raise TypeError(
+                "cost(x) must be a number or a tensor; for (cost, gradient) give grad=True"
+            )
         if not isinstance(value, Tensor):
-            return as_tensor("cost(x)", value)
+            return as_tensor("cost(x)", value), egrad
         if value.is_complex():
             raise TypeError(f"cost(x) must be real, got {value.dtype}")
-        return value if value.dtype in (torch.float32, torch.float64) else value.float()
+        return value if value.dtype in (torch.float32, torch.float64) else value.float(), egrad
+
+
+def _axes(value: Any) -> int:
+    return 0 if isinstance(value, (int, float)) else getattr(value, "ndim", -1)
 
 
 class Sample(NamedTuple):
-    """A point of each problem, with its cost and, for the methods that use them, gradients."""
+    """A point of each problem, with its cost and its Riemannian and Euclidean gradients.
+
+    For a solver that uses no gradient, those are NaN.
+    """
 
     x: Tensor
-    cost: Numbers
+    cost: Tensor
     grad: Tensor
     egrad: Tensor
 
-    def rounding(self, space: Space) -> Numbers:
-        """What rounding the cost and the point does to the cost."""
-        change: Numbers = rounding(self.cost, space.dot(self.egrad.abs(), self.x.abs()), space)
-        return change
+    def where(self, mask: Tensor, other: "Sample") -> "Sample":
+        """This sample for the problems in `mask`, and `other` for the rest."""
+        return Sample(*(torch.where(mask, a, b) for a, b in zip(self, other, strict=True)))
 
-    def replace(self, space: Space, mask: Numbers, other: "Sample") -> "Sample":
-        """This, with the problems in `mask` taken from `other`."""
-        if mask.all():
-            return other
-        x, grad, egrad = (space.where(mask, other[i], self[i]) for i in (0, 2, 3))  # type: ignore[arg-type]
-        return Sample(x, np.where(mask, other.cost, self.cost), grad, egrad)
-
-
-def rounding(cost: Any, sensitivity: Any, space: Space) -> Any:
-    """What rounding does to a cost, given Σ|x||egrad|, as arrays or as plain numbers."""
-    return space.eps * (abs(cost) + sensitivity)
+    @classmethod
+    def without_gradient(cls, x: Tensor, cost: Tensor) -> "Sample":
+        """A sample of points whose cost alone is known."""
+        unknown = torch.full_like(cost, torch.nan).expand_as(x)
+        return cls(x, cost, unknown, unknown)
 
 
 class Objective:
-    """Each cost is multiplied by its `scale`, a power of two that keeps squares in range."""
-
     def __init__(self, functions: Functions, space: Space) -> None:
-        self.functions, self.space = functions, space
-        self.scale = np.ones(space.count)
+        self.functions, self.space, self.variables = functions, space, Variables(space)
 
-    def normalize(self, first: Sample) -> Sample:
-        """Choose the scale from the first sample, and return that sample under it."""
-        space = self.space
-        size = to_host(first.egrad.abs().amax(-1)) if space.width else self.scale
-        most = 120 if space.dtype == torch.float32 else 1000
-        usable = np.isfinite(size) & (size > 0)
-        self.scale = np.ldexp(1.0, np.clip(-np.frexp(np.where(usable, size, 1))[1], -most, most))
-        egrad = space.scale(self.scale, first.egrad)
-        return Sample(first.x, first.cost * self.scale, space.gradient(first.x, egrad), egrad)
+    def cost(self, x: Tensor) -> Tensor:
+        inside = self._in_range(x)
+        return self._read(self.functions.value(self.space.point(inside)), x)
 
-    def cost(self, x: Tensor) -> Numbers:
-        x, penalty = self._in_range(x)
-        return self._read(self.functions.value(self.space.point(x))) + penalty
-
-    def _in_range(self, x: Tensor) -> tuple[Tensor, Numbers | float]:
-        """The start in place of each point that is lost, and NaN to add to the cost there.
-
-        A cost that factorises its argument would raise on NaN.
-        """
-        if not self.space.limited:
-            return x, 0.0
-        kept = x.isfinite().all(-1).numpy(force=True)
-        return self.space.where(kept, x, self.space.start), np.where(kept, 0, np.nan)
-
-    def sample(self, x: Tensor, wanted: Numbers | None = None) -> Sample:
-        """Cost and gradient together; the Riemannian gradient perhaps only where it is `wanted`."""
-        space = self.space
-        x, penalty = self._in_range(x)
-        if self.functions.grad is None:
-            _, value, egrads = self.differentiate(x, keep_graph=False)
-            cost, egrad = self._read(value), space.join(egrads)
+    def sample(self, x: Tensor) -> Sample:
+        functions, space, inside = self.functions, self.space, self._in_range(x)
+        if functions.automatic:
+            _, value, egrads = self.differentiate(inside, keep_graph=False)
+            cost, egrad = self._read(value, x), space.join(egrads)
+        elif functions.differenced:
+            cost = self.cost(x)
+            functions.calls["grad"] += 1
+            egrad = gradient_by_differences(self.cost, self.variables, inside, cost)
         else:
-            cost, egrad = self.cost(x), self.rows("grad(x)", self.functions.grad(space.point(x)))
-        egrad = space.scale(self.scale, egrad)
-        grad = (
-            space.gradient(x, egrad)
-            if wanted is None
-            else space.among(wanted, "gradient", x, egrad)
-        )
-        return Sample(x, cost + penalty, grad, egrad)
+            value, given = functions.evaluate(space.point(inside))
+            cost, egrad = self._read(value, x), self.given_gradient(inside, given)
+        egrad = egrad.to(space.wide, copy=True)  # The user may reuse the memory of theirs.
+        return Sample(inside, cost, space.gradient(inside, egrad), egrad)
 
-    def sample_array(self, x: Numbers) -> tuple[float, Numbers]:
-        """The cost and Euclidean gradient of a single problem, whose row is the array `x`."""
-        space, row = self.space, torch.from_numpy(x[None])
-        if self.functions.grad is not None or space.limited or not space.simple:
-            sample = self.sample(row)
-            return sample.cost.item(), sample.egrad.numpy(force=True)[0]
-        point = torch.from_numpy(x.reshape(space.shapes[0])).requires_grad_()
-        value, (egrad,) = self._differentiated([point], False, None)
-        scale = self.scale.item()
-        return value.item() * scale, egrad.numpy(force=True).reshape(-1) * scale
+    def given_gradient(self, x: Tensor, given: Any = None) -> Tensor:
+        """The user's own gradient, as rows; it is called for unless it came with the cost."""
+        functions, space = self.functions, self.space
+        if functions.grad is not None:
+            functions.calls["grad"] += 1
+            given = functions.grad(space.point(x))
+        elif given is None:
+            given = functions.evaluate(space.point(x))[1]
+        parts = zip(
+            space.leaves, space.split(x), space.manifold._flatten(given, "grad(x)"), strict=True
+        )
+        converted = (leaf._read_gradient(at, part) for leaf, at, part in parts)
+        return self.rows("grad(x)", space.manifold._unflatten(converted))
 
     def differentiate(
         self, x: Tensor, keep_graph: bool, weights: Tensor | None = None
     ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-        """Fresh leaves for `x`, with the unscaled cost and autograd's Euclidean gradient."""
-        leaves = [fresh_leaf(part) for part in self.space.split(x)]
-        return leaves, *self._differentiated(leaves, keep_graph, weights)
-
-    def _differentiated(
-        self, leaves: list[Tensor], keep_graph: bool, weights: Tensor | None
-    ) -> tuple[Tensor, list[Tensor]]:
+        """Fresh leaves for `x`, with the cost and autograd's Euclidean gradient."""
+        leaves = [part.requires_grad_() for part in self.space.split(x.clone())]
         with torch.enable_grad():
-            value = self.functions.value(self.space.manifold._unflatten(iter(leaves)))
+            value = self._traced(leaves)
             if not value.requires_grad:
                 # A cost may answer a point outside its domain with a bare inf or NaN.
                 if value.isfinite().all():
                     raise ValueError(NO_AUTOGRAD)
-                return value, [torch.zeros_like(leaf) for leaf in leaves]
+                return leaves, value, [torch.zeros_like(leaf) for leaf in leaves]
             self._check_shape(value)
             seed = torch.ones_like(value) if weights is None else weights.to(value).expand_as(value)
+        self.functions.calls["grad"] += 1
         # What `torch.autograd.grad` calls, after checks that take as long as a small cost does.
         # The graph is retained, since the cost may close over tensors that have one of their own.
         grads = torch.autograd.graph._engine_run_backward(
@@ -144,7 +154,17 @@ class Objective:
         )
         if all(grad is None for grad in grads):
             raise ValueError(NO_AUTOGRAD)
-        return value, filled(grads, leaves)
+        return leaves, value, filled(grads, leaves)
+
+    def _traced(self, leaves: list[Tensor]) -> Tensor:
+        try:
+            return self.functions.value(self.space.manifold._unflatten(iter(leaves)))
+        except RuntimeError as error:
+            if "numpy()" not in str(error):
+                raise
+            raise ValueError(
+                f"cost converts x to NumPy, which autograd cannot follow; {_ADVICE}"
+            ) from error
 
     def rows(self, name: str, vector: Point) -> Tensor:
         """What a function of the user returned, checked to be shaped like the point."""
@@ -162,12 +182,23 @@ class Objective:
                 )
         return space.join(parts)
 
-    def _read(self, value: Tensor) -> Numbers:
+    def _in_range(self, x: Tensor) -> Tensor:
+        """The start in place of each point that is lost: a cost may raise on NaN."""
+        return x.where(_is_kept(x), self.space.start) if self.space.limited else x
+
+    def _read(self, value: Tensor, x: Tensor) -> Tensor:
         self._check_shape(value)
-        return to_host(value).reshape(-1) * self.scale
+        space = self.space
+        cost = value.detach().to(space.device, space.wide, copy=True)
+        cost = cost.reshape(-1, 1).expand(space.count, 1)
+        return cost.where(_is_kept(x), torch.nan) if space.limited else cost
 
     def _check_shape(self, value: Tensor) -> None:
         if value.shape != self.space.batch and (value.ndim or value.isfinite()):
             raise ValueError(
                 f"cost(x) must keep its shape {self.space.batch}, got {tuple(value.shape)}"
             )
+
+
+def _is_kept(x: Tensor) -> Tensor:
+    return x.isfinite().all(-1, keepdim=True)

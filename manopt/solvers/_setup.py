@@ -11,7 +11,7 @@ from ..manifolds import Manifold
 from ..manifolds._inputs import COMPLEX, choice, in_field, real_dtype
 from ..manifolds.base import Device, Point
 from ._objective import Functions, Objective, Sample
-from ._space import Space
+from ._space import Space, dot, magnitude
 
 _DTYPES = (torch.float32, torch.float64)
 # With no start given, every connected component is searched, up to this many.
@@ -51,7 +51,7 @@ def random_start(
     for where, kind in itertools.product(devices, dtypes):
         tensors = _converted(manifold._flatten(drawn, "x0"), where, kind)
         try:
-            value = functions.value(manifold._unflatten(iter(tensors)))
+            value = functions.value(manifold._unflatten(x.clone() for x in tensors))
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             errors.append(error)
             continue
@@ -69,7 +69,7 @@ def _converted(tensors: list[Tensor], device: Device, dtype: torch.dtype | None)
 
 def space_of(functions: Functions, manifold: Manifold, tensors: list[Tensor], name: str) -> Space:
     """The space whose batch is the shape of the cost's value."""
-    batch = tuple(functions.value(manifold._unflatten(iter(tensors))).shape)
+    batch = tuple(functions.value(manifold._unflatten(x.clone() for x in tensors)).shape)
     for (path, leaf), x in zip(manifold._leaves(), tensors, strict=True):
         leading = tuple(x.shape[: x.ndim - len(leaf.shape)])
         if leading[: len(batch)] != batch:
@@ -81,8 +81,8 @@ def space_of(functions: Functions, manifold: Manifold, tensors: list[Tensor], na
     return Space(manifold, tensors, batch)
 
 
-def one_in_each_component(space: Space, tensors: list[Tensor]) -> Iterator[Tensor]:
-    """`tensors` as rows, and their counterparts in the manifold's other connected components."""
+def one_in_each_component(space: Space, tensors: list[Tensor]) -> Iterator[Space]:
+    """A space that starts at `tensors`, and one at each of their counterparts in other components."""
     choices = [leaf._components(x) for leaf, x in zip(space.leaves, tensors, strict=True)]
     combinations = list(itertools.islice(itertools.product(*choices), _MOST_COMPONENTS + 1))
     if len(combinations) > _MOST_COMPONENTS:
@@ -90,20 +90,22 @@ def one_in_each_component(space: Space, tensors: list[Tensor]) -> Iterator[Tenso
             f"{space.manifold!r} has more than {_MOST_COMPONENTS} connected components, too many "
             "to search; give x0, in the one that you want"
         )
-    return (space.join(list(parts)) for parts in combinations)
+    return (Space(space.manifold, list(parts), space.batch) for parts in combinations)
 
 
 def require_independence(objective: Objective, first: Sample) -> None:
     """Raise if one problem's cost depends on another's point, which would mix their gradients."""
     space = objective.space
+    if space.count < 2 or not objective.functions.automatic:
+        return
     # Powers of two scale exactly, even a gradient that is only rounding.
     shares = (2 ** (torch.arange(space.count) % 7)).view(space.batch).to(first.x)
-    mixed = space.scale(
-        objective.scale, space.join(objective.differentiate(first.x, False, shares)[2])
+    mixed, size = (
+        space.join(objective.differentiate(first.x, False, shares)[2]),
+        magnitude(first.egrad),
     )
-    error = mixed / shares.view(-1, 1) - first.egrad
-    off = space.dot(error, error) > space.eps**0.5 * space.dot(first.egrad, first.egrad)
-    if 2 * off.sum() >= space.count:
+    error, egrad = (mixed / shares.view(-1, 1) - first.egrad) / size, first.egrad / size
+    if 2 * (dot(error, error) > space.eps**0.5 * dot(egrad, egrad)).sum() >= space.count:
         raise ValueError(
             "each value of cost(x) must depend on its own problem's point alone, but they share "
             "points; sum over the axes of one problem only, or return one value"

@@ -1,39 +1,24 @@
 """A batch of problems as the rows of one matrix.
 
 Points and tangent vectors are (problems, entries) tensors, whatever the manifold, so that methods
-do their linear algebra once. Numbers that steer a method are float64 NumPy arrays with one entry a
-problem: they are needed on the host anyway, and cost less there.
+do their linear algebra once. Points keep the user's dtype. Vectors and numbers are float64, and a
+number for each problem is a column, which broadcasts against rows.
 """
 
-import copy
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._inputs import real_dtype
 from ..manifolds._linalg.products import batch_last, widen
-from ..manifolds._motion import Direction
 from ..manifolds.base import Point
 
-Numbers: TypeAlias = NDArray[Any]
-_SMALL = 4096
-# From this many problems or points on, their arithmetic costs more than the calls do.
+# From this many problems on, their arithmetic costs more than the calls do.
 _MANY = 512
-
-
-def to_host(values: Tensor) -> Numbers:
-    return values.numpy(force=True).astype(np.float64, copy=False)
-
-
-def choose(mask: Any, a: Any, b: Any) -> Any:
-    """`np.where`, which leaves plain numbers plain."""
-    return np.where(mask, a, b) if isinstance(mask, np.ndarray) else a if mask else b
 
 
 class Space:
@@ -45,36 +30,44 @@ class Space:
         self.shapes = [tuple(tensor.shape) for tensor in tensors]
         # A complex entry takes two places in a row.
         self.sizes = [math.prod(a.shape[len(batch) :]) * (1 + a.is_complex()) for a in tensors]
+        self.width = sum(self.sizes)
+        self.dim = sum(
+            leaf.dim * math.prod(shape[len(batch) : len(shape) - len(leaf.shape)])
+            for leaf, shape in zip(self.leaves, self.shapes, strict=True)
+        )
         self.dtype, self.device = real_dtype(tensors[0]), tensors[0].device
         self.eps = torch.finfo(self.dtype).eps
-        self.width = sum(self.sizes)
-        #: Whether the metric is that of the rows themselves.
+        #: Whether the metric is that of the rows themselves, up to the weights of a product.
         self.ambient = all(leaf._has_ambient_metric() for leaf in self.leaves)
         self.simple = len(self.leaves) == 1 and not self.leaves[0]._complex
-        # One small problem on the host is bound by the cost of calls, which NumPy's is a third of.
-        self.small = self.count == 1 and self.device.type == "cpu" and self.width <= _SMALL
-        self._arrays = self.small and self.simple and self._takes_arrays(self.leaves[0])
         self.plain = all(leaf._is_plain() for leaf in self.leaves)
         matrices = self.simple and len(batch) == 1 and len(self.shapes[0]) == 3
         self._tiny = matrices and tensors[0].is_cpu and self.leaves[0]._motion(ambient=True).tiny
         #: Whether a step can leave the range of the manifold, which gives NaN.
         self.limited = any(leaf._limit(self.dtype) for leaf in self.leaves)
-        self.start = start = self.join(tensors)
-        # What counts as a long way in each factor, should its point come near zero.
-        self._least = [_root_mean_square(part).clamp_max(1) for part in self._parts(start)]
+        self.start = self.join(tensors)
+        self.wide = widen(self.start[:0]).dtype
+        self._weights = manifold._leaf_weights()
+        #: What the metric is multiplied by at each entry; None if that is 1 throughout.
+        self.weights: Tensor | None = None
+        if set(self._weights) != {1}:
+            weights = zip(self._weights, self.sizes, strict=True)
+            self.weights = torch.cat([self.column(w)[:1].expand(-1, n) for w, n in weights], -1)
 
-    def _takes_arrays(self, leaf: Manifold) -> bool:
-        self._motion = leaf._motion(ambient=True)
-        return self._motion.takes_arrays and self.shapes[0] == leaf.shape
+    def column(self, value: float) -> Tensor:
+        """The same number, or flag, for each problem."""
+        dtype = torch.bool if isinstance(value, bool) else self.wide
+        return torch.full((self.count, 1), value, dtype=dtype, device=self.device)
 
-    def _parts(self, rows: Tensor) -> tuple[Tensor, ...]:
+    def parts(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """The columns of each factor."""
         return (rows,) if len(self.sizes) == 1 else rows.split(self.sizes, -1)
 
     def split(self, rows: Tensor) -> list[Tensor]:
         """The tensors of the point or vector in `rows`, shaped as the user has them."""
         if self.simple and rows.ndim == 2:
             return [rows.reshape(self.shapes[0])]
-        parts = zip(self.leaves, self._parts(rows), self.shapes, strict=True)
+        parts = zip(self.leaves, self.parts(rows), self.shapes, strict=True)
         return [
             (torch.complex(a[..., ::2], a[..., 1::2]) if leaf._complex else a).reshape(
                 rows.shape[:-2] + shape
@@ -91,10 +84,19 @@ class Space:
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def point(self, rows: Tensor) -> Point:
-        return self.manifold._unflatten(iter(self.split(rows)))
+        """A copy of `rows` as the user has points, so that writing into it does no harm."""
+        return self.manifold._unflatten(iter(self.split(rows.to(self.dtype, copy=True))))
 
-    def each(self, operation: Callable[..., Tensor] | str, *rows: Tensor) -> list[Tensor]:
-        """An operation of the manifold, or a function of a factor, on the parts of these rows."""
+    def each(
+        self, operation: Callable[..., Any] | str, *rows: Tensor, wide: bool = False
+    ) -> list[Tensor]:
+        """An operation of the manifold, or a function of a factor, on the parts of these rows.
+
+        It runs in the dtype of the points. With `wide`, the library's own manifolds run it in
+        float64, whose range holds the square of any float32 gradient.
+        """
+        dtype = self.wide if wide and self.plain else self.dtype
+        rows = tuple(a.to(dtype) for a in rows)
         # Unless a point is factorised once for a whole stack of vectors.
         shared = self.plain and operation in ("transport", "inner") and rows[-1].ndim > 2
         if not shared and any(a.ndim > 2 for a in rows):
@@ -107,157 +109,89 @@ class Space:
             return [getattr(leaf, f"_raw_{operation}")(*tensors) for leaf, *tensors in parts]
         return [operation(*arguments) for arguments in parts]
 
-    def among(self, mask: Numbers, operation: str, x: Tensor, a: Tensor) -> Tensor:
-        """`retract` or `gradient`, which may leave the rows outside `mask` as they are in `x`."""
-        count = np.count_nonzero(mask)
-        if 2 * count > self.count or self.count < _MANY or not self.plain:
-            return getattr(self, operation)(x, a)  # type: ignore[no-any-return]
-        few, rows = copy.copy(self), torch.from_numpy(np.flatnonzero(mask)).to(self.device)
-        few.batch, few.count = (int(count),), int(count)
-        few.shapes = [(few.count, *shape[len(self.batch) :]) for shape in self.shapes]
-        return x.index_copy(0, rows, getattr(few, operation)(x[rows], a[rows]))
+    def _vector(self, operation: Callable[..., Tensor] | str, *rows: Tensor) -> Tensor:
+        return self.join(self.each(operation, *rows, wide=True)).to(self.wide)
+
+    def _unweighted(self, v: Tensor) -> Tensor:
+        return v if self.weights is None else v / self.weights
 
     def tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        if self._arrays and x.ndim == a.ndim == 2:
-            return _row(self.tangent_array(x.numpy(force=True), a.numpy(force=True)))
-        return self.join(self.each("to_tangent", x, a))
+        return self._vector("to_tangent", x, a)
 
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        if self._arrays:
-            return self.tangent(x, egrad)
-        return self.join(self.each("riemannian_gradient", x, egrad))
+        return self._unweighted(self._vector("riemannian_gradient", x, egrad))
+
+    def hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
+        return self._unweighted(self._vector("riemannian_hessian", x, egrad, ehess_v, v))
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
-        if self._arrays and x.ndim == v.ndim == 2:
-            return _row(self.retract_array(x.numpy(force=True), v.numpy(force=True)))
         return self.join(self.each("retract", x, v))
 
-    def tangent_array(self, x: Numbers, a: Numbers) -> Numbers:
-        """`tangent` for a single problem whose rows are arrays; `retract_array` is alike."""
-        if not self._arrays:
-            return self.tangent(_row(x), _row(a)).numpy(force=True).ravel()
-        shape = self.shapes[0]
-        v: Any = self.leaves[0]._raw_to_tangent(x.reshape(shape), a.reshape(shape))
-        return v.ravel()  # type: ignore[no-any-return]
-
-    def retract_array(self, x: Numbers, v: Numbers) -> Numbers:
-        if not self._arrays:
-            return self.retract(_row(x), _row(v)).numpy(force=True).ravel()
-        x, v = x.reshape(self.shapes[0]), v.reshape(self.shapes[0])
-        y: Any = self._motion.move(x, Direction(v), None)  # type: ignore[arg-type]
-        return y.ravel()  # type: ignore[no-any-return]
+    def toward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.tangent(x, self._vector(lambda leaf, *a: leaf._toward(*a), x, y))
 
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         # Projection agrees with parallel transport to first order, which a group's own does not.
-        return self.tangent(y, v) if self.ambient else self.join(self.each("transport", x, y, v))
+        return self.tangent(y, v) if self.ambient else self._vector("transport", x, y, v)
 
-    def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        """`v` fit for inner products with tangent vectors at `y`; that may need no work."""
-        return v if self.ambient else self.transport(x, y, v)
-
-    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Numbers:
+    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        """Only `v` may be a stack, unless `u` is one like it."""
         if self.ambient:
-            return self.dot(u, v)
-        stack = torch.broadcast_shapes(u.shape, v.shape)[:-1]
-        return sum(
-            to_host(
-                a.reshape(*stack, math.prod(a.shape[len(stack) - 1 + len(self.batch) :])).sum(-1)
-            )
-            for a in self.each("inner", x, u, v)
-        )  # type: ignore[return-value]
+            return dot(u if self.weights is None else u * self.weights, v)
+        stack, total = v.shape[:-1], self.column(0)
+        for a, weight in zip(self.each("inner", x, u, v, wide=True), self._weights, strict=True):
+            points = math.prod(a.shape[len(stack) - 1 + len(self.batch) :])
+            total = total + weight * a.reshape(*stack, points).sum(-1, keepdim=True)
+        return total
 
-    def norm(self, x: Tensor, v: Tensor) -> Numbers:
-        return np.sqrt(np.abs(self.inner(x, v, v)))  # An indefinite formula can round below 0.
-
-    def dot(self, u: Tensor, v: Tensor) -> Numbers:
-        """The plain inner product of rows."""
-        values = self._dot(u, v)
-        if self.dtype == torch.float32 and not (np.abs(values) > 1e-30).all():  # An underflow?
-            return self._dot(widen(u), widen(v))
-        return values
-
-    def _dot(self, u: Tensor, v: Tensor) -> Numbers:
-        if self.count != 1 or v.ndim > 2:
-            return to_host((u * v).sum(-1))
-        if self.small:
-            return np.asarray(u.numpy(force=True) @ v.numpy(force=True)[0], np.float64)
-        return to_host(torch.matmul(u, v[0]))
-
-    def column(self, values: Numbers) -> Tensor:
-        """One number or flag a problem, ready to broadcast against rows."""
-        return torch.as_tensor(
-            values[..., None],
-            dtype=None if values.dtype == bool else self.dtype,
-            device=self.device,
-        )
-
-    def scale(self, factors: Numbers, v: Tensor) -> Tensor:
-        return v * (factors.item() if factors.size == 1 else self.column(factors))
-
-    def where(self, mask: Numbers, a: Tensor, b: Tensor) -> Tensor:
-        chosen = np.count_nonzero(mask)
-        return a if chosen == mask.size else torch.where(self.column(mask), a, b) if chosen else b
-
-    def only(self, mask: Numbers, v: Tensor) -> Tensor:
-        """`v`, with zeros in the rows outside `mask`, even if they held NaN."""
-        return v if mask.all() else torch.where(self.column(mask), v, 0)
-
-    def longest_multiple(self, x: Tensor, d: Tensor) -> Numbers:
-        """The multiple of `d` that moves some bounded factor by the length of its point."""
-        longest = np.full(self.count, np.inf)
-        for leaf, own, part in zip(self.leaves, self._parts(x), self._parts(d), strict=True):
-            if leaf.constant_norm:
-                longest = np.fmin(longest, np.sqrt(self.dot(own, own) / self.dot(part, part)))
-        return longest
-
-    def least_bounded_square(self, x: Tensor) -> float:
-        """For a single problem, a squared length up to which `longest_multiple` is 1 or more."""
-        parts = zip(self.leaves, self._parts(x), strict=True)
-        return min(
-            (self.dot(a, a).item() for leaf, a in parts if leaf.constant_norm), default=math.inf
-        )
+    def norm(self, x: Tensor, v: Tensor) -> Tensor:
+        size = magnitude(v)
+        v = v / size
+        return size * self.inner(x, v, v).abs().sqrt()  # An indefinite formula can round below 0.
 
     def noise(self, generator: torch.Generator, *stack: int) -> Tensor:
         """Gaussian rows, the same for every problem so that none depends on its neighbours."""
         row = torch.randn(
             *stack, 1, self.width, generator=generator, dtype=self.dtype, device="cpu"
         )
-        return row.to(self.device).expand(*stack, self.count, -1)
+        return row.to(self.device, self.wide).expand(*stack, self.count, -1)
 
-    def magnitudes(self, x: Tensor) -> Tensor:
-        """For each entry, a change that is about as large as the point is there.
+    def long_tangent(self, x: Tensor, noise: Tensor) -> Tensor:
+        """The tangent part of `noise`, scaled to be about as large as the point.
 
-        In flat space every entry has its own, since they may differ by many orders of magnitude.
+        A point near zero counts as having the size of the start, up to 1.
         """
-        parts = []
-        for leaf, own, least in zip(self.leaves, self._parts(x), self._least, strict=True):
+        x, parts = x.to(self.wide), []
+        rows = (x, self.start.to(self.wide), self.tangent(x, self.tangent(x, noise)))
+        for leaf, own, start, part in zip(self.leaves, *map(self.parts, rows), strict=True):
             typical = own.abs() if isinstance(leaf, Euclidean) else _root_mean_square(own)
-            typical = torch.maximum(typical, least)
-            parts.append(typical.where(typical > 0, 1).expand_as(own))
-        return torch.cat(parts, -1)
-
-    def stride(self, x: Tensor, noise: Tensor) -> Tensor:
-        """The tangent part of `noise`, scaled to be about as large as the point."""
-        parts = []
-        for part in self._parts(self.tangent(x, self.tangent(x, noise))):
+            typical = torch.maximum(typical, _root_mean_square(start).clamp_max(1))
             size = _root_mean_square(part)
             # A factor of dimension zero has only rounding for a tangent part.
-            parts.append(torch.where(size > self.eps, part / size, 0))
-        sized = torch.cat(parts, -1) * self.magnitudes(x)
-        own: list[Tensor | None] = [*self.each(lambda leaf, *a: leaf._stride(*a), x, noise)]
-        if all(part is None for part in own):
-            return sized
-        return self.join(
-            [a if b is None else b for a, b in zip(self.split(sized), own, strict=True)]
-        )
+            parts.append(
+                part * typical.where(typical > 0, 1) * (1 / size).where(size > self.eps, 0)
+            )
+        own_ways: list[Any] = self.each(lambda leaf, *a: leaf._stride(*a), x, noise, wide=True)
+        ways = zip(self.split(torch.cat(parts, -1)), own_ways, strict=True)
+        return self.join([a if b is None else b for a, b in ways]).to(self.wide)
+
+
+def dot(u: Tensor, v: Tensor) -> Tensor:
+    """The plain inner product of rows."""
+    u, v = widen(u), widen(v)
+    if u.ndim == 2 and v.ndim == 3:  # Without a temporary as large as the stack.
+        return torch.bmm(u.unsqueeze(1), v.permute(1, 2, 0)).permute(2, 0, 1)
+    return (u * v).sum(-1, keepdim=True)
+
+
+def magnitude(v: Tensor) -> Tensor:
+    """A positive number to divide each row by, so that its squares stay in range."""
+    size = v.abs().amax(-1, keepdim=True) if v.shape[-1] else v.sum(-1, keepdim=True)
+    return size.clamp_min(torch.finfo(v.dtype).tiny)
 
 
 def _root_mean_square(rows: Tensor) -> Tensor:
     return rows.square().mean(-1, keepdim=True).sqrt()
-
-
-def _row(matrix: Any) -> Tensor:
-    return torch.from_numpy(matrix.reshape(1, -1))
 
 
 def fixed_generator(seed: int = 0) -> torch.Generator:

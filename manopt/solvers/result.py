@@ -13,7 +13,7 @@ from ..manifolds.base import Point
 
 
 class Status(enum.IntEnum):
-    """Why a problem ended. The first two are successes."""
+    """Why a problem ended."""
 
     CONVERGED = 0
     ROUNDING_FLOOR = 1
@@ -22,6 +22,17 @@ class Status(enum.IntEnum):
     STOPPED = 4
     NON_FINITE = 5
     STALLED = 6
+    NO_DIGITS_LEFT = 7
+
+    @property
+    def success(self) -> bool:
+        """Whether the problem ended at a minimum."""
+        return self in (Status.CONVERGED, Status.ROUNDING_FLOOR)
+
+
+def succeeded(codes: Tensor) -> Tensor:
+    """`Status.success`, for a tensor of statuses."""
+    return torch.stack([codes == status for status in Status if status.success]).any(0)
 
 
 _MESSAGES = {
@@ -32,11 +43,27 @@ _MESSAGES = {
     Status.STOPPED: "Stopped by the caller; go on with x0=result.x.",
     Status.NON_FINITE: "The cost or its gradient is not finite at the start; check data and x0.",
     Status.STALLED: (
-        "No step lowers the cost, though the gradient is not small. Test the gradient with "
+        "No step lowers the cost, though the point is no minimum. Test the gradient with "
         "manopt.check_gradient. If it is right, the cost may be unbounded, random, not smooth "
         '(try method="nelder-mead") or in need of float64.'
     ),
+    Status.NO_DIGITS_LEFT: (
+        "The cost has no digits left: its rounding hides what moving the point does to it. Take "
+        "any large constant out of the cost, or use float64. If it has none, the point is on a "
+        "plateau or running away to infinity; try another x0, or add a penalty."
+    ),
 }
+
+
+class Evaluations(NamedTuple):
+    """How often the cost, its gradient and a Hessian product were computed, each for a whole batch.
+
+    Finite differences count as the calls that they make, too.
+    """
+
+    cost: int
+    grad: int
+    hessp: int
 
 
 class Entry(NamedTuple):
@@ -60,10 +87,10 @@ class History:
 
     @classmethod
     def _of(
-        cls, costs: Any, norms: Any, times: Any, dtype: torch.dtype, batch: tuple[int, ...]
+        cls, costs: Tensor, norms: Tensor, times: Any, dtype: torch.dtype, batch: tuple[int, ...]
     ) -> "History":
-        """From float64 arrays with a row for each iterate and a column for each problem."""
-        cost, norm = (torch.from_numpy(a).to(dtype).view(len(a), *batch) for a in (costs, norms))
+        """From tables with a row for each iterate and a column for each problem."""
+        cost, norm = (a.to("cpu", dtype).reshape(len(a), *batch) for a in (costs, norms))
         return cls(cost, norm, torch.tensor(times, dtype=torch.float64, device="cpu"))
 
     def __len__(self) -> int:
@@ -103,11 +130,13 @@ class Result:
     iterations: Tensor
     status: Status | Tensor
     history: History
+    #: None in a result that was stored without them.
+    evaluations: Evaluations | None = None
 
     @property
     def success(self) -> Tensor:
         """Whether each problem converged."""
-        return torch.as_tensor(self.status, device=self.cost.device) <= Status.ROUNDING_FLOOR
+        return succeeded(torch.as_tensor(self.status, device=self.cost.device))
 
     @property
     def message(self) -> str:

@@ -1,0 +1,92 @@
+"""The Newton step from a point, and whether it is negligible."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._hessian import Operator
+from ._objective import Sample
+from .problem import Problem
+from .truncated_cg import truncated_cg
+
+# The solve must shrink each variable's residual to the first share of its gradient, and goes on to
+# the second if it may.
+_NEEDED, _WISHED = 1e-3, 1e-9
+
+
+class Tolerances(NamedTuple):
+    """What counts as negligible."""
+
+    #: A decrease of the cost.
+    decrease: Tensor
+    #: For each variable, a distance, and one that is negligible whatever it does to the cost.
+    distance: Tensor
+    resolution: Tensor
+
+
+class NewtonStep(NamedTuple):
+    step: Tensor
+    #: Whether the solve reached its goal; if not, more may be left than the step shows.
+    solved: Tensor
+    #: Where the cost clearly curves down, pᵀHp for the direction p that is then in `step`; else 0.
+    concavity: Tensor
+
+
+def newton_step(
+    problem: Problem,
+    here: Sample,
+    hessian: Operator,
+    tolerances: Tolerances,
+    mask: Tensor,
+    spare: Tensor,
+) -> NewtonStep:
+    """Solve Hs = −g by conjugate gradients, with up to `spare` products more than are needed.
+
+    The solve starts from a random vector of negligible length. So it cannot end without meeting a
+    direction of clearly negative curvature, even where the gradient has no part along that.
+    """
+    x, variables, curvature = here.x, problem._variables, problem._hessian.curvature
+    sizes = variables.sizes(x)
+    share = (tolerances.decrease / (curvature * variables.count)).sqrt()
+    slack = share.minimum(tolerances.distance).maximum(tolerances.resolution)
+    slack = slack.maximum(variables.lengths(x, here.grad) / curvature)
+    slack = slack.where(slack > 0, problem.eps * sizes)
+    guess = (0.1 * slack * variables.directions(x, 0)).where(mask, 0)
+    # A variable's residual cannot fall below the rounding of the others.
+    root = curvature.sqrt()
+    unit = root * (root * slack).maximum(1e-10 * (root * slack).amax(-1, keepdim=True))
+    enough, beyond = problem.column(False), problem.column(0)
+
+    def reached(residual: Tensor) -> Tensor:
+        nonlocal enough, beyond
+        left = (variables.lengths(x, residual) / unit).where(sizes > 0, 0).amax(-1, keepdim=True)
+        enough = enough | (left <= _NEEDED)
+        beyond = beyond + enough
+        return (left <= _WISHED) | (beyond > spare)
+
+    def shifted(v: Tensor) -> Tensor:
+        return hessian(v) + 2 * problem.eps * curvature * v
+
+    found = truncated_cg(
+        problem,
+        x,
+        shifted,
+        -here.grad - shifted(guess),
+        mask,
+        goal=reached,
+        max_products=20 + (1000 + 4 * problem.iterations).clamp_max(20 * problem.dim),
+    )
+    step, p = guess + found.step, found.direction
+    # Along a direction without positive curvature, go as far as its absolute value suggests.
+    slope, longest = problem.inner(x, here.grad, p), 1 / variables.extent(x, p)
+    onward = (slope / found.curvature).abs().nan_to_num(0).minimum(longest)
+    downhill = torch.where(slope > 0, -p, p)
+    step = step + (onward * downhill).where(found.flat, 0)
+    # Close to a set of equivalent minima, the Hessian is slightly indefinite along that set.
+    doubt = 10 * problem._hessian.accuracy.clamp_min(problem.eps**0.5)
+    doubt = doubt + 10 * variables.extent(x, here.grad / curvature).clamp_max(1e-3)
+    concave = found.flat & (found.curvature < -doubt * problem.inner(x, curvature * p, p))
+    step = torch.where(concave, 0.25 * longest * downhill, step)
+    concavity = (found.curvature * (0.25 * longest) ** 2).where(concave, 0)
+    return NewtonStep(step.where(mask, 0), found.solved | found.flat | enough, concavity)

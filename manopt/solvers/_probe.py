@@ -1,0 +1,162 @@
+"""The evidence on whether a point is a minimum."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._newton_step import Tolerances, newton_step
+from ._objective import Sample
+from ._space import dot
+from .line_search import LineSearch
+from .problem import Problem
+
+
+class Outcome(NamedTuple):
+    """What came of a search along a Newton step that was not negligible."""
+
+    sample: Sample
+    #: Whether the cost fell beyond its noise: in this search, and since the test before.
+    fell: Tensor
+    progress: Tensor
+    #: Whether rounding accounts for what is left, and whether it nearly does.
+    at_floor: Tensor
+    near_floor: Tensor
+    #: Whether the promised decrease is less than the cost's noise.
+    invisible: Tensor
+
+
+class Probe:
+    """The Newton step at `here`, judged variable by variable.
+
+    It is `negligible` if it promises less than `share`² of the cost, or than the cost's rounding,
+    and in each variable less than a move by `share` of that variable's range would cost. The range
+    of an entry in flat space is the way that it has come, or its size up to 1, so that a far origin
+    plays no part. A variable is excused if its step is below its resolution.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        here: Sample,
+        mask: Tensor,
+        tol: float,
+        share: float,
+        total: Tensor,
+        spare: Tensor,
+    ) -> None:
+        self.problem, self.here, self.tol = problem, here, tol
+        x, variables, eps = here.x, problem._variables, problem.eps
+        hessian = problem._equilibrate(here, mask)
+        self.curvature, self.sizes = problem._hessian.curvature, variables.sizes(x)
+        self.slopes, travel = variables.lengths(x, here.grad), variables.travel(x)
+        way = variables.spanned(x, travel)
+        self.ranges = torch.where(variables.flat, way.maximum(self.sizes.clamp_max(1)), self.sizes)
+        self.rounding = self._rounding(here)
+        tolerances = Tolerances(
+            (self.rounding / 2).maximum(share**2 * here.cost.abs()),
+            share * self.ranges + tol * torch.where(variables.flat, self.sizes, way),
+            2 * variables.resolution(x),
+        )
+        self.newton = newton_step(problem, here, hessian, tolerances, mask, spare)
+        step = self.newton.step
+        lengths = variables.lengths(x, step)
+        self.promised = problem.inner(x, here.grad, step).abs() / 2
+        # A cost that tends to zero, at a point with entries that do, never reaches any rounding.
+        vanished = max(tol, eps) ** 1.5 * variables.spanned(x, travel.clamp_max(1))
+        vanished = vanished * (self.promised <= max(tol, eps) ** 2 * total)
+        self.excused = lengths <= tolerances.resolution + vanished
+        self.promised = problem.inner(x, here.grad, step * ~self.excused).abs() / 2
+        #: The move of each variable that would cost what its step promises.
+        self.errors = (self.slopes / self.curvature * lengths).sqrt()
+        self.sound = self.newton.solved & (self.newton.concavity == 0)
+        self.settled = self._everywhere(self.errors <= tolerances.distance)
+        self.negligible = self.sound & self.settled & (self.promised <= tolerances.decrease)
+        long = self.sizes * variables.directions(x, 0)
+        self.scale = problem.inner(x, self.curvature * long, long)
+        #: Whether the gradient comes from differences of a cost that is nearly all rounding.
+        self.blind = problem.column(False)
+        if problem._objective.functions.differenced:
+            self.blind = 1000 * self.rounding > problem.inner(x, hessian(long), long).abs()
+
+    def _everywhere(self, holds: Tensor) -> Tensor:
+        return (holds | self.excused).all(-1, keepdim=True)
+
+    def _rounding(self, sample: Sample) -> Tensor:
+        """That of the cost, and its change as rounding takes a point off the manifold."""
+        curved = sample.x.abs() * ~self.problem._variables.flat
+        return self.problem.eps * (sample.cost.abs() + dot(sample.egrad.abs(), curved))
+
+    def _steepness(self, sample: Sample) -> Tensor:
+        return self.problem.inner(sample.x, sample.grad, sample.grad / self.curvature)
+
+    def confirm(self, mask: Tensor, fresh: Tensor) -> tuple[Tensor, Sample]:
+        """Which problems in `mask` have converged, and their points after the step.
+
+        The cost must not be lower further along the step, as it is past a point of inflection.
+        A start whose gradient is within tolerance stays as it is.
+        """
+        problem, here, step = self.problem, self.here, self.newton.step
+        if not mask.any():
+            return mask, here
+        far = (problem.eps**0.25 * step / problem.extent(here.x, step)).nan_to_num(0, 0, 0)
+        beyond = problem.cost(problem.retract(here.x, far * mask))
+        refuted = mask & (beyond < here.cost - 16 * self.rounding - 4 * self.promised)
+        self.newton = self.newton._replace(step=far.where(refuted, step))
+        within = self._everywhere(self.slopes <= 10 * self.tol * self.curvature * self.sizes)
+        mask = mask & ~refuted
+        if not (moving := mask & ~(fresh & within)).any():
+            return mask, here
+        trial = problem.sample(problem.retract(here.x, step * moving))
+        level = trial.cost <= here.cost + problem.noise(here) + problem.eps * self.scale
+        better = level & trial.cost.isfinite() & (self._steepness(trial) < self._steepness(here))
+        return mask, trial.where(moving & better, here)
+
+    def descend(self, mask: Tensor, earlier: Tensor) -> Outcome:
+        """Search along the step; `earlier` is the cost after the test before."""
+        problem, here, newton = self.problem, self.here, self.newton
+        noise, slope_noise = self._measure_noise(mask)
+        # The slope of a part that rounding will undo would mislead the search.
+        variables = problem._variables
+        d = newton.step * (
+            variables.lengths(here.x, newton.step) > variables.resolution(here.x) / 4
+        )
+        slope = problem.inner(here.x, here.grad, d) + newton.concavity / 2
+        t = (1 / problem.extent(here.x, d)).clamp_max(1)
+        sample, taken = LineSearch()(problem, here, d, slope, t, mask)
+        noise = noise + 4 * self.rounding
+        fell, invisible = sample.cost < here.cost - noise, self.promised <= noise
+        escaped = (newton.concavity < 0) & (taken > 0)
+        rounded = self._everywhere(self.slopes <= 4 * slope_noise)
+        nearly = self._everywhere(self.slopes <= 64 * slope_noise)
+        close = self._everywhere(self.errors <= 100 * problem.eps**0.5 * self.ranges)
+        return Outcome(
+            sample,
+            fell,
+            progress=sample.cost < earlier - noise,
+            at_floor=newton.solved & ~escaped & (rounded | (invisible & self.settled & self.sound)),
+            near_floor=newton.solved & (nearly | (invisible & close)),
+            invisible=invisible,
+        )
+
+    def _measure_noise(self, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """What moving the point by a few roundings does to the cost, and to each variable's slope.
+
+        The line search is told of the first.
+        """
+        problem, here, variables = self.problem, self.here, self.problem._variables
+        x, eps = here.x, problem.eps
+        way = variables.spanned(x, variables.travel(x).clamp_max(1)) * variables.flat
+        unit = variables.resolution(x).maximum(eps * way)
+        noise, slope_noise = problem.column(0), torch.zeros_like(unit)
+        for seed, roundings in enumerate((2, 3, 5)):
+            move = roundings * unit * variables.directions(x, seed)
+            near = problem.sample(problem.retract(x, move * mask))
+            expected = dot(near.egrad + here.egrad, near.x - x) / 2
+            noise = noise.fmax(2 * (near.cost - here.cost - expected).abs().nan_to_num(0, 0))
+            change = problem.transport(near.x, x, near.grad) - here.grad
+            slope_noise = slope_noise.fmax(variables.lengths(x, change.nan_to_num(0, 0, 0)))
+        problem._measured_noise, problem._measured_at = noise, here.cost
+        # At a kink the gradient jumps, however short the move.
+        smooth = 0.1 * problem._hessian.accuracy.clamp_min(eps**0.5) * self.curvature * self.sizes
+        return noise, slope_noise.where(slope_noise <= smooth + 100 * self.curvature * unit, 0)

@@ -1,0 +1,100 @@
+"""A point as a set of variables, each of which may have a unit and an origin of its own.
+
+A variable is an entry in flat space, and otherwise a whole point of a factor. A number for each
+variable is kept as rows, repeated over the variable's entries, so that it can scale a vector.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..manifolds import Manifold
+from ._space import Space, fixed_generator, magnitude
+
+
+class Variables:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        flags = space.each(lambda leaf, x: _spread(x, leaf._flat_entries(x)), space.start)
+        #: The entries that range over a line.
+        self.flat = space.join(flags) > 0
+        self._sized: tuple[Tensor, Tensor] | None = None
+
+    def lengths(self, x: Tensor, v: Tensor) -> Tensor:
+        """The length of the tangent vector `v` in each variable."""
+
+        def squares(leaf: Manifold, x: Tensor, v: Tensor) -> Tensor:
+            return _spread(x, leaf._squares(x, v))
+
+        space, size = self.space, magnitude(v)
+        values = space.join(space.each(squares, x, v / size, wide=True)).to(space.wide).abs()
+        return size * (values if space.weights is None else values * space.weights).sqrt()
+
+    def directions(self, x: Tensor, seed: int) -> Tensor:
+        """A random tangent vector that has length 1 in each variable that can move."""
+        v = self._draw(x, seed)
+        lengths = self.lengths(x, v)
+        return (v / lengths).where(lengths > 0, 0)
+
+    def _draw(self, x: Tensor, seed: int) -> Tensor:
+        return self.space.long_tangent(x, self.space.noise(fixed_generator(seed)))
+
+    @functools.cached_property
+    def count(self) -> Tensor:
+        """How many variables can move."""
+        x = self.space.start
+        u = self.directions(x, 0)
+        return self.space.inner(x, u, u).round()
+
+    def travel(self, x: Tensor) -> Tensor:
+        """How far each entry is from its start."""
+        return (x - self.space.start).abs().to(self.space.wide)
+
+    def spanned(self, x: Tensor, entries: Tensor) -> Tensor:
+        """About how far each variable moves if its entries change by these amounts."""
+        signs = self.space.noise(fixed_generator()).sign()
+        curved = self.space.tangent(x, (signs * entries).where(~self.flat, 0))
+        return self.lengths(x, torch.where(self.flat, entries, curved))
+
+    def sizes(self, x: Tensor) -> Tensor:
+        """A long way for each variable, and zero for one that cannot move.
+
+        On a line that is the larger of the distances to zero and to the start, or failing both 1.
+        """
+        if self._sized is None or self._sized[0] is not x:
+            draws = torch.stack([self.lengths(x, self._draw(x, seed)) for seed in range(3)])
+            extent = torch.maximum(x.abs(), self.travel(x))
+            extent = self.lengths(x, extent.where(extent > 0, 1) * self.flat)
+            sizes = torch.where(self.flat, extent, draws.square().mean(0).sqrt())
+            self._sized = x, sizes.where(draws.sum(0) > 0, 0)
+        return self._sized[1]
+
+    def resolution(self, x: Tensor) -> Tensor:
+        """How far rounding moves each variable."""
+        own = self.spanned(x, x.abs().to(self.space.wide))
+        return self.space.eps * (own + self.sizes(x) * ~self.flat)
+
+    def extent(self, x: Tensor, v: Tensor) -> Tensor:
+        """The most that `v` moves any variable, as a share of its size."""
+        sizes = self.sizes(x)
+        return (self.lengths(x, v) / sizes).where(sizes > 0, 0).amax(-1, keepdim=True)
+
+    def basis(self, x: Tensor) -> Tensor:
+        """A stack of vectors that span the tangent space, each within one variable.
+
+        They are orthonormal as rows.
+        """
+        space = self.space
+        axes = torch.eye(space.width, dtype=space.wide, device=space.device).unsqueeze(1)
+        spanning = space.tangent(x, axes.expand(-1, space.count, -1)).transpose(0, 1)
+        # Unequal weights keep the eigenvalues apart, so that no eigenvector mixes variables.
+        weighted = spanning * torch.linspace(1, 2, space.width).to(spanning).unsqueeze(-1)
+        vectors = torch.linalg.eigh((spanning.mT @ weighted).nan_to_num(0, 0, 0)).eigenvectors
+        return vectors[..., space.width - space.dim :].permute(2, 0, 1)
+
+
+def _spread(x: Tensor, values: Tensor | bool) -> Tensor:
+    """Real `values` at every entry of `x`, and in both parts of a complex one."""
+    full = torch.zeros_like(x.real) + values
+    return torch.complex(full, full) if x.is_complex() else full

@@ -1,0 +1,1 @@
+"""Solvers that use the cost alone."""

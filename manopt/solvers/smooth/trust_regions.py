@@ -1,0 +1,66 @@
+"""Riemannian trust regions (Absil, Baker and Gallivan, 2007)."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ...manifolds._inputs import integer
+from .. import NewtonTest, Problem, Sample, Solver, State, Stopping, truncated_cg
+
+
+@dataclass
+class _State(State):
+    #: In the inverse of the preconditioner, in which the first gradient had the length `first`.
+    radius: Tensor
+    first: Tensor
+
+
+@dataclass(frozen=True)
+class TrustRegions(Solver):
+    """Each step takes up to `max_inner_iterations` Hessian products."""
+
+    max_iterations: ClassVar[int] = 1000
+
+    max_inner_iterations: int = 1000
+    stopping: Stopping = field(default=NewtonTest(spare_products=200), kw_only=True)
+
+    def __post_init__(self) -> None:
+        integer("max_inner_iterations", self.max_inner_iterations, 1)
+
+    def start(self, problem: Problem, here: Sample) -> _State:
+        z = problem.precondition(here.x, here.grad)
+        length = problem.inner(here.x, here.grad, z).sqrt()
+        return _State(here, length * (0.25 / problem.extent(here.x, z)).clamp_min(1), length)
+
+    def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
+        here, x = state.here, state.here.x
+        # Solving more exactly as the gradient shrinks gives fast convergence.
+        shrunk = (
+            problem.inner(x, here.grad, problem.precondition(x, here.grad)).sqrt() / state.first
+        )
+        found = truncated_cg(
+            problem,
+            x,
+            problem.hessian(here),
+            -here.grad,
+            active,
+            goal=shrunk.sqrt().clamp(1e-3, 0.1),
+            max_products=min(self.max_inner_iterations, 2 * x.shape[-1]),
+            radius=state.radius,
+        )
+        step = found.step
+        slope = problem.inner(x, here.grad, step)
+        predicted = (problem.inner(x, found.residual, step) - slope) / 2
+        trial = problem.sample(problem.retract(x, step))
+        new_slope = problem.inner(trial.x, trial.grad, problem.transport(x, trial.x, step))
+        # Where the cost cannot tell the two points apart, the trapezoid rule on the slopes can.
+        actual = here.cost - trial.cost
+        actual = actual.where(~(actual.abs() <= problem.noise(here)), -(slope + new_slope) / 2)
+        ratio = actual / predicted
+        ratio = ratio.where((ratio + new_slope).isfinite() & (predicted > 0), 0)
+        grown = torch.where((ratio > 0.75) & found.on_boundary, 2 * state.radius, state.radius)
+        radius = torch.where(ratio < 0.25, found.length / 4, grown).where(active, state.radius)
+        moved = (trial.x != x).any(-1, keepdim=True) & (problem.extent(x, step) > problem.eps)
+        return _State(trial.where(ratio > 0.1, here), radius, state.first, exhausted=~moved)
