@@ -59,8 +59,9 @@ def _name(cls: type) -> str:
 
 
 def _is_named(cls: type) -> bool:
-    """Whether a config may name the class: of this library's, only the public ones and `Matrix`."""
-    return "." in _name(cls) or cls.__name__ in (*sys.modules[_LIBRARY].__all__, "Matrix")
+    """Whether a config may name the class: of this library's, only the public ones and matrices."""
+    named = (*sys.modules[_LIBRARY].__all__, "Matrix", "SparseMatrix")
+    return "." in _name(cls) or cls.__name__ in named
 
 
 def _family(cls: Any) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._config import Configurable
 from ._host import has_values
-from ._inputs import as_tensor, holds_complex, in_field
+from ._inputs import as_tensor, holds_complex, in_field, tolerance
 from ._linalg.products import widen
 
 
@@ -55,8 +55,13 @@ class Matrix(Configurable):
 
     @classmethod
     def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        real, imag = as_tensor("real", arguments.get("real")), arguments.get("imag")
-        return cls(real if imag is None else torch.complex(real, as_tensor("imag", imag, real)))
+        return cls(config_entries(arguments))
+
+
+def config_entries(arguments: dict[str, Any]) -> Tensor:
+    """The numbers that a config lists under "real" and "imag"."""
+    real, imag = as_tensor("real", arguments.get("real")), arguments.get("imag")
+    return real if imag is None else torch.complex(real, as_tensor("imag", imag, real))
 
 
 def read_matrix(name: str, value: Any, complex: bool) -> Tensor:
@@ -65,11 +70,22 @@ def read_matrix(name: str, value: Any, complex: bool) -> Tensor:
         value = value._entries
     if isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex()):
         value = value.double()
-    if holds_complex(value) and not complex:
-        raise TypeError(f"{name} is complex, so the manifold needs field='complex'")
+    require_field(name, holds_complex(value), complex)
     matrix = as_tensor(name, value, complex=holds_complex(value))
     if matrix.requires_grad:
         raise ValueError(f"{name} requires grad, but a manifold keeps a constant copy; detach it")
     if not matrix.isfinite().all():
         raise ValueError(f"{name} must be finite, but holds NaN or inf")
     return matrix.to("cpu", in_field(matrix.dtype, complex))
+
+
+def require_field(name: str, is_complex: bool, may_be: bool) -> None:
+    """Raise if the option is complex on a real manifold."""
+    if is_complex and not may_be:
+        raise TypeError(f"{name} is complex, so the manifold needs field='complex'")
+
+
+def require_hermitian(asymmetry: Any, size: Any, dtype: torch.dtype) -> None:
+    """Raise unless a norm of B − Bᴴ is only rounding beside that norm of B."""
+    if asymmetry > max(tolerance(dtype), tolerance(torch.float32)) * size:
+        raise ValueError("B must be symmetric (Hermitian), but differs from its transpose")

@@ -14,6 +14,7 @@ F64 = torch.float64
 METRICS = ["affine-invariant", "log-euclidean", "bures-wasserstein", "log-cholesky"]
 PLANES = torch.tensor([[1.0, 2], [0, 1], [3, -1], [1, 1], [-2, 0]], dtype=F64)
 MASS = torch.eye(5, dtype=F64) + PLANES @ PLANES.T / 10
+BAND = MASS.triu(-1).tril(1)
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ MANIFOLDS = [
     Stiefel(5, 2, B=MASS),
     Grassmann(5, 2, B=MASS),
     Grassmann(5, 2, B=MASS + 0.1j * (MASS.triu() - MASS.tril()), field="complex"),
+    Stiefel(5, 2, B=BAND.to_sparse()),
+    Stiefel(5, 2, B=BAND.to_sparse(), metric="canonical", field="complex", retraction="cayley"),
+    Grassmann(5, 2, B=BAND.to_sparse(), retraction="qr"),
+    Grassmann(5, 2, B=(BAND + 0.1j * (BAND.triu() - BAND.tril())).to_sparse(), field="complex"),
     manopt.SpecialEuclidean(2),
     manopt.SpecialEuclidean(3),
     *(manopt.SPD(3, metric=metric) for metric in METRICS),
@@ -97,6 +102,8 @@ MANIFOLDS = [
 
 
 def _geometry(manifold):
+    if "sparse" in repr(manifold):
+        return "sparse"
     return type(manifold), getattr(manifold, "metric", None)
 
 

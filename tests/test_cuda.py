@@ -12,10 +12,12 @@ from manopt.optim import RiemannianAdam
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-def decomposes(manifold):
-    """Whether a step needs eigenvalues, for which torch waits to check its solver's status."""
+def waits(manifold):
+    """Whether a step needs SciPy, or eigenvalues, for which torch checks its solver's status."""
     factored = isinstance(manifold, (manopt.PSDFixedRank, manopt.Elliptope, manopt.Spectrahedron))
-    return factored or getattr(manifold, "metric", "") == "log-euclidean"
+    return (
+        factored or "sparse" in repr(manifold) or getattr(manifold, "metric", "") == "log-euclidean"
+    )
 
 
 @contextlib.contextmanager
@@ -44,7 +46,7 @@ def test_steps_agree_with_the_cpu(make, manifold):
 
 
 @every_stepper
-@over([m for m in MANIFOLDS if not decomposes(m)])
+@over([m for m in MANIFOLDS if not waits(m)])
 def test_a_step_never_waits_for_the_host(make, manifold):
     stepper, x = make(manifold), manifold.random_point(3, dtype=F64, device="cuda")
     x, state = stepper.step(0.02, x, noise(x))

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from .._inputs import choice
 from .._linalg.angles import rotation_exp
-from .._linalg.newton_schulz import orthonormalize
+from .._linalg.newton_schulz import newton_schulz_step, orthonormalize
 from .._linalg.polar import polar, q_factor
 from .._linalg.products import (
     add_product,
+    dot,
     gram,
     gram_defect,
     identity,
@@ -62,25 +63,25 @@ class Frames(Manifold):
         return polar(a)
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        return add_product(a, x, plus_adjoint(gram(x, a)), -0.5)
+        return add_product(a, x, plus_adjoint(self._gram(x, a)), -0.5)
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         """The polar factor of `x + v`, its Q factor, or a Cayley transform, by `retraction`."""
         return self._retract(x, Direction(v), None)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._raw_to_tangent(x, add_product(ehess_v, v, sym(gram(x, egrad)), -1))
+        return self._raw_to_tangent(x, add_product(ehess_v, v, sym(self._gram(x, egrad)), -1))
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         # In double precision, since vᴴv squares the spread of the step's singular values.
         dtype = x.dtype
         x, v = torch.broadcast_tensors(widen(x), widen(v))
-        along = gram(x, v)
+        along = self._gram(x, v)
         if self.n == self.p:
             y = matmul(x, rotation_exp(skew(along)))
         else:
             across = add_product(v, x, along, -1)
-            stay, leave = flow(skew(along), gram(across, across), self._turn_weight)
+            stay, leave = flow(skew(along), self._gram(across, across), self._turn_weight)
             y = matmul(x, stay) + matmul(across, leave)
         return self._orthonormalize(y, None).to(dtype)
 
@@ -93,7 +94,33 @@ class Frames(Manifold):
         if self.retraction == "qr":
             return self._q_factor(step.added_to(x))
         # The Cayley transform keeps the rounding error of x, so repair that.
-        return self._orthonormalize(_cayley(x, step.evaluate()), reach and min(reach, 1.0))
+        return self._orthonormalize(self._cayley(x, step.evaluate()), reach and min(reach, 1.0))
+
+    def _cayley(self, x: Tensor, v: Tensor) -> Tensor:
+        """(I − W/2)⁻¹(I + W/2)x for the skew n × n generator W of v, by one p × p solve."""
+        dtype = x.dtype
+        x, v = widen(x), widen(v)
+        along = self._gram(x, v)
+        across = add_product(v, x, along, -1)
+        core = identity(along) - skew(along) / 2 + self._gram(across, across) / 4
+        y: Tensor = torch.linalg.solve_ex(core, 2 * x + across, left=False).result - x
+        return y.to(dtype)
+
+    def _gram(self, a: Tensor, b: Tensor) -> Tensor:
+        """The inner products of columns of length n, which `Weighted` takes with a matrix B."""
+        return gram(a, b)
+
+    def _dot(self, u: Tensor, v: Tensor) -> Tensor:
+        """The real part of the trace of `_gram`."""
+        return dot(u, v, 2)
+
+    def _across(self, x: Tensor, a: Tensor) -> Tensor:
+        """The part of `a` that is orthogonal to the columns of `x`."""
+        return add_product(a, x, self._gram(x, a), -1)
+
+    def _polished(self, x: Tensor) -> Tensor:
+        """A frame that is off by rounding, made orthonormal again."""
+        return newton_schulz_step(x)
 
     def _orthonormalize(self, y: Tensor, reach: float | None) -> Tensor:
         return orthonormalize(y, self._raw_project, reach)
@@ -115,14 +142,3 @@ def flow(turn: Tensor, square: Tensor, weight: float) -> tuple[Tensor, Tensor]:
     both = exponential(torch.cat([top, bottom], -2))[..., :p]
     both = matmul(both, rotation_exp((1 - 2 * weight) * turn))
     return both[..., :p, :], both[..., p:, :] / scale
-
-
-def _cayley(x: Tensor, v: Tensor) -> Tensor:
-    """(I − W/2)⁻¹(I + W/2)x for the skew n × n generator W of v, by one p × p solve."""
-    dtype = x.dtype
-    x, v = widen(x), widen(v)
-    along = gram(x, v)
-    across = add_product(v, x, along, -1)
-    core = identity(along) - skew(along) / 2 + gram(across, across) / 4
-    y: Tensor = torch.linalg.solve_ex(core, 2 * x + across, left=False).result - x
-    return y.to(dtype)

@@ -7,32 +7,53 @@ import torch
 from torch import Tensor
 
 from .._image import Image
-from .._inputs import tolerance
+from .._large_matrix import is_large, read_large
 from .._linalg.definite import cholesky, divide
 from .._linalg.products import largest, length, sym, widen
-from .._matrix import Matrix, read_matrix
+from .._matrix import Matrix, read_matrix, require_hermitian
 from .._variants import use_variant
 from ..base import Manifold
+from ._weighted import Weighted, WeightedImage
 
 
-def generalize(manifold: Any, kind: type) -> None:
-    """Check the option `B` of a manifold of the class `kind`, and have it take effect."""
-    n, matrix = manifold.n, read_matrix("B", manifold.B, manifold._complex)
-    if matrix.shape != (n, n):
-        raise ValueError(f"B must have shape ({n}, {n}), got {tuple(matrix.shape)}")
-    allowed = max(tolerance(matrix.dtype), tolerance(torch.float32))
-    if largest(matrix - matrix.mH, 2) > allowed * largest(matrix, 2):
-        raise ValueError("B must be symmetric (Hermitian), but differs from its transpose")
+def generalize(manifold: Any, kind: type, weighted: type[Weighted]) -> None:
+    """Check the option `B` of a manifold, and have it take effect.
+
+    The manifold's geometry is that of the class `kind`; `weighted` is the same for a large B.
+    """
+    names = [field.name for field in dataclasses.fields(kind) if field.name != "B"]
+    options = {name: getattr(manifold, name) for name in names}
+    variant: Image
+    if is_large(manifold.B):
+        _require_square(manifold.B.shape, manifold.n)
+        weight = read_large(manifold.B, manifold._complex)
+        options.pop("metric", None)
+        variant = WeightedImage(weighted(**options), weight)
+        object.__setattr__(manifold, "B", weight)
+    else:
+        matrix, root = _read_dense(manifold.B, manifold.n, manifold._complex)
+        variant = _Generalized(kind(**options), root)
+        object.__setattr__(manifold, "B", matrix)
+    object.__setattr__(variant.core._variant or variant.core, "_stands_for", repr(manifold))
+    use_variant(manifold, variant)
+
+
+def _require_square(shape: tuple[int, ...], n: int) -> None:
+    if shape != (n, n):
+        raise ValueError(f"B must have shape ({n}, {n}), got {tuple(shape)}")
+
+
+def _read_dense(given: Any, n: int, complex: bool) -> tuple[Matrix, Matrix]:
+    """B and its Cholesky factor."""
+    matrix = read_matrix("B", given, complex)
+    _require_square(matrix.shape, n)
+    require_hermitian(largest(matrix - matrix.mH, 2), largest(matrix, 2), matrix.dtype)
     matrix = sym(widen(matrix))
     root = cholesky(matrix)
     if not root.isfinite().all():
         least = torch.linalg.eigvalsh(matrix)[0].item()
         raise ValueError(f"B must be positive definite, but has the eigenvalue {least:.3g}")
-    object.__setattr__(manifold, "B", Matrix(matrix))
-    names = [field.name for field in dataclasses.fields(kind) if field.name != "B"]
-    core = kind(**{name: getattr(manifold, name) for name in names})
-    object.__setattr__(core._variant or core, "_stands_for", repr(manifold))
-    use_variant(manifold, _Generalized(core, Matrix(root)))
+    return Matrix(matrix), Matrix(root)
 
 
 class _Generalized(Image):

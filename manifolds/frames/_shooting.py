@@ -18,19 +18,19 @@ from .._linalg.autograd import apply, first_order_only, zero_where_equal
 from .._linalg.krylov import conjugate_gradients
 from .._linalg.polar import orient, polar
 from .._linalg.products import add_product, dot, gram, identity, length, matmul, skew
-from ._base import flow
+from ._base import Frames, flow
 
 _GUESSES, _MOST_STEPS = 6, 100
 
 
-def shoot(x: Tensor, y: Tensor, weight: float) -> Tensor:
+def shoot(frames: Frames, x: Tensor, y: Tensor) -> Tensor:
     """A tangent vector at `x` whose geodesic ends at `y`."""
     x, y = torch.broadcast_tensors(x, y)
-    p = x.shape[-1]
-    beside = torch.linalg.qr(torch.cat([x, y], -1).detach()).Q[..., p:]
-    along = gram(x, y)
+    p, weight = frames.p, frames._turn_weight
+    beside = frames._q_factor(torch.cat([x, y], -1).detach())[..., p:]
+    along = frames._gram(x, y)
     across = add_product(y, x, along, -1)
-    within = gram(beside, across)
+    within = frames._gram(beside, across)
     velocity = apply(_Shot, torch.cat([along, within], -2), weight)
     turn, leave = velocity[..., :p, :], velocity[..., p:, :]
     # This term is zero. Its derivative is the response to changes that leave the span.

@@ -9,13 +9,14 @@ from torch import Tensor
 from .._inputs import Field
 from .._linalg.angles import ANGLE_OVER_SINE
 from .._linalg.polar import polar
-from .._linalg.products import across, add_product, gram, identity, matmul, sym, widen
+from .._linalg.products import add_product, gram, identity, matmul, sym, widen
 from .._linalg.spectral import spectrum
 from .._motion import Motion
 from .._variants import with_variants
 from ._base import Frames
 from ._generalized import generalize
 from ._motion import FrameMotion
+from ._weighted import Weighted
 
 
 @with_variants
@@ -38,20 +39,20 @@ class Grassmann(Frames):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.B is not None:
-            generalize(self, Grassmann)
+            generalize(self, Grassmann, _WeightedGrassmann)
 
     @property
     def dim(self) -> int:
         return self.p * (self.n - self.p) * (1 + self._complex)
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        return across(x, a)
+        return self._across(x, a)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`exp(x, log(x, y))` spans what `y` spans, in the basis that is nearest to `x`."""
         dtype = x.dtype
         x, y = widen(x), widen(y)
-        rotation, cosines = _align(x, y)
+        rotation, cosines = _align(self._gram(y, x))
         # y − x has the same tangent part as y, and is exact for close bases.
         sines = matmul(self._raw_to_tangent(x, self._raw_to_tangent(x, y - x)), rotation)
         return matmul(sines, spectrum(cosines).of(ANGLE_OVER_SINE)).to(dtype)
@@ -59,17 +60,21 @@ class Grassmann(Frames):
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         dtype = x.dtype
         x, y, v = widen(x), widen(y), widen(v)
-        rotation, cosines = _align(x, y)
+        rotation, cosines = _align(self._gram(y, x))
         aligned = matmul(y, rotation)
-        weights = matmul(torch.linalg.inv_ex(identity(cosines) + cosines).inverse, gram(aligned, v))
+        inverse = torch.linalg.inv_ex(identity(cosines) + cosines).inverse
+        weights = matmul(inverse, self._gram(aligned, v))
         return matmul(add_product(v, x + aligned, weights, -1), rotation.mH).to(dtype)
 
     def _motion(self, ambient: bool) -> Motion:
         return FrameMotion(self) if self._is_plain() else Motion(self)
 
 
-def _align(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The R that brings yR nearest to x, and xᴴyR, whose eigenvalues are the principal cosines."""
-    overlap = gram(y, x)
+class _WeightedGrassmann(Weighted, Grassmann):
+    pass
+
+
+def _align(overlap: Tensor) -> tuple[Tensor, Tensor]:
+    """From yᴴx: the R that brings yR nearest to x, and xᴴyR, with the cosines as eigenvalues."""
     rotation = polar(overlap)
     return rotation, sym(gram(rotation, overlap))

@@ -10,14 +10,14 @@ from torch import Tensor
 from .._host import has_values
 from .._inputs import Field, choice, like_point, real_dtype
 from .._linalg.angles import rotation_exp, rotation_log
-from .._linalg.newton_schulz import newton_schulz_step
-from .._linalg.products import across, add_product, dot, gram, matmul, safe_length, skew, sym, widen
+from .._linalg.products import add_product, dot, gram, matmul, safe_length, skew, sym, widen
 from .._motion import Motion
 from .._variants import use_variant, with_variants
 from ._base import Frames
 from ._generalized import generalize
 from ._motion import BodyMotion, CanonicalMotion, FrameMotion
 from ._shooting import shoot
+from ._weighted import Weighted
 
 
 class StiefelGeometry(Frames):
@@ -32,14 +32,14 @@ class StiefelGeometry(Frames):
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Projection onto the tangent space at `y`; for square matrices, the isometry `y xᴴ v`."""
         if self.n == self.p:
-            return matmul(y, skew(gram(x, v)))
+            return matmul(y, skew(self._gram(x, v)))
         return self._raw_to_tangent(y, v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """Raises between a rotation and a reflection, or if its search does not converge."""
         if self.n == self.p:
             return matmul(widen(x), self._generator(x, y)).to(x.dtype)
-        return shoot(_precise(x), _precise(y), self._turn_weight).to(x.dtype)
+        return shoot(self, self._precise(x), self._precise(y)).to(x.dtype)
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
         """The length of `log`; inf between a rotation and a reflection."""
@@ -54,7 +54,7 @@ class StiefelGeometry(Frames):
         if self.n > self.p:
             raise self._missing("parallel_transport")
         half = rotation_exp(self._generator(x, y) / 2)
-        turned = gram(half, matmul(skew(gram(widen(x), widen(v))), half))
+        turned = gram(half, matmul(skew(self._gram(widen(x), widen(v))), half))
         return matmul(y, turned.to(y.dtype))
 
     def _generator(self, x: Tensor, y: Tensor) -> Tensor:
@@ -62,8 +62,12 @@ class StiefelGeometry(Frames):
         apart = _apart(x, y)
         if has_values(x) and apart.any():
             raise ValueError("no geodesic joins x and y: their determinants have opposite signs")
-        x, y = _precise(x), _precise(y)
-        return torch.where(self._spread(apart), math.nan, rotation_log(gram(x, y - x)))
+        x, y = self._precise(x), self._precise(y)
+        return torch.where(self._spread(apart), math.nan, rotation_log(self._gram(x, y - x)))
+
+    def _precise(self, x: Tensor) -> Tensor:
+        # Near a half turn the logarithm would magnify single precision's rounding.
+        return x if real_dtype(x) == torch.float64 else self._polished(widen(x))
 
     def _components(self, x: Tensor) -> list[Tensor]:
         split = self.n == self.p and not self._complex
@@ -91,7 +95,8 @@ class Stiefel(_Stiefel):
 
     `retraction` is "polar", "qr" or "cayley"; each costs O(np²). `metric` is "euclidean",
     trace(uᴴv), or "canonical", trace(uᴴ(I − xxᴴ/2)v). With a positive definite n × n matrix `B`,
-    the points have xᴴBx = I, and B enters the metric likewise.
+    the points have xᴴBx = I, and B enters the metric likewise. `B` may be dense, a sparse matrix
+    of SciPy or torch, or a SciPy `LinearOperator`; the last two are never made dense.
     """
 
     metric: Literal["euclidean", "canonical"] = "euclidean"
@@ -101,7 +106,8 @@ class Stiefel(_Stiefel):
         super().__post_init__()
         choice("metric", self.metric, ("euclidean", "canonical"))
         if self.B is not None:
-            generalize(self, Stiefel)
+            canonical = self.metric == "canonical"
+            generalize(self, Stiefel, _WeightedCanonical if canonical else _WeightedStiefel)
         elif self.metric == "canonical":
             use_variant(
                 self, _Canonical(self.n, self.p, field=self.field, retraction=self.retraction)
@@ -112,18 +118,26 @@ class _Canonical(_Stiefel):
     _turn_weight: ClassVar[float] = 0.5
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return dot(u, v, 2) - dot(gram(x, u), gram(x, v), 2) / 2
+        return self._dot(u, v) - dot(self._gram(x, u), self._gram(x, v), 2) / 2
 
     def riemannian_gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        return add_product(egrad, x, gram(egrad, x), -1)
+        return add_product(egrad, x, self._gram(egrad, x), -1)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        turning = (matmul(x, gram(v, egrad)) + matmul(egrad, gram(v, x))) / 2
-        bending = matmul(across(x, v), sym(gram(x, egrad)))
+        turning = (matmul(x, self._gram(v, egrad)) + matmul(egrad, self._gram(v, x))) / 2
+        bending = matmul(self._across(x, v), sym(self._gram(x, egrad)))
         return self._raw_riemannian_gradient(x, ehess_v + turning - bending)
 
     def _motion(self, ambient: bool) -> Motion:
         return CanonicalMotion(self)
+
+
+class _WeightedStiefel(_Stiefel, Weighted):
+    pass
+
+
+class _WeightedCanonical(_Canonical, Weighted):
+    pass
 
 
 def sign(x: Tensor) -> Tensor:
@@ -136,8 +150,3 @@ def _apart(x: Tensor, y: Tensor) -> Tensor:
     if x.is_complex():  # The unitary group is connected.
         return x.new_zeros((), dtype=torch.bool)
     return sign(x) * sign(y) < 0
-
-
-def _precise(x: Tensor) -> Tensor:
-    # Near a half turn the logarithm would magnify single precision's rounding.
-    return x if real_dtype(x) == torch.float64 else newton_schulz_step(widen(x))
