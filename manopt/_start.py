@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from .manifolds import Manifold
+from .manifolds import FixedRank, Manifold
 from .manifolds._host import has_values
 from .manifolds._inputs import as_tensor, check_shape, working_dtype
 from .manifolds._linalg.products import safe_length
 from .manifolds.base import Point
 from .manifolds.geoopt import adapted
+from .manifolds.low_rank.psd import _Factors
 
 _SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -61,11 +62,19 @@ def admit_tensor(manifold: Manifold, x: Tensor, name: str, cure: str) -> Tensor:
     if x.dtype in _SINGLE and manifold.contains(x.to(_SINGLE[x.dtype])).all():
         nearest: Tensor = manifold.project(x)
         return nearest
-    limit = manifold._limit(working_dtype(x.dtype))
     raise ValueError(
-        f"{name} is not on {manifold!r}: its distance from the manifold is "
-        f"{distance_from(manifold, x):.3g}{limit and f' ({limit})'}. Use {cure} to move it there."
+        f"{name} is not on {manifold!r}: {_fault(manifold, x)}. Use {cure} to move it there."
     )
+
+
+def _fault(manifold: Manifold, x: Tensor) -> str:
+    """Why the finite `x` is off the manifold."""
+    # Points of too low a rank are as near to the manifold as one likes, so a distance says nothing.
+    if isinstance(manifold, (FixedRank, _Factors)) and (fault := manifold._rank_fault(x)):
+        return fault
+    limit = manifold._limit(working_dtype(x.dtype))
+    distance = distance_from(manifold, x)
+    return f"its distance from the manifold is {distance:.3g}{limit and f' ({limit})'}"
 
 
 def distance_from(manifold: Manifold, x: Tensor) -> float:

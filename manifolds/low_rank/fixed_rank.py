@@ -25,6 +25,7 @@ from .._linalg.products import (
     widen,
 )
 from .._operations import operation
+from .._sparse import is_sparse, sparse_product, stored_entries
 
 
 class Factors(NamedTuple):
@@ -41,7 +42,8 @@ class FixedRank(Framed[Factors]):
 
     A point is one (m + rank + n) × rank tensor that stacks U, S and V, and stands for U S Vᵀ. U and
     V have orthonormal columns, and S is any invertible matrix. A cost must depend on the product
-    alone; `to_factors` and `entries` give it what it needs.
+    alone; `to_factors` and `entries` give it what it needs. Steppers and `minimize` also take its
+    gradient as an m × n matrix: dense, or a sparse one of SciPy or torch, which stays sparse.
     """
 
     m: int
@@ -118,6 +120,32 @@ class FixedRank(Framed[Factors]):
         turns = matmul(skew(gram(u, du)), s) - matmul(s, skew(gram(v, dv)))
         return _stacked(across(u, du), ds + turns, across(v, dv))
 
+    def _read_gradient(self, x: Tensor, given: Any) -> Any:
+        """The gradient in U, S and V by the chain rule, if `given` is the one in U S Vᵀ."""
+        if not is_sparse(given):
+            if getattr(given, "shape", None) == x.shape:
+                return given
+            given = as_tensor("the gradient", given, x)
+            if given.shape == x.shape:
+                return given
+        shape = (*x.shape[:-2], self.m, self.n)
+        if given.shape != shape:
+            raise ValueError(
+                f"the gradient on {self!r} must have the matrix's shape {shape}, or be dense with "
+                f"the point's shape {tuple(x.shape)}, got {tuple(given.shape)}"
+            )
+        u, s, v = self._locate(x.to(working_dtype(x.dtype)))
+        with no_autocast(x):
+            if is_sparse(given):
+                indices, values = stored_entries("the gradient", given)
+                values = as_tensor("the gradient", values, x).to(s.dtype)
+                *batch, rows, columns = indices.to(x.device)
+                gv = sparse_product(values, (*batch, rows), (*batch, columns), v, self.m)
+                gu = sparse_product(values, (*batch, columns), (*batch, rows), u, self.n)
+            else:
+                gv, gu = matmul(given.to(s.dtype), v), gram(given.to(s.dtype), u)
+            return _stacked(matmul(gv, s.mT), gram(u, gv), matmul(gu, s)).to(x.dtype)
+
     # The coordinates (P, M, Q), with UᵀP = VᵀQ = 0, stand for the change P Vᵀ + U M Vᵀ + U Qᵀ.
 
     def _locate(self, x: Tensor) -> Factors:
@@ -180,9 +208,17 @@ class FixedRank(Framed[Factors]):
 
     def _defect(self, x: Tensor) -> Tensor:
         u, s, v = self._locate(x)
-        invertible = largest(_inverse(widen(s)), 2).isfinite() & largest(s, 2).isfinite()
         frames = torch.maximum(largest(gram_defect(u), 2), largest(gram_defect(v), 2))
-        return torch.where(invertible, frames, math.inf)
+        return torch.where(_invertible(s), frames, math.inf)
+
+    def _rank_fault(self, x: Tensor) -> str:
+        """What to tell of a finite start that is refused for its rank; empty for any other."""
+        s = self._locate(x).s
+        singular = s[~_invertible(s)]
+        if not len(singular):
+            return ""
+        rank = int(torch.linalg.matrix_rank(widen(singular[0])))
+        return f"it has rank {rank}, not {self.rank} ({self._limit(x.dtype)})"
 
     def _limit(self, dtype: torch.dtype) -> str:
         return "S must stay invertible"
@@ -196,6 +232,10 @@ def _stacked(*parts: Tensor) -> Tensor:
 def _inverse(s: Tensor) -> Tensor:
     inverse: Tensor = torch.linalg.inv_ex(widen(s)).inverse
     return inverse.to(s.dtype)
+
+
+def _invertible(s: Tensor) -> Tensor:
+    return largest(_inverse(widen(s)), 2).isfinite() & largest(s, 2).isfinite()
 
 
 def _matrices(name: str, given: Any, shape: tuple[int, int], like: Tensor | None = None) -> Tensor:

@@ -88,8 +88,19 @@ class _Factors(Manifold):
 
     def _defect(self, x: Tensor) -> Tensor:
         # A solve may end at a lower rank, so only a column of zeros, which never moves, is refused.
-        moves = (largest(x.mT, 1) > 0).all(-1)
-        return torch.where(moves, largest(self._part._defect(self._rows(x)), 1), math.inf)  # type: ignore[attr-defined]
+        return torch.where(_moves(x), largest(self._part._defect(self._rows(x)), 1), math.inf)  # type: ignore[attr-defined]
+
+    def _rank_fault(self, x: Tensor) -> str:
+        """What to tell of a finite start that is refused for its rank; empty for any other."""
+        stuck = x[~_moves(x)]
+        if not len(stuck):
+            return ""
+        # `project` alone is no cure: its sliver is so near a saddle that a solver stops there.
+        return (
+            f"it has rank {int(torch.linalg.matrix_rank(widen(stuck[0])))}, not {self.rank}, and "
+            "no gradient can move its column of zeros. For the rank to grow, first add noise: "
+            "x = x + 0.01 * x.abs().max() * torch.randn_like(x)"
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -138,6 +149,11 @@ class Elliptope(_Factors):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         raise self._missing("log")
+
+
+def _moves(x: Tensor) -> Tensor:
+    """Whether each factor is free of columns of zeros."""
+    return (largest(x.mT, 1) > 0).all(-1)
 
 
 def _aligned(x: Tensor, y: Tensor) -> Tensor:

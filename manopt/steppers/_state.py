@@ -83,7 +83,7 @@ def read_gradient(stepper: "Stepper", xs: list[Tensor], grad: Point, name: str) 
         if grads[i] is None:
             continue
         where = label(name, factor.path) if factor.path else name
-        g = as_tensor(where, grads[i], x)
+        g = as_tensor(where, factor.manifold._read_gradient(x, grads[i]), x)
         if g.shape != x.shape:
             raise ValueError(
                 f"{where} must have the point's shape {tuple(x.shape)}, got {tuple(g.shape)}"
