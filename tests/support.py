@@ -76,7 +76,7 @@ MANIFOLDS = [
     Grassmann(5, 2, B=MASS),
     Grassmann(5, 2, B=MASS + 0.1j * (MASS.triu() - MASS.tril()), field="complex"),
     Stiefel(5, 2, B=BAND.to_sparse()),
-    Stiefel(5, 2, B=BAND.to_sparse(), metric="canonical", field="complex", retraction="cayley"),
+    Stiefel(5, 2, B=BAND.to_sparse(), metric="canonical", retraction="cayley"),
     Grassmann(5, 2, B=BAND.to_sparse(), retraction="qr"),
     Grassmann(5, 2, B=(BAND + 0.1j * (BAND.triu() - BAND.tril())).to_sparse(), field="complex"),
     manopt.SpecialEuclidean(2),

@@ -51,6 +51,7 @@ def results(m, x, y, u, v):
         (Stiefel, 5, BAND, {}),
         (Stiefel, 2, BAND, {"metric": "canonical", "retraction": "cayley"}),
         (Stiefel, 2, BAND, {"field": "complex"}),
+        (Stiefel, 2, TWISTED, {"field": "complex", "metric": "canonical"}),
         (Grassmann, 2, BAND, {}),
         (Grassmann, 2, TWISTED, {"field": "complex"}),
     ],
@@ -123,6 +124,14 @@ def test_an_ill_conditioned_matrix_keeps_its_points(dtype):
 def test_a_bad_b_is_refused(b, error, cause, form):
     with pytest.raises(error, match=cause):
         Stiefel(5, 2, B=FORMS[form](b))
+
+
+@pytest.mark.parametrize(
+    "diagonal", [np.r_[0, np.ones(99_999)], np.logspace(0, 12, 500)], ids=["singular", "1e12"]
+)
+def test_an_operator_that_iterations_cannot_invert_is_refused(diagonal):
+    with pytest.raises(ValueError, match="singular or too ill-conditioned"):
+        Stiefel(len(diagonal), 2, B=aslinearoperator(sp.diags(diagonal)))
 
 
 def test_a_sparse_tensor_must_be_constant_and_wholly_sparse():

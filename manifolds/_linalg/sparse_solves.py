@@ -122,7 +122,9 @@ class ConjugateGradients:
     def _curved(self, v: Array) -> Array:
         image = self.times(v)
         curvature = np.vdot(v, image).real
-        if not curvature > 0:
+        if not np.isfinite(curvature):  # The iterates of a singular system overflow.
+            raise ValueError(NO_CONVERGENCE)
+        if curvature <= 0:
             raise ValueError(
                 "B must be positive definite, but a vector v has "
                 f"vᴴBv = {curvature / np.vdot(v, v).real:.3g} vᴴv"
