@@ -13,7 +13,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import F64, close, over, same, wavy_cost
+from support import F64, close, each, over, same, wavy_cost
 
 import manopt
 from manopt import Adam, Euclidean, Product, Sphere, Stiefel, schedules
@@ -130,6 +130,20 @@ def test_an_impure_gradient_runs_as_written_with_the_step_compiled(kind, graphs,
 
     close(run(True), run(False))
     assert calls == ["single"] * 10
+
+
+@over([Sphere(6), Product((Sphere(3), Euclidean(2)))])
+@pytest.mark.parametrize("watched", [False, True])
+def test_writing_into_an_argument_changes_nothing(watched, manifold, graphs, calls, either_path):
+    stepper, x = Adam(manifold), manifold.random_point(dtype=F64)
+    start = each(torch.clone, x)
+    callback = (lambda i, *now: each(torch.Tensor.zero_, now)) if watched else None
+    end = stepper.many_steps(
+        0.1, 6, lambda x: each(lambda a: a.cos_(), x), start, callback=callback, compile=True
+    )
+    close(end, stepper.many_steps(0.1, 6, lambda x: each(torch.cos, x), x))
+    same(start, x)
+    assert set(calls) == {"single" if watched else "fused"}
 
 
 def test_a_callback_sees_every_step_and_may_stop(graphs):

@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import F64, close, every_stepper, over, same, wavy_cost
+from support import F64, close, each, every_stepper, leaves, over, same, wavy_cost
 
 import manopt
 from manopt import Adam, Euclidean, Product, Sphere, Stiefel, schedules
@@ -75,6 +75,69 @@ def test_a_callback_keeps_what_it_gets_and_stops_by_true(stop):
     same(end, kept[-1])
 
 
+WRITES = {
+    "method": lambda a: a.detach().fill_(7),
+    "data": lambda a: a.data.fill_(7),
+    "numpy": lambda a: a.detach().numpy().fill(7),
+}
+
+
+@over([Stiefel(6, 2), Product({"u": Sphere(3), "rest": Product((Euclidean(2), Sphere(2)))})])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("writer", ["gradient", "cost", "callback"])
+def test_writing_into_an_argument_changes_nothing(writer, tracked, write, manifold, either_path):
+    def gradient(x):
+        return each(lambda a: a.detach().cos(), x)
+
+    def writing(x):
+        grad = gradient(x)
+        each(write, x)
+        return grad
+
+    def cost(x):
+        total = sum(a.clone().sin().sum() for a in leaves(x))
+        each(write, x)
+        return total
+
+    stepper = Adam(manifold)
+    x, state = stepper.many_steps(0.1, 1, gradient, manifold.random_point(dtype=F64))
+    start = each(lambda a: a.clone().requires_grad_(tracked), x), each(torch.clone, state)
+    grad = {"gradient": writing, "cost": manopt.gradient(cost), "callback": gradient}[writer]
+    callback = (lambda i, *now: each(write, now)) if writer == "callback" else None
+    end = stepper.many_steps(0.1, 3, grad, *start, callback=callback)
+    same(start, (x, state))
+    for _ in range(3):
+        x, state = stepper.step(0.1, x, gradient(x), state)
+    close(end, (x, state))
+
+
+def test_a_schedule_may_write_into_the_start_and_into_points_that_were_kept():
+    x, state = STEPPER.step(0.1, START, gradient(START))
+    expected, kept = STEPPER.many_steps(0.1, 3, gradient, x, state), [x, state]
+
+    def rate(i):
+        each(torch.Tensor.zero_, kept)
+        return 0.1
+
+    def keeping(x):
+        kept.append(x)
+        return gradient(x)
+
+    same(
+        STEPPER.many_steps(rate, 3, keeping, x, state, callback=lambda i, *now: kept.append(now)),
+        expected,
+    )
+
+
+def test_a_factor_that_never_moves_is_not_the_callers_tensor():
+    start = torch.ones(2), torch.ones(2)
+    stepper = Adam(Product((Euclidean(2), Euclidean(2))))
+    x, _ = stepper.many_steps(0.1, 2, lambda x: (x[0], None), start)
+    x[1].zero_()
+    same(start[1], torch.ones(2))
+
+
 def test_a_start_that_requires_grad_gives_fresh_leaves_and_no_graph_survives():
     start, seen = torch.nn.Parameter(START.clone()), []
 
@@ -127,6 +190,7 @@ def interrupt(x):
     ("failure", "error"),
     [
         (lambda x: x * math.nan, manopt.NonFiniteError),
+        (lambda x: x.mul_(math.nan), manopt.NonFiniteError),
         (interrupt, KeyboardInterrupt),
         (lambda x: next(iter(())), StopIteration),
     ],

@@ -36,7 +36,11 @@ def run(
     progress: bool,
     compile: bool,
 ) -> Iterate:
-    """Take the steps; an exception leaves with the last good point and state attached."""
+    """Take the steps; an exception leaves with the last good point and state attached.
+
+    No tensor of the iterate is shared with the caller or the caller's functions until the run ends.
+    """
+    start = start.copy()
     problem = Problem(stepper, lr_function, grad_function, tracked, start.xs[0])
     raise_pending(stepper, start)
     loop = _Loop(problem, start, steps)
@@ -76,7 +80,7 @@ class _Loop:
         while self.i < self.stop:
             self._step(self.compiled)
             report(1)
-            if callback and is_true(callback(self.i - 1, *self.stepper._leave(self.now))):
+            if callback and is_true(callback(self.i - 1, *self.stepper._leave(self.now.copy()))):
                 return
             if self.i % _LOOK_EVERY == 0:
                 raise_pending(self.stepper, self.now)

@@ -47,17 +47,19 @@ class Problem:
         return self.lr
 
     def gradients(self, xs: list[Tensor]) -> list[Any]:
+        """The gradient at `xs`. The function gets a copy, into which it is free to write."""
+        # Watching torch's version counter instead would miss writes through `.data` and NumPy.
         manifold = self.stepper.manifold
         if self.tracked is None and not manifold._composite:
             x = xs[0]
-            grad = self.grad_function(x)
+            grad = self.grad_function(x.clone())
             # The usual case, let through without the calls that would explain a mismatch.
             if type(grad) is Tensor and _traits(grad) == _traits(x):
                 return [grad]
         elif self.tracked is None:
-            grad = self.grad_function(manifold._unflatten(iter(xs)))
+            grad = self.grad_function(manifold._unflatten(iter([x.clone() for x in xs])))
         else:
-            leaves = [x.detach().requires_grad_(t) for x, t in zip(xs, self.tracked, strict=True)]
+            leaves = [x.clone().requires_grad_(t) for x, t in zip(xs, self.tracked, strict=True)]
             with torch.enable_grad():
                 grad = self.grad_function(manifold._unflatten(iter(leaves)))
         return read_gradient(self.stepper, xs, grad, "grad_function(x)")

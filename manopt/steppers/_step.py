@@ -27,6 +27,10 @@ class Iterate(NamedTuple):
     xs: list[Tensor]
     state: State
 
+    def copy(self) -> "Iterate":
+        """The same values, in memory of their own."""
+        return Iterate([x.clone() for x in self.xs], {k: v.clone() for k, v in self.state.items()})
+
 
 def take_step(stepper: "Stepper", lr: Any, old: Iterate, grads: list[Any]) -> Iterate:
     """The next iterate, for a point whose values can be read. A bad step raises or is counted."""

@@ -86,8 +86,9 @@ class Stepper(Rule):
 
         Step `i`, counted from `first_step`, calls `grad_function(x)` for the Euclidean gradient,
         then `lr_function(i)` (which may also be a number), steps, and calls `callback(i, x, state)`
-        with the result. The callback may keep what it gets, and ends the run by returning True.
-        If `x` requires grad, so does each point that `grad_function` gets.
+        with the result. The callback ends the run by returning True. Both functions get copies,
+        which they may keep or overwrite without effect on the run. If `x` requires grad, so does
+        each point that `grad_function` gets.
 
         `progress` shows a bar. `compile` fuses gradient and step with `torch.compile`, for the same
         result up to rounding. An exception that ends the run, Ctrl-C too, carries the last good
