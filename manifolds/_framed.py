@@ -1,7 +1,7 @@
 """Manifolds with a metric of their own, written in orthonormal coordinates."""
 
 import math
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,10 @@ class Framed(Manifold, Generic[Place]):
     The public operations run in double precision. Steps keep their momentum in coordinates, and
     run in the precision of the point.
     """
+
+    #: Whether a sum of squared distances has one stationary point, and the metric a flat chart.
+    _unique_means: ClassVar[bool] = False
+    _flat_chart: ClassVar[bool] = False
 
     def _locate(self, x: Tensor) -> Place:
         """The place of `x`, which holds NaN if `x` is out of range."""
@@ -152,7 +156,8 @@ class Framed(Manifold, Generic[Place]):
             at = self._locate(x)
             w = self._log(at, targets)
             total = self._unwhiten(at, (self._spread(weights) * w).sum(0))
-            return Pulled(total, (weights * dot(w, w, len(self.shape))).sum(0))
+            cost = (weights * dot(w, w, len(self.shape))).sum(0)
+            return Pulled(total, cost, unique=self._unique_means, flat=self._flat_chart)
 
         return pull
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ._host import has_values
-from ._inputs import as_tensor, as_tensors, no_autocast, real_dtype, tolerance, working_dtype
+from ._inputs import as_tensor, as_tensors, no_autocast, tolerance, working_dtype
 from ._linalg.autograd import first_order_only
 from ._linalg.krylov import conjugate_gradients
-from ._linalg.products import dot, largest, widen
+from ._linalg.products import dot, widen
+from ._mean_search import search
 
 if TYPE_CHECKING:
     from .base import Manifold
@@ -25,12 +26,13 @@ class Pulled(NamedTuple):
     cost: Tensor
     #: Gives Newton's step, on a manifold where that is cheap.
     newton: Callable[[], Tensor] | None = None
+    #: Whether the mean is the only stationary point, whatever the data.
+    unique: bool = False
+    #: Whether the metric is Euclidean in some chart, so that `total` leads straight to the mean.
+    flat: bool = False
 
 
 Pull: TypeAlias = Callable[[Tensor], Pulled]
-
-# The iterations in which the pull must weaken, before rounding is blamed.
-_PATIENCE = 8
 
 
 def frechet_mean(
@@ -53,16 +55,37 @@ def frechet_mean(
         points = widen(points)
         weights = _read_weights(weights, batch, points.real)
         points = points.expand(*weights.shape, *manifold.shape)
-        with torch.no_grad():
-            fixed = manifold._pulls(points.detach(), weights.detach())
-            start = _start(manifold, points.detach(), weights.detach())
-            x = _descend(manifold, fixed, start, tol, most)
-        learned = manifold._is_learned()
-        if torch.is_grad_enabled() and (points.requires_grad or weights.requires_grad or learned):
-            pull = manifold._pulls(points, weights)(x).total
-            x = x + _Shift.apply(pull, manifold, fixed, x)  # type: ignore[no-untyped-call]
-            x = manifold._raw_project(x) if learned else x  # The manifold itself moves too.
+        # A flat entry is a problem of its own, whose unit and origin the search must not see.
+        flat = manifold._flat_entries(points)
+        if flat is True:
+            x = manifold._raw_project(_average(manifold, points, weights))
+        elif flat is False:
+            x = _curved_mean(manifold, points, weights, tol, most)
+        else:
+            x = _curved_mean(manifold, torch.where(flat, 0, points), weights, tol, most)
+            x = torch.where(flat, _average(manifold, points, weights), x)
     return x.to(dtype)
+
+
+def _average(manifold: "Manifold", points: Tensor, weights: Tensor) -> Tensor:
+    """The weighted average of the entries, with a second pass for the rounding of the first."""
+    shares = manifold._spread(weights)
+    rough = (shares * points).sum(0).detach()
+    return rough + (shares * (points - rough)).sum(0)
+
+
+def _curved_mean(
+    manifold: "Manifold", points: Tensor, weights: Tensor, tol: float, most: int
+) -> Tensor:
+    with torch.no_grad():
+        fixed = manifold._pulls(points.detach(), weights.detach())
+        x = search(manifold, fixed, _start(manifold, points.detach(), weights.detach()), tol, most)
+    learned = manifold._is_learned()
+    if torch.is_grad_enabled() and (points.requires_grad or weights.requires_grad or learned):
+        pull = manifold._pulls(points, weights)(x).total
+        x = x + _Shift.apply(pull, manifold, fixed, x)  # type: ignore[no-untyped-call]
+        x = manifold._raw_project(x) if learned else x  # The manifold itself moves too.
+    return x
 
 
 def _require_points(manifold: "Manifold", points: Tensor) -> None:
@@ -94,10 +117,11 @@ def _read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
             "for several means of the same points, pass points[:, None]"
         )
     weights = weights.reshape(*weights.shape, *[1] * (len(batch) - weights.ndim))
-    total = weights.sum(0)
-    if not ((weights >= 0).all() and (total > 0).all() and total.isfinite().all()):
+    heaviest = weights.detach().amax(0)
+    if not ((weights >= 0).all() and (heaviest > 0).all() and heaviest.isfinite().all()):
         raise ValueError("weights must be finite and not negative, with a positive sum")
-    return (weights / total).expand(torch.broadcast_shapes(weights.shape, batch))
+    weights = weights / heaviest  # So that their sum cannot overflow.
+    return (weights / weights.sum(0)).expand(torch.broadcast_shapes(weights.shape, batch))
 
 
 def _start(manifold: "Manifold", points: Tensor, weights: Tensor) -> Tensor:
@@ -106,54 +130,6 @@ def _start(manifold: "Manifold", points: Tensor, weights: Tensor) -> Tensor:
     # The plain average would depend on the choice of bases, or could change the component.
     heaviest = manifold._spread(weights.argmax(0, keepdim=True))
     return manifold._raw_project(points.take_along_dim(heaviest, 0)[0])
-
-
-def _descend(manifold: "Manifold", pull: Pull, x: Tensor, tol: float, most: int) -> Tensor:
-    """Newton's method, or gradient descent with Barzilai–Borwein steps, for each mean alone."""
-    spread, eps = manifold._spread, torch.finfo(real_dtype(x)).eps
-    g, cost, newton = pull(x)
-    direction = newton() if newton else g
-    size = best = manifold._raw_norm(x, g)
-    rate, idle = torch.ones_like(cost), torch.zeros_like(cost)
-    generator = torch.Generator().manual_seed(0)
-    jitter = eps * torch.randn(manifold.shape, generator=generator, dtype=x.dtype, device="cpu")
-    for left in range(most, -1, -1):
-        scale = largest(x, len(manifold.shape), keepdim=True)
-        # How far rounding moves the point; the pull cannot be known much better.
-        noise = manifold._raw_norm(x, scale * jitter.to(x.device))
-        noise = noise + eps * cost.sqrt()
-        done = (size <= tol * cost.sqrt()) | ((idle >= _PATIENCE) & (size <= 1e4 * noise))
-        if done.all():
-            return x
-        if not left or not size.isfinite().all():
-            break
-        y = manifold._raw_exp(x, spread(torch.where(done, 0, rate)) * direction)
-        moved = largest(y, len(manifold.shape)).isfinite() & ~done
-        y = torch.where(spread(moved), y, x)
-        new, new_cost, newton = pull(y)
-        new_size = manifold._raw_norm(y, new)
-        level = new_cost <= cost + 1e4 * noise * cost.sqrt()
-        good = moved & ((new_cost < cost) | (level & (new_size < size)))
-        better = 1 / rate if newton else _secant(manifold, y, manifold._raw_transport(x, y, g), new)
-        rate = rate * torch.where(good, better, 0.25)
-        direction = torch.where(spread(good), newton() if newton else new, direction)
-        x, g = torch.where(spread(good), y, x), torch.where(spread(good), new, g)
-        cost, size = torch.where(good, new_cost, cost), torch.where(good, new_size, size)
-        idle = torch.where(size < 0.9 * best, 0, idle + 1)
-        best = torch.where(idle == 0, size, best)
-    worst = (size / cost.sqrt())[~done].max().item()
-    limit = manifold._limit(x.dtype)
-    raise RuntimeError(
-        f"frechet_mean on {manifold!r} did not converge: the gradient is still {worst:.1e} of the "
-        f"points' spread. Raise max_iterations or tol{f'; also, {limit}' if limit else ''}."
-    )
-
-
-def _secant(manifold: "Manifold", y: Tensor, old: Tensor, new: Tensor) -> Tensor:
-    """The factor on the last step size that would have left the least pull."""
-    change = old - new
-    factor = manifold._raw_inner(y, old, change) / manifold._raw_inner(y, change, change)
-    return torch.where(factor > 0, factor.clamp_max(4), 2)
 
 
 class _Shift(torch.autograd.Function):

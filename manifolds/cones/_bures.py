@@ -16,6 +16,8 @@ from ._definite import Definite, Factored
 class BuresWasserstein(Definite[Factored]):
     """The coordinates of `v` are the least change ZL of the factor that gives it: Zx + xZ = v."""
 
+    _unique_means = True  # The cost is convex along straight lines.
+
     def _locate(self, x: Tensor) -> Factored:
         return Factored.of(x)
 
@@ -36,8 +38,9 @@ class BuresWasserstein(Definite[Factored]):
         return at.grown(w)
 
     def _exp(self, at: Factored, w: Tensor) -> Tensor:
-        # The geodesic ends where I + Z turns singular.
-        inside = cholesky(sym(gram(at.root, at.root + w)).detach())
+        # The geodesic ends where I + Z turns singular, however near to that x itself is.
+        stretch = torch.linalg.solve_triangular(at.root, at.root + w, upper=False, left=False)
+        inside = cholesky(sym(stretch).detach())
         return torch.where(inside.isfinite(), at.grown(w), math.nan)
 
     def _carry(self, at: Factored, to: Factored, w: Tensor) -> Tensor:

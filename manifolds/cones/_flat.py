@@ -23,6 +23,8 @@ class _Spectra(NamedTuple):
 class LogEuclidean(Definite[_Spectra]):
     """The chart is the matrix logarithm (Arsigny, Fillard, Pennec and Ayache, 2007)."""
 
+    _flat_chart = True
+
     def _locate(self, x: Tensor) -> _Spectra:
         x = sym(x)
         return _Spectra(*logarithm(x, 0.0, lambda: cholesky(x)))
@@ -57,6 +59,8 @@ class LogEuclidean(Definite[_Spectra]):
 
 class LogCholesky(Definite[Factored]):
     """The chart is the Cholesky factor with the logarithm taken of its diagonal (Lin, 2019)."""
+
+    _flat_chart = True
 
     def _locate(self, x: Tensor) -> Factored:
         return Factored.of(x)

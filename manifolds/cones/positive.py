@@ -20,6 +20,8 @@ class Positive(Framed[Tensor], AnyShape, Group):
     It is a group under multiplication.
     """
 
+    _flat_chart = True
+
     def project(self, a: Tensor) -> Tensor:
         """Entries that are not positive become a sliver of the largest; all zeros go to 1."""
         return raised(a, len(self.shape))

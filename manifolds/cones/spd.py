@@ -85,6 +85,7 @@ class SPD(Definite[Factored]):
                 self._unwhiten(at, total),
                 cost,
                 lambda: self._unwhiten(at, _newton_step(logs, shares, total)),
+                unique=True,
             )
 
         return pull

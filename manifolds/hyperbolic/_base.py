@@ -39,6 +39,8 @@ class Hyperbolic(Framed[Spot]):
     n: int
     c: float | Tensor | Curvature = 1.0
 
+    _unique_means = True  # The curvature is negative.
+
     def __post_init__(self) -> None:
         self._sizes("n")
         c = self.c

@@ -22,6 +22,8 @@ class Simplex(Fisher):
 
     n: int
 
+    _unique_means = True  # No two roots are more than a quarter turn apart.
+
     def __post_init__(self) -> None:
         self._sizes("n")
         object.__setattr__(self, "_sphere", Sphere(self.n))
