@@ -331,8 +331,7 @@ def test_a_limit_on_time(method, monkeypatch):
     monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
     result = minimize(rayleigh, SPHERE, START, method=method, max_time=5)
     assert result.status == Status.MAX_TIME
-    # An iteration reads the clock twice, but only once in the short cut of L-BFGS.
-    assert result.iterations == (3 if method == "lbfgs" else 2)
+    assert result.iterations == 2  # An iteration reads the clock twice.
 
 
 @every_method

@@ -43,6 +43,9 @@ def newton_step(
 ) -> NewtonStep:
     """Solve Hs = −g by conjugate gradients, with up to `spare` products more than are needed.
 
+    Close to a set of equivalent minima, H is singular or slightly indefinite. So each variable's
+    slope over its size is added to its curvature, which keeps convergence quadratic.
+
     The solve starts from a random vector of negligible length. So it cannot end without meeting a
     direction of clearly negative curvature, even where the gradient has no part along that.
     """
@@ -50,7 +53,8 @@ def newton_step(
     sizes = variables.sizes(x)
     share = (tolerances.decrease / (curvature * variables.count)).sqrt()
     slack = share.minimum(tolerances.distance).maximum(tolerances.resolution)
-    slack = slack.maximum(variables.lengths(x, here.grad) / curvature)
+    slopes = variables.lengths(x, here.grad)
+    slack = slack.maximum(slopes / curvature)
     slack = slack.where(slack > 0, problem.eps * sizes)
     guess = (0.1 * slack * variables.directions(x, 0)).where(mask, 0)
     # A variable's residual cannot fall below the rounding of the others.
@@ -65,8 +69,10 @@ def newton_step(
         beyond = beyond + enough
         return (left <= _WISHED) | (beyond > spare)
 
+    shift = 2 * problem.eps * curvature + (slopes / sizes).where(sizes > 0, 0)
+
     def shifted(v: Tensor) -> Tensor:
-        return hessian(v) + 2 * problem.eps * curvature * v
+        return hessian(v) + shift * v
 
     found = truncated_cg(
         problem,
@@ -83,9 +89,7 @@ def newton_step(
     onward = (slope / found.curvature).abs().nan_to_num(0).minimum(longest)
     downhill = torch.where(slope > 0, -p, p)
     step = step + (onward * downhill).where(found.flat, 0)
-    # Close to a set of equivalent minima, the Hessian is slightly indefinite along that set.
     doubt = 10 * problem._hessian.accuracy.clamp_min(problem.eps**0.5)
-    doubt = doubt + 10 * variables.extent(x, here.grad / curvature).clamp_max(1e-3)
     concave = found.flat & (found.curvature < -doubt * problem.inner(x, curvature * p, p))
     step = torch.where(concave, 0.25 * longest * downhill, step)
     concavity = (found.curvature * (0.25 * longest) ** 2).where(concave, 0)

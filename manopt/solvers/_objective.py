@@ -54,7 +54,8 @@ class Functions:
         if self.paired:
             if not (isinstance(value, (tuple, list)) and len(value) == 2):
                 raise TypeError(
-                    f"with grad=True, cost(x) must return (cost, gradient), got {type(value).__name__}"
+                    "with grad=True, cost(x) must return (cost, gradient), "
+                    f"got {type(value).__name__}"
                 )
             self.calls["grad"] += 1
             value, egrad = value

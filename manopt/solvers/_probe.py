@@ -51,7 +51,7 @@ class Probe:
         self.curvature, self.sizes = problem._hessian.curvature, variables.sizes(x)
         self.slopes, travel = variables.lengths(x, here.grad), variables.travel(x)
         way = variables.spanned(x, travel)
-        self.ranges = torch.where(variables.flat, way.maximum(self.sizes.clamp_max(1)), self.sizes)
+        self.ranges = self.sizes.where(~variables.flat, self.sizes.minimum(way.clamp_min(1)))
         self.rounding = self._rounding(here)
         tolerances = Tolerances(
             (self.rounding / 2).maximum(share**2 * here.cost.abs()),
@@ -68,7 +68,7 @@ class Probe:
         self.excused = lengths <= tolerances.resolution + vanished
         self.promised = problem.inner(x, here.grad, step * ~self.excused).abs() / 2
         #: The move of each variable that would cost what its step promises.
-        self.errors = (self.slopes / self.curvature * lengths).sqrt()
+        self.errors = ((self.slopes * lengths).minimum(2 * self.promised) / self.curvature).sqrt()
         self.sound = self.newton.solved & (self.newton.concavity == 0)
         self.settled = self._everywhere(self.errors <= tolerances.distance)
         self.negligible = self.sound & self.settled & (self.promised <= tolerances.decrease)
@@ -146,8 +146,7 @@ class Probe:
         """
         problem, here, variables = self.problem, self.here, self.problem._variables
         x, eps = here.x, problem.eps
-        way = variables.spanned(x, variables.travel(x).clamp_max(1)) * variables.flat
-        unit = variables.resolution(x).maximum(eps * way)
+        unit = variables.resolution(x).maximum(eps * self.sizes.clamp_max(1))
         noise, slope_noise = problem.column(0), torch.zeros_like(unit)
         for seed, roundings in enumerate((2, 3, 5)):
             move = roundings * unit * variables.directions(x, seed)

@@ -82,7 +82,7 @@ def space_of(functions: Functions, manifold: Manifold, tensors: list[Tensor], na
 
 
 def one_in_each_component(space: Space, tensors: list[Tensor]) -> Iterator[Space]:
-    """A space that starts at `tensors`, and one at each of their counterparts in other components."""
+    """A space that starts at `tensors`, and one in each other connected component."""
     choices = [leaf._components(x) for leaf, x in zip(space.leaves, tensors, strict=True)]
     combinations = list(itertools.islice(itertools.product(*choices), _MOST_COMPONENTS + 1))
     if len(combinations) > _MOST_COMPONENTS:

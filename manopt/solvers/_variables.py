@@ -5,6 +5,7 @@ variable is kept as rows, repeated over the variable's entries, so that it can s
 """
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ class Variables:
         #: The entries that range over a line.
         self.flat = space.join(flags) > 0
         self._sized: tuple[Tensor, Tensor] | None = None
+        self._most = space.column(math.inf)
 
     def lengths(self, x: Tensor, v: Tensor) -> Tensor:
         """The length of the tangent vector `v` in each variable."""
@@ -64,11 +66,23 @@ class Variables:
         """
         if self._sized is None or self._sized[0] is not x:
             draws = torch.stack([self.lengths(x, self._draw(x, seed)) for seed in range(3)])
-            extent = torch.maximum(x.abs(), self.travel(x))
-            extent = self.lengths(x, extent.where(extent > 0, 1) * self.flat)
+            travel = self.travel(x)
+            way = self.lengths(x, travel.where((travel > 0) | (x != 0), 1) * self.flat)
+            extent = self.lengths(x, x * self.flat).maximum(way.minimum(self._most))
             sizes = torch.where(self.flat, extent, draws.square().mean(0).sqrt())
             self._sized = x, sizes.where(draws.sum(0) > 0, 0)
         return self._sized[1]
+
+    def bound_sizes(self, x: Tensor, cost: Tensor, curvature: Tensor, mask: Tensor) -> None:
+        """Let the way from the start count only as far as the cost's `curvature` makes sensible.
+
+        An entry that has shrunk to zero keeps a size. One that has shrunk because its unit is small
+        must not, or every probe of it would be far too long.
+        """
+        own = torch.where(self.flat, self.lengths(x, x * self.flat), self.sizes(x))
+        root = curvature.sqrt()
+        most = (root * own).amax(-1, keepdim=True).maximum(cost.abs().sqrt()) / root
+        self._most, self._sized = most.where(most > 0, math.inf).where(mask, self._most), None
 
     def resolution(self, x: Tensor) -> Tensor:
         """How far rounding moves each variable."""

@@ -49,7 +49,7 @@ class NewtonTest(Stopping):
     rounding. If the step is not negligible it is taken, and the solver goes on from there.
 
     The test is run when an iteration gains next to nothing. It may spend `spare_products` Hessian
-    products, and one for every eight iterations, on looking deeper than it must.
+    products, and one for every 32 iterations, on looking deeper than it must.
     """
 
     spare_products: int = 3
@@ -104,9 +104,11 @@ class NewtonTest(Stopping):
         moved = ((here.x - last.x).abs() > 2 * problem.eps * last.x.abs()).any(-1, keepdim=True)
         record.total = record.total + gain.where(stepped & moved, 0)
         share = _looser(tol) ** 2
-        small = (max(share, problem.eps / 2) * here.cost.abs()).minimum(share * record.scale)
+        small = (max(share, problem.eps / 2) * here.cost.abs()).minimum(share * record.scale / problem._variables.count.sqrt())
         vanishing = (tol**3 * record.total).minimum(1e-6 * record.promised)
-        spent = (gain <= small.maximum(vanishing)) | ~moved
+        # The slower the convergence, the more is left after an iteration with a given gain.
+        left = gain * (problem.iterations / 8).clamp_min(1)
+        spent = (left <= small.maximum(vanishing)) | ~moved
         if state.exhausted is not None:
             # Standing still is no end for a solver that rejects steps, until it says so.
             spent = state.exhausted | (spent & (here.x != last.x).any(-1, keepdim=True))
@@ -122,7 +124,7 @@ class NewtonTest(Stopping):
     ) -> tuple[Tensor, Tensor, Sample]:
         tol, fresh = _tol(problem), problem.iterations == 0
         # A start that is already stationary has told nothing about the cost, and may be a saddle.
-        spare = self.spare_products + problem.iterations / 8 + 50 * fresh
+        spare = self.spare_products + problem.iterations / 32 + 50 * fresh
         probe = Probe(problem, here, due, tol, _looser(tol), record.total, spare)
         converged, better = probe.confirm(due & probe.negligible, fresh)
         ended, status = converged, torch.full_like(due, Status.CONVERGED, dtype=torch.int64)

@@ -54,7 +54,7 @@ class Problem:
         self.iterations = space.column(0)
 
     def to_point(self, rows: Tensor) -> Point:
-        """A copy of a point or tangent vector, in the shape and dtype that the user's cost takes."""
+        """A copy of a point or tangent vector, shaped and typed as the user's cost takes it."""
         return self._space.point(rows)
 
     def to_rows(self, point: Point) -> Tensor:

@@ -22,7 +22,7 @@ class State:
 
 
 class Verdict(NamedTuple):
-    """What is to become of the running problems. Flags are columns, and None stands for all False."""
+    """What is to become of the running problems. Flags are columns; None stands for all False."""
 
     #: The problems that have ended, and how: one status for all, or a column of them.
     ended: Tensor | None = None

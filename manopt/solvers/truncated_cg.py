@@ -47,9 +47,9 @@ def truncated_cg(
     """Solve `hessian(step) = b` for the `active` problems, with one host read a product.
 
     `goal` is the share of the residual that may remain, or a function of the residual that says
-    whether it will do. With a `radius`, a step that would leave the ball, or meets a flat direction,
-    ends on the boundary. Lengths are measured in the inverse of `precondition`, which is by default
-    the problem's.
+    whether it will do. With a `radius`, a step that would leave the ball, or meets a flat
+    direction, ends on the boundary. Lengths are measured in the inverse of `precondition`, which is
+    by default the problem's.
     """
     apply = precondition or (lambda v: problem.precondition(x, v))
     residual, step = b.where(active, 0), torch.zeros_like(b)

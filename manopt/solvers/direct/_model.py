@@ -87,7 +87,7 @@ class Model:
         return curved.minimum(problem.eps**-0.5 / problem.extent(x, v))
 
     def _fit(self, rise: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient and Hessian in the frame, once that is scaled to give this second difference."""
+        """The gradient and Hessian in the frame, scaled to give this second difference."""
         n = self.problem.dim
         scaled, ahead, behind = zip(*(self._scaled(v, rise, mask) for v in self.frame), strict=True)
         self.frame = torch.stack(scaled).where(mask, self.frame)
@@ -104,7 +104,7 @@ class Model:
         )
 
     def _scaled(self, v: Tensor, rise: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A multiple of `v` whose second difference is about `rise`, and the changes at its ends."""
+        """A multiple of `v` with a second difference near `rise`, and the changes at its ends."""
         problem, x = self.problem, self.center.x
         # Some entry must move by many roundings.
         roundings = (v.abs() / (problem.eps * x.abs())).nan_to_num(0).amax(-1, keepdim=True)

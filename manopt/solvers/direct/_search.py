@@ -14,7 +14,7 @@ def tolerance(problem: Problem) -> float:
 
 
 def try_points(problem: Problem, best: Sample, x: Tensor, mask: Tensor) -> tuple[Sample, Tensor]:
-    """The better of `best` and `x`, and the costs at `x`, with inf for those that are not finite."""
+    """The better of `best` and `x`, and the costs at `x`, with inf for any that is not finite."""
     cost = problem.cost(x.where(mask, best.x)).nan_to_num(math.inf, math.inf, math.inf)
     better = mask & (cost < best.cost)
     return best._replace(x=x.where(better, best.x), cost=cost.where(better, best.cost)), cost

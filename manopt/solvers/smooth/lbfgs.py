@@ -96,7 +96,7 @@ class LBFGS(Solver):
 
 
 def _tangent(problem: Problem, x: Tensor, v: Tensor) -> Tensor:
-    """`v` fit for the preconditioner: pairs that were not transported have left the tangent space."""
+    """`v` fit for the preconditioner: pairs that were not transported are no longer tangent."""
     return problem.to_tangent(x, v) if problem.ambient_metric else v
 
 
