@@ -13,6 +13,7 @@ from .truncated_cg import truncated_cg
 # The solve must shrink each variable's residual to the first share of its gradient, and goes on to
 # the second if it may.
 _NEEDED, _WISHED = 1e-3, 1e-9
+_QUICK, _EXTRA = 8, 24
 
 
 class Tolerances(NamedTuple):
@@ -23,6 +24,8 @@ class Tolerances(NamedTuple):
     #: For each variable, a distance, and one that is negligible whatever it does to the cost.
     distance: Tensor
     resolution: Tensor
+    #: For each variable, a slope that could hide little decrease even if it lasted a long way.
+    slope: Tensor
 
 
 class NewtonStep(NamedTuple):
@@ -60,14 +63,17 @@ def newton_step(
     # A variable's residual cannot fall below the rounding of the others.
     root = curvature.sqrt()
     unit = root * (root * slack).maximum(1e-10 * (root * slack).amax(-1, keepdim=True))
-    enough, beyond = problem.column(False), problem.column(0)
+    needed = (tolerances.slope / unit).clamp(_WISHED, _NEEDED)
+    enough, beyond, products = problem.column(False), problem.column(0), 0
 
     def reached(residual: Tensor) -> Tensor:
-        nonlocal enough, beyond
-        left = (variables.lengths(x, residual) / unit).where(sizes > 0, 0).amax(-1, keepdim=True)
-        enough = enough | (left <= _NEEDED)
-        beyond = beyond + enough
-        return (left <= _WISHED) | (beyond > spare)
+        nonlocal enough, beyond, products
+        left = (variables.lengths(x, residual) / unit).where(sizes > 0, 0)
+        enough = enough | ((left <= needed) | (sizes == 0)).all(-1, keepdim=True)
+        beyond, products = beyond + enough, products + 1
+        # Where the solve was quick, a deeper one is cheap, and a lone flat direction hides best.
+        allowed = spare + _EXTRA * (products - beyond < _QUICK)
+        return (left.amax(-1, keepdim=True) <= _WISHED) | (beyond > allowed)
 
     shift = 2 * problem.eps * curvature + (slopes / sizes).where(sizes > 0, 0)
 

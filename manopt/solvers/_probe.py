@@ -57,6 +57,7 @@ class Probe:
             (self.rounding / 2).maximum(share**2 * here.cost.abs()),
             share * self.ranges + tol * torch.where(variables.flat, self.sizes, way),
             2 * variables.resolution(x),
+            max(tol, eps) * here.cost.abs() / self.sizes,
         )
         self.newton = newton_step(problem, here, hessian, tolerances, mask, spare)
         step = self.newton.step
@@ -70,7 +71,8 @@ class Probe:
         #: The move of each variable that would cost what its step promises.
         self.errors = ((self.slopes * lengths).minimum(2 * self.promised) / self.curvature).sqrt()
         self.sound = self.newton.solved & (self.newton.concavity == 0)
-        self.settled = self._everywhere(self.errors <= tolerances.distance)
+        # A variable's curvature is that of its stiffest directions, so its step is bounded too.
+        self.settled = self._everywhere(self.errors.maximum(lengths / 30) <= tolerances.distance)
         self.negligible = self.sound & self.settled & (self.promised <= tolerances.decrease)
         long = self.sizes * variables.directions(x, 0)
         self.scale = problem.inner(x, self.curvature * long, long)

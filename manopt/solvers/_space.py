@@ -96,7 +96,7 @@ class Space:
         float64, whose range holds the square of any float32 gradient.
         """
         dtype = self.wide if wide and self.plain else self.dtype
-        rows = tuple(a.to(dtype) for a in rows)
+        rows = tuple(a if a.dtype == dtype else a.to(dtype) for a in rows)
         # Unless a point is factorised once for a whole stack of vectors.
         shared = self.plain and operation in ("transport", "inner") and rows[-1].ndim > 2
         if not shared and any(a.ndim > 2 for a in rows):
@@ -128,7 +128,7 @@ class Space:
         return self.join(self.each("retract", x, v))
 
     def toward(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.tangent(x, self._vector(lambda leaf, *a: leaf._toward(*a), x, y))
+        return self._vector(lambda leaf, *a: leaf._toward(*a), x, y)
 
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         # Projection agrees with parallel transport to first order, which a group's own does not.
@@ -178,7 +178,8 @@ class Space:
 
 def dot(u: Tensor, v: Tensor) -> Tensor:
     """The plain inner product of rows."""
-    u, v = widen(u), widen(v)
+    if not u.dtype == v.dtype == torch.float64:
+        u, v = widen(u), widen(v)
     if u.ndim == 2 and v.ndim == 3:  # Without a temporary as large as the stack.
         return torch.bmm(u.unsqueeze(1), v.permute(1, 2, 0)).permute(2, 0, 1)
     return (u * v).sum(-1, keepdim=True)

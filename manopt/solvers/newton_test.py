@@ -29,7 +29,7 @@ class _Record:
     next_equilibration: Tensor
     #: The decrease since the start, by the slopes, which an offset in the cost does not blur.
     total: Tensor
-    #: The rise of the cost over a long step, and the decrease that the last test promised.
+    #: The rise of the cost over a long step, and the least decrease that a test promised.
     scale: Tensor
     promised: Tensor
     lowest: Tensor
@@ -131,7 +131,9 @@ class NewtonTest(Stopping):
         if (going := due & ~converged).any():
             outcome = probe.descend(going, record.tested_cost)
             moved = going & (outcome.sample.x != here.x).any(-1, keepdim=True)
-            idle = (record.idle_tests + torch.where(moved, 1, _IDLE_TESTS / 2)) * ~outcome.progress
+            # Below the cost's rounding, a promise far below any before shows progress.
+            progress = outcome.progress | (moved & (probe.promised < record.promised / 4))
+            idle = (record.idle_tests + torch.where(moved, 1, _IDLE_TESTS / 2)) * ~progress
             record.idle_tests = idle.where(going, record.idle_tests)
             hopeless = going & (idle >= _IDLE_TESTS)
             floor = going & ~outcome.fell & (outcome.at_floor | (hopeless & outcome.near_floor))
@@ -143,7 +145,7 @@ class NewtonTest(Stopping):
         status = status.where(~(probe.blind & succeeded(status)), Status.NO_DIGITS_LEFT)
         record.due, record.last = record.due & ~due, better
         record.iterations = problem.iterations + (better.x != here.x).any(-1, keepdim=True)
-        record.scale, record.promised = probe.scale, probe.promised
+        record.scale, record.promised = probe.scale, record.promised.fmin(probe.promised)
         record.tested_cost = record.tested_cost.minimum(better.cost)
         record.idle_iterations, record.least_gain = problem.column(0), problem.column(math.inf)
         return ended, status, better

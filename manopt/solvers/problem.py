@@ -91,6 +91,7 @@ class Problem:
         """
         if self._preconditioner is None:
             return v / self._hessian.curvature
+        v = self.to_tangent(x, v)
         size = magnitude(v)
         image = self._preconditioner(self.to_point(x), self.to_point(v / size))
         image = self.to_tangent(x, self._objective.rows("preconditioner(x, v)", image))
@@ -114,7 +115,7 @@ class Problem:
 
     def toward(self, x: Tensor, y: Tensor) -> Tensor:
         """A tangent vector at `x` that leads to `y`, to first order in their distance."""
-        return self._space.toward(x, y)
+        return self.to_tangent(x, self._space.toward(x, y))
 
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """A tangent vector at `x`, carried to `y`."""

@@ -71,11 +71,10 @@ class LBFGS(Solver):
 
     def _inverse_hessian(self, problem: Problem, state: _State, g: Tensor) -> Tensor:
         x, y = state.here.x, state.newest
-        square = problem.inner(x, y, problem.precondition(x, _tangent(problem, x, y)))
+        square = problem.inner(x, y, problem.precondition(x, y))
         gamma = (1 / square).where(square > 0, 1)
         alpha = _against(problem, x, g, state.steps) @ state.inverse.mT
-        q = _tangent(problem, x, g - (alpha @ state.changes)[:, 0])
-        r = gamma * problem.precondition(x, q)
+        r = gamma * problem.precondition(x, g - (alpha @ state.changes)[:, 0])
         weights = (alpha - _against(problem, x, r, state.changes)) @ state.inverse
         return problem.to_tangent(x, r + (weights @ state.steps)[:, 0])
 
@@ -93,11 +92,6 @@ class LBFGS(Solver):
         column = place.unsqueeze(-1) * 1.0 - inverse @ _against(problem, x, y, state.steps).mT
         state.inverse = inverse + column * place.unsqueeze(-2)
         state.slot, state.newest = (state.slot + good) % m, y.where(good, state.newest)
-
-
-def _tangent(problem: Problem, x: Tensor, v: Tensor) -> Tensor:
-    """`v` fit for the preconditioner: pairs that were not transported are no longer tangent."""
-    return problem.to_tangent(x, v) if problem.ambient_metric else v
 
 
 def _against(problem: Problem, x: Tensor, v: Tensor, ring: Tensor) -> Tensor:
