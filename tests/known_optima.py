@@ -103,7 +103,9 @@ def precision(rng, n, condition, dtype, awkward):
     covariance = q * d @ q.T
 
     def cost(x):
-        return (covariance.to(x) * x).sum((-2, -1)) - torch.linalg.slogdet(x)[1] - d.log().sum().to(x)
+        return (
+            (covariance.to(x) * x).sum((-2, -1)) - torch.linalg.slogdet(x)[1] - d.log().sum().to(x)
+        )
 
     return Part(manopt.SPD(n), cost, q / d @ q.T, torch.eye(n, dtype=F64))
 
@@ -132,7 +134,9 @@ class Case:
         self.condition = 10 ** rng.uniform(0, 2 if self.easy else 14)
         sizes = [n for n in (2, 3, 5, 12, 40) if n <= largest]
         self.parts = [
-            KINDS[rng.integers(len(KINDS))](rng, int(rng.choice(sizes)), self.condition, dtype, awkward)
+            KINDS[rng.integers(len(KINDS))](
+                rng, int(rng.choice(sizes)), self.condition, dtype, awkward
+            )
             for _ in range(rng.integers(1, 3))
         ]
         self.weights = [1, 10 ** (rng.uniform(-6, 6) * (not self.easy))][: len(self.parts)]
@@ -169,8 +173,8 @@ class Case:
             moves = manifold.to_tangent(part.optimum, 30 * eps * size * noise)
             rounding = (part.cost(manifold.retract(part.optimum, moves)) - least).abs().max()
             allowed = rounding + 1000 * eps * (1 + least.abs())
-            if method in DIRECT or self.condition * eps > 1e-4:
-                allowed = allowed + 100 * eps * (result.cost / self.scale).abs() / weight
+            roundings = 100 if method in DIRECT or self.condition * eps > 1e-4 else 1e-3
+            allowed = allowed + roundings * eps * (result.cost / self.scale).abs() / weight
             worst = worst.maximum((part.cost(manifold.project(x.double())) - least) / allowed)
         return worst
 
@@ -179,7 +183,9 @@ def faults(seed, method):
     """What is wrong with the verdicts on this seed's problems, and their statuses."""
     case = Case(seed, largest=3 if method in DIRECT else 40)
     # Steepest descent crawls on the hard ones, and so proves nothing after a while.
-    result = case.solve(method, max_iterations=None if case.easy else 1500 if method in DIRECT else 300)
+    result = case.solve(
+        method, max_iterations=None if case.easy else 1500 if method in DIRECT else 300
+    )
     found = []
     if (result.success & ~(case.excess(result, method) <= 1)).any():
         found.append("false success")

@@ -34,6 +34,8 @@ class NewtonStep(NamedTuple):
     solved: Tensor
     #: Where the cost clearly curves down, pᵀHp for the direction p that is then in `step`; else 0.
     concavity: Tensor
+    #: What was added to each variable's curvature.
+    shift: Tensor
 
 
 def newton_step(
@@ -99,4 +101,4 @@ def newton_step(
     concave = found.flat & (found.curvature < -doubt * problem.inner(x, curvature * p, p))
     step = torch.where(concave, 0.25 * longest * downhill, step)
     concavity = (found.curvature * (0.25 * longest) ** 2).where(concave, 0)
-    return NewtonStep(step.where(mask, 0), found.solved | found.flat | enough, concavity)
+    return NewtonStep(step.where(mask, 0), found.solved | found.flat | enough, concavity, shift)

@@ -50,9 +50,9 @@ class Probe:
         hessian = problem._equilibrate(here, mask)
         self.curvature, self.sizes = problem._hessian.curvature, variables.sizes(x)
         self.slopes, travel = variables.lengths(x, here.grad), variables.travel(x)
-        way = variables.spanned(x, travel)
+        self._way = way = variables.spanned(x, travel)
         self.ranges = self.sizes.where(~variables.flat, self.sizes.minimum(way.clamp_min(1)))
-        self.rounding = self._rounding(here)
+        self.rounding, self._units = self._rounding(here), variables.directions(x, 0)
         tolerances = Tolerances(
             (self.rounding / 2).maximum(share**2 * here.cost.abs()),
             share * self.ranges + tol * torch.where(variables.flat, self.sizes, way),
@@ -62,24 +62,41 @@ class Probe:
         self.newton = newton_step(problem, here, hessian, tolerances, mask, spare)
         step = self.newton.step
         lengths = variables.lengths(x, step)
-        self.promised = problem.inner(x, here.grad, step).abs() / 2
+        whole, self.extent = problem.inner(x, here.grad, step).abs() / 2, problem.extent(x, step)
         # A cost that tends to zero, at a point with entries that do, never reaches any rounding.
         vanished = max(tol, eps) ** 1.5 * variables.spanned(x, travel.clamp_max(1))
-        vanished = vanished * (self.promised <= max(tol, eps) ** 2 * total)
+        vanished = vanished * (whole <= max(tol, eps) ** 2 * total)
         self.excused = lengths <= tolerances.resolution + vanished
         self.promised = problem.inner(x, here.grad, step * ~self.excused).abs() / 2
         #: The move of each variable that would cost what its step promises.
         self.errors = ((self.slopes * lengths).minimum(2 * self.promised) / self.curvature).sqrt()
+        self._whole = whole
         self.sound = self.newton.solved & (self.newton.concavity == 0)
-        # A variable's curvature is that of its stiffest directions, so its step is bounded too.
-        self.settled = self._everywhere(self.errors.maximum(lengths / 30) <= tolerances.distance)
+        # A variable's curvature is that of its stiffest directions, so its step is bounded too,
+        # but for the part that the gradient's rounding makes along a flat direction.
+        drift = 2 * tolerances.resolution * self.curvature / self.newton.shift
+        excess = self.errors.maximum((lengths - drift) / 30)
+        self.settled = self._everywhere(excess <= tolerances.distance)
+        # A step far longer than slope over curvature runs along a flat direction, whose slope only
+        # the shift has balanced. That slope may last for the variable's whole range.
+        along_flat = (lengths - 1000 * self.slopes / self.curvature).clamp_min(0)
+        self._unexplained = self._total(self.newton.shift * along_flat * self.ranges)
+        floor = self.rounding + whole + max(tol, eps) ** 3 * total
+        self._explained = 10 * share**2 * here.cost.abs() + 32 * floor
         self.negligible = self.sound & self.settled & (self.promised <= tolerances.decrease)
-        long = self.sizes * variables.directions(x, 0)
-        self.scale = problem.inner(x, self.curvature * long, long)
-        #: Whether the gradient comes from differences of a cost that is nearly all rounding.
-        self.blind = problem.column(False)
+        self.negligible &= self._unexplained <= self._explained
+        self.scale = self._total(self.curvature * self.sizes**2)
+        #: Whether rounding has swallowed the evidence. So it has if the gradient's rounding, over the
+        #: way that the point has come, rivals all that the cost has to show: it has run away.
+        swallowed = eps * self._total(self.curvature * way.minimum(self.sizes) ** 2)
+        self.blind = (10 * swallowed > total + here.cost.abs()) & (here.cost.abs() > eps * total)
         if problem._objective.functions.differenced:
-            self.blind = 1000 * self.rounding > problem.inner(x, hessian(long), long).abs()
+            long = self.sizes * self._units
+            self.blind |= 1000 * self.rounding > problem.inner(x, hessian(long), long).abs()
+
+    def _total(self, values: Tensor) -> Tensor:
+        """The sum of a number for each variable."""
+        return self.problem.inner(self.here.x, values * self._units, self._units)
 
     def _everywhere(self, holds: Tensor) -> Tensor:
         return (holds | self.excused).all(-1, keepdim=True)
@@ -92,36 +109,38 @@ class Probe:
     def _steepness(self, sample: Sample) -> Tensor:
         return self.problem.inner(sample.x, sample.grad, sample.grad / self.curvature)
 
-    def confirm(self, mask: Tensor, fresh: Tensor) -> tuple[Tensor, Sample]:
-        """Which problems in `mask` have converged, and their points after the step.
+    def confirm(self, mask: Tensor, fresh: Tensor) -> tuple[Tensor, Tensor, Sample]:
+        """Which problems in `mask` have converged, which have not after all, and better points.
 
         The cost must not be lower further along the step, as it is past a point of inflection.
         A start whose gradient is within tolerance stays as it is.
         """
         problem, here, step = self.problem, self.here, self.newton.step
         if not mask.any():
-            return mask, here
-        far = (problem.eps**0.25 * step / problem.extent(here.x, step)).nan_to_num(0, 0, 0)
+            return mask, mask, here
+        long = self.sizes.maximum(self._way * problem.flat_entries)
+        shares = (problem._variables.lengths(here.x, step) / long).nan_to_num(0)
+        far = (problem.eps**0.25 * step / shares.amax(-1, keepdim=True)).nan_to_num(0, 0, 0)
         beyond = problem.cost(problem.retract(here.x, far * mask))
-        refuted = mask & (beyond < here.cost - 16 * self.rounding - 4 * self.promised)
-        self.newton = self.newton._replace(step=far.where(refuted, step))
+        refuted = mask & (beyond < here.cost - 32 * self.rounding - 4 * self._whole)
         within = self._everywhere(self.slopes <= 10 * self.tol * self.curvature * self.sizes)
-        mask = mask & ~refuted
-        if not (moving := mask & ~(fresh & within)).any():
-            return mask, here
-        trial = problem.sample(problem.retract(here.x, step * moving))
+        if not (moving := refuted | (mask & ~(fresh & within))).any():
+            return mask, refuted, here
+        trial = problem.sample(problem.retract(here.x, far.where(refuted, step) * moving))
         level = trial.cost <= here.cost + problem.noise(here) + problem.eps * self.scale
-        better = level & trial.cost.isfinite() & (self._steepness(trial) < self._steepness(here))
-        return mask, trial.where(moving & better, here)
+        better = trial.cost.isfinite() & level & (self._steepness(trial) < self._steepness(here))
+        refuted = refuted & trial.cost.isfinite() & (trial.cost < here.cost)
+        return mask & ~refuted, refuted, trial.where(moving & (better | refuted), here)
 
     def descend(self, mask: Tensor, earlier: Tensor) -> Outcome:
         """Search along the step; `earlier` is the cost after the test before."""
         problem, here, newton = self.problem, self.here, self.newton
         noise, slope_noise = self._measure_noise(mask)
         # The slope of a part that rounding will undo would mislead the search.
-        variables = problem._variables
-        d = newton.step * (
-            variables.lengths(here.x, newton.step) > variables.resolution(here.x) / 4
+        variables, x = problem._variables, here.x
+        kept = variables.lengths(x, newton.step) > variables.resolution(x) / 4
+        d = torch.where(
+            variables.flat, (x + newton.step).to(x) - x.to(slope_noise), newton.step * kept
         )
         slope = problem.inner(here.x, here.grad, d) + newton.concavity / 2
         t = (1 / problem.extent(here.x, d)).clamp_max(1)
@@ -132,12 +151,13 @@ class Probe:
         rounded = self._everywhere(self.slopes <= 4 * slope_noise)
         nearly = self._everywhere(self.slopes <= 64 * slope_noise)
         close = self._everywhere(self.errors <= 100 * problem.eps**0.5 * self.ranges)
+        resolved = newton.solved & (self._unexplained <= self._explained + 4 * noise)
         return Outcome(
             sample,
             fell,
             progress=sample.cost < earlier - noise,
-            at_floor=newton.solved & ~escaped & (rounded | (invisible & self.settled & self.sound)),
-            near_floor=newton.solved & (nearly | (invisible & close)),
+            at_floor=resolved & ~escaped & (rounded | (invisible & self.settled & self.sound)),
+            near_floor=resolved & (nearly | (invisible & close)),
             invisible=invisible,
         )
 

@@ -29,9 +29,10 @@ class _Record:
     next_equilibration: Tensor
     #: The decrease since the start, by the slopes, which an offset in the cost does not blur.
     total: Tensor
-    #: The rise of the cost over a long step, and the least decrease that a test promised.
+    #: The rise of the cost over a long step, and the least promise and step of any test.
     scale: Tensor
     promised: Tensor
+    extent: Tensor
     lowest: Tensor
     least_gain: Tensor
     idle_iterations: Tensor
@@ -64,11 +65,12 @@ class NewtonTest(Stopping):
         return _Record(
             last=here,
             iterations=problem.iterations,
-            due=~(extent > 10 * math.sqrt(problem.eps)) | (gain <= problem.eps * here.cost.abs()),
+            due=~(extent > 10 * math.sqrt(problem.eps)) | (gain <= problem.noise(here)),
             next_equilibration=problem.column(_FIRST_EQUILIBRATION),
             total=zeros,
             scale=(gain / extent**2).nan_to_num(0),
             promised=endless,
+            extent=endless,
             lowest=here.cost,
             least_gain=endless,
             idle_iterations=zeros,
@@ -104,7 +106,9 @@ class NewtonTest(Stopping):
         moved = ((here.x - last.x).abs() > 2 * problem.eps * last.x.abs()).any(-1, keepdim=True)
         record.total = record.total + gain.where(stepped & moved, 0)
         share = _looser(tol) ** 2
-        small = (max(share, problem.eps / 2) * here.cost.abs()).minimum(share * record.scale / problem._variables.count.sqrt())
+        small = (max(share, problem.eps / 2) * here.cost.abs()).minimum(
+            share * record.scale / problem._variables.count.sqrt()
+        )
         vanishing = (tol**3 * record.total).minimum(1e-6 * record.promised)
         # The slower the convergence, the more is left after an iteration with a given gain.
         left = gain * (problem.iterations / 8).clamp_min(1)
@@ -126,13 +130,14 @@ class NewtonTest(Stopping):
         # A start that is already stationary has told nothing about the cost, and may be a saddle.
         spare = self.spare_products + problem.iterations / 32 + 50 * fresh
         probe = Probe(problem, here, due, tol, _looser(tol), record.total, spare)
-        converged, better = probe.confirm(due & probe.negligible, fresh)
+        converged, refuted, better = probe.confirm(due & probe.negligible, fresh)
         ended, status = converged, torch.full_like(due, Status.CONVERGED, dtype=torch.int64)
-        if (going := due & ~converged).any():
+        if (going := due & ~converged & ~refuted).any():
             outcome = probe.descend(going, record.tested_cost)
             moved = going & (outcome.sample.x != here.x).any(-1, keepdim=True)
-            # Below the cost's rounding, a promise far below any before shows progress.
-            progress = outcome.progress | (moved & (probe.promised < record.promised / 4))
+            # Below the cost's rounding, progress shows in steps that shrink.
+            shrinks = (probe.promised < record.promised / 4) & (probe.extent < 0.8 * record.extent)
+            progress = outcome.progress | (moved & shrinks)
             idle = (record.idle_tests + torch.where(moved, 1, _IDLE_TESTS / 2)) * ~progress
             record.idle_tests = idle.where(going, record.idle_tests)
             hopeless = going & (idle >= _IDLE_TESTS)
@@ -146,6 +151,7 @@ class NewtonTest(Stopping):
         record.due, record.last = record.due & ~due, better
         record.iterations = problem.iterations + (better.x != here.x).any(-1, keepdim=True)
         record.scale, record.promised = probe.scale, record.promised.fmin(probe.promised)
+        record.extent = record.extent.fmin(probe.extent)
         record.tested_cost = record.tested_cost.minimum(better.cost)
         record.idle_iterations, record.least_gain = problem.column(0), problem.column(math.inf)
         return ended, status, better

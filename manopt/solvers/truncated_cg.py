@@ -52,7 +52,7 @@ def truncated_cg(
     by default the problem's.
     """
     apply = precondition or (lambda v: problem.precondition(x, v))
-    residual, step = b.where(active, 0), torch.zeros_like(b)
+    residual, step = problem.to_tangent(x, b.where(active, 0)), torch.zeros_like(b)
     p = z = apply(residual)
     rz = first = problem.inner(x, residual, z)
     going, solved = active & (rz > 0), active & (rz == 0)

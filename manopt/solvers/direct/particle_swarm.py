@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...manifolds._inputs import integer
 from .. import Problem, Sample, Solver, State, Stopping
-from ._search import coincide, level, try_points
+from ._search import coincide, level
 from .quadratic_test import QuadraticTest
 
 _INERTIA, _PULL = 0.7298, 1.49618
@@ -65,7 +65,7 @@ class ParticleSwarm(Solver):
         state.x, state.velocity = _fly(problem, x, v, state.speed_limit)
         _evaluate(problem, state, active)
         here = state.here
-        gaps = (state.own_best - here.x).abs().median(0).values
+        gaps = problem.toward(here.x, state.own_best).abs().median(0).values
         tight = coincide(problem, here.x, here.x + gaps)
         tight |= problem.extent(here.x, problem.to_tangent(here.x, gaps)) <= 4 * problem.eps
         state.exhausted = tight | level(problem, here, state.own_cost.median(0).values)
@@ -83,10 +83,11 @@ def _fly(problem: Problem, x: Tensor, v: Tensor, limit: Tensor) -> tuple[Tensor,
 
 
 def _evaluate(problem: Problem, state: _State, mask: Tensor) -> None:
-    costs = []
-    for x in state.x:
-        state.here, cost = try_points(problem, state.here, x, mask)
-        costs.append(cost)
-    better = mask & (torch.stack(costs) < state.own_cost)
+    here = state.here
+    costs = torch.stack([problem.cost(x) for x in state.x.where(mask, here.x)])
+    better = mask & costs.isfinite() & (costs < state.own_cost)
     state.own_best = state.x.where(better, state.own_best)
-    state.own_cost, state.flying = torch.stack(costs).where(better, state.own_cost), True
+    state.own_cost, state.flying = costs.where(better, state.own_cost), True
+    cost, which = state.own_cost.min(0, keepdim=True)
+    best = Sample.without_gradient(state.own_best.take_along_dim(which, 0)[0], cost[0])
+    state.here = best.where(mask & (best.cost < here.cost), here)
