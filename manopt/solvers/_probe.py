@@ -63,9 +63,11 @@ class Probe:
         step = self.newton.step
         lengths = variables.lengths(x, step)
         whole, self.extent = problem.inner(x, here.grad, step).abs() / 2, problem.extent(x, step)
-        # A cost that tends to zero, at a point with entries that do, never reaches any rounding.
-        vanished = max(tol, eps) ** 1.5 * variables.spanned(x, travel.clamp_max(1))
-        vanished = vanished * (whole <= max(tol, eps) ** 2 * total)
+        # A cost that tends to zero never reaches its rounding, so a step within tolerance will do.
+        # An entry that tends to zero too has only the way that it has come to be compared with.
+        near, fine = variables.spanned(x, travel.clamp_max(1)), max(tol, eps)
+        own = self.sizes.where(~variables.flat, near.minimum(variables.spanned(x, x.abs())))
+        vanished = (fine * own + fine**1.5 * near) * (whole <= fine**2 * total)
         self.excused = lengths <= tolerances.resolution + vanished
         self.promised = problem.inner(x, here.grad, step * ~self.excused).abs() / 2
         #: The move of each variable that would cost what its step promises.
@@ -81,7 +83,7 @@ class Probe:
         # the shift has balanced. That slope may last for the variable's whole range.
         along_flat = (lengths - 1000 * self.slopes / self.curvature).clamp_min(0)
         self._unexplained = self._total(self.newton.shift * along_flat * self.ranges)
-        floor = self.rounding + whole + max(tol, eps) ** 3 * total
+        floor = self.rounding + whole + fine**3 * total
         self._explained = 10 * share**2 * here.cost.abs() + 32 * floor
         self.negligible = self.sound & self.settled & (self.promised <= tolerances.decrease)
         self.negligible &= self._unexplained <= self._explained

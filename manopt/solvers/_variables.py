@@ -57,7 +57,7 @@ class Variables:
         """About how far each variable moves if its entries change by these amounts."""
         signs = self.space.noise(fixed_generator()).sign()
         curved = self.space.tangent(x, (signs * entries).where(~self.flat, 0))
-        return self.lengths(x, torch.where(self.flat, entries, curved))
+        return self.lengths(x, torch.where(self.flat, entries.to(curved), curved))
 
     def sizes(self, x: Tensor) -> Tensor:
         """A long way for each variable, and zero for one that cannot move.
