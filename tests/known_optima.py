@@ -160,8 +160,8 @@ class Case:
         """The greatest gap of a part to its least cost, over what rounding can account for.
 
         That is the rounding of the part's own cost and of its point. The constant and the other
-        part count only where they hide the gap for good: without gradients, or if the gradient's
-        rounding in the stiffest direction rivals its whole value in the flattest.
+        part count only where the gradient cannot make up for them: if there is none, or if a stiff
+        direction rounds it.
         """
         eps, worst = torch.finfo(self.dtype).eps, torch.zeros(self.batch, dtype=F64)
         for weight, part, x in zip(self.weights, self.parts, result.x, strict=True):
@@ -173,7 +173,7 @@ class Case:
             moves = manifold.to_tangent(part.optimum, 30 * eps * size * noise)
             rounding = (part.cost(manifold.retract(part.optimum, moves)) - least).abs().max()
             allowed = rounding + 1000 * eps * (1 + least.abs())
-            roundings = 100 if method in DIRECT or self.condition * eps > 1e-4 else 1e-3
+            roundings = 100 if method in DIRECT or self.condition > 1e4 else 1e-3
             allowed = allowed + roundings * eps * (result.cost / self.scale).abs() / weight
             worst = worst.maximum((part.cost(manifold.project(x.double())) - least) / allowed)
         return worst

@@ -92,6 +92,8 @@ class Probe:
         #: way that the point has come, rivals all that the cost has to show: it has run away.
         swallowed = eps * self._total(self.curvature * way.minimum(self.sizes) ** 2)
         self.blind = (10 * swallowed > total + here.cost.abs()) & (here.cost.abs() > eps * total)
+        coarse = ~variables.flat & (tolerances.resolution > 0.1 * self.sizes) & (self.sizes > 0)
+        self.blind |= coarse.any(-1, keepdim=True)
         if problem._objective.functions.differenced:
             long = self.sizes * self._units
             self.blind |= 1000 * self.rounding > problem.inner(x, hessian(long), long).abs()
@@ -172,11 +174,14 @@ class Probe:
         x, eps = here.x, problem.eps
         unit = variables.resolution(x).maximum(eps * self.sizes.clamp_max(1))
         noise, slope_noise = problem.column(0), torch.zeros_like(unit)
-        for seed, roundings in enumerate((2, 3, 5)):
-            move = roundings * unit * variables.directions(x, seed)
+        for seed, roundings in enumerate((2, 3, 5, 4)):
+            # A variable that will not move adds nothing to the cost's noise, only to the slopes'.
+            everything = seed == 3
+            move = roundings * unit * variables.directions(x, seed) * (everything | ~self.excused)
             near = problem.sample(problem.retract(x, move * mask))
             expected = dot(near.egrad + here.egrad, near.x - x) / 2
-            noise = noise.fmax(2 * (near.cost - here.cost - expected).abs().nan_to_num(0, 0))
+            if not everything:
+                noise = noise.fmax(2 * (near.cost - here.cost - expected).abs().nan_to_num(0, 0))
             change = problem.transport(near.x, x, near.grad) - here.grad
             slope_noise = slope_noise.fmax(variables.lengths(x, change.nan_to_num(0, 0, 0)))
         problem._measured_noise, problem._measured_at = noise, here.cost

@@ -109,7 +109,9 @@ class NewtonTest(Stopping):
         small = (max(share, problem.eps / 2) * here.cost.abs()).minimum(
             share * record.scale / problem._variables.count.sqrt()
         )
-        vanishing = (tol**2 * record.total / problem._variables.count).minimum(1e-8 * record.promised)
+        vanishing = (tol**2 * record.total / problem._variables.count).minimum(
+            1e-8 * record.promised
+        )
         # The slower the convergence, the more is left after an iteration with a given gain.
         left = gain * (problem.iterations / 8).clamp_min(1)
         spent = (left <= small.maximum(vanishing)) | ~moved
