@@ -10,6 +10,7 @@ from . import (
     accuracy,
     convergence,
     curved_steps,
+    evaluations,
     means,
     memory,
     pca_loop,
@@ -34,6 +35,7 @@ OTHERS = {
     "scaling": "time and memory at ten times each size",
     "startup": "import and compilation",
     "memory": "a million steps",
+    "evaluations": "the evaluations that solves take",
     "accuracy": "the errors of distances",
 }
 
@@ -48,8 +50,8 @@ def lines(table, keys, device, rounds):
         yield module.HEADER
         for key in keys:
             yield from module.run(key, device) if key[0] in kinds else ()
-    elif table == "accuracy":
-        yield from accuracy.run()
+    elif table in ("accuracy", "evaluations"):
+        yield from (accuracy if table == "accuracy" else evaluations).run()
     else:
         yield from (startup if table == "startup" else memory).run(device)
 

@@ -49,7 +49,7 @@ def main():
             elsewhere += bool(result.success and higher)
             print(
                 f"{path.stem:<9} start {i}  {result.status.name:<14} {digits:5.1f} digits  "
-                f"cost {result.cost / least:<10.8g} of the certified  {result.iterations} iterations"
+                f"cost {result.cost / least:<10.8g} of the least  {result.iterations} iterations"
             )
     print(f"{solved} of {fits} reach four digits; {elsewhere} report success at a higher cost")
 

@@ -34,7 +34,7 @@ def entry(module, name):
     value, text = getattr(module, name), f"::: {module.__name__}.{name}"
     if not inspect.isclass(value):
         return text
-    shown = (manopt.Manifold, manopt.Stepper)
+    shown = (manopt.Manifold, manopt.Stepper, manopt.Solver)
     private = [base for base in value.__mro__[1:] if base.__module__.startswith("manopt")]
     inherited = {
         method

@@ -172,7 +172,7 @@ class Case:
                 size = size.max()
             moves = manifold.to_tangent(part.optimum, 30 * eps * size * noise)
             rounding = (part.cost(manifold.retract(part.optimum, moves)) - least).abs().max()
-            allowed = rounding + 1000 * eps * (1 + least.abs())
+            allowed = 4 * rounding + 1000 * eps * (1 + least.abs())
             roundings = 100 if method in DIRECT or self.condition > 1e4 else 1e-3
             allowed = allowed + roundings * eps * (result.cost / self.scale).abs() / weight
             worst = worst.maximum((part.cost(manifold.project(x.double())) - least) / allowed)

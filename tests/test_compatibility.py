@@ -21,6 +21,7 @@ import manopt
 HERE = Path(__file__).parent
 NAMES = HERE / "public_names.txt"
 MODULES = ["manifolds", "nn", "optim", "plot", "schedules", "solvers", "steppers", "diagnostics"]
+BUILT_BY_US = (manopt.Status, manopt.NonFiniteError, manopt.Problem)
 
 
 def signature(function):
@@ -48,11 +49,7 @@ def public_names():
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             described = callable(value) and value not in seen
             seen.add(value)
-            yield path + (
-                signature(value)
-                if described and value not in (manopt.Status, manopt.NonFiniteError)
-                else ""
-            )
+            yield path + (signature(value) if described and value not in BUILT_BY_US else "")
             if described and inspect.isclass(value):
                 yield from (f"{path}.{member}" for member in members(value))
 

@@ -2,13 +2,13 @@
 
 # The parts come first: the solvers import them from here, as a user's own would.
 from ._objective import Sample
+from ._truncated_cg import truncated_cg
 from .line_search import LineSearch
 from .newton_test import NewtonTest
 from .problem import Problem
 from .result import Evaluations, History, Result, Status
 from .solver import Solver
 from .stopping import State, Stopping, Verdict
-from .truncated_cg import truncated_cg
 
 # isort: split
 from ._minimize import minimize

@@ -116,12 +116,16 @@ class Run:
                     if (moved := moved & ~self._at_limit(late)).any():
                         take(verdict.better, moved)
                 active = self._apply(verdict, late)
-                if active is None:
-                    return
+                # The host reads nothing here, unless some problem may have ended.
+                stepping = True
+                if verdict.ended is not None or self._near_limit(late):
+                    running, stepping = torch.stack([self.running.any(), active.any()]).tolist()
+                    if not running:
+                        return
                 if verdict.better is not None:
                     record, state = state.record, solver.start(problem, self.here)
                     state.record = record
-                if active is not False:
+                if stepping:
                     state = self._step(state, active)
                     take(state.here, active)
                     state.here = self.here
@@ -147,24 +151,20 @@ class Run:
     def _at_limit(self, late: bool) -> Tensor:
         return (self.problem.iterations >= self.limits.iterations) | (late or self.stopped)
 
-    def _apply(self, verdict: Verdict, late: bool) -> Any:
-        """End problems. Returns those to step, False to judge again first, or None if all ended.
+    def _near_limit(self, late: bool) -> bool:
+        return late or self.stopped or len(self.times) > self.limits.iterations
 
-        The host reads nothing unless some problem may have ended.
-        """
+    def _apply(self, verdict: Verdict, late: bool) -> Tensor:
+        """End problems by the verdict and by the limits; returns those that are to step."""
         if verdict.ended is not None:
             self._end(verdict.ended, verdict.status)
         active = self.running if verdict.waiting is None else self.running & ~verdict.waiting
-        limited = late or self.stopped or len(self.times) > self.limits.iterations
-        if verdict.ended is None and not limited:
-            return active
-        active = active.where(active.any(), self.running)
-        over = active & self._at_limit(late)
-        counted = self.problem.iterations >= self.limits.iterations
-        reason = torch.where(counted, Status.MAX_ITERATIONS, Status.MAX_TIME)
-        self._end(over, Status.STOPPED if self.stopped else reason)
-        running, stepping = torch.stack([self.running.any(), (active & ~over).any()]).tolist()
-        return (stepping and active & ~over) if running else None
+        active = active.where(active.any(), self.running)  # Not all can wait for the others.
+        if self._near_limit(late):
+            counted = self.problem.iterations >= self.limits.iterations
+            reason = torch.where(counted, Status.MAX_ITERATIONS, Status.MAX_TIME)
+            self._end(active & self._at_limit(late), Status.STOPPED if self.stopped else reason)
+        return active & self.running
 
     def _end(self, mask: Tensor, status: Status | Tensor) -> None:
         if mask.shape != self.running.shape:

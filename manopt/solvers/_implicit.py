@@ -16,9 +16,9 @@ from ..manifolds._linalg.autograd import first_order_only
 from ._equilibration import equilibrate
 from ._hessian import Hessian
 from ._space import magnitude
+from ._truncated_cg import Solution, truncated_cg
 from .problem import Problem
 from .result import Result
-from .truncated_cg import Solution, truncated_cg
 
 _WHY = "minimize(differentiable=True) has no second derivative"
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ._hessian import Operator
 from ._objective import Sample
+from ._truncated_cg import truncated_cg
 from .problem import Problem
-from .truncated_cg import truncated_cg
 
 # The solve must shrink each variable's residual to the first share of its gradient, and goes on to
 # the second if it may.

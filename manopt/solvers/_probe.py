@@ -47,12 +47,12 @@ class Probe:
     ) -> None:
         self.problem, self.here, self.tol = problem, here, tol
         x, variables, eps = here.x, problem._variables, problem.eps
-        hessian = problem._equilibrate(here, mask)
+        self.hessian = hessian = problem._equilibrate(here, mask)
         self.curvature, self.sizes = problem._hessian.curvature, variables.sizes(x)
         self.slopes, travel = variables.lengths(x, here.grad), variables.travel(x)
-        self._way = way = variables.spanned(x, travel)
+        self.way = way = variables.spanned(x, travel)
         self.ranges = self.sizes.where(~variables.flat, self.sizes.minimum(way.clamp_min(1)))
-        self.rounding, self._units = self._rounding(here), variables.directions(x, 0)
+        self.rounding, self.units = self._rounding(here), variables.directions(x, 0)
         tolerances = Tolerances(
             (self.rounding / 2).maximum(share**2 * here.cost.abs()),
             share * self.ranges + tol * torch.where(variables.flat, self.sizes, way),
@@ -72,7 +72,8 @@ class Probe:
         self.promised = problem.inner(x, here.grad, step * ~self.excused).abs() / 2
         #: The move of each variable that would cost what its step promises.
         self.errors = ((self.slopes * lengths).minimum(2 * self.promised) / self.curvature).sqrt()
-        self._whole = whole
+        #: What the step promises, with the variables that are excused.
+        self.whole = whole
         self.sound = self.newton.solved & (self.newton.concavity == 0)
         # A variable's curvature is that of its stiffest directions, so its step is bounded too,
         # but for the part that the gradient's rounding makes along a flat direction.
@@ -82,25 +83,18 @@ class Probe:
         # A step far longer than slope over curvature runs along a flat direction, whose slope only
         # the shift has balanced. That slope may last for the variable's whole range.
         along_flat = (lengths - 1000 * self.slopes / self.curvature).clamp_min(0)
-        self._unexplained = self._total(self.newton.shift * along_flat * self.ranges)
+        self._unexplained = self.total(
+            (self.newton.shift * along_flat).minimum(self.slopes) * self.ranges
+        )
         floor = self.rounding + whole + fine**3 * total
         self._explained = 10 * share**2 * here.cost.abs() + 32 * floor
         self.negligible = self.sound & self.settled & (self.promised <= tolerances.decrease)
         self.negligible &= self._unexplained <= self._explained
-        self.scale = self._total(self.curvature * self.sizes**2)
-        #: Whether rounding has swallowed the evidence. So it has if the gradient's rounding, over the
-        #: way that the point has come, rivals all that the cost has to show: it has run away.
-        swallowed = eps * self._total(self.curvature * way.minimum(self.sizes) ** 2)
-        self.blind = (10 * swallowed > total + here.cost.abs()) & (here.cost.abs() > eps * total)
-        coarse = ~variables.flat & (tolerances.resolution > 0.1 * self.sizes) & (self.sizes > 0)
-        self.blind |= coarse.any(-1, keepdim=True)
-        if problem._objective.functions.differenced:
-            long = self.sizes * self._units
-            self.blind |= 1000 * self.rounding > problem.inner(x, hessian(long), long).abs()
+        self.scale = self.total(self.curvature * self.sizes**2)
 
-    def _total(self, values: Tensor) -> Tensor:
+    def total(self, values: Tensor) -> Tensor:
         """The sum of a number for each variable."""
-        return self.problem.inner(self.here.x, values * self._units, self._units)
+        return self.problem.inner(self.here.x, values * self.units, self.units)
 
     def _everywhere(self, holds: Tensor) -> Tensor:
         return (holds | self.excused).all(-1, keepdim=True)
@@ -122,11 +116,11 @@ class Probe:
         problem, here, step = self.problem, self.here, self.newton.step
         if not mask.any():
             return mask, mask, here
-        long = self.sizes.maximum(self._way * problem.flat_entries)
+        long = self.sizes.maximum(self.way * problem.flat_entries)
         shares = (problem._variables.lengths(here.x, step) / long).nan_to_num(0)
         far = (problem.eps**0.25 * step / shares.amax(-1, keepdim=True)).nan_to_num(0, 0, 0)
         beyond = problem.cost(problem.retract(here.x, far * mask))
-        refuted = mask & (beyond < here.cost - 32 * self.rounding - 4 * self._whole)
+        refuted = mask & (beyond < here.cost - 32 * self.rounding - 4 * self.whole)
         within = self._everywhere(self.slopes <= 10 * self.tol * self.curvature * self.sizes)
         if not (moving := refuted | (mask & ~(fresh & within))).any():
             return mask, refuted, here

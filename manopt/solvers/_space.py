@@ -36,7 +36,7 @@ class Space:
             for leaf, shape in zip(self.leaves, self.shapes, strict=True)
         )
         self.dtype, self.device = real_dtype(tensors[0]), tensors[0].device
-        self.eps = torch.finfo(self.dtype).eps
+        self.eps: float = torch.finfo(self.dtype).eps
         #: Whether the metric is that of the rows themselves, up to the weights of a product.
         self.ambient = all(leaf._has_ambient_metric() for leaf in self.leaves)
         self.simple = len(self.leaves) == 1 and not self.leaves[0]._complex

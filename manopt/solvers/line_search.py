@@ -38,9 +38,9 @@ class LineSearch:
         Returns the new sample, and the multiple of `d` that led there: zero where none was found.
         """
         noise, longest = problem.noise(here), problem.longest_step(here.x, d)
-        # A leap of many times the point's own size tends to land on some far plateau.
+        # A leap of many times the size that the start suggests tends to land on a far plateau.
         sizes = here.x.abs().maximum((here.x - problem.start).abs())
-        leaps = (d.abs() / sizes).where(problem.flat_entries & (sizes > 0) & (d != 0), torch.nan)
+        leaps = (d.abs() / sizes).where(problem.flat_entries & (problem.start != 0) & (d != 0), torch.nan)
         t = t.fmin(longest).fmin(-1 / (-leaps).nanmedian(-1, keepdim=True).values)
         searching = active & (slope < 0)
         best, taken = here, torch.zeros_like(t)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..manifolds._inputs import integer
+from ._blindness import is_blind
 from ._objective import Sample
 from ._probe import Probe
 from .problem import Problem
@@ -96,6 +97,9 @@ class NewtonTest(Stopping):
         if not (due := running & ~met).any():
             return Verdict(met)
         ended, status, better = self._test(problem, record, here, due)
+        if problem.gtol is not None and problem.tol is None:
+            missed = problem.norm(better.x, better.grad) > problem.gtol
+            status = status.where(~(missed & succeeded(status)), Status.ROUNDING_FLOOR)
         return Verdict(ended | met, status.where(due, Status.CONVERGED), better=better)
 
     def _follow(self, problem: Problem, state: State) -> None:
@@ -149,7 +153,8 @@ class NewtonTest(Stopping):
             ended = ended | floor | hopeless
             stays = floor & (fresh | (outcome.sample.cost > here.cost))
             better = outcome.sample.where(going & ~stays, better)
-        status = status.where(~(probe.blind & succeeded(status)), Status.NO_DIGITS_LEFT)
+        blind = is_blind(probe, ended & succeeded(status), record.total)
+        status = status.where(~blind, Status.NO_DIGITS_LEFT)
         record.due, record.last = record.due & ~due, better
         record.iterations = problem.iterations + (better.x != here.x).any(-1, keepdim=True)
         record.scale, record.promised = probe.scale, record.promised.fmin(probe.promised)

@@ -43,7 +43,7 @@ class Problem:
         self.manifold: Manifold = space.manifold
         self.count, self.dim = space.count, space.dim
         #: The machine epsilon of the points.
-        self.eps = space.eps
+        self.eps: float = space.eps
         #: The user's tolerances, or None.
         self.tol, self.gtol = tol, gtol
         #: Whether the metric is the surrounding space's, so that `inner` takes any two rows.
@@ -160,10 +160,15 @@ class Problem:
         self._factor = self.column(1)
         g = first.grad.nan_to_num(0, 0, 0)
         v = self.precondition(x, g / magnitude(g))
-        if (self.inner(x, g, v) < 0).any():
-            raise ValueError(
-                "preconditioner must be positive definite, but it reverses the gradient"
-            )
+        if self._preconditioner is not None:
+            descends = self.inner(x, g / magnitude(g), v) > 0
+            if (
+                finite & (self.norm(x, g) > 100 * self.eps * magnitude(first.egrad)) & ~descends
+            ).any():
+                raise ValueError(
+                    "preconditioner must be positive definite, but it turns the gradient into a "
+                    "direction that does not ascend"
+                )
         length = self.extent(x, v)
         v, h = (v / length).where(finite & (length > 0), 0), math.sqrt(self.eps)
         near = self.sample(self.retract(x, -h * v))

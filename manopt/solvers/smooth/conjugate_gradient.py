@@ -78,7 +78,7 @@ class ConjugateGradient(Solver):
             # Successive gradients that are far from orthogonal have lost conjugacy.
             keep &= (gg - gy).abs() < 0.2 * gg
         elif self.restart is not None:
-            keep &= (problem.iterations + 1) % self.restart != 0
+            keep &= (problem.iterations + 1) % int(self.restart) != 0
         beta = beta.where(keep, 0)
         # Expect the new direction to lower the cost as much as the last one did.
         guess = t * (slope / (beta * gd - gg)).clamp_max(10)
