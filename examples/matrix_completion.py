@@ -49,7 +49,7 @@ result = manopt.minimize(
     lambda x: squared_error(x, *seen),
     manifold,
     start,
-    method="cg",  # L-BFGS would keep forty tangent vectors, and transport them at every step.
+    method="cg",  # L-BFGS would transport all its pairs of tangent vectors at every step.
     callback=lambda i, x, entry: errors.append(squared_error(x, *held_out)),
 )
 curves = {"seen": result.history.cost.sqrt(), "held out": torch.stack(errors).sqrt().cpu()}

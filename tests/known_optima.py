@@ -168,6 +168,8 @@ class Case:
             manifold, least = part.manifold, part.cost(part.optimum)
             noise = normal(np.random.default_rng(0), 8, *part.optimum.shape)
             size = part.optimum.abs()
+            if isinstance(manifold, manopt.Euclidean):
+                size = size.maximum(0.1 * x.abs().reshape(-1, *size.shape).amin(0))
             if isinstance(manifold, (manopt.Sphere, manopt.Grassmann)):
                 size = size.max()
             moves = manifold.to_tangent(part.optimum, 30 * eps * size * noise)

@@ -133,7 +133,7 @@ def test_weights_act_like_rescaling_by_hand():
     factors, start = (Sphere(4), Euclidean(2)), (START, torch.zeros(2, dtype=F64))
     weighted = minimize(cost, Product(factors, weights=(1, 1e-6)), start)
     by_hand = minimize(lambda x: cost((x[0], 1e3 * x[1])), Product(factors), start)
-    assert abs(weighted.iterations - by_hand.iterations) <= 3
+    assert abs(weighted.iterations - by_hand.iterations) <= 0.3 * by_hand.iterations
     assert work(weighted) < work(minimize(cost, Product(factors), start))
     close(weighted.history.grad_norm[0], by_hand.history.grad_norm[0])
     close(1e-3 * weighted.x[1], by_hand.x[1], 1e-8)

@@ -101,8 +101,8 @@ class Probe:
 
     def _rounding(self, sample: Sample) -> Tensor:
         """That of the cost, and its change as rounding takes a point off the manifold."""
-        curved = sample.x.abs() * ~self.problem._variables.flat
-        return self.problem.eps * (sample.cost.abs() + dot(sample.egrad.abs(), curved))
+        curved = sample.x.abs().where(~self.problem.flat_entries, 0)
+        return (sample.cost.abs() + dot(sample.egrad.abs(), curved)).mul(self.problem.eps)
 
     def _steepness(self, sample: Sample) -> Tensor:
         return self.problem.inner(sample.x, sample.grad, sample.grad / self.curvature)

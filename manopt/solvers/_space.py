@@ -13,12 +13,15 @@ import torch
 from torch import Tensor
 
 from ..manifolds import Euclidean, Manifold
+from ..manifolds._host import on_host
 from ..manifolds._inputs import real_dtype
 from ..manifolds._linalg.products import batch_last, widen
 from ..manifolds.base import Point
 
 # From this many problems on, their arithmetic costs more than the calls do.
 _MANY = 512
+# On an accelerator a frame is retracted without reading any value, and is NaN after a longer step.
+_LONGEST_STEP = 100.0
 
 
 class Space:
@@ -36,15 +39,16 @@ class Space:
             for leaf, shape in zip(self.leaves, self.shapes, strict=True)
         )
         self.dtype, self.device = real_dtype(tensors[0]), tensors[0].device
-        self.eps: float = torch.finfo(self.dtype).eps
+        self.eps = torch.finfo(self.dtype).eps
         #: Whether the metric is that of the rows themselves, up to the weights of a product.
         self.ambient = all(leaf._has_ambient_metric() for leaf in self.leaves)
         self.simple = len(self.leaves) == 1 and not self.leaves[0]._complex
         self.plain = all(leaf._is_plain() for leaf in self.leaves)
         matrices = self.simple and len(batch) == 1 and len(self.shapes[0]) == 3
         self._tiny = matrices and tensors[0].is_cpu and self.leaves[0]._motion(ambient=True).tiny
+        self._blind = self.plain and not on_host(tensors[0])
         #: Whether a step can leave the range of the manifold, which gives NaN.
-        self.limited = any(leaf._limit(self.dtype) for leaf in self.leaves)
+        self.limited = self._blind or any(leaf._limit(self.dtype) for leaf in self.leaves)
         self.start = self.join(tensors)
         self.wide = widen(self.start[:0]).dtype
         self._weights = manifold._leaf_weights()
@@ -125,6 +129,8 @@ class Space:
         return self._unweighted(self._vector("riemannian_hessian", x, egrad, ehess_v, v))
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        if self._blind:
+            return self.join(self.each(lambda leaf, *a: leaf._blindly(*a, _LONGEST_STEP), x, v))
         return self.join(self.each("retract", x, v))
 
     def toward(self, x: Tensor, y: Tensor) -> Tensor:

@@ -86,8 +86,8 @@ class Variables:
 
     def resolution(self, x: Tensor) -> Tensor:
         """How far rounding moves each variable."""
-        own = self.spanned(x, x.abs().to(self.space.wide))
-        return self.space.eps * (own + self.sizes(x) * ~self.flat)
+        own = self.spanned(x, x.abs()) + self.sizes(x).where(~self.flat, 0)
+        return own.mul(self.space.eps)
 
     def extent(self, x: Tensor, v: Tensor) -> Tensor:
         """The most that `v` moves any variable, as a share of its size."""

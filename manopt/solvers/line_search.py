@@ -40,7 +40,9 @@ class LineSearch:
         noise, longest = problem.noise(here), problem.longest_step(here.x, d)
         # A leap of many times the size that the start suggests tends to land on a far plateau.
         sizes = here.x.abs().maximum((here.x - problem.start).abs())
-        leaps = (d.abs() / sizes).where(problem.flat_entries & (problem.start != 0) & (d != 0), torch.nan)
+        leaps = (d.abs() / sizes).where(
+            problem.flat_entries & (problem.start != 0) & (d != 0), torch.nan
+        )
         t = t.fmin(longest).fmin(-1 / (-leaps).nanmedian(-1, keepdim=True).values)
         searching = active & (slope < 0)
         best, taken = here, torch.zeros_like(t)

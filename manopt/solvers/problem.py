@@ -43,7 +43,7 @@ class Problem:
         self.manifold: Manifold = space.manifold
         self.count, self.dim = space.count, space.dim
         #: The machine epsilon of the points.
-        self.eps: float = space.eps
+        self.eps = space.eps
         #: The user's tolerances, or None.
         self.tol, self.gtol = tol, gtol
         #: Whether the metric is the surrounding space's, so that `inner` takes any two rows.
