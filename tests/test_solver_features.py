@@ -299,3 +299,12 @@ class Careless(manopt.Solver):
 def test_a_wrong_call_names_its_cause(cost, options, error, message):
     with pytest.raises(error, match=message):
         minimize(cost, Sphere(4), START, **options)
+
+
+@pytest.mark.parametrize("entry", [0, 1e-12, 1e-6])
+def test_a_spectrum_by_differences_at_a_small_entry(entry, dtype):
+    x = torch.tensor([entry, 0.5], dtype=dtype)
+    found = hessian_spectrum(
+        lambda x: (x.exp() - x - 1).sum(), Euclidean(2), x, grad="finite-differences"
+    )
+    close(found, x.exp(), 1e-4 if dtype == F64 else 0.05)

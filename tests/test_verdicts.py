@@ -297,3 +297,80 @@ def test_functions_that_write_into_x_do_no_harm(method):
     assert result.success
     close(result.x.abs(), torch.eye(3, dtype=F64)[0], 1e-6)
     same(start, kept)
+
+
+@pytest.mark.parametrize("method", ["lbfgs", "cg"])
+def test_softmax_regression_has_a_flat_direction_and_entries_near_zero(method):
+    x, labels = torch.randn(12, 200, 10), torch.randint(4, (12, 200))
+
+    def cost(w):
+        return torch.nn.functional.cross_entropy((x.to(w) @ w).mT, labels, reduction="none").mean(
+            -1
+        )
+
+    result = minimize(cost, Euclidean(10, 4), torch.zeros(12, 10, 4), method=method)
+    assert result.success.all()
+    assert manopt.gradient(cost)(result.x.double()).abs().max() < 1e-6
+
+
+@quick_methods
+@pytest.mark.parametrize("tol", [1e-3, 1e-4])
+def test_a_constant_does_not_loosen_a_loose_tolerance(method, tol):
+    def cost(x):
+        return 1e6 + rosenbrock((x[:-1], x[1:])).sum()
+
+    result = minimize(cost, Euclidean(6), torch.zeros(6, dtype=F64), method=method, tol=tol)
+    assert result.success
+    close(result.x, torch.ones(6, dtype=F64), 30 * tol)
+
+
+@quick_methods
+def test_a_float32_cost_of_a_float64_point(method):
+    a, b = torch.randn(200, 10), torch.randn(200, 1)
+    start = torch.zeros(10, 1, dtype=F64)
+    result = minimize(
+        lambda v: (a @ v.float() - b).square().mean(), Euclidean(10, 1), start, method=method
+    )
+    assert result.success
+    close(result.x.float(), torch.linalg.lstsq(a, b).solution, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cost", "manifold", "start", "end"),
+    [
+        (lambda x: (x - 1).square().sum(), Euclidean(2), [1e-17, 3], [1, 1]),
+        (lambda x: ((x - 1).cosh() - 1).sum(), Euclidean(2), [2, 3], [1, 1]),
+        (lambda x: (x.exp() - x - 1).sum(), Euclidean(2), [1, -1], [0, 0]),
+        (lambda x: 1 - 0.6 * x[0] - 0.8 * x[1], Sphere(3), [0, 0, 1], [0.6, 0.8, 0]),
+        (rosenbrock, Euclidean(2), [-1.2, 1], [1, 1]),
+    ],
+)
+def test_differences_of_a_cost_that_cancels_or_at_a_tiny_entry(cost, manifold, start, end, dtype):
+    result = minimize(cost, manifold, torch.tensor(start, dtype=dtype), grad="finite-differences")
+    assert result.success
+    close(result.x, torch.tensor(end, dtype=dtype), 3 * torch.finfo(dtype).eps ** 0.5)
+
+
+@quick_methods
+def test_a_shallow_saddle_in_float32(method):
+    d, start = torch.arange(1.0, 101), torch.ones(100) / math.sqrt(99)
+    start[0] = 0
+    result = minimize(lambda x: d @ x**2, Sphere(100), start, method=method)
+    assert result.cost.item() == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("cost", [lambda x: (x.prod() - 1) ** 2, lambda x: (x**6 - x**4).sum()])
+def test_a_start_with_neither_slope_nor_curvature(cost):
+    start = torch.zeros(3, dtype=F64)
+    assert minimize(cost, Euclidean(3), start).cost < cost(start) - 0.4
+
+
+def test_the_zero_of_a_wrong_gradient_is_no_success():
+    result = minimize(
+        lambda x: (x - 1).square().sum(),
+        Euclidean(3),
+        [0.0, 0, 0],
+        grad=lambda x: 2 * x - 1,
+        max_iterations=50,
+    )
+    assert not result.success

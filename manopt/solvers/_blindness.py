@@ -19,7 +19,7 @@ def is_blind(probe: Probe, mask: Tensor, total: Tensor) -> Tensor:
     coarse = problem._variables.resolution(probe.here.x) > 0.05 * probe.sizes
     blind |= (coarse & ~problem.flat_entries & (probe.sizes > 0)).any(-1, keepdim=True)
     if problem._objective.functions.differenced:
-        long = probe.sizes * probe.units
+        long = probe.sizes.where(~problem.flat_entries, probe.sizes.clamp_min(1)) * probe.units
         blind |= (
             1000 * probe.rounding > problem.inner(probe.here.x, probe.hessian(long), long).abs()
         )
@@ -44,7 +44,7 @@ def _falls_unseen(probe: Probe, mask: Tensor) -> Tensor:
         curvature.sqrt() * probe.units,
         mask,
         goal=problem.eps,
-        max_products=min(2 * problem.dim, 200),
+        max_products=min(2 * problem._space.most_dim, 200),
     )
     v = found.direction.where(found.flat, found.step)
     shares = (problem._variables.lengths(here.x, v) / probe.ranges).nan_to_num(0)

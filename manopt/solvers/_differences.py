@@ -7,18 +7,21 @@ from torch import Tensor
 
 from ._variables import Variables
 
+# The powers of 32 by which the usual step is multiplied, in the order of trial.
+_LADDER = (1, -1, 2, -2, 3, -3, 4, -4, 5, -5)
+
 
 def gradient_by_differences(
     cost: Callable[[Tensor], Tensor], variables: Variables, x: Tensor, here: Tensor
 ) -> Tensor:
-    """A Euclidean gradient, by central differences along the tangent part of each axis.
+    """A Euclidean gradient, by differences of fourth order along the tangent part of each axis.
 
-    So the cost, which is `here` at `x`, is only called on the manifold. Truncation and rounding
-    balance where the second difference is eps^(2/3) of the cost. A step that misses that by far is
-    taken again, which makes the result independent of each variable's unit and origin.
+    So the cost, which is `here` at `x`, is only called on the manifold. Five costs lie near a
+    parabola unless the step is too long for the cost's features or too short for its rounding.
+    Steps are tried until they do, which suits any unit or origin of a variable.
     """
     space, eps = variables.space, variables.space.eps
-    aim, slopes = eps ** (2 / 3) * here.abs(), torch.zeros_like(x, dtype=space.wide)
+    slopes = torch.zeros_like(x, dtype=space.wide)
     for i in range(space.width):
         axis = torch.zeros_like(slopes)
         axis[:, i] = 1
@@ -26,19 +29,21 @@ def gradient_by_differences(
         # The tangent part of an axis can be mere rounding.
         pending = v.abs().amax(-1, keepdim=True) > 4 * eps
         size = (1 / variables.extent(x, v)).where(pending, 0)
-        least = 16 * eps * torch.where(flat, x[:, i, None].abs().clamp_min(eps * size), size)
-        most, h = torch.where(flat, 1e4, 0.01) * size, eps ** (1 / 3) * size
-        for _ in range(4):
+        least = 8 * eps * torch.where(flat, x[:, i, None].abs(), size)
+        most, usual = torch.where(flat, 32 * size.clamp_min(1), size / 4), eps ** (1 / 3) * size
+        # An entry that happens to be near zero says nothing of its scale, so 1 is tried next.
+        steps = [usual, usual.where(~flat, eps ** (1 / 3)), *(usual * 32.0**k for k in _LADDER)]
+        best, slope = space.column(torch.inf), space.column(0)
+        for step in steps:
             if not pending.any():
                 break
-            h = h.log2().round().exp2()  # So that x ± h is exact.
-            ahead, behind = (cost(space.retract(x, sign * h * v)) - here for sign in (1, -1))
-            slopes[:, i, None] = torch.where(
-                pending, (ahead - behind) / (2 * h), slopes[:, i, None]
-            )
-            factor = (aim / (ahead + behind).abs()).sqrt().nan_to_num(0.01, 1e3).clamp(1e-4, 1e3)
-            faint = torch.maximum(ahead.abs(), behind.abs()) < aim
-            better = (h * factor).clamp(least, most)
-            pending = pending & ((better < h / 30) | (faint & (better > 4 * h)))
-            h = better
+            h = step.clamp(least, most).log2().round().exp2()  # So that x ± h is exact.
+            a, b, c, d = (cost(space.retract(x, t * h * v)) - here for t in (1, -1, 0.5, -0.5))
+            misfit = (a - b - 2 * (c - d)).abs() + (a + b - 4 * (c + d)).abs() + eps * here.abs()
+            misfit = misfit / (a.abs() + b.abs())
+            better = pending & (misfit < best)
+            slope = ((8 * (c - d) - (a - b)) / (6 * h)).where(better, slope)
+            best = misfit.where(better, best)
+            pending = pending & ~(best <= 0.3 * eps ** (1 / 6))
+        slopes[:, i, None] = slope
     return slopes

@@ -45,7 +45,8 @@ class Ending(NamedTuple):
         won, lost = other.status.where(better, self.status), self.status.where(better, other.status)
         cut_short = (lost >= Status.MAX_ITERATIONS) & (lost <= Status.STOPPED)
         iterations = other.iterations.where(better, self.iterations)
-        rows = torch.arange(max(iterations.flatten().tolist(), default=0) + 1, device="cpu")
+        lengths = torch.where(better, len(other.times), len(self.times))
+        rows = torch.arange(max(lengths.flatten().tolist(), default=1), device="cpu")
         costs, norms = (
             b[rows.clamp_max(len(b) - 1)].where(better.cpu().T, a[rows.clamp_max(len(a) - 1)])
             for a, b in ((self.costs, other.costs), (self.norms, other.norms))
@@ -83,14 +84,14 @@ class Run:
         self.times: list[float] = []
         self._note(problem.column(True))
         finite = first.cost.isfinite() & (self.norm.isfinite() | (not solver.uses_gradient))
-        self.running = finite & (problem.dim > 0)
+        self.running = finite & (problem._space.most_dim > 0)
         # A problem that is still running when the result is asked for has been stopped.
         self.status = torch.where(self.running, Status.STOPPED, Status.CONVERGED)
         self.status = self.status.where(finite, Status.NON_FINITE)
-        self.stopped = False
+        self.stopped = self.watched = False
 
     def solve(self, callback: Callback | None, progress: bool) -> None:
-        solver, problem = self.solver, self.problem
+        solver, problem, self.watched = self.solver, self.problem, callback is not None
         if not self.running.any():
             return
         if solver.uses_gradient:
@@ -196,12 +197,15 @@ class Run:
         return Entry(cost, norm, torch.tensor(self.times[-1], dtype=torch.float64, device="cpu"))
 
     def ending(self) -> Ending:
-        """With the rows that a problem sat out left out of its history."""
+        """The rows that a problem sat out are dropped, unless a callback has seen them."""
         costs, norms, stepped = torch.stack(self.rows).cpu().unbind(-1)
+        iterations = self.problem.iterations.long()
+        if self.watched:
+            return Ending(self.here.x, self.status, iterations, costs, norms, self.times)
         counts = stepped.long().cumsum(0).T.contiguous() - 1
         last = counts[:, -1:]
         wanted = torch.arange(max(last.flatten().tolist(), default=0) + 1, device="cpu")
         rows = torch.searchsorted(counts, wanted.minimum(last)).T
         times = [self.times[i] for i in rows.amax(1).tolist()] if len(last) else self.times[:1]
         costs, norms = costs.gather(0, rows), norms.gather(0, rows)
-        return Ending(self.here.x, self.status, last.to(self.status), costs, norms, times)
+        return Ending(self.here.x, self.status, iterations, costs, norms, times)

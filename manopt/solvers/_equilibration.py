@@ -26,7 +26,7 @@ def equilibrate(
     slopes = (here.grad, space.gradient(x, signs * here.egrad))
     steepness = torch.maximum(*(variables.lengths(x, slope) for slope in slopes))
     # Among many variables, a few draws would leave some estimate tiny by chance.
-    draws, aim = (3, 5) if space.dim <= 30 else (8, 20)
+    draws, aim = (3, 5) if space.most_dim <= 30 else (8, 20)
     curvature, tiny = curvature.expand_as(x), torch.finfo(space.wide).tiny
     for sweep in range(6):
         sizes, sweeping = variables.sizes(x), mask

@@ -29,6 +29,7 @@ class Hessian:
         self._noise = space.eps ** (2 / 3 if objective.functions.differenced else 1)
         #: The step of differences, as a share of each variable's size.
         self._step = space.column(self._noise ** (1 / 3 if central else 1 / 2))
+        self._stretch = space.column(1)
         #: The problems whose products need no differences, and whether that is all, or any.
         self.exact = space.column(objective.functions.hessp is not None)
         self._all = self._any = self._checked = objective.functions.hessp is not None
@@ -47,7 +48,7 @@ class Hessian:
     @property
     def accuracy(self) -> Tensor:
         """The relative error to expect of a product."""
-        return (self._noise / self._step).where(~self.exact, self.space.eps)
+        return (self._noise * self._stretch / self._step).where(~self.exact, self.space.eps)
 
     def at(self, here: Sample, check: Tensor | None = None) -> Operator:
         """The Hessian as a function of tangent vectors.
@@ -56,6 +57,7 @@ class Hessian:
         unless it comes from `hessp`.
         """
         space = self.space
+        self._measure_coarseness(here.x)
         if check is None and not self._checked:
             check = here.cost.isfinite()
         exact = None
@@ -79,6 +81,14 @@ class Hessian:
 
         return product
 
+    def _measure_coarseness(self, x: Tensor) -> None:
+        """Far out in hyperbolic space, say, one rounding is a long way, and a step must be longer."""
+        if not self.space.ambient:
+            roundings = self.variables.resolution(x) / (
+                4 * self.space.eps * self.variables.sizes(x)
+            )
+            self._stretch = roundings.nan_to_num(1, 1).amax(-1, keepdim=True).clamp_min(1).sqrt()
+
     def _exact(self, here: Sample) -> Operator | None:
         """The Euclidean Hessian, if the user or autograd has it."""
         objective, space = self.objective, self.space
@@ -98,7 +108,11 @@ class Hessian:
 
         A kink within reach of the differences may mislead them for a few.
         """
-        finite = here.cost.isfinite()
+        finite, self.by_formula = (
+            here.cost.isfinite(),
+            True,
+        )  # Only Euclidean products are compared.
+        self._measure_coarseness(here.x)
         self._compare(here, self._by_autograd(here), finite)
         return bool(2 * (self.exact & finite).sum() >= finite.sum())
 
@@ -156,7 +170,7 @@ class Hessian:
 
     def _difference(self, here: Sample, v: Tensor, step: Tensor) -> Tensor:
         space, extent = self.space, self.variables.extent(here.x, v)
-        h = (step / extent).where(extent > 0, 1)
+        h = (step * self._stretch / extent).where(extent > 0, 1)
 
         def change(sign: int) -> Tensor:
             near = self.objective.sample(space.retract(here.x, (sign * h * v).nan_to_num(0, 0, 0)))
@@ -188,14 +202,17 @@ class Hessian:
         self._step = self._step.where(~mask, first)
         while step >= 4 * self._noise:
             measured = self._difference(here, v, space.column(step))
-            allowed = _AGREEMENT * size(measured) + 10 * self._noise * size(here.egrad) / step
+            allowed = (_AGREEMENT + self.space.eps * self._stretch / step) * size(
+                measured
+            ) + 10 * self._noise * size(here.egrad) / step
             agrees, steady = (size(a - measured) <= allowed for a in (claimed, longer))
             # Two steps must agree far better with each other than with a product that they refute.
             steady = steady & ~(size(claimed - measured) <= 10 * size(longer - measured))
+            steady = steady & (step >= 4 * self._noise * self._stretch)
             found = pending & steady & ~agrees
             trusted, self._step = trusted & ~found, self._step.where(~found, 8 * step)
             pending, longer, step = pending & ~agrees & ~steady, measured, step / 8
-            if not pending.any():
+            if not (pending & (step >= 4 * self._noise * self._stretch)).any():
                 break
         self.exact, self.rough = trusted.where(mask, self.exact), pending.where(mask, self.rough)
         used = self.exact[mask]

@@ -62,7 +62,7 @@ class _InverseHessian:
         functions, variables, here = objective.functions, objective.variables, self.here
         self.twice_differentiable, self.live = True, False
         self.unknown, self.isolated = space.column(False), reached
-        if not (space.count and space.dim):
+        if not (space.count and space.most_dim):
             return
         hessian = Hessian(objective, central=True)
         self.operator = hessian.at(here)
@@ -133,7 +133,7 @@ class _Solution(torch.autograd.Function):
             ):
                 raise RuntimeError("the cost's data changed between minimize and backward")
             step = torch.zeros_like(cotangent)
-            if space.count and space.dim:
+            if space.count and space.most_dim:
                 # Scaled, so that the squares of a tiny cotangent do not underflow.
                 size = magnitude(cotangent)
                 b = space.gradient(here.x, cotangent / size)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._hessian import Operator
 from ._objective import Sample
-from ._truncated_cg import truncated_cg
+from ._truncated_cg import Solution, truncated_cg
 from .problem import Problem
 
 # The solve must shrink each variable's residual to the first share of its gradient, and goes on to
@@ -65,7 +65,10 @@ def newton_step(
     # A variable's residual cannot fall below the rounding of the others.
     root = curvature.sqrt()
     unit = root * (root * slack).maximum(1e-10 * (root * slack).amax(-1, keepdim=True))
-    needed = (tolerances.slope / unit).clamp(_WISHED, _NEEDED)
+    # In float32 the test comes sooner, when the gradient hides more.
+    needed = (tolerances.slope / unit).clamp(
+        _WISHED, _NEEDED if problem.eps < 1e-10 else _NEEDED / 30
+    )
     enough, beyond, products = problem.column(False), problem.column(0), 0
 
     def reached(residual: Tensor) -> Tensor:
@@ -89,7 +92,7 @@ def newton_step(
         -here.grad - shifted(guess),
         mask,
         goal=reached,
-        max_products=20 + (1000 + 4 * problem.iterations).clamp_max(20 * problem.dim),
+        max_products=20 + (1000 + 4 * problem.iterations).clamp_max(20 * problem._space.most_dim),
     )
     step, p = guess + found.step, found.direction
     # Along a direction without positive curvature, go as far as its absolute value suggests.
@@ -97,8 +100,33 @@ def newton_step(
     onward = (slope / found.curvature).abs().nan_to_num(0).minimum(longest)
     downhill = torch.where(slope > 0, -p, p)
     step = step + (onward * downhill).where(found.flat, 0)
-    doubt = 10 * problem._hessian.accuracy.clamp_min(problem.eps**0.5)
-    concave = found.flat & (found.curvature < -doubt * problem.inner(x, curvature * p, p))
-    step = torch.where(concave, 0.25 * longest * downhill, step)
-    concavity = (found.curvature * (0.25 * longest) ** 2).where(concave, 0)
+    concave, p, form = _way_down(problem, x, shifted, found)
+    p = p * torch.where(problem.inner(x, here.grad, p) > 0, -1, 1)
+    length = 0.25 / variables.extent(x, p)
+    step, concavity = (length * p).where(concave, step), (form * length**2).where(concave, 0)
     return NewtonStep(step.where(mask, 0), found.solved | found.flat | enough, concavity, shift)
+
+
+def _way_down(
+    problem: Problem, x: Tensor, hessian: Operator, found: Solution
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Whether the curvature is negative beyond doubt, a direction p in which it is, and pᵀHp.
+
+    Conjugate gradients end at the first direction that curves down at all, however little. It is
+    rich in the least eigenvector, so a second, shifted solve from it soon shows if that is worse.
+    """
+    doubt = 10 * problem._hessian.accuracy.clamp_min(problem.eps**0.5) * problem._hessian.curvature
+    p, curvature = found.direction, found.curvature
+    clear = found.flat & (curvature < -problem.inner(x, doubt * p, p))
+    again = truncated_cg(
+        problem,
+        x,
+        lambda v: hessian(v) + doubt * v,
+        doubt * p,
+        found.flat & ~clear,
+        goal=0.1,
+        max_products=10,
+    )
+    q = again.direction
+    form = again.curvature - problem.inner(x, doubt * q, q)
+    return clear | again.flat, q.where(again.flat, p), form.where(again.flat, curvature)

@@ -78,7 +78,7 @@ class Probe:
         # A variable's curvature is that of its stiffest directions, so its step is bounded too,
         # but for the part that the gradient's rounding makes along a flat direction.
         drift = 2 * tolerances.resolution * self.curvature / self.newton.shift
-        excess = self.errors.maximum((lengths - drift) / 30)
+        excess = self.errors.maximum((lengths - drift) / min(30, fine**0.5 / max(share, eps)))
         self.settled = self._everywhere(excess <= tolerances.distance)
         # A step far longer than slope over curvature runs along a flat direction, whose slope only
         # the shift has balanced. That slope may last for the variable's whole range.
@@ -102,7 +102,7 @@ class Probe:
     def _rounding(self, sample: Sample) -> Tensor:
         """That of the cost, and its change as rounding takes a point off the manifold."""
         curved = sample.x.abs().where(~self.problem.flat_entries, 0)
-        return (sample.cost.abs() + dot(sample.egrad.abs(), curved)).mul(self.problem.eps)
+        return torch.add(sample.cost.abs(), dot(sample.egrad.abs(), curved)).mul(self.problem.eps)
 
     def _steepness(self, sample: Sample) -> Tensor:
         return self.problem.inner(sample.x, sample.grad, sample.grad / self.curvature)
@@ -116,10 +116,7 @@ class Probe:
         problem, here, step = self.problem, self.here, self.newton.step
         if not mask.any():
             return mask, mask, here
-        long = self.sizes.maximum(self.way * problem.flat_entries)
-        shares = (problem._variables.lengths(here.x, step) / long).nan_to_num(0)
-        far = (problem.eps**0.25 * step / shares.amax(-1, keepdim=True)).nan_to_num(0, 0, 0)
-        beyond = problem.cost(problem.retract(here.x, far * mask))
+        far, beyond = self._look_further(mask)
         refuted = mask & (beyond < here.cost - 32 * self.rounding - 4 * self.whole)
         within = self._everywhere(self.slopes <= 10 * self.tol * self.curvature * self.sizes)
         if not (moving := refuted | (mask & ~(fresh & within))).any():
@@ -129,6 +126,27 @@ class Probe:
         better = trial.cost.isfinite() & level & (self._steepness(trial) < self._steepness(here))
         refuted = refuted & trial.cost.isfinite() & (trial.cost < here.cost)
         return mask & ~refuted, refuted, trial.where(moving & (better | refuted), here)
+
+    def _look_further(self, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """A longer step in the same direction, and the cost there.
+
+        The opposite one is tried too if the gradient is zero, or is the user's and may be wrong.
+        """
+        problem, x = self.problem, self.here.x
+        long = self.sizes.maximum(self.way * problem.flat_entries)
+        still = (self.slopes == 0).all(-1, keepdim=True)
+        far = torch.where(still, long * self.units, self.newton.step)
+        shares = (problem._variables.lengths(x, far) / long).nan_to_num(0)
+        far = (problem.eps**0.25 * far / shares.amax(-1, keepdim=True)).nan_to_num(0, 0, 0) * mask
+        beyond, both = (
+            problem.cost(problem.retract(x, far)),
+            mask & (still | (not problem._objective.functions.automatic)),
+        )
+        if not both.any():
+            return far, beyond
+        behind = problem.cost(problem.retract(x, -far))
+        turn = both & (behind < beyond)
+        return torch.where(turn, -far, far), behind.where(turn, beyond)
 
     def descend(self, mask: Tensor, earlier: Tensor) -> Outcome:
         """Search along the step; `earlier` is the cost after the test before."""

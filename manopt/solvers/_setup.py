@@ -69,7 +69,8 @@ def _converted(tensors: list[Tensor], device: Device, dtype: torch.dtype | None)
 
 def space_of(functions: Functions, manifold: Manifold, tensors: list[Tensor], name: str) -> Space:
     """The space whose batch is the shape of the cost's value."""
-    batch = tuple(functions.value(manifold._unflatten(x.clone() for x in tensors)).shape)
+    value = functions.value(manifold._unflatten(x.clone() for x in tensors))
+    batch = tuple(value.shape)
     for (path, leaf), x in zip(manifold._leaves(), tensors, strict=True):
         leading = tuple(x.shape[: x.ndim - len(leaf.shape)])
         if leading[: len(batch)] != batch:
@@ -78,7 +79,7 @@ def space_of(functions: Functions, manifold: Manifold, tensors: list[Tensor], na
                 f"{label(name, path)} must begin with that shape; they are {leading}. "
                 "Sum the cost, or give each problem a start."
             )
-    return Space(manifold, tensors, batch)
+    return Space(manifold, tensors, batch, value.dtype == torch.float32)
 
 
 def one_in_each_component(space: Space, tensors: list[Tensor]) -> Iterator[Space]:
@@ -90,7 +91,7 @@ def one_in_each_component(space: Space, tensors: list[Tensor]) -> Iterator[Space
             f"{space.manifold!r} has more than {_MOST_COMPONENTS} connected components, too many "
             "to search; give x0, in the one that you want"
         )
-    return (Space(space.manifold, list(parts), space.batch) for parts in combinations)
+    return (Space(space.manifold, list(parts), space.batch, space.single) for parts in combinations)
 
 
 def require_independence(objective: Objective, first: Sample) -> None:

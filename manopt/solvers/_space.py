@@ -5,6 +5,7 @@ do their linear algebra once. Points keep the user's dtype. Vectors and numbers 
 number for each problem is a column, which broadcasts against rows.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -27,19 +28,23 @@ _LONGEST_STEP = 100.0
 class Space:
     """The geometry of rows. Rows may be stacked along further leading axes."""
 
-    def __init__(self, manifold: Manifold, tensors: list[Tensor], batch: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        manifold: Manifold,
+        tensors: list[Tensor],
+        batch: tuple[int, ...],
+        single: bool = False,
+    ) -> None:
         self.manifold, self.batch, self.count = manifold, batch, math.prod(batch)
         self.leaves = [leaf for _, leaf in manifold._leaves()]
         self.shapes = [tuple(tensor.shape) for tensor in tensors]
         # A complex entry takes two places in a row.
         self.sizes = [math.prod(a.shape[len(batch) :]) * (1 + a.is_complex()) for a in tensors]
         self.width = sum(self.sizes)
-        self.dim = sum(
-            leaf.dim * math.prod(shape[len(batch) : len(shape) - len(leaf.shape)])
-            for leaf, shape in zip(self.leaves, self.shapes, strict=True)
-        )
         self.dtype, self.device = real_dtype(tensors[0]), tensors[0].device
-        self.eps = torch.finfo(self.dtype).eps
+        #: Whether the cost comes in float32, which then limits the precision of any point.
+        self.single = single
+        self.eps: float = torch.finfo(torch.float32 if single else self.dtype).eps
         #: Whether the metric is that of the rows themselves, up to the weights of a product.
         self.ambient = all(leaf._has_ambient_metric() for leaf in self.leaves)
         self.simple = len(self.leaves) == 1 and not self.leaves[0]._complex
@@ -57,6 +62,24 @@ class Space:
         if set(self._weights) != {1}:
             weights = zip(self._weights, self.sizes, strict=True)
             self.weights = torch.cat([self.column(w)[:1].expand(-1, n) for w, n in weights], -1)
+
+    @functools.cached_property
+    def dim(self) -> int:
+        """The dimension of one problem. A wrapped manifold may not know it, so it is measured."""
+        if not self.plain and self.count and 0 < self.width <= 2000:
+            spanning = self.tangent(self.start, self.noise(fixed_generator(), self.width + 8))
+            return int(
+                torch.linalg.matrix_rank(spanning[:, 0].nan_to_num(), atol=10 * self.eps**0.5)
+            )
+        return sum(
+            leaf.dim * math.prod(shape[len(self.batch) : len(shape) - len(leaf.shape)])
+            for leaf, shape in zip(self.leaves, self.shapes, strict=True)
+        )
+
+    @functools.cached_property
+    def most_dim(self) -> int:
+        """A bound on `dim` that costs nothing."""
+        return self.dim if self.plain else self.width
 
     def column(self, value: float) -> Tensor:
         """The same number, or flag, for each problem."""

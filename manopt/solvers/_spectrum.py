@@ -11,12 +11,14 @@ from ..manifolds import Manifold
 from ..manifolds._inputs import integer, no_autocast
 from ..manifolds.base import Point
 from ._hessian import Hessian, Operator
-from ._objective import Functions, Objective
+from ._objective import Functions, Objective, Sample
 from ._setup import given_start, require_independence, space_of
 from ._space import Space, fixed_generator
+from ._variables import Variables
 
 # The numbers that the basis may hold.
 _MOST_NUMBERS = 2**28
+_ROUGH = "finite differences do not give a Hessian at x; give hessp=, or a cost written in torch"
 
 
 def hessian_spectrum(
@@ -47,12 +49,22 @@ def hessian_spectrum(
             k = None if k is None or 2 * k >= space.dim else k
             if space.count == 0 or space.dim == 0:
                 return here.x.new_zeros(*space.batch, 2 * k if k else space.dim)
-            source = Hessian(objective, central=True)
-            hessian = source.at(here)
-            if (source.rough & ~source.exact).any():
-                raise ValueError("finite differences do not give a Hessian at x; give hessp=")
+            source, hessian = _checked_hessian(objective, here)
             values = _ritz_values(space, hessian, k, source.accuracy)
     return values.to(space.dtype).view(*space.batch, -1)
+
+
+def _checked_hessian(objective: Objective, here: Sample) -> tuple[Hessian, Operator]:
+    """An entry may be small by chance, as at a minimum of 0, or by its unit; the first is tried first."""
+    for least in (1.0, 0.0):
+        objective.variables = Variables(objective.space)
+        objective.variables.least = objective.space.column(least)
+        source = Hessian(objective, central=True)
+        usual, hessian = source.accuracy, source.at(here)
+        steady = ~source.rough & ((source.accuracy <= usual) | (least == 0))
+        if (source.exact | steady).all():
+            return source, hessian
+    raise ValueError(_ROUGH)
 
 
 def _ritz_values(space: Space, hessian: Operator, k: int | None, accuracy: Tensor) -> Tensor:
@@ -76,6 +88,9 @@ def _ritz_values(space: Space, hessian: Operator, k: int | None, accuracy: Tenso
         projected = torch.stack([space.inner(x, v, images)[..., 0].T for v in basis], 1)
         if not projected.isfinite().all():
             raise ValueError("the Hessian is not finite at x")
+        skew, scale = (a.abs().amax((-2, -1)) for a in (projected - projected.mT, projected))
+        if ((skew > 0.05 * scale) & (accuracy[:, 0] > space.eps)).any():
+            raise ValueError(_ROUGH)
         values, vectors = torch.linalg.eigh((projected + projected.mT) / 2)
         if k is None or room == space.dim:
             return values if k is None else _ends(values, k)

@@ -22,6 +22,8 @@ class Variables:
         self.flat = space.join(flags) > 0
         self._sized: tuple[Tensor, Tensor] | None = None
         self._most = space.column(math.inf)
+        #: The least size of an entry in flat space.
+        self.least = space.column(0)
 
     def lengths(self, x: Tensor, v: Tensor) -> Tensor:
         """The length of the tangent vector `v` in each variable."""
@@ -68,7 +70,11 @@ class Variables:
             draws = torch.stack([self.lengths(x, self._draw(x, seed)) for seed in range(3)])
             travel = self.travel(x)
             way = self.lengths(x, travel.where((travel > 0) | (x != 0), 1) * self.flat)
-            extent = self.lengths(x, x * self.flat).maximum(way.minimum(self._most))
+            extent = (
+                self.lengths(x, x * self.flat)
+                .maximum(way.minimum(self._most))
+                .clamp_min(self.least)
+            )
             sizes = torch.where(self.flat, extent, draws.square().mean(0).sqrt())
             self._sized = x, sizes.where(draws.sum(0) > 0, 0)
         return self._sized[1]
@@ -82,12 +88,17 @@ class Variables:
         own = torch.where(self.flat, self.lengths(x, x * self.flat), self.sizes(x))
         root = curvature.sqrt()
         most = (root * own).amax(-1, keepdim=True).maximum(cost.abs().sqrt()) / root
+        # An entry that is near zero by chance takes a share of the size that is usual.
+        usual = -(-root * own).where(own > 0, torch.nan).nanmedian(-1, keepdim=True).values
+        self.least = (0.1 * usual / root).nan_to_num(0).clamp_max(1).where(mask, self.least)
         self._most, self._sized = most.where(most > 0, math.inf).where(mask, self._most), None
 
     def resolution(self, x: Tensor) -> Tensor:
         """How far rounding moves each variable."""
-        own = self.spanned(x, x.abs()) + self.sizes(x).where(~self.flat, 0)
-        return own.mul(self.space.eps)
+        space, own = self.space, self.spanned(x, x.abs())
+        if space.plain and not space.ambient:  # Such a metric's projection can magnify.
+            own = own.fmin(self.lengths(x, x * space.noise(fixed_generator()).sign()))
+        return torch.add(own, self.sizes(x).where(~self.flat, 0)).mul(space.eps)
 
     def extent(self, x: Tensor, v: Tensor) -> Tensor:
         """The most that `v` moves any variable, as a share of its size."""

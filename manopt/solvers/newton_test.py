@@ -174,4 +174,4 @@ def _tol(problem: Problem) -> float:
 
 def _looser(tol: float) -> float:
     """How near the minimum a point must be for one more Newton step to bring it within `tol`."""
-    return min(100 * tol, math.sqrt(tol))
+    return min(100 * tol, math.sqrt(tol) / 10)

@@ -39,10 +39,10 @@ class Problem:
         self._hessian, self._deadline = Hessian(objective), deadline
         self._preconditioner, self._generator = preconditioner, generator
         self._factor = self._measured_noise = self._measured_at = space.column(0)
-        #: The manifold, the number of problems, and the dimension of each.
+        #: The manifold, and the number of problems.
         self.manifold: Manifold = space.manifold
-        self.count, self.dim = space.count, space.dim
-        #: The machine epsilon of the points.
+        self.count = space.count
+        #: The machine epsilon of the points, or of the cost if that is coarser.
         self.eps = space.eps
         #: The user's tolerances, or None.
         self.tol, self.gtol = tol, gtol
@@ -52,6 +52,11 @@ class Problem:
         self.start, self.flat_entries = space.start, objective.variables.flat
         #: How many iterations each problem has taken.
         self.iterations = space.column(0)
+
+    @property
+    def dim(self) -> int:
+        """The dimension of each problem."""
+        return self._space.dim
 
     def to_point(self, rows: Tensor) -> Point:
         """A copy of a point or tangent vector, shaped and typed as the user's cost takes it."""
