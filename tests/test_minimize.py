@@ -48,6 +48,13 @@ SPHERE, DIAGONAL = Sphere(4), torch.tensor([1.0, 2, 4, 7], dtype=F64)
 START, BOTTOM = torch.full((4,), 0.5, dtype=F64), torch.eye(4, dtype=F64)[0]
 
 
+def two_quickly(methods):
+    """A test for each method, of which the quick run takes L-BFGS and trust regions."""
+    quick = ("lbfgs", "trust-regions")
+    cases = [pytest.param(m, marks=[pytest.mark.slow] * (m not in quick)) for m in methods]
+    return pytest.mark.parametrize("method", cases)
+
+
 def rayleigh(x):
     return (DIAGONAL.to(x) * x * x).sum(-1)
 
@@ -71,7 +78,7 @@ def seeded():
     return torch.Generator().manual_seed(0)
 
 
-@every_method
+@two_quickly(SMOOTH + DIRECT)
 @over(MANIFOLDS)
 def test_finds_the_nearest_point_on_every_manifold(method, manifold, device):
     if method in DIRECT and (
@@ -94,7 +101,7 @@ def test_finds_the_nearest_point_on_every_manifold(method, manifold, device):
     assert manifold.contains(each(lambda *xs: torch.stack(xs), *iterates)).all()
 
 
-@with_gradients
+@two_quickly(SMOOTH)
 @over(MANIFOLDS)
 def test_ends_at_a_stationary_point_of_a_rough_landscape(method, manifold, dtype):
     start = manifold.random_point(3, dtype=dtype)
@@ -628,7 +635,7 @@ def test_badly_scaled_float32_costs_succeed_only_at_the_minimum(method, cost, st
     assert result.success == (result.cost < least + 0.05)
 
 
-@every_method
+@two_quickly(SMOOTH + DIRECT)
 @pytest.mark.parametrize("cost", [lambda x: x[0] + x[1] ** 2, lambda x: x.sum()])
 def test_an_unbounded_cost_never_succeeds(method, cost, dtype):
     start = torch.ones(2, dtype=dtype)

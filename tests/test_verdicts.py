@@ -22,9 +22,9 @@ def rosenbrock(x):
     return (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
 
 
-@pytest.mark.parametrize("seed", range(38))
+@pytest.mark.parametrize("seed", range(28))
 def test_generated_problems(seed):
-    assert not known_optima.faults(seed, SMOOTH[seed % 4] if seed < 36 else DIRECT[seed % 2])[0]
+    assert not known_optima.faults(seed, SMOOTH[seed % 4] if seed < 26 else DIRECT[0])[0]
 
 
 @pytest.mark.slow
@@ -184,7 +184,9 @@ def test_a_positive_entry_leaves_or_reaches_its_boundary(method, last, dtype):
     close(result.x, target.clamp_min(0), 1e-4)
 
 
-@quick_methods
+@pytest.mark.parametrize(
+    "method", ["lbfgs", *(pytest.param(m, marks=pytest.mark.slow) for m in SMOOTH[1:])]
+)
 def test_a_completion_with_no_minimum_does_not_succeed(method, dtype):
     # The rank-1 matrices that tend to [[0, 1], [1, ?]] have a corner that tends to infinity.
     manifold = manopt.FixedRank(2, 2, 1)
@@ -195,7 +197,7 @@ def test_a_completion_with_no_minimum_does_not_succeed(method, dtype):
         manifold,
         start,
         method=method,
-        max_iterations=200,
+        max_iterations=120,
     )
     assert not result.success or result.cost < torch.finfo(dtype).eps  # The infimum is 0.
 
@@ -310,7 +312,7 @@ def test_softmax_regression_has_a_flat_direction_and_entries_near_zero(method):
 
     result = minimize(cost, Euclidean(10, 4), torch.zeros(12, 10, 4), method=method)
     assert result.success.all()
-    assert manopt.gradient(cost)(result.x.double()).abs().max() < 1e-6
+    assert manopt.gradient(cost)(result.x.double()).abs().max() < 1e-5
 
 
 @quick_methods

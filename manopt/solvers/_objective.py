@@ -98,7 +98,8 @@ class Sample(NamedTuple):
 
 class Objective:
     def __init__(self, functions: Functions, space: Space) -> None:
-        self.functions, self.space, self.variables = functions, space, Variables(space)
+        self.functions, self.space = functions, space
+        self.variables = Variables(space, bounded=not functions.differenced)
 
     def cost(self, x: Tensor) -> Tensor:
         inside = self._in_range(x)

@@ -24,6 +24,8 @@ class Outcome(NamedTuple):
     near_floor: Tensor
     #: Whether the promised decrease is less than the cost's noise.
     invisible: Tensor
+    #: Whether the gradient is smaller than before.
+    flatter: Tensor
 
 
 class Probe:
@@ -77,8 +79,8 @@ class Probe:
         self.sound = self.newton.solved & (self.newton.concavity == 0)
         # A variable's curvature is that of its stiffest directions, so its step is bounded too,
         # but for the part that the gradient's rounding makes along a flat direction.
-        drift = 2 * tolerances.resolution * self.curvature / self.newton.shift
-        excess = self.errors.maximum((lengths - drift) / min(30, fine**0.5 / max(share, eps)))
+        drift = 8 * tolerances.resolution * self.curvature / self.newton.shift
+        excess = (self.errors / 3).maximum((lengths - drift) / min(30, fine**0.5 / max(share, eps)))
         self.settled = self._everywhere(excess <= tolerances.distance)
         # A step far longer than slope over curvature runs along a flat direction, whose slope only
         # the shift has balanced. That slope may last for the variable's whole range.
@@ -97,12 +99,12 @@ class Probe:
         return self.problem.inner(self.here.x, values * self.units, self.units)
 
     def _everywhere(self, holds: Tensor) -> Tensor:
-        return (holds | self.excused).all(-1, keepdim=True)
+        return torch.all(holds | self.excused, -1, keepdim=True)
 
     def _rounding(self, sample: Sample) -> Tensor:
         """That of the cost, and its change as rounding takes a point off the manifold."""
         curved = sample.x.abs().where(~self.problem.flat_entries, 0)
-        return torch.add(sample.cost.abs(), dot(sample.egrad.abs(), curved)).mul(self.problem.eps)
+        return self.problem.eps * (sample.cost.abs() + dot(sample.egrad.abs(), curved))
 
     def _steepness(self, sample: Sample) -> Tensor:
         return self.problem.inner(sample.x, sample.grad, sample.grad / self.curvature)
@@ -175,6 +177,7 @@ class Probe:
             at_floor=resolved & ~escaped & (rounded | (invisible & self.settled & self.sound)),
             near_floor=resolved & (nearly | (invisible & close)),
             invisible=invisible,
+            flatter=self._steepness(sample) < self._steepness(here),
         )
 
     def _measure_noise(self, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,17 +188,26 @@ class Probe:
         problem, here, variables = self.problem, self.here, self.problem._variables
         x, eps = here.x, problem.eps
         unit = variables.resolution(x).maximum(eps * self.sizes.clamp_max(1))
-        noise, slope_noise = problem.column(0), torch.zeros_like(unit)
-        for seed, roundings in enumerate((2, 3, 5, 4)):
-            # A variable that will not move adds nothing to the cost's noise, only to the slopes'.
-            everything = seed == 3
-            move = roundings * unit * variables.directions(x, seed) * (everything | ~self.excused)
-            near = problem.sample(problem.retract(x, move * mask))
-            expected = dot(near.egrad + here.egrad, near.x - x) / 2
-            if not everything:
-                noise = noise.fmax(2 * (near.cost - here.cost - expected).abs().nan_to_num(0, 0))
-            change = problem.transport(near.x, x, near.grad) - here.grad
-            slope_noise = slope_noise.fmax(variables.lengths(x, change.nan_to_num(0, 0, 0)))
+        noise = problem.column(0)
+
+        def near(seed: int, lengths: Tensor) -> tuple[Tensor, Tensor]:
+            move = lengths * variables.directions(x, seed) * mask
+            there = problem.sample(problem.retract(x, move))
+            error = there.cost - here.cost - dot(there.egrad + here.egrad, there.x - x) / 2
+            change = problem.transport(there.x, x, there.grad) - here.grad
+            return 2 * error.abs().nan_to_num(0, 0), variables.lengths(
+                x, change.nan_to_num(0, 0, 0)
+            )
+
+        # A variable that will not move adds nothing to the cost's noise, only to the slopes'.
+        slope_noise = near(3, 4 * unit)[1]
+        for seed, roundings in enumerate((2, 3, 5)):
+            error, change = near(seed, roundings * unit * ~self.excused)
+            noise, slope_noise = noise.fmax(error), slope_noise.fmax(change)
+        if problem._objective.functions.differenced:
+            # A cost that cancels moves in jumps, which a short move misses and differences do not.
+            for seed in range(3):
+                noise = noise.fmax(near(seed, 3 * eps**0.5 * self.sizes.clamp_max(1))[0])
         problem._measured_noise, problem._measured_at = noise, here.cost
         # At a kink the gradient jumps, however short the move.
         smooth = 0.1 * problem._hessian.accuracy.clamp_min(eps**0.5) * self.curvature * self.sizes

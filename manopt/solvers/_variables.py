@@ -15,8 +15,10 @@ from ._space import Space, fixed_generator, magnitude
 
 
 class Variables:
-    def __init__(self, space: Space) -> None:
-        self.space = space
+    def __init__(self, space: Space, bounded: bool = True) -> None:
+        """Differences of a cost are noisy on a small scale, so they ask not to be `bounded`."""
+        self.space: Space = space
+        self._bounded = bounded
         flags = space.each(lambda leaf, x: _spread(x, leaf._flat_entries(x)), space.start)
         #: The entries that range over a line.
         self.flat = space.join(flags) > 0
@@ -91,14 +93,17 @@ class Variables:
         # An entry that is near zero by chance takes a share of the size that is usual.
         usual = -(-root * own).where(own > 0, torch.nan).nanmedian(-1, keepdim=True).values
         self.least = (0.1 * usual / root).nan_to_num(0).clamp_max(1).where(mask, self.least)
-        self._most, self._sized = most.where(most > 0, math.inf).where(mask, self._most), None
+        self._most, self._sized = (
+            most.where((most > 0) & self._bounded, math.inf).where(mask, self._most),
+            None,
+        )
 
     def resolution(self, x: Tensor) -> Tensor:
         """How far rounding moves each variable."""
         space, own = self.space, self.spanned(x, x.abs())
         if space.plain and not space.ambient:  # Such a metric's projection can magnify.
             own = own.fmin(self.lengths(x, x * space.noise(fixed_generator()).sign()))
-        return torch.add(own, self.sizes(x).where(~self.flat, 0)).mul(space.eps)
+        return space.eps * (own + self.sizes(x).where(~self.flat, 0))
 
     def extent(self, x: Tensor, v: Tensor) -> Tensor:
         """The most that `v` moves any variable, as a share of its size."""
@@ -115,7 +120,9 @@ class Variables:
         spanning = space.tangent(x, axes.expand(-1, space.count, -1)).transpose(0, 1)
         # Unequal weights keep the eigenvalues apart, so that no eigenvector mixes variables.
         weighted = spanning * torch.linspace(1, 2, space.width).to(spanning).unsqueeze(-1)
-        vectors = torch.linalg.eigh((spanning.mT @ weighted).nan_to_num(0, 0, 0)).eigenvectors
+        vectors: Tensor = torch.linalg.eigh(
+            (spanning.mT @ weighted).nan_to_num(0, 0, 0)
+        ).eigenvectors
         return vectors[..., space.width - space.dim :].permute(2, 0, 1)
 
 

@@ -109,7 +109,7 @@ class NewtonTest(Stopping):
         gain = problem.inner(last.x, last.grad, problem.toward(last.x, here.x)).abs() / 2
         moved = ((here.x - last.x).abs() > 2 * problem.eps * last.x.abs()).any(-1, keepdim=True)
         record.total = record.total + gain.where(stepped & moved, 0)
-        share = _looser(tol) ** 2
+        share = min(100 * tol, math.sqrt(tol)) ** 2  # The last gain overstates what is left.
         small = (max(share, problem.eps / 2) * here.cost.abs()).minimum(
             share * record.scale / problem._variables.count.sqrt()
         )
@@ -151,7 +151,7 @@ class NewtonTest(Stopping):
             failure = torch.where(outcome.invisible, Status.NO_DIGITS_LEFT, Status.STALLED)
             status = torch.where(floor, Status.ROUNDING_FLOOR, failure).where(going, status)
             ended = ended | floor | hopeless
-            stays = floor & (fresh | (outcome.sample.cost > here.cost))
+            stays = floor & (fresh | ~outcome.flatter)
             better = outcome.sample.where(going & ~stays, better)
         blind = is_blind(probe, ended & succeeded(status), record.total)
         status = status.where(~blind, Status.NO_DIGITS_LEFT)
