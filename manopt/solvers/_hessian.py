@@ -82,7 +82,7 @@ class Hessian:
         return product
 
     def _measure_coarseness(self, x: Tensor) -> None:
-        """Far out in hyperbolic space, say, one rounding is a long way, and a step must be longer."""
+        """Far out in hyperbolic space, say, one rounding is a long way, so steps are longer."""
         if not self.space.ambient:
             roundings = self.variables.resolution(x) / (
                 4 * self.space.eps * self.variables.sizes(x)

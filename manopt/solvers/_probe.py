@@ -89,7 +89,9 @@ class Probe:
             (self.newton.shift * along_flat).minimum(self.slopes) * self.ranges
         )
         floor = self.rounding + whole + fine**3 * total
-        self._explained = 10 * share**2 * here.cost.abs() + 32 * floor
+        # A cost that has vanished beyond the tolerance has nothing left to hide.
+        gone = here.cost.abs() < 1e-3 * fine**2 * total
+        self._explained = (10 * share**2 * here.cost.abs() + 32 * floor).where(~gone, torch.inf)
         self.negligible = self.sound & self.settled & (self.promised <= tolerances.decrease)
         self.negligible &= self._unexplained <= self._explained
         self.scale = self.total(self.curvature * self.sizes**2)

@@ -55,7 +55,7 @@ def hessian_spectrum(
 
 
 def _checked_hessian(objective: Objective, here: Sample) -> tuple[Hessian, Operator]:
-    """An entry may be small by chance, as at a minimum of 0, or by its unit; the first is tried first."""
+    """Differences first suppose that a small entry is so by chance, and then by its unit."""
     for least in (1.0, 0.0):
         objective.variables = Variables(objective.space)
         objective.variables.least = objective.space.column(least)
