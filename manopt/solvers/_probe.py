@@ -77,10 +77,14 @@ class Probe:
         #: What the step promises, with the variables that are excused.
         self.whole = whole
         self.sound = self.newton.solved & (self.newton.concavity == 0)
+        # Near the minimum the step is so accurate that it may be a little longer.
+        leeway = 3 if share < 1e-3 else 1
         # A variable's curvature is that of its stiffest directions, so its step is bounded too,
         # but for the part that the gradient's rounding makes along a flat direction.
         drift = 8 * tolerances.resolution * self.curvature / self.newton.shift
-        excess = (self.errors / 3).maximum((lengths - drift) / min(30, fine**0.5 / max(share, eps)))
+        excess = (self.errors / leeway).maximum(
+            (lengths - drift) / min(30, fine**0.5 / max(share, eps))
+        )
         self.settled = self._everywhere(excess <= tolerances.distance)
         # A step far longer than slope over curvature runs along a flat direction, whose slope only
         # the shift has balanced. That slope may last for the variable's whole range.
