@@ -16,7 +16,7 @@ def is_blind(probe: Probe, mask: Tensor, total: Tensor) -> Tensor:
     swallowed = eps * probe.total(probe.curvature * probe.way.minimum(probe.sizes) ** 2)
     blind = (10 * swallowed > total + cost) & (cost > eps * total)
     # So it has if it is so near the edge of a curved manifold that one rounding is a long way.
-    coarse = problem._variables.resolution(probe.here.x) > 0.05 * probe.sizes
+    coarse = probe.resolution > 0.05 * probe.sizes
     blind |= (coarse & ~problem.flat_entries & (probe.sizes > 0)).any(-1, keepdim=True)
     if problem._objective.functions.differenced:
         long = probe.sizes.where(~problem.flat_entries, probe.sizes.clamp_min(1)) * probe.units
@@ -46,9 +46,7 @@ def _falls_unseen(probe: Probe, mask: Tensor) -> Tensor:
         goal=problem.eps,
         max_products=min(2 * problem._space.most_dim, 200),
     )
-    v = found.direction.where(found.flat, found.step)
-    shares = (problem._variables.lengths(here.x, v) / probe.ranges).nan_to_num(0)
-    v = (v / shares.amax(-1, keepdim=True)).nan_to_num(0, 0, 0) * mask
+    v = probe.stretched(found.direction.where(found.flat, found.step), probe.ranges) * mask
 
     def changes(*multiples: float) -> Tensor:
         costs = [problem.cost(problem.retract(here.x, t * v)) for t in multiples]

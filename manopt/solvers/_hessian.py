@@ -108,10 +108,8 @@ class Hessian:
 
         A kink within reach of the differences may mislead them for a few.
         """
-        finite, self.by_formula = (
-            here.cost.isfinite(),
-            True,
-        )  # Only Euclidean products are compared.
+        self.by_formula = True  # Only Euclidean products are compared.
+        finite = here.cost.isfinite()
         self._measure_coarseness(here.x)
         self._compare(here, self._by_autograd(here), finite)
         return bool(2 * (self.exact & finite).sum() >= finite.sum())

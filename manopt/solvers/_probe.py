@@ -55,10 +55,11 @@ class Probe:
         self.way = way = variables.spanned(x, travel)
         self.ranges = self.sizes.where(~variables.flat, self.sizes.minimum(way.clamp_min(1)))
         self.rounding, self.units = self._rounding(here), variables.directions(x, 0)
+        self.resolution = variables.resolution(x)
         tolerances = Tolerances(
             (self.rounding / 2).maximum(share**2 * here.cost.abs()),
             share * self.ranges + tol * torch.where(variables.flat, self.sizes, way),
-            2 * variables.resolution(x),
+            2 * self.resolution,
             max(tol, eps) * here.cost.abs() / self.sizes,
         )
         self.newton = newton_step(problem, here, hessian, tolerances, mask, spare)
@@ -104,6 +105,11 @@ class Probe:
         """The sum of a number for each variable."""
         return self.problem.inner(self.here.x, values * self.units, self.units)
 
+    def stretched(self, v: Tensor, lengths: Tensor, share: float = 1) -> Tensor:
+        """The multiple of `v` that moves no variable by more than this share of its length."""
+        shares = (self.problem._variables.lengths(self.here.x, v) / lengths).nan_to_num(0)
+        return (share * v / shares.amax(-1, keepdim=True)).nan_to_num(0, 0, 0)
+
     def _everywhere(self, holds: Tensor) -> Tensor:
         return torch.all(holds | self.excused, -1, keepdim=True)
 
@@ -144,12 +150,9 @@ class Probe:
         long = self.sizes.maximum(self.way * problem.flat_entries)
         still = (self.slopes == 0).all(-1, keepdim=True)
         far = torch.where(still, long * self.units, self.newton.step)
-        shares = (problem._variables.lengths(x, far) / long).nan_to_num(0)
-        far = (problem.eps**0.25 * far / shares.amax(-1, keepdim=True)).nan_to_num(0, 0, 0) * mask
-        beyond, both = (
-            problem.cost(problem.retract(x, far)),
-            mask & (still | (not problem._objective.functions.automatic)),
-        )
+        far = self.stretched(far, long, problem.eps**0.25) * mask
+        beyond = problem.cost(problem.retract(x, far))
+        both = mask & (still | (not problem._objective.functions.automatic))
         if not both.any():
             return far, beyond
         behind = problem.cost(problem.retract(x, -far))
@@ -162,7 +165,7 @@ class Probe:
         noise, slope_noise = self._measure_noise(mask)
         # The slope of a part that rounding will undo would mislead the search.
         variables, x = problem._variables, here.x
-        kept = variables.lengths(x, newton.step) > variables.resolution(x) / 4
+        kept = variables.lengths(x, newton.step) > self.resolution / 4
         d = torch.where(
             variables.flat, (x + newton.step).to(x) - x.to(slope_noise), newton.step * kept
         )
@@ -193,7 +196,7 @@ class Probe:
         """
         problem, here, variables = self.problem, self.here, self.problem._variables
         x, eps = here.x, problem.eps
-        unit = variables.resolution(x).maximum(eps * self.sizes.clamp_max(1))
+        unit = self.resolution.maximum(eps * self.sizes.clamp_max(1))
         noise = problem.column(0)
 
         def near(seed: int, lengths: Tensor) -> tuple[Tensor, Tensor]:
