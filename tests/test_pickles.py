@@ -1,0 +1,64 @@
+"""Pickles of release 77bb057 open and go on as they would have; new ones hold no caches."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import close, each
+
+import manopt
+
+FIXTURES = Path(__file__).parent / "fixtures"
+OBJECTS = torch.load(FIXTURES / "objects_v1.pt", weights_only=False)
+MODELS = torch.load(FIXTURES / "models_v1.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("run", OBJECTS["runs"], ids=lambda run: run["repr"][:70])
+def test_a_pickled_stepper_and_manifold_go_on(run):
+    stepper, x = run["stepper"], run["x"]
+    assert repr(stepper) == run["repr"]
+    assert stepper.manifold.contains(x)
+    y, state = stepper.step(0.05, x, each(torch.sin, x), run["state"])
+    close(y, run["next"][0])
+    # One more step from either state shows that the two mean the same.
+    close(*(stepper.step(0.05, y, y, given)[0] for given in (state, run["next"][1])))
+
+
+def test_pickled_functions_still_work():
+    assert [OBJECTS["schedule"](i) for i in (0, 2, 7)] == pytest.approx([0.05, 0.1, 0.05])
+    close(OBJECTS["gradient"](torch.zeros(2)), torch.ones(2))
+
+
+def opened(name):
+    return torch.load(io.BytesIO(MODELS[name]["file"].numpy().tobytes()), weights_only=False)
+
+
+def stepped(optimizer):
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    for weight in weights:
+        weight.grad = (weight.detach() + 1).sin()
+    optimizer.step()
+    return [weight.detach() for weight in weights]
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("by_state_dict", [False, True])
+def test_a_whole_model_and_its_optimizer_train_on(name, by_state_dict):
+    stored, (model, optimizer) = MODELS[name], opened(name)
+    if by_state_dict:
+        optimizer.load_state_dict(stored["state_dict"])
+    allowed = 0.01 if name == "bfloat16" else 1e-12
+    close(stepped(optimizer), stored["next"], allowed)
+    assert optimizer.skipped == stored["skipped"]
+    distances = manopt.nn.check(model)
+    assert len(distances) == 7
+    assert max(distances.values()) < 2 * allowed
+
+
+@pytest.mark.slow
+def test_old_pickles_open_in_a_process_that_has_not_imported_the_library():
+    program = "import torch; torch.load('fixtures/objects_v1.pt', weights_only=False)"
+    subprocess.run([sys.executable, "-c", program], cwd=FIXTURES.parent, check=True)
