@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ._inputs import as_tensors, like_point, real_dtype
+from ._inputs import as_tensors, like_point, per_point, read_time
 from ._linalg.products import dot, safe_length, widen
-from ._mean import Pull, Pulled
-from ._motion import Direction, EmbeddedMotion, Motion
-from ._operations import operation
+from ._mean_search import Pull, Pulled
+from ._motion import Motion
+from ._operations import missing, operation
 from .base import Manifold
 
 Place = TypeVar("Place")
@@ -26,6 +26,7 @@ class Framed(Manifold, Generic[Place]):
     run in the precision of the point.
     """
 
+    _ambient_metric = _retracts_by_projection = False
     #: Whether a sum of squared distances has one stationary point, and the metric a flat chart.
     _unique_means: ClassVar[bool] = False
     _flat_chart: ClassVar[bool] = False
@@ -49,13 +50,13 @@ class Framed(Manifold, Generic[Place]):
         raise NotImplementedError
 
     def _exp(self, at: Place, w: Tensor) -> Tensor:
-        raise self._missing("exp")
+        raise missing(self, "exp")
 
     def _log(self, at: Place, to: Place) -> Tensor:
-        raise self._missing("log")
+        raise missing(self, "log")
 
     def _parallel(self, at: Place, to: Place, w: Tensor) -> Tensor:
-        raise self._missing("parallel_transport")
+        raise missing(self, "parallel_transport")
 
     def _step(self, at: Place, w: Tensor) -> Tensor:
         """The retraction."""
@@ -69,11 +70,9 @@ class Framed(Manifold, Generic[Place]):
         """`y`, with NaN for the points that are out of the range of their dtype."""
         return y
 
-    def _travel(
-        self, at: Place, step: Direction, riders: list[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
+    def _travel(self, at: Place, w: Tensor, riders: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """`_step`, `_held` and `_carry` together, which a subclass may do more cheaply."""
-        y = self._held(self._step(at, step.evaluate()))
+        y = self._held(self._step(at, w))
         if not riders:
             return y, []
         to = self._locate(y)
@@ -124,11 +123,9 @@ class Framed(Manifold, Generic[Place]):
         w = self._log(self._place(x), self._place(y))
         return like_point(safe_length(w, len(self.shape)), x)
 
-    def _geodesic(self, x: Tensor, y: Tensor, t: float | Tensor) -> Tensor:
-        if not self._is_plain():
-            return super()._geodesic(x, y, t)
+    def geodesic(self, x: Tensor, y: Tensor, t: float | Tensor) -> Tensor:
         x, y = as_tensors(self, ["x", "y"], [x, y])
-        time = self._spread(torch.as_tensor(t, dtype=real_dtype(widen(x)), device=x.device))
+        time = per_point(self, read_time(t, widen(x)))
         # From the nearer end and in coordinates: negative curvature magnifies every rounding.
         late = time > 0.5
         return self._part_way(
@@ -155,18 +152,25 @@ class Framed(Manifold, Generic[Place]):
         def pull(x: Tensor) -> Pulled:
             at = self._locate(x)
             w = self._log(at, targets)
-            total = self._unwhiten(at, (self._spread(weights) * w).sum(0))
+            total = self._unwhiten(at, (per_point(self, weights) * w).sum(0))
             cost = (weights * dot(w, w, len(self.shape))).sum(0)
             return Pulled(total, cost, unique=self._unique_means, flat=self._flat_chart)
 
         return pull
 
-    def _motion(self, ambient: bool) -> Motion:
-        return _FramedMotion(self) if self._is_plain() else Motion(self)
+    def _motion(self, own_coordinates: bool) -> Motion:
+        return Motion(self) if own_coordinates else OrthonormalMotion(self)
 
 
-class _FramedMotion(EmbeddedMotion):
+class OrthonormalMotion(Motion):
     manifold: Framed[Any]
+    coordinates = "orthonormal"
+
+    def encode(self, x: Tensor, v: Tensor) -> Tensor:
+        return self.manifold._coordinates(x, v)[1].to(x.dtype)
+
+    def decode(self, x: Tensor, w: Tensor) -> Tensor:
+        return self.manifold._unwhiten(self.manifold._place(x), widen(w)).to(x.dtype)
 
     def locate(self, x: Tensor) -> Any:
         return self.manifold._locate(x)
@@ -174,19 +178,10 @@ class _FramedMotion(EmbeddedMotion):
     def gradient(self, x: Any, egrad: Tensor) -> Tensor:
         return self.manifold._white_gradient(x, egrad)
 
-    def travel(
-        self,
-        x: Any,
-        step: Direction,
-        reach: float | None,
-        slots: dict[str, Tensor],
-        names: tuple[str, ...],
-    ) -> Tensor:
-        y, carried = self.manifold._travel(x, step, [slots[name] for name in names])
-        for name, w in zip(names, carried, strict=True):
-            slots[name] = w
-        return y
+    def square(self, x: Any, w: Tensor) -> Tensor:
+        return dot(w, w, len(self.manifold.shape), keepdim=True)
 
-    def mend(self, x: Tensor, v: Tensor) -> Tensor:
-        at = self.locate(x)
-        return self.manifold._whiten(at, self.manifold._unwhiten(at, v))
+    def travel(
+        self, x: Any, step: Tensor, vectors: list[Tensor], reach: float | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        return self.manifold._travel(x, step, vectors)

@@ -1,12 +1,9 @@
 """When Python may look at the values in a tensor."""
 
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling as is_compiling
 
-_TRACED = (FakeTensor, FunctionalTensor)
+from ._torch import is_stand_in, transforms_active
 
 # Tests switch this off, to run the code for accelerators on real values.
 CPU_IS_HOST = True
@@ -19,14 +16,12 @@ def on_host(a: Tensor) -> bool:
 
 def is_traced(a: Tensor) -> bool:
     """Whether `a` stands for a tensor in a graph that is being recorded."""
-    return is_compiling() or type(a) in _TRACED
+    return is_compiling() or is_stand_in(a)
 
 
 def has_values(a: Tensor) -> bool:
     """Whether `a` can be read at all, if need be by waiting for its device."""
-    return not (
-        is_compiling() or a.is_meta or type(a) in _TRACED or _are_functorch_transforms_active()
-    )
+    return not (is_compiling() or a.is_meta or is_stand_in(a) or transforms_active())
 
 
 def can_look(a: Tensor) -> bool:

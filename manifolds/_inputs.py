@@ -76,6 +76,25 @@ def integer(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def check_sizes(manifold: Any, *names: str) -> None:
+    """For a constructor: check the named sizes, and any field."""
+    for name in names:
+        object.__setattr__(manifold, name, integer(name, getattr(manifold, name), 1))
+    choice("field", getattr(manifold, "field", "real"), ("real", "complex"))
+
+
+def per_point(manifold: Any, values: Tensor) -> Tensor:
+    """One value a point, given unit axes to broadcast against points."""
+    rank = len(manifold.shape)
+    return values.reshape(*values.shape, *[1] * rank) if rank else values
+
+
+def read_time(t: Any, like: Tensor) -> Tensor:
+    """The argument `t` of a geodesic, as a real tensor like `like`."""
+    t = t if isinstance(t, (Tensor, float, int)) else as_tensor("t", t)
+    return torch.as_tensor(t, dtype=real_dtype(like), device=like.device)
+
+
 def batch_sizes(batch: Sequence[Any]) -> tuple[int, ...]:
     """The leading sizes that a caller has asked new points to have."""
     return tuple(integer("each batch size", size, 0) for size in batch)
@@ -85,15 +104,22 @@ def number(name: str, value: Any, below: float = math.inf) -> float:
     """`value` as a float in [0, below)."""
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 0 <= float(value) < below:
+    if not 0 <= _as_float(value) < below:
         expected = "finite and not negative" if below == math.inf else f"in [0, {below:g})"
         raise ValueError(f"{name} must be {expected}, got {value}")
     return float(value)
 
 
+def _as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:  # An int may be of any size.
+        return math.inf
+
+
 def positive(name: str, value: Any) -> float:
     """`value` as a finite float above 0."""
-    if isinstance(value, numbers.Real) and not float(value) > 0:
+    if isinstance(value, numbers.Real) and not _as_float(value) > 0:
         raise ValueError(f"{name} must be positive, got {value}")
     return number(name, value)
 
@@ -102,6 +128,12 @@ def choice(name: str, value: Any, options: Collection[Any]) -> None:
     """Raise unless `value` is one of `options`."""
     if value not in list(options):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool."""
+    choice(name, value, (False, True))
+    return bool(value)
 
 
 def check_dtype(name: str, dtype: torch.dtype, complex: bool) -> None:
@@ -132,7 +164,8 @@ def as_tensor(name: str, value: Any, like: Tensor | None = None, complex: bool =
             raise ValueError(
                 f"{name} must be on the point's device {like.device}, got {value.device}"
             )
-    return value
+    # Lazily negated memory, as of `z.conj().imag`, is refused by some of torch's own functions.
+    return value if torch.compiler.is_compiling() else value.resolve_neg()
 
 
 def _from_array(name: str, value: Any, complex: bool) -> Tensor:

@@ -108,7 +108,10 @@ class SparseMatrix(Operator):
 
         places = arguments.get("rows"), arguments.get("columns")
         shape = tuple(arguments.get("shape", ()))
-        return _read_sparse(coo_array((config_entries(arguments).numpy(), places), shape), True)
+        entries = config_entries(arguments).numpy()
+        if any(size > entries.size for size in shape):  # Before memory is taken for its rows.
+            raise ValueError(f"B of shape {shape} cannot be definite with {entries.size} entries")
+        return _read_sparse(coo_array((entries, places), shape), True)
 
 
 class MatrixFree(Operator):

@@ -15,7 +15,8 @@ from ._linalg.products import widen
 class Matrix(Configurable):
     """A copy in double precision, which compares and hashes by its entries."""
 
-    def __init__(self, entries: Tensor) -> None:
+    def __init__(self, entries: Any) -> None:
+        entries = entries if isinstance(entries, Tensor) else torch.from_numpy(entries.copy())
         # Outside inference mode, whose tensors autograd refuses. Adding 0 turns −0 into 0.
         with torch.inference_mode(False):
             self._entries = widen(entries.detach().cpu()).resolve_conj().contiguous() + 0
@@ -34,7 +35,8 @@ class Matrix(Configurable):
         return f"<{' × '.join(map(str, shape))} matrix {digest[:8]}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Matrix, (self._entries,)
+        # An array, since `torch.load` may fill in a tensor later, or move it to the meta device.
+        return Matrix, (self._entries.numpy(),)
 
     def _like(self, a: Tensor) -> Tensor:
         """The entries with the dtype and device of `a`. Each device gets them once."""

@@ -1,42 +1,22 @@
 """The weighted Fréchet mean: the point that minimises the sum of squared distances."""
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ._host import has_values
-from ._inputs import as_tensor, as_tensors, no_autocast, tolerance, working_dtype
+from ._inputs import as_tensor, as_tensors, no_autocast, per_point, tolerance, working_dtype
 from ._linalg.autograd import first_order_only
 from ._linalg.krylov import conjugate_gradients
 from ._linalg.products import dot, widen
-from ._mean_search import search
-
-if TYPE_CHECKING:
-    from .base import Manifold
-
-
-class Pulled(NamedTuple):
-    """At a point: the weighted sum of the data's logarithms, and that of their squared lengths."""
-
-    total: Tensor
-    cost: Tensor
-    #: Gives Newton's step, on a manifold where that is cheap.
-    newton: Callable[[], Tensor] | None = None
-    #: Whether the mean is the only stationary point, whatever the data.
-    unique: bool = False
-    #: Whether the metric is Euclidean in some chart, so that `total` leads straight to the mean.
-    flat: bool = False
-
-
-Pull: TypeAlias = Callable[[Tensor], Pulled]
+from ._mean_search import Geometry, Pull, search
 
 
 def frechet_mean(
-    manifold: "Manifold", given: Any, weights: Any, tol: float | None, most: int
+    manifold: Geometry, given: Any, weights: Any, tol: float | None, most: int
 ) -> Tensor:
     """The mean of the points along the first axis of `given`, found in double precision."""
     (points,) = as_tensors(manifold, ["points"], [given])
@@ -58,7 +38,7 @@ def frechet_mean(
         # A flat entry is a problem of its own, whose unit and origin the search must not see.
         flat = manifold._flat_entries(points)
         if flat is True:
-            x = manifold._raw_project(_average(manifold, points, weights))
+            x = manifold._raw.project(_average(manifold, points, weights))
         elif flat is False:
             x = _curved_mean(manifold, points, weights, tol, most)
         else:
@@ -67,15 +47,15 @@ def frechet_mean(
     return x.to(dtype)
 
 
-def _average(manifold: "Manifold", points: Tensor, weights: Tensor) -> Tensor:
+def _average(manifold: Geometry, points: Tensor, weights: Tensor) -> Tensor:
     """The weighted average of the entries, with a second pass for the rounding of the first."""
-    shares = manifold._spread(weights)
+    shares = per_point(manifold, weights)
     rough = (shares * points).sum(0).detach()
     return rough + (shares * (points - rough)).sum(0)
 
 
 def _curved_mean(
-    manifold: "Manifold", points: Tensor, weights: Tensor, tol: float, most: int
+    manifold: Geometry, points: Tensor, weights: Tensor, tol: float, most: int
 ) -> Tensor:
     with torch.no_grad():
         fixed = manifold._pulls(points.detach(), weights.detach())
@@ -84,11 +64,11 @@ def _curved_mean(
     if torch.is_grad_enabled() and (points.requires_grad or weights.requires_grad or learned):
         pull = manifold._pulls(points, weights)(x).total
         x = x + _Shift.apply(pull, manifold, fixed, x)  # type: ignore[no-untyped-call]
-        x = manifold._raw_project(x) if learned else x  # The manifold itself moves too.
+        x = manifold._raw.project(x) if learned else x  # The manifold itself moves too.
     return x
 
 
-def _require_points(manifold: "Manifold", points: Tensor) -> None:
+def _require_points(manifold: Geometry, points: Tensor) -> None:
     allowed = max(tolerance(points.dtype), tolerance(torch.float32))
     off = ~(manifold._defect(points.detach().to(working_dtype(points.dtype))) <= allowed)
     if off.any():
@@ -124,19 +104,19 @@ def _read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
     return (weights / weights.sum(0)).expand(torch.broadcast_shapes(weights.shape, batch))
 
 
-def _start(manifold: "Manifold", points: Tensor, weights: Tensor) -> Tensor:
+def _start(manifold: Geometry, points: Tensor, weights: Tensor) -> Tensor:
     if not manifold._quotient and len(manifold._components(points[0])) == 1:
-        return manifold._raw_project((manifold._spread(weights) * points).sum(0))
+        return manifold._raw.project((per_point(manifold, weights) * points).sum(0))
     # The plain average would depend on the choice of bases, or could change the component.
-    heaviest = manifold._spread(weights.argmax(0, keepdim=True))
-    return manifold._raw_project(points.take_along_dim(heaviest, 0)[0])
+    heaviest = per_point(manifold, weights.argmax(0, keepdim=True))
+    return manifold._raw.project(points.take_along_dim(heaviest, 0)[0])
 
 
 class _Shift(torch.autograd.Function):
     """Zero, with the derivative of the mean: the inverse Hessian times the change of the pull."""
 
     @staticmethod
-    def forward(ctx: Any, pull: Tensor, manifold: "Manifold", fixed: Pull, x: Tensor) -> Tensor:
+    def forward(ctx: Any, pull: Tensor, manifold: Geometry, fixed: Pull, x: Tensor) -> Tensor:
         ctx.save_for_backward(pull)
         ctx.problem = manifold, fixed, x
         return torch.zeros_like(x)
@@ -146,17 +126,17 @@ class _Shift(torch.autograd.Function):
         manifold, fixed, x = ctx.problem
         with torch.enable_grad():
             move = torch.zeros_like(x, requires_grad=True)
-            nearby = manifold._raw_retract(x, manifold._raw_to_tangent(x, move))
-            pull = manifold._raw_to_tangent(x, fixed(nearby)[0])
+            nearby = manifold._raw.retract(x, manifold._raw.to_tangent(x, move))
+            pull = manifold._raw.to_tangent(x, fixed(nearby)[0])
 
         def hessian(covector: Tensor) -> Tensor:
             return -torch.autograd.grad(pull, move, covector, retain_graph=True)[0]
 
         def dual(a: Tensor, b: Tensor) -> Tensor:
-            return dot(a, manifold._raw_riemannian_gradient(x, b), len(manifold.shape), True)
+            return dot(a, manifold._raw.riemannian_gradient(x, b), len(manifold.shape), True)
 
         with torch.enable_grad():  # Only the part that acts on tangent vectors counts.
-            b = torch.autograd.grad(manifold._raw_to_tangent(x, move), move, cotangent.detach())[0]
+            b = torch.autograd.grad(manifold._raw.to_tangent(x, move), move, cotangent.detach())[0]
         with torch.no_grad():
             z, solved = conjugate_gradients(hessian, b, dual, 1e-10, 100 + 2 * manifold.dim)
         if not (solved | ~dual(b, b).isfinite()).all():

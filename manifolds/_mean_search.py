@@ -4,18 +4,17 @@ Its rule compares only lengths on one manifold: the gradient, the spread (the ro
 distance to the data) and the rounding of the point. So it has no unit and no origin of its own.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ._inputs import real_dtype
+from ._inputs import per_point, real_dtype
 from ._linalg.lanczos import least_eigenpair
 from ._linalg.products import largest
-
-if TYPE_CHECKING:
-    from ._mean import Pull, Pulled
-    from .base import Manifold
+from ._operations import Unchecked
 
 # A gradient below this many roundings of the point may be an error of its formula.
 _ROUNDINGS = 1e3
@@ -25,7 +24,44 @@ _PATIENCE = 8
 _LEAST_CURVATURE = 1e-6
 
 
-def search(manifold: "Manifold", pull: "Pull", x: Tensor, tol: float, most: int) -> Tensor:
+class Geometry(Protocol):
+    """What a mean asks of a `Manifold`, whose own module imports this one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dim(self) -> int: ...
+    @property
+    def _raw(self) -> Unchecked: ...
+
+    _quotient: ClassVar[bool]
+
+    def _defect(self, x: Tensor) -> Tensor: ...
+    def _limit(self, dtype: torch.dtype) -> str: ...
+    def _components(self, x: Tensor) -> list[Tensor]: ...
+    def _is_learned(self) -> bool: ...
+    def _stride(self, x: Tensor, noise: Tensor) -> Tensor | None: ...
+    def _flat_entries(self, x: Tensor) -> Tensor | bool: ...
+    def _pulls(self, points: Tensor, weights: Tensor) -> "Pull": ...
+
+
+class Pulled(NamedTuple):
+    """At a point: the weighted sum of the data's logarithms, and that of their squared lengths."""
+
+    total: Tensor
+    cost: Tensor
+    #: Gives Newton's step, on a manifold where that is cheap.
+    newton: Callable[[], Tensor] | None = None
+    #: Whether the mean is the only stationary point, whatever the data.
+    unique: bool = False
+    #: Whether the metric is Euclidean in some chart, so that `total` leads straight to the mean.
+    flat: bool = False
+
+
+Pull: TypeAlias = Callable[[Tensor], Pulled]
+
+
+def search(manifold: Geometry, pull: Pull, x: Tensor, tol: float, most: int) -> Tensor:
     """A local minimum for each mean alone, from `x` and in `most` iterations; or an error.
 
     A point is returned only if its gradient is below `tol` times the spread, or has stopped
@@ -33,7 +69,7 @@ def search(manifold: "Manifold", pull: "Pull", x: Tensor, tol: float, most: int)
     the direction of least curvature.
     """
     here = pull(x)
-    if here.flat and manifold._is_plain():
+    if here.flat:
         return _flat_mean(manifold, pull, x, here)
     while True:
         x, cost, size, most = _descend(manifold, pull, x, here, tol, most)
@@ -47,12 +83,12 @@ def search(manifold: "Manifold", pull: "Pull", x: Tensor, tol: float, most: int)
         x, here, most = y, pull(y), most - 1
 
 
-def _flat_mean(manifold: "Manifold", pull: "Pull", x: Tensor, here: "Pulled") -> Tensor:
+def _flat_mean(manifold: Geometry, pull: Pull, x: Tensor, here: Pulled) -> Tensor:
     """In a flat chart the mean is the average, which one step reaches in every variable at once."""
     # Half the way first, since the exponential of the whole may underflow; last, the rounding.
-    x = manifold._raw_exp(x, here.total / 2)
+    x = manifold._raw.exp(x, here.total / 2)
     for _ in range(2):
-        x = manifold._raw_exp(x, pull(x).total)
+        x = manifold._raw.exp(x, pull(x).total)
     if not x.isfinite().all():
         raise _failure(manifold, x, "the mean is out of range")
     return x
@@ -67,13 +103,17 @@ class _Stationary(NamedTuple):
 
 
 def _descend(
-    manifold: "Manifold", pull: "Pull", x: Tensor, here: "Pulled", tol: float, most: int
+    manifold: Geometry, pull: Pull, x: Tensor, here: Pulled, tol: float, most: int
 ) -> _Stationary:
     """Newton's method, or gradient descent with Barzilai–Borwein steps."""
-    each, inner, eps = manifold._spread, manifold._raw_inner, torch.finfo(real_dtype(x)).eps
+    each, inner, eps = (
+        partial(per_point, manifold),
+        manifold._raw.inner,
+        torch.finfo(real_dtype(x)).eps,
+    )
     g, cost = here.total, here.cost
     direction = here.newton() if here.newton else g
-    size = best = manifold._raw_norm(x, g)
+    size = best = manifold._raw.norm(x, g)
     rate, idle = torch.ones_like(cost), torch.zeros_like(cost)
     for left in range(most, -1, -1):
         if not (size + cost).isfinite().all():
@@ -87,15 +127,15 @@ def _descend(
             return _Stationary(x, cost, size, left)
         if not left:
             break
-        y = manifold._raw_exp(x, each(torch.where(done, 0, rate)) * direction)
+        y = manifold._raw.exp(x, each(torch.where(done, 0, rate)) * direction)
         moved = largest(y, len(manifold.shape)).isfinite() & ~done
         y = torch.where(each(moved), y, x)
-        new, old = pull(y), manifold._raw_transport(x, y, g)
+        new, old = pull(y), manifold._raw.transport(x, y, g)
         # Where the costs are too close to compare, the trapezoid rule on the slopes decides.
         level = new.cost <= cost * (1 + 1e-6) + noise * spread
-        along = manifold._raw_transport(x, y, direction) if new.newton else old
+        along = manifold._raw.transport(x, y, direction) if new.newton else old
         lower = (new.cost < cost) | (level & (inner(y, along, old + new.total) > 0))
-        new_size = manifold._raw_norm(y, new.total)
+        new_size = manifold._raw.norm(y, new.total)
         # Within rounding neither can be trusted, and the least pull is kept.
         good = moved & torch.where(size > noise, lower, level & (new_size < size))
         better = 1 / rate if new.newton else _secant(manifold, y, old, new.total)
@@ -110,32 +150,30 @@ def _descend(
     raise _failure(manifold, x, why)
 
 
-def _secant(manifold: "Manifold", y: Tensor, old: Tensor, new: Tensor) -> Tensor:
+def _secant(manifold: Geometry, y: Tensor, old: Tensor, new: Tensor) -> Tensor:
     """The factor on the last step size that would have left the least pull."""
     change = old - new
-    factor = manifold._raw_inner(y, old, change) / manifold._raw_inner(y, change, change)
+    factor = manifold._raw.inner(y, old, change) / manifold._raw.inner(y, change, change)
     return torch.where(factor > 0, factor.clamp_max(4), 2)
 
 
-def _leave_saddle(
-    manifold: "Manifold", pull: "Pull", x: Tensor, cost: Tensor, size: Tensor
-) -> Tensor:
+def _leave_saddle(manifold: Geometry, pull: Pull, x: Tensor, cost: Tensor, size: Tensor) -> Tensor:
     """`x` where it is a local minimum, and elsewhere a point of lower cost."""
-    each, spread = manifold._spread, cost.sqrt()
+    each, spread = partial(per_point, manifold), cost.sqrt()
     rounding = _rounding(manifold, x, spread)
     apart = spread > _ROUNDINGS * rounding
     h = each(torch.where(apart, spread * (rounding / spread) ** (1 / 3), 1))
 
     def hessian(v: Tensor) -> Tensor:
         # Unlike autograd, a central difference sees the ridge of the cost on a point's cut locus.
-        behind, ahead = (pull(manifold._raw_retract(x, t * v)).total for t in (-h, h))
-        return manifold._raw_to_tangent(x, behind - ahead) / (2 * h)
+        behind, ahead = (pull(manifold._raw.retract(x, t * v)).total for t in (-h, h))
+        return manifold._raw.to_tangent(x, behind - ahead) / (2 * h)
 
     noise = _noise(manifold, x, 1)[0].expand_as(x)
     stride = manifold._stride(x, noise)
-    start = each(apart) * manifold._raw_to_tangent(x, noise if stride is None else stride)
+    start = each(apart) * manifold._raw.to_tangent(x, noise if stride is None else stride)
     curvature, v = least_eigenpair(
-        hessian, start, lambda a, b: manifold._raw_inner(x, a, b), manifold.dim, _LEAST_CURVATURE
+        hessian, start, lambda a, b: manifold._raw.inner(x, a, b), manifold.dim, _LEAST_CURVATURE
     )
     if curvature.isnan().any():
         raise _failure(manifold, x, "the distances are not finite beside the point it reached")
@@ -144,27 +182,27 @@ def _leave_saddle(
         # No convex cost falls below its tangent, so neither `tol` nor rounding explains this.
         bound = cost - 2 * size * t - _ROUNDINGS * rounding * spread
         for sign in (1, -1):
-            y = manifold._raw_exp(x, each(sign * doubt * t) * v)
+            y = manifold._raw.exp(x, each(sign * doubt * t) * v)
             lower = doubt & (pull(torch.where(y.isfinite(), y, x)).cost < bound)
             best, doubt = torch.where(each(lower), y, best), doubt & ~lower
         t = t / 4
     return best
 
 
-def _rounding(manifold: "Manifold", x: Tensor, spread: Tensor) -> Tensor:
+def _rounding(manifold: Geometry, x: Tensor, spread: Tensor) -> Tensor:
     """How far `x` moves if each entry is rounded at its own size, plus the rounding of a log."""
-    moves = manifold._raw_norm(x, x * _noise(manifold, x, 4))
+    moves = manifold._raw.norm(x, x * _noise(manifold, x, 4))
     return torch.finfo(real_dtype(x)).eps * (moves.amax(0) + spread)
 
 
-def _noise(manifold: "Manifold", x: Tensor, count: int) -> Tensor:
+def _noise(manifold: Geometry, x: Tensor, count: int) -> Tensor:
     """Gaussian draws along a new first axis: the same in every call, and for every mean."""
     shape = (count, *[1] * (x.ndim - len(manifold.shape)), *manifold.shape)
     generator = torch.Generator().manual_seed(7_304_519_863)  # Not one that drew the data.
     return torch.randn(shape, generator=generator, dtype=x.dtype, device="cpu").to(x.device)
 
 
-def _failure(manifold: "Manifold", x: Tensor, why: str) -> RuntimeError:
+def _failure(manifold: Geometry, x: Tensor, why: str) -> RuntimeError:
     limit = manifold._limit(real_dtype(x))
     return RuntimeError(
         f"frechet_mean on {manifold!r} did not converge: {why}{limit and f'; also, {limit}'}."

@@ -1,133 +1,70 @@
-"""A manifold as a stepper sees it, and the place where a manifold offers its short cuts."""
+"""A manifold as a step sees it: in the coordinates in which its momentum is kept."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor
 
-from ._linalg.products import dot, length, stored
-
-if TYPE_CHECKING:
-    from .base import Manifold
+from ._inputs import per_point
+from ._linalg.products import dot
 
 # A Python number where the host knows the value, else a tensor on the point's device.
 Scalar: TypeAlias = float | Tensor
 
-
-class Direction(NamedTuple):
-    """The vector `gain * vector / divisor`, unevaluated so that adding it takes one pass."""
-
-    vector: Tensor
-    gain: Scalar = 1.0
-    divisor: Tensor | None = None
-
-    @classmethod
-    def over_root(cls, vector: Tensor, gain: Scalar, square: Tensor, eps: Scalar) -> "Direction":
-        """`gain * vector / (sqrt(square) + eps)`."""
-        if isinstance(square, ndarray):  # A single number, with which Python is quicker.
-            divisor = math.sqrt(square.item()) + eps
-            return cls(vector, gain / divisor if divisor else math.nan)
-        return cls(vector, gain, square.sqrt().add_(eps))
-
-    def evaluate(self) -> Tensor:
-        gain = stored(self.gain) if isinstance(self.gain, Tensor) else self.gain
-        if self.divisor is None:
-            return self.vector * gain
-        factor = gain / self.divisor
-        return self.vector * (factor if factor.shape == self.vector.shape else stored(factor))
-
-    def added_to(self, x: Tensor) -> Tensor:
-        if isinstance(x, ndarray):
-            return x + self.gain * self.vector
-        # torch refuses a multiplier that overflows the dtype, and the step should report that.
-        if isinstance(self.gain, Tensor) or not abs(self.gain) < 1e38:
-            return x + self.evaluate()
-        if self.divisor is None:
-            return torch.add(x, self.vector, alpha=self.gain)
-        return torch.addcdiv(x, self.vector, self.divisor, value=self.gain)
+#: The operations that make up a step.
+STEPPING = frozenset(
+    ("project", "to_tangent", "retract", "transport", "inner", "riemannian_gradient")
+)
 
 
 class Motion:
-    """What a step asks of a manifold, on input that is already checked.
+    """What a step asks of a manifold, answered by its operations on input that is checked.
 
-    Tangent vectors may be held in any linear coordinates, as long as the methods agree on them.
+    Vectors are held in the coordinates of the motion `stored`, or else in the point's own. A
+    subclass that has coordinates of its own may answer in them directly.
     """
 
-    #: Whether one point on the host is best stepped as NumPy arrays, which the methods then accept.
-    takes_arrays = False
-    #: Whether a large batch on the host is best laid out with the batch axis last.
-    tiny = False
-    #: Whether a point is so small that the compiler is best given each entry on its own.
-    entrywise = False
-    #: Whether a point that `move` fails on, given a reach, is NaN in every entry.
-    fails_whole = False
-    #: Whether `squared_norm` has the point's own shape.
-    moment_per_entry = False
+    #: The name of the coordinates; empty for the point's own.
+    coordinates = ""
+    #: Whether `square` has the point's own shape.
+    squares_entries = False
 
-    def __init__(self, manifold: "Manifold") -> None:
-        self.manifold = manifold
-        self.rank, self.plain = len(manifold.shape), manifold._is_plain()
+    def __init__(self, manifold: Any, stored: "Motion | None" = None) -> None:
+        self.manifold, self.stored = manifold, stored
+        if stored is not None:
+            self.coordinates = stored.coordinates
+
+    def encode(self, x: Tensor, v: Tensor) -> Tensor:
+        """The coordinates of the tangent vector `v`."""
+        return v if self.stored is None else self.stored.encode(x, v)
+
+    def decode(self, x: Tensor, w: Tensor) -> Tensor:
+        """The tangent vector with the coordinates `w`."""
+        return w if self.stored is None else self.stored.decode(x, w)
 
     def locate(self, x: Tensor) -> Any:
-        """What `gradient`, `squared_norm` and `travel` get in place of the point."""
+        """What the methods below get in place of the point."""
         return x
 
-    def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        return self.manifold._raw_riemannian_gradient(x, egrad)
+    def gradient(self, x: Any, egrad: Tensor) -> Tensor:
+        return self.encode(x, self.manifold._raw.riemannian_gradient(x, egrad))
 
-    def squared_norm(self, x: Tensor, v: Tensor) -> Tensor:
-        """One number a point, with unit axes so that it broadcasts against the point."""
-        return self.manifold._spread(self.manifold._raw_inner(x, v, v))
-
-    def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
-        """Retract along `step`.
-
-        With a `reach` the result must be found without reading any value. It is exact for steps up
-        to that length, and exact or NaN for longer ones.
-        """
-        v, manifold = step.evaluate(), self.manifold
-        y = (
-            manifold._raw_retract(x, v)
-            if reach is None or not self.plain
-            else manifold._blindly(x, v, reach)
-        )
-        # Where the step's square overflows, a formula like a / |a| gives a finite, wrong point.
-        return torch.where(dot(v, v, v.ndim).isfinite(), y, math.nan)
-
-    def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        """Transport `v`, which the rule has just computed, and which may be overwritten."""
-        return self.manifold._raw_transport(x, y, v)
+    def square(self, x: Any, w: Tensor) -> Tensor:
+        """The squared norm: one number a point, with unit axes to broadcast against it."""
+        v = self.decode(x, w)
+        return per_point(self.manifold, self.manifold._raw.inner(x, v, v))
 
     def travel(
-        self,
-        x: Tensor,
-        step: Direction,
-        reach: float | None,
-        slots: dict[str, Tensor],
-        names: tuple[str, ...],
-    ) -> Tensor:
-        """`move`, and replace the named vectors in `slots` by what `carry` makes of them."""
-        y = self.move(x, step, reach)
-        for name in names:
-            slots[name] = self.carry(x, y, slots[name])
-        return y
-
-    def mend(self, x: Tensor, v: Tensor) -> Tensor:
-        """`v`, less the part that rounding has taken out of the tangent space."""
-        return self.manifold._raw_to_tangent(x, v)
-
-
-class EmbeddedMotion(Motion):
-    """For the metric of the surrounding space. By itself it moves as in flat space."""
-
-    def squared_norm(self, x: Tensor, v: Tensor) -> Tensor:
-        if isinstance(v, ndarray):
-            return np.vdot(v, v)
-        size = length(v, self.rank, keepdim=True)
-        return size * size
-
-    def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
-        return step.added_to(x)
+        self, x: Any, step: Tensor, vectors: list[Tensor], reach: float | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Retract along `step`, and transport `vectors`. `reach` is as for `_retract_within`."""
+        manifold, v = self.manifold, self.decode(x, step)
+        if manifold._replaced:
+            # A user's formula may refuse NaN, or answer an overflow of a / |a| with a finite point.
+            usable = dot(v, v, len(manifold.shape), keepdim=True).isfinite()
+            v = torch.where(usable, v, 0)
+        y = manifold._raw.retract(x, v) if reach is None else manifold._retract_within(x, v, reach)
+        carried = [manifold._raw.transport(x, y, self.decode(x, w)) for w in vectors]
+        carried = [self.encode(y, u) for u in carried]
+        return torch.where(usable, y, math.nan) if manifold._replaced else y, carried

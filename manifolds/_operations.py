@@ -1,9 +1,9 @@
-"""How a manifold's formulas become its public operations."""
+"""How the methods that `Manifold` declares are wrapped, in it and in every subclass."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,37 +11,110 @@ from torch import Tensor
 from ._host import can_look
 from ._inputs import HALF, as_tensors, no_autocast
 from ._linalg.products import all_finite
-from ._motion import Motion
 
-Formula = TypeVar("Formula", bound=Callable[..., Any])
-
-# The operations that get entry checks, and how many tensors each takes.
-OPERATIONS = {
-    "project": 1,
-    "to_tangent": 2,
-    "retract": 2,
-    "transport": 3,
-    "inner": 3,
-    "norm": 2,
-    "riemannian_gradient": 2,
-    "riemannian_hessian": 4,
-    "exp": 2,
-    "log": 2,
-    "dist": 2,
-    "parallel_transport": 3,
-    "random_tangent": 1,
-}
+Method = TypeVar("Method", bound=Callable[..., Any])
+Gives = Literal["vector", "point", "nearest point", "number"]
 
 
-def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[..., Any]:
-    """The public form of a manifold's method whose first `arity` arguments are tensors.
+class Declaration(NamedTuple):
+    """What holds for a method of the base class, and for each that overrides it."""
 
-    The formula gets validated tensors in float32 or float64, with autocast off.
-    """
-    signature = inspect.signature(formula)
-    names = [*signature.parameters][1 : arity + 1]
+    #: How many of its first arguments are tensors that get the entry checks.
+    arity: int
+    gives: Gives
+    #: The operations that its result must agree with.
+    follows: tuple[str, ...]
+    #: What runs in place of a built-in formula where a subclass has replaced one of those. It gets
+    #: the manifold, that formula and the arguments.
+    instead: Callable[..., Any]
+
+
+def declare(
+    arity: int = 0,
+    gives: Gives = "vector",
+    follows: tuple[str, ...] = (),
+    instead: Callable[..., Any] | None = None,
+) -> Callable[[Method], Method]:
+    """A decorator for a method of the base class, whose own formula is the default `instead`."""
+
+    def mark(method: Method) -> Method:
+        def general(self: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return method(self, *args, **kwargs)
+
+        method.declaration = Declaration(arity, gives, follows, instead or general)  # type: ignore[attr-defined]
+        return method
+
+    return mark
+
+
+def wrap_methods(cls: Any, base: Any) -> None:
+    """Wrap what `cls` brings of the methods that `base` declares, and note which it replaces."""
+    replaced = set()
+    for name, declared in vars(base).items():
+        if (declaration := getattr(declared, "declaration", None)) is None:
+            continue
+        method = getattr(cls, name)
+        if declaration.arity and method is not getattr(cls._reference, name):
+            replaced.add(name)
+        if isinstance(inspect.getattr_static(cls, name), (staticmethod, classmethod)):
+            if declaration.arity:
+                raise TypeError(f"{cls.__name__}.{name} must be an ordinary method, with self")
+        elif not (cls._composite or getattr(method, "wrapper", None) is method):
+            formula = _dispatching(method, name, declaration, cls, cls is base)
+            wrapper: Any = formula
+            if declaration.arity:
+                wrapper = _with_checks(formula, name, declaration.arity, declaration.gives)
+            wrapper.wrapper, wrapper.formula = wrapper, formula
+            setattr(cls, name, wrapper)
+    cls._replaced = frozenset(replaced)
+    if "inner" in replaced:
+        cls._ambient_metric = False
+
+
+def _dispatching(
+    method: Callable[..., Any], name: str, declaration: Declaration, home: type, general: bool
+) -> Callable[..., Any]:
+    """`method`, which if it is built in gives way to a variant, and to what a subclass replaces."""
+
+    @functools.wraps(method)
+    def formula(self: Any, *args: Any, **kwargs: Any) -> Any:
+        variant, replaced = self._variant, self._replaced
+        if (variant is None and (general or not replaced)) or not issubclass(self._reference, home):
+            return method(self, *args, **kwargs)
+        own = functools.partial(method, self) if variant is None else getattr(variant._raw, name)
+        if any(operation in replaced for operation in declaration.follows):
+            return declaration.instead(self, own, *args, **kwargs)
+        return own(*args, **kwargs)
+
+    return formula
+
+
+class Unchecked:
+    """A manifold's methods, without the entry checks."""
+
+    def __init__(self, manifold: Any) -> None:
+        self._manifold = manifold
+
+    def __getattr__(self, name: str) -> Callable[..., Tensor]:
+        method = getattr(type(self._manifold), name)
+        return functools.partial(getattr(method, "formula", method), self._manifold)
+
+
+def operation(arity: int) -> Callable[[Method], Method]:
+    """A decorator that gives a further method of a manifold the entry checks."""
+
+    def decorate(formula: Method) -> Method:
+        return cast(Method, _with_checks(formula, formula.__name__, arity, "vector"))
+
+    return decorate
+
+
+def _with_checks(
+    formula: Callable[..., Any], name: str, arity: int, gives: Gives
+) -> Callable[..., Any]:
+    """The formula gets validated tensors in float32 or float64, with autocast off."""
+    names = [*inspect.signature(formula).parameters][1 : arity + 1]
     names += [f"argument {i + 1}" for i in range(len(names), arity)]
-    needs_finite, scalar = name == "project", name in ("inner", "norm", "dist")
 
     @functools.wraps(formula)
     def public(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +124,7 @@ def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[...,
             args = (*args, kwargs.pop(keyword))
         tensors = as_tensors(self, names, args[:arity])
         first = tensors[0]
-        if needs_finite and can_look(first) and not first.isfinite().all():
+        if gives == "nearest point" and can_look(first) and not first.isfinite().all():
             raise ValueError(f"{names[0]} must be finite to be projected, but holds NaN or inf")
         if first.dtype in HALF:
             tensors = [tensor.float() for tensor in tensors]
@@ -65,43 +138,15 @@ def checked(formula: Callable[..., Any], name: str, arity: int) -> Callable[...,
         if any(tensor.shape != first.shape for tensor in tensors[1:]):
             # A formula need not touch every argument, but its result has the batch of them all.
             shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
-            result = result.expand(shape[: len(shape) - len(self.shape)] if scalar else shape)
-            result = result.contiguous()
+            batch = shape[: len(shape) - len(self.shape)]
+            result = result.expand(batch if gives == "number" else shape).contiguous()
         if first.dtype in HALF:
             result = result.to(first.dtype)
-            if name in ("project", "retract", "exp"):
+            if gives.endswith("point"):
                 require_held(self, result, f"the result of {name}")
         return result
 
     return public
-
-
-def operation(arity: int) -> Callable[[Formula], Formula]:
-    """A decorator that gives a further method of a manifold the entry checks."""
-
-    def decorate(formula: Formula) -> Formula:
-        return cast(Formula, checked(formula, formula.__name__, arity))
-
-    return decorate
-
-
-def add_checks(cls: Any) -> None:
-    """Wrap each operation of `cls` in the entry checks, and keep its formula as `_raw_<name>`."""
-    for name, arity in OPERATIONS.items():
-        method, raw = getattr(cls, name), f"_raw_{name}"
-        if isinstance(inspect.getattr_static(cls, name), (staticmethod, classmethod)):
-            raise TypeError(f"{cls.__name__}.{name} must be an ordinary method, which takes self")
-        formula = getattr(method, "formula", method)
-        if formula is method and not cls._composite:
-            public = checked(deferring(formula, raw), name, arity)
-            public.formula = formula  # type: ignore[attr-defined]
-            setattr(cls, name, public)
-        setattr(cls, raw, deferring(formula, raw) if cls._has_variants else formula)
-    if is_built_in(cls.norm) and not is_built_in(cls.inner):
-        # A built-in norm may not go by `inner`; that of the base class does.
-        formula = [vars(base)["norm"] for base in cls.__mro__ if "norm" in vars(base)][-1].formula
-        cls.norm, cls._raw_norm = checked(formula, "norm", 2), formula
-        cls.norm.formula = formula
 
 
 def require_held(manifold: Any, point: Tensor, name: str) -> None:
@@ -113,21 +158,19 @@ def require_held(manifold: Any, point: Tensor, name: str) -> None:
         )
 
 
-def is_built_in(function: Callable[..., Any]) -> bool:
-    return function.__module__.startswith(f"{__package__}.")
+def use_variant(manifold: Any, variant: Any) -> None:
+    """For a constructor: have the private manifold `variant` serve the options of `manifold`."""
+    ambient = type(manifold)._ambient_metric and variant._ambient_metric
+    object.__setattr__(variant, "_stands_for", repr(manifold))
+    values = (variant, variant.constant_norm, ambient)
+    for name, value in zip(SET_BY_VARIANT, values, strict=True):
+        object.__setattr__(manifold, name, value)
 
 
-def deferring(own: Callable[..., Any], target: str) -> Callable[..., Any]:
-    """The method `own`, which calls the variant's `target` instead. A user's stays as it is."""
-    if not is_built_in(own):
-        return own
+SET_BY_VARIANT = ("_variant", "constant_norm", "_ambient_metric")
 
-    @functools.wraps(own)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._variant is None:
-            return own(self, *args, **kwargs)
-        if target in ("_motion", "_geodesic") and not self._is_plain():
-            return Motion(self) if target == "_motion" else own(self, *args, **kwargs)
-        return getattr(self._variant, target)(*args, **kwargs)
 
-    return method
+def missing(manifold: Any, name: str) -> NotImplementedError:
+    """The error for an operation that `manifold` lacks."""
+    owner = getattr(manifold, "_stands_for", None) or repr(manifold)
+    return NotImplementedError(f"{name} is not implemented on {owner}")

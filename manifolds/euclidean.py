@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ._group import Group
-from ._inputs import Field, integer
+from ._inputs import Field, check_sizes, integer
 from ._linalg.products import largest
-from ._motion import EmbeddedMotion, Motion
 from .base import Manifold
 
 
@@ -18,25 +17,25 @@ class Linear(Manifold):
     """A linear subspace, which a subclass gives by `project`."""
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        return self._raw_project(a)
+        return self._raw.project(a)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._raw_project(ehess_v)
+        return self._raw.project(ehess_v)
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        return self._raw_project(x + v)
+        return self._raw.project(x + v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._raw_project(y - x)
+        return self._raw.project(y - x)
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return v
 
     def _squares(self, x: Tensor, v: Tensor) -> Tensor:
-        return v.abs().square() if self._is_plain() else super()._squares(x, v)
+        return v.abs().square()
 
     def _flat_entries(self, x: Tensor) -> bool:
-        return self._is_plain()
+        return True
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -68,7 +67,7 @@ class AnyShape(Manifold):
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Euclidean(Linear, AnyShape, Group):
+class Euclidean(Linear, AnyShape, Group, reference=True):
     """All tensors of the given shape, with no constraint: `Euclidean(3)`, `Euclidean(4, 5)`.
 
     It is a group under addition.
@@ -79,7 +78,7 @@ class Euclidean(Linear, AnyShape, Group):
     def __init__(self, *shape: int, field: Field = "real") -> None:
         super().__init__(*shape)
         object.__setattr__(self, "field", field)
-        self._sizes()
+        check_sizes(self)
 
     def project(self, a: Tensor) -> Tensor:
         return a
@@ -95,6 +94,3 @@ class Euclidean(Linear, AnyShape, Group):
 
     def _defect(self, x: Tensor) -> Tensor:
         return torch.where(largest(x, len(self.shape)).isfinite(), 0.0, math.inf)
-
-    def _motion(self, ambient: bool) -> Motion:
-        return EmbeddedMotion(self) if self._is_plain() else Motion(self)

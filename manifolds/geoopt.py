@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ._inputs import in_field, integer
 from ._linalg.products import add_product, gram, plus_adjoint
-from ._motion import Direction, Motion
+from ._motion import Motion
+from ._operations import missing
 from .base import Device, Manifold
 
 
@@ -97,7 +98,7 @@ class Geoopt(Manifold):
         try:
             return self._call("transp", x, y, v)
         except NotImplementedError:
-            return self._raw_to_tangent(y, v)
+            return self._raw.to_tangent(y, v)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         # Without keepdim, the ball broadcasts one point's metric against another's vector.
@@ -110,11 +111,11 @@ class Geoopt(Manifold):
         return self._call("egrad2rgrad", x, egrad.clone())
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        raise self._missing("riemannian_hessian")
+        raise missing(self, "riemannian_hessian")
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         if _is_a(self.wrapped, "CanonicalStiefel", "BirkhoffPolytope"):
-            raise self._missing("exp")  # Their `expmap` is only a retraction.
+            raise missing(self, "exp")  # Their `expmap` is only a retraction.
         return self._call("expmap", x, v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
@@ -158,7 +159,7 @@ class Geoopt(Manifold):
                 *torch.broadcast_tensors(*tensors), **options
             )
         except NotImplementedError:
-            raise self._missing(name) from None
+            raise missing(self, name) from None
         return result.to(tensors[0].dtype)
 
     def _defect(self, x: Tensor) -> Tensor:
@@ -168,14 +169,11 @@ class Geoopt(Manifold):
         # Its projection keeps a margin from the rim, which a learned curvature may move inwards.
         return torch.where(ball.k * x.square().sum(-1) > -1, 0.0, math.inf)
 
-    def _motion(self, ambient: bool) -> Motion:
+    def _motion(self, own_coordinates: bool) -> Motion:
         return _GeooptMotion(self)
 
     def _is_learned(self) -> bool:
         return _is_a(_unscaled(self.wrapped), "Lorentz") and _unscaled(self.wrapped).k.requires_grad
-
-    def _is_plain(self) -> bool:
-        return False
 
     def _arguments(self) -> dict[str, Any]:
         raise TypeError(
@@ -189,27 +187,20 @@ class _GeooptMotion(Motion):
     def __init__(self, manifold: Geoopt) -> None:
         super().__init__(manifold)
         self.wrapped = manifold.wrapped
-        self.moment_per_entry = _is_a(_unscaled(self.wrapped), "Euclidean", "ProductManifold")
+        self.squares_entries = _is_a(_unscaled(self.wrapped), "Euclidean", "ProductManifold")
 
-    def squared_norm(self, x: Tensor, v: Tensor) -> Tensor:
-        if self.moment_per_entry:
-            square: Tensor = self.wrapped.component_inner(x, v)
+    def square(self, x: Tensor, w: Tensor) -> Tensor:
+        if self.squares_entries:
+            square: Tensor = self.wrapped.component_inner(x, w)
             return square.to(x.dtype)
-        return super().squared_norm(x, v)
+        return super().square(x, w)
 
     def travel(
-        self,
-        x: Tensor,
-        step: Direction,
-        reach: float | None,
-        slots: dict[str, Tensor],
-        names: tuple[str, ...],
-    ) -> Tensor:
-        y = x if names else self.wrapped.retr(x, step.evaluate())
-        for name in names:
-            y, carried = self.wrapped.retr_transp(x, step.evaluate(), slots[name])
-            slots[name] = carried.to(x.dtype)
-        return y.to(x.dtype)
+        self, x: Tensor, step: Tensor, vectors: list[Tensor], reach: float | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        moves = [self.wrapped.retr_transp(x, step, v) for v in vectors]
+        y = moves[0][0] if moves else self.wrapped.retr(x, step)
+        return y.to(x.dtype), [carried.to(x.dtype) for _, carried in moves]
 
 
 def _unscaled(manifold: Any) -> Any:

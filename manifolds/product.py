@@ -1,6 +1,6 @@
 """Products of manifolds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ._inputs import positive
 from ._linalg.products import safe_length
@@ -17,7 +16,7 @@ from .geoopt import adapted
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Product(Manifold):
+class Product(Manifold, reference=True):
     """Several manifolds as one, with the sum of their metrics.
 
     Points of `Product((m1, m2))` are tuples, and points of `Product({"u": m1, "s": m2})` are dicts.
@@ -57,7 +56,7 @@ class Product(Manifold):
         object.__setattr__(self, "_names", names)
         if weights is not None:
             object.__setattr__(self, "_metric_weights", self._read_weights(weights))
-        for (path, _), weight in zip(self._leaves(), self._leaf_weights(), strict=True):
+        for (path, _), weight in zip(leaves_of(self), leaf_weights(self), strict=True):
             positive(f"the product of the nested weights of the factor {list(path)}", weight)
 
     def _read_weights(self, given: Any) -> tuple[float, ...] | None:
@@ -132,6 +131,22 @@ class Product(Manifold):
     def parallel_transport(self, x: Point, y: Point, v: Point) -> Point:
         return self._pack(self._each("parallel_transport", x=x, y=y, v=v))
 
+    def geodesic(self, x: Point, y: Point, t: float | Tensor) -> Point:
+        return self._pack(self._each("geodesic", t, x=x, y=y))
+
+    def frechet_mean(
+        self,
+        points: Point,
+        weights: Any = None,
+        *,
+        tol: float | None = None,
+        max_iterations: int = 1000,
+    ) -> Point:
+        parts = zip(self._factors, self._unpack(points, "points"), strict=True)
+        return self._pack(
+            [m.frechet_mean(a, weights, tol=tol, max_iterations=max_iterations) for m, a in parts]
+        )
+
     def random_point(
         self,
         *batch: int,
@@ -148,10 +163,13 @@ class Product(Manifold):
 
     def random_tangent(self, x: Point, generator: torch.Generator | None = None) -> Point:
         """A unit vector whose square is shared among the factors as their dimensions are."""
-        parts = zip(self._leaves(), self._leaf_weights(), self._flatten(x, "x"), strict=True)
-        return self._unflatten(
-            leaf.random_tangent(part, generator) * (leaf.dim / max(self.dim, 1) / weight) ** 0.5
-            for (_, leaf), weight, part in parts
+        parts = zip(leaves_of(self), leaf_weights(self), flatten(self, x, "x"), strict=True)
+        return unflatten(
+            self,
+            (
+                leaf.random_tangent(part, generator) * (leaf.dim / max(self.dim, 1) / weight) ** 0.5
+                for (_, leaf), weight, part in parts
+            ),
         )
 
     def contains(self, x: Point) -> Tensor:
@@ -171,16 +189,14 @@ class Product(Manifold):
     def _weighted(self, parts: list[Any], power: float) -> list[Any]:
         """Each factor's number or vector, times that power of its weight."""
         return [
-            part
-            if weight == 1
-            else tree_map_only(Tensor, partial(torch.mul, other=weight**power), part)
+            part if weight == 1 else map_parts(partial(torch.mul, other=weight**power), part)
             for part, weight in zip(parts, self._factor_weights, strict=True)
         ]
 
-    def _each(self, operation: str, **arguments: Point) -> list[Any]:
+    def _each(self, operation: str, *rest: Any, **arguments: Point) -> list[Any]:
         columns = [self._unpack(value, name) for name, value in arguments.items()]
         return [
-            getattr(factor, operation)(*parts)
+            getattr(factor, operation)(*parts, *rest)
             for factor, *parts in zip(self._factors, *columns, strict=True)
         ]
 
@@ -202,33 +218,6 @@ class Product(Manifold):
             raise ValueError(f"{expected}, got {list(x)}")
         return [x[key] for key in self._names]
 
-    def _leaves(self) -> list[tuple[tuple[int | str, ...], Manifold]]:
-        return [
-            ((key, *path), leaf)
-            for key, factor in zip(self._keys, self._factors, strict=True)
-            for path, leaf in factor._leaves()
-        ]
-
-    def _leaf_weights(self) -> list[float]:
-        return [
-            weight * nested
-            for weight, factor in zip(self._factor_weights, self._factors, strict=True)
-            for nested in factor._leaf_weights()
-        ]
-
-    def _flatten(self, x: Point, name: str) -> list[Any]:
-        """The tensors of `x` in order; a factor that is None gives None for each of its own."""
-        leaves: list[Any] = []
-        for key, factor, part in zip(self._keys, self._factors, self._unpack(x, name), strict=True):
-            if part is None:
-                leaves += [None] * len(factor._leaves())
-            else:
-                leaves += factor._flatten(part, f"{name}[{key!r}]")
-        return leaves
-
-    def _unflatten(self, leaves: Iterator[Any]) -> Point:
-        return self._pack([factor._unflatten(leaves) for factor in self._factors])
-
     def _arguments(self) -> dict[str, Any]:
         # Lists, since JSON tools are free to reorder the keys of an object.
         weights = {"weights": self._metric_weights} if self._metric_weights else {}
@@ -240,11 +229,63 @@ class Product(Manifold):
             names = arguments.get("names")
             if names is not None and len(names) != len(parts):
                 raise TypeError(f"it has the names {names} for {len(parts)} factors or weights")
+            if names is not None and len(set(names)) < len(names):
+                raise TypeError(f"its names must differ, got {names}")
             return parts if names is None else dict(zip(names, parts, strict=True))
 
-        factors = named([Manifold.from_config(factor) for factor in arguments.get("factors", ())])
+        factors = named([Manifold._from_config(factor) for factor in arguments.get("factors", ())])
         weights = arguments.get("weights")
         return cls(factors) if weights is None else cls(factors, named(weights))
+
+
+# A point is a tree of tensors. Off a `Product` it has one leaf.
+
+
+def leaves_of(manifold: Manifold) -> list[tuple[tuple[int | str, ...], Manifold]]:
+    """The manifold of each tensor in a point, with the keys that lead to it."""
+    if not isinstance(manifold, Product):
+        return [((), manifold)]
+    factors = zip(manifold._keys, manifold._factors, strict=True)
+    return [((key, *path), leaf) for key, factor in factors for path, leaf in leaves_of(factor)]
+
+
+def leaf_weights(manifold: Manifold) -> list[float]:
+    """What the metric of each leaf is multiplied by."""
+    if not isinstance(manifold, Product):
+        return [1.0]
+    factors = zip(manifold._factor_weights, manifold._factors, strict=True)
+    return [weight * nested for weight, factor in factors for nested in leaf_weights(factor)]
+
+
+def flatten(manifold: Manifold, x: Point, name: str) -> list[Any]:
+    """The tensors of `x` in order; a factor that is None gives None for each of its own."""
+    if not isinstance(manifold, Product):
+        return [x]
+    leaves: list[Any] = []
+    parts = zip(manifold._keys, manifold._factors, manifold._unpack(x, name), strict=True)
+    for key, factor, part in parts:
+        absent = part is None
+        leaves += (
+            [None] * len(leaves_of(factor)) if absent else flatten(factor, part, f"{name}[{key!r}]")
+        )
+    return leaves
+
+
+def unflatten(manifold: Manifold, leaves: Iterable[Any]) -> Point:
+    leaves = iter(leaves)
+    if not isinstance(manifold, Product):
+        return next(leaves)
+    return manifold._pack([unflatten(factor, leaves) for factor in manifold._factors])
+
+
+def map_parts(function: Callable[[Any], Any], x: Point) -> Point:
+    """`function` of each leaf, in order, in tuples and dicts like those of `x`."""
+    if isinstance(x, dict):
+        return {key: map_parts(function, part) for key, part in x.items()}
+    if not isinstance(x, tuple):
+        return function(x)
+    parts = [map_parts(function, part) for part in x]
+    return type(x)(*parts) if hasattr(x, "_fields") else tuple(parts)
 
 
 def _side_by_side(values: list[Tensor]) -> Tensor:

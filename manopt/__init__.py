@@ -1,6 +1,6 @@
 """Optimization on Riemannian manifolds, built on PyTorch."""
 
-from . import manifolds, nn, optim, plot, schedules
+from . import _compat, manifolds, nn, optim, plot, schedules
 from ._checkpoint import load, save
 from ._errors import NonFiniteError
 from ._gradient import gradient
@@ -35,7 +35,9 @@ from .manifolds import (
     from_geoopt,
 )
 from .solvers import Problem, Result, Solver, Status, hessian_spectrum, minimize
-from .steppers import Adam, GradientDescent, Momentum, RMSProp, Stepper
+from .steppers import Adam, GradientDescent, Momentum, RMSProp, Slot, Stepper
+
+_compat.restore_names()
 
 __version__ = "0.1.0"
 
@@ -66,6 +68,7 @@ __all__ = [
     "Result",
     "Simplex",
     "SkewSymmetric",
+    "Slot",
     "Solver",
     "SpecialEuclidean",
     "SpecialOrthogonal",

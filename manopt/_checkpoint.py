@@ -1,5 +1,6 @@
 """A stepper, its point and its state in one file."""
 
+import io
 import json
 import os
 import shutil
@@ -9,11 +10,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from torch import Tensor
 
-from ._start import read_point
+from ._start import label, read_point, require_on
 from .manifolds.base import Device, Point
+from .manifolds.product import leaves_of, unflatten
 from .steppers import Stepper
-from .steppers._state import State, read_state
+from .steppers._rule import State
+from .steppers._state import read_state, require_count
 
 _FORMAT = "manopt.checkpoint"
 _VERSION = 1
@@ -23,9 +27,7 @@ def save(path: str | os.PathLike[str], stepper: Stepper, x: Point, state: State 
     """Write a checkpoint. If that fails, a file already at `path` stays as it was."""
     if not isinstance(stepper, Stepper):
         raise TypeError(f"stepper must be a Stepper, got {type(stepper).__name__}")
-    tensors = read_point(stepper.manifold, x, "x")
-    if state is not None:
-        state = read_state(stepper, tensors, state)
+    tensors, state = _checked(stepper, x, state)
     # Copies, since torch would write the whole storage behind a view.
     content = {
         "format": _FORMAT,
@@ -72,29 +74,45 @@ def load(
             raise ValueError(f"there is no format version {version!r}")
         stepper = Stepper.from_config(json.loads(content["stepper"]))
         manifold = stepper.manifold
-        if len(content["x"]) != len(manifold._leaves()):
+        if len(content["x"]) != len(leaves_of(manifold)):
             raise ValueError(f"its point has {len(content['x'])} parts, unlike {manifold!r}")
-        tensors = read_point(manifold, manifold._unflatten(iter(content["x"])), "x")
-        state = content["state"]
-        if state is not None:
-            state = read_state(stepper, tensors, state)
-    except (KeyError, TypeError, ValueError) as error:
+        tensors, state = _checked(stepper, unflatten(manifold, content["x"]), content["state"])
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         reason = f"it has no entry {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"cannot load the checkpoint {path}: {reason}") from error
-    x = manifold._unflatten(tensor.to(device) for tensor in tensors)
+        raise ValueError(f"cannot load the checkpoint {path}: {reason!s:.1000}") from error
+    x = unflatten(manifold, [tensor.to(device) for tensor in tensors])
     return stepper, x, state and {name: tensor.to(device) for name, tensor in state.items()}
 
 
+def _checked(stepper: Stepper, x: Point, state: Any) -> tuple[list[Tensor], State | None]:
+    """The tensors of a point and its state, from which a run must be able to go on."""
+    tensors = read_point(stepper.manifold, x, "x")
+    for (path, leaf), tensor in zip(leaves_of(stepper.manifold), tensors, strict=True):
+        require_on(leaf, tensor, label("x", path))
+    if state is None:
+        return tensors, None
+    checked = read_state(stepper._whole, tensors, state)
+    for name, value in checked.items():
+        if value.dtype == torch.int64:
+            require_count(f"state[{name!r}]", value.item())
+        elif not value.isfinite().all():
+            raise ValueError(f"state[{name!r}] must be finite, but holds NaN or inf")
+    return tensors, checked
+
+
 def _read(file: BinaryIO, path: str | os.PathLike[str]) -> Any:
+    # torch verifies no checksum, and may read an archive otherwise than `zipfile` does. So it gets
+    # a new archive, of the very bytes that were verified.
     try:
-        # torch does not verify the archive's checksums, so it would load flipped bits.
-        with zipfile.ZipFile(file) as archive:
-            for entry in archive.infolist():
-                # A zero means that none was written: see torch.serialization.set_crc32_options.
-                if entry.CRC:
-                    archive.read(entry)
-        file.seek(0)
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+        with zipfile.ZipFile(file) as archive, zipfile.ZipFile(copy := io.BytesIO(), "w") as new:
+            entries = archive.infolist()
+            if not any(entry.CRC for entry in entries):  # See torch's `set_crc32_options`.
+                for entry in entries:
+                    del entry.CRC
+            for entry in entries:
+                new.writestr(entry.filename, archive.read(entry))
+        copy.seek(0)
+        return torch.load(copy, map_location="cpu", weights_only=True, mmap=False)
     except MemoryError:
         raise
     except Exception as error:

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from .manifolds import FixedRank, Manifold
 from .manifolds._inputs import as_tensor, holds_complex
 from .manifolds.base import Point
+from .manifolds.product import map_parts
 
 
 def gradient(cost: Callable[[Point], Tensor]) -> Callable[[Point], Point]:
@@ -31,12 +32,14 @@ class Gradient:
     def __call__(self, x: Point) -> Point:
         if torch.compiler.is_compiling():
             return torch.func.grad(self._total)(x)
-        parts, structure = ([x], None) if isinstance(x, Tensor) else _flatten(x)
-        leaves = [fresh_leaf(as_tensor("x", part, complex=holds_complex(part))) for part in parts]
+        leaves: list[Tensor] = []
+
+        def track(part: Any) -> Tensor:
+            leaves.append(fresh_leaf(as_tensor("x", part, complex=holds_complex(part))))
+            return leaves[-1]
+
         with torch.enable_grad():
-            total = self._total(
-                leaves[0] if structure is None else tree_unflatten(leaves, structure)
-            )
+            total = self._total(map_parts(track, x))
         grads: list[Tensor | None] = [None]
         if total.requires_grad:
             grads = list(torch.autograd.grad(total, leaves, allow_unused=True))
@@ -45,8 +48,8 @@ class Gradient:
                 "cost does not depend on x through torch operations, so autograd finds no "
                 "gradient; look for .detach(), .item(), NumPy or torch.inference_mode"
             )
-        whole = filled(grads, leaves)
-        return whole[0] if structure is None else tree_unflatten(whole, structure)
+        whole = iter(filled(grads, leaves))
+        return map_parts(lambda _: next(whole), x)
 
     def _total(self, x: Point) -> Tensor:
         value = self.__wrapped__(x)
@@ -66,5 +69,6 @@ def fresh_leaf(x: Tensor) -> Tensor:
     return (x.clone() if x.is_inference() else x).detach().requires_grad_()
 
 
-def _flatten(x: Point) -> tuple[list[Any], Any]:
-    return tree_flatten(x, is_leaf=lambda part: not isinstance(part, (tuple, dict)))
+def as_point_gradient(manifold: Manifold, x: Tensor, given: Any) -> Any:
+    """A user's Euclidean gradient, converted if it is that of the matrix which `x` stands for."""
+    return manifold._read_gradient(x, given) if isinstance(manifold, FixedRank) else given

@@ -6,13 +6,10 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
+from .manifolds._torch import compiled
 
 NO_COMPLEX_KERNELS = "torch generates no kernels for complex numbers"
-
-
 _GRAPHS = "triton.cudagraphs"
-_SMALL_PRODUCT = 2**16
 
 
 class Program:
@@ -43,22 +40,7 @@ class Program:
 def _compiled(function: Callable[..., Any], how: dict[str, Any]) -> Callable[..., Any]:
     # torch allows a few variants for each code object, so each program gets a copy of its own.
     own = types.FunctionType(function.__code__.replace(), function.__globals__)
-    if how.get("options", {}).get("cpp_wrapper"):
-        how = {"backend": functools.partial(_with_small_products_fused, how["options"])}
-    return torch.compile(own, fullgraph=True, dynamic=False, **how)
-
-
-def _with_small_products_fused(options: dict[str, Any], graph: Any, inputs: Any) -> Any:
-    """Inductor, with loops for the matrix products that take less time than a call into BLAS."""
-    from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.decomposition import select_decomp_table
-
-    def product(a: Any, b: Any) -> Any:
-        small = a.numel() * b.shape[-1] <= _SMALL_PRODUCT and a.is_floating_point()
-        return (a.unsqueeze(-1) * b).sum(-2) if small else NotImplemented
-
-    table = {**select_decomp_table(), torch.ops.aten.mm.default: product}
-    return compile_fx(graph, inputs, config_patches=options, decompositions=table)
+    return compiled(own, **how)
 
 
 @functools.lru_cache(maxsize=128)

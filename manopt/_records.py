@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._constraint import Constraint
+from .manifolds._torch import flattened_parameters, members
 from .manifolds.geoopt import is_geoopt_parameter
 
 _ATTRIBUTE = "_manopt_record"
@@ -66,7 +67,7 @@ def record(module: torch.nn.Module, name: str, constraint: Constraint | None) ->
     if old:
         _RECORDS.discard(old)
     owner = f"{type(module).__name__}({module.extra_repr()})"
-    setattr(module, _ATTRIBUTE, Record(owner, module._parameters, module._modules, constraints))
+    setattr(module, _ATTRIBUTE, Record(owner, *members(module), constraints))
     if constraint is None:  # The old parameter may have moved, and kept its mark.
         for weight in getattr(module, _ATTRIBUTE).successors():
             if (
@@ -106,8 +107,8 @@ def find(tensors: Iterable[Tensor]) -> dict[int, Found]:
     for key, tensor in wanted.items():
         if key not in found and tensor in _MARKS:
             found[key] = _MARKS[tensor]
-        for part in getattr(tensor, "_param_infos", ()):  # The flat parameter of FSDP1.
-            if recorded(part.module, part.param_name):
+        for module, name in flattened_parameters(tensor):
+            if recorded(module, name):
                 raise ValueError("FSDP1 flattens constrained weights; use FSDP2's fully_shard")
     return found
 
@@ -137,7 +138,7 @@ def find_with_groups(tensors: list[Tensor]) -> list[Constraint | None]:
     """The constraint of each tensor, counting the manifolds in live optimizers' groups too."""
     known = {key: found.constraint for key, found in find(tensors).items() if found.constraint}
     for optimizer in list(OPTIMIZERS):
-        for weight, constraint in optimizer._roster.declared.items():
+        for weight, constraint in optimizer._registry.declared.items():
             known.setdefault(id(weight), constraint)
     return [known.get(id(tensor)) for tensor in tensors]
 

@@ -32,11 +32,16 @@ def whole(a: Any) -> Tensor:
     return local(a.detach().full_tensor() if is_sharded(a) else a)
 
 
+def part_of(value: Tensor, like: Any) -> Tensor:
+    """The part that this process holds of `like`, from `value`, which is whole in every process."""
+    if not is_sharded(like):
+        return value
+    return local(_distribute(value, like.device_mesh, like.placements)).clone()
+
+
 def assign(target: Any, value: Tensor) -> None:
-    """Write into `target` its part of `value`, which is whole and the same in every process."""
-    if is_sharded(target):
-        value = local(_distribute(value, target.device_mesh, target.placements))
-    local(target).copy_(value)
+    """Write into `target` its part of `value`."""
+    local(target).copy_(part_of(value, target))
 
 
 def placed_like(a: Any, like: Any) -> Tensor:
@@ -61,7 +66,7 @@ def zeros(like: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def everywhere(flag: Tensor, meshes: Collection[Any]) -> Tensor:
-    """Whether `flag` is true in every process of these meshes. Every process must ask."""
+    """Whether each entry of `flag` is true in every process of these meshes. All must ask."""
     for mesh in meshes:
         votes = flag.to(mesh.device_type, torch.int32)
         for group in mesh.get_all_groups():

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from .manifolds import FixedRank, Manifold
 from .manifolds._host import has_values
-from .manifolds._inputs import as_tensor, check_shape, working_dtype
+from .manifolds._inputs import as_tensor, check_shape, no_autocast, tolerance, working_dtype
 from .manifolds._linalg.products import safe_length
 from .manifolds.base import Point
 from .manifolds.geoopt import adapted
 from .manifolds.low_rank.psd import _Factors
+from .manifolds.product import flatten, leaves_of
 
 _SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -33,7 +34,7 @@ def label(name: str, path: tuple[int | str, ...]) -> str:
 def read_point(manifold: Manifold, x: Point, name: str) -> list[Tensor]:
     """The tensors of `x`, checked for type and shape, on one device and detached."""
     tensors: list[Tensor] = []
-    for (path, leaf), part in zip(manifold._leaves(), manifold._flatten(x, name), strict=True):
+    for (path, leaf), part in zip(leaves_of(manifold), flatten(manifold, x, name), strict=True):
         where = label(name, path) if path else name
         tensor = as_tensor(where, part, complex=leaf._complex)
         check_shape(where, tensor, leaf)
@@ -49,8 +50,23 @@ def admit(manifold: Manifold, tensors: list[Tensor], name: str) -> list[Tensor]:
     """The tensors of a start, which must be on the manifold up to single-precision rounding."""
     return [
         admit_tensor(leaf, tensor, label(name, path), "M.project(x)")
-        for (path, leaf), tensor in zip(manifold._leaves(), tensors, strict=True)
+        for (path, leaf), tensor in zip(leaves_of(manifold), tensors, strict=True)
     ]
+
+
+def still_on(manifold: Manifold, x: Tensor) -> Tensor:
+    """Whether all of `x` is as near to the manifold as a run of steps leaves it."""
+    # The built-in retractions repair rounding, and others let it add up.
+    drift = 0.01 if manifold._replaced else 10 * tolerance(torch.float32)
+    with no_autocast(x):
+        near = manifold._defect(x.to(working_dtype(x.dtype))) <= max(drift, tolerance(x.dtype))
+    return (near | manifold.contains(x) if manifold._replaced else near).all()
+
+
+def require_on(manifold: Manifold, x: Tensor, name: str) -> None:
+    """Raise unless `x` is `still_on` the manifold."""
+    if has_values(x) and not still_on(manifold, x):
+        admit_tensor(manifold, x, name, "M.project(x)")
 
 
 def admit_tensor(manifold: Manifold, x: Tensor, name: str, cure: str) -> Tensor:

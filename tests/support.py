@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map as each
 
 import manopt
 from manopt import Euclidean, Grassmann, Orthogonal, Product, SpecialOrthogonal, Sphere, Stiefel
+from manopt.manifolds.product import leaves_of
 
 F64 = torch.float64
 METRICS = ["affine-invariant", "log-euclidean", "bures-wasserstein", "log-cholesky"]
@@ -126,7 +127,7 @@ def has(manifold, operation):
 
 
 def parts(manifold):
-    return [leaf for _, leaf in manifold._leaves()]
+    return [leaf for _, leaf in leaves_of(manifold)]
 
 
 def is_open(manifold):
@@ -137,11 +138,11 @@ def is_open(manifold):
 WITH_EXP, WITH_LOG, WITH_TRANSPORT = (
     [m for m in MANIFOLDS if has(m, name)] for name in ("exp", "log", "parallel_transport")
 )
-REAL = [m for m in MANIFOLDS if not any(leaf._complex for _, leaf in m._leaves())]
+REAL = [m for m in MANIFOLDS if not any(leaf._complex for _, leaf in leaves_of(m))]
 
 
 def _per_element(manifold, **options):
-    if not all(leaf._has_ambient_metric() for leaf in parts(manifold)):
+    if not all(leaf._ambient_metric for leaf in parts(manifold)):
         pytest.skip("refused under another metric")
     return manopt.Adam(manifold, second_moment="element", **options)
 

@@ -11,6 +11,7 @@ import manopt
 from benchmarks import exact
 from benchmarks.exact import rounded
 from manopt import SPD, Grassmann, Lorentz, PoincareBall, SpecialOrthogonal, Sphere, Stiefel
+from manopt.manifolds.product import leaves_of
 
 F32 = torch.float32
 SECTIONS = [
@@ -295,7 +296,7 @@ def test_projecting_huge_noise_gives_a_point(manifold, dtype):
     assert manifold.contains(x).all()
 
 
-@over([m for m in MANIFOLDS if len(m._leaves()) == 1 and m.__module__.startswith("manopt")])
+@over([m for m in MANIFOLDS if len(leaves_of(m)) == 1 and m.__module__.startswith("manopt")])
 def test_projecting_zero_or_rank_one_gives_a_usable_point(manifold, dtype):
     ones = torch.ones_like(manifold.random_point(dtype=dtype))
     corner = (torch.arange(ones.numel()) == 0).reshape(ones.shape) * ones

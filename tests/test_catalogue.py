@@ -215,7 +215,7 @@ def test_hermitian_pca_agrees_with_eigh():
     close(manifold.to_dense(result.x), vectors[:, 4:] * values[4:] @ vectors[:, 4:].mH, 1e-6)
 
 
-@over([m for m in MANIFOLDS if not all(leaf._has_ambient_metric() for leaf in parts(m))])
+@over([m for m in MANIFOLDS if not all(leaf._ambient_metric for leaf in parts(m))])
 def test_moments_of_single_entries_are_refused_under_another_metric(manifold):
     with pytest.raises(ValueError, match="second_moment='point'"):
         manopt.Adam(manifold, second_moment="element")

@@ -17,6 +17,7 @@ from support import F64, close, each, over, same, wavy_cost
 
 import manopt
 from manopt import Adam, Euclidean, Product, Sphere, Stiefel, schedules
+from manopt.manifolds._torch import refusing_impurity
 from manopt.steppers import _compiled
 
 A = torch.diag(torch.arange(1.0, 7.0, dtype=F64))
@@ -55,7 +56,7 @@ def graphs(calls, monkeypatch):
 
     def trace_only(function, options=None, backend=record, **rest):
         return compile_(
-            function, backend=backend if backend is _compiled._PURITY else record, **rest
+            function, backend=backend if backend is refusing_impurity else record, **rest
         )
 
     monkeypatch.setattr(torch, "compile", trace_only)

@@ -33,6 +33,8 @@ from support import (
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import manopt
+from manopt.manifolds._inputs import per_point
+from manopt.manifolds.product import unflatten
 
 
 def point_and_tangent(manifold, *batch, dtype=F64, device=None):
@@ -137,7 +139,7 @@ def test_membership_tests_can_say_no(manifold, dtype):
 @over(WITH_EXP)
 def test_retraction_follows_the_geodesic_to_its_order(manifold):
     x, v = point_and_tangent(manifold)
-    ambient = all(leaf._has_ambient_metric() for leaf in parts(manifold))
+    ambient = all(leaf._ambient_metric for leaf in parts(manifold))
     order = 2 if ambient and getattr(manifold, "retraction", "polar") == "polar" else 1
 
     def gap(t):
@@ -201,7 +203,7 @@ def test_exp_is_a_geodesic(manifold):
 
     def times(t, w):
         return each(
-            lambda leaf, a: leaf._spread(t) * a, manifold._unflatten(iter(parts(manifold))), w
+            lambda leaf, a: per_point(leaf, t) * a, unflatten(manifold, iter(parts(manifold))), w
         )
 
     def curve(s, amount):

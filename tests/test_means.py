@@ -12,6 +12,7 @@ from support import F64, WITH_LOG, close, each, invariants, leaves, over, parts,
 
 import manopt
 from manopt import SPD, Euclidean, Lorentz, PoincareBall, Product, Sphere
+from manopt.manifolds._inputs import per_point
 from manopt.manifolds._linalg.lanczos import least_eigenpair
 
 
@@ -28,7 +29,7 @@ def test_the_weighted_logarithms_cancel_at_the_mean(manifold, dtype, device):
     mean = manifold.frechet_mean(points, weights)
     assert manifold.contains(mean).tolist() == [True, True]
     for leaf, logs in zip(parts(manifold), leaves(manifold.log(mean, points)), strict=True):
-        pull = (leaf._spread(weights) * logs).sum(0)
+        pull = (per_point(leaf, weights) * logs).sum(0)
         close(pull, torch.zeros_like(pull), 1e-11 if dtype == F64 else 1e-5)
 
 

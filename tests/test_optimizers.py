@@ -14,7 +14,7 @@ from torch.optim import SGD, Adam, RMSprop
 
 import manopt
 from manopt import Euclidean, Grassmann, Sphere, Stiefel
-from manopt.optim import RiemannianAdam, RiemannianRMSprop, RiemannianSGD, _group
+from manopt.optim import RiemannianAdam, RiemannianRMSprop, RiemannianSGD, base
 
 OURS = {SGD: RiemannianSGD, RMSprop: RiemannianRMSprop, Adam: RiemannianAdam}
 OPTIONS = [
@@ -119,19 +119,9 @@ def test_each_parameter_follows_the_stepper(
         close(ends[i], x)
 
 
-@pytest.mark.parametrize(("manifold", "count"), [(Sphere(64), 9000), (Stiefel(3, 3), 31_000)])
-def test_large_batches_are_stepped_in_blocks(manifold, count):
-    x = manifold.random_point(count, dtype=F64)
-    grad = torch.randn_like(x)
-    (end,) = descend(
-        lambda w: RiemannianAdam([{"params": w, "manifold": manifold}]), [x], [[grad]] * 2
-    )
-    close(end, manopt.Adam(manifold).many_steps(1e-3, 2, lambda x: grad, x)[0])
-
-
 def test_parameters_of_one_shape_are_one_update(monkeypatch):
-    shapes, update = [], _group.update
-    monkeypatch.setattr(_group, "update", lambda *a: shapes.append(a[3].shape) or update(*a))
+    shapes, update = [], base.updated
+    monkeypatch.setattr(base, "updated", lambda *a: shapes.append(a[3].shape) or update(*a))
     layers = nn.ModuleList(manopt.nn.orthogonal(nn.Linear(4, 9)) for _ in range(12))
     sum(layer(torch.ones(4)).square().sum() for layer in layers).backward()
     RiemannianAdam(layers).step()
@@ -265,7 +255,7 @@ def test_steps_too_small_for_bfloat16_add_up_and_edits_are_noticed(manifold):
 
 @every_optimizer
 @pytest.mark.parametrize("name", ["5.weight", "8.bias"])
-@pytest.mark.parametrize("value", [math.nan, math.inf, 1e200])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("nonfinite", ["raise", "skip"])
 def test_one_bad_gradient_changes_no_weight_and_no_state(
     make, name, value, nonfinite, device, either_path

@@ -120,14 +120,6 @@ def test_skipping_counts_and_changes_nothing_else(make, manifold, device, either
     same(stepper.step(0.1, x, grad, state), (x, {**state, "skipped": state["skipped"] + 1}))
 
 
-def test_a_bad_gradient_in_the_last_block_of_a_large_batch():
-    stepper, x = Adam(Sphere(64)), Sphere(64).random_point(10_000)
-    grad = torch.randn_like(x)
-    grad[-1, -1] = math.inf
-    with pytest.raises(NonFiniteError, match="holds NaN or inf"):
-        stepper.step(0.1, x, grad)
-
-
 def test_a_users_geometry_may_itself_refuse_nan():
     class Checked(Sphere):
         def retract(self, x, v):

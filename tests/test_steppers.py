@@ -122,16 +122,9 @@ def test_adam_agrees_with_geoopt(ours, theirs):
     ("manifold", "batch"),
     [
         *((m, ()) for m in MANIFOLDS if not isinstance(m, (Product, Euclidean))),
-        # Both sides of the switches to NumPy, to the batch-last layout and to blocks.
-        (Stiefel(64, 32), ()),
         (Stiefel(65, 32), ()),
-        (Stiefel(3, 3), (511,)),
-        (Stiefel(3, 3), (512,)),
-        (Grassmann(4, 2), (600,)),
-        (Sphere(64), (8191,)),
-        (Sphere(64), (8192,)),
-        (Sphere(64), (3, 3000)),
-        (Stiefel(3, 2), (90_000,)),
+        (Stiefel(3, 3), (50,)),
+        (Sphere(64), (3, 30)),
     ],
     ids=repr,
 )

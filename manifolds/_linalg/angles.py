@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
+from .._torch import never_compiled
 from .autograd import apply, first_order_only
 from .products import gram, identity, matmul, skew, sym
 from .small_rotations import small_exp, small_log
@@ -100,7 +100,7 @@ def _inverse_dexp(log: Tensor, turn: Tensor) -> Tensor:
     return reweighted(vectors, 1 / weights, turn)
 
 
-@_disable_dynamo
+@never_compiled
 def _schur_log(rotation: NDArray[Any]) -> NDArray[Any]:
     from scipy.linalg import schur  # Here, since it is slow to import and rarely needed.
 

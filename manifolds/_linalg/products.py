@@ -1,34 +1,26 @@
 """Inner products and matrix products, at full precision and valid for complex entries too.
 
 `rank` is the number of trailing axes that make up one point.
-
-A step on one small real matrix runs on NumPy arrays, where a call costs a third of torch's. So the
-helpers that such a step uses also take arrays in place of tensors.
 """
 
 import cmath
-import functools
 import math
-from typing import Any, cast
 
-import numpy as np
 import torch
-from numpy import ndarray
-from numpy.typing import NDArray
 from torch import Tensor
-from torch._C import _get_fp32_precision_getter
-from torch.autograd import forward_ad
+from torch.autograd.forward_ad import unpack_dual
 from torch.backends.cpu import get_cpu_capability
 from torch.compiler import is_dynamo_compiling as is_compiling
 
 from .._host import can_look, is_traced, on_host
+from .._torch import onednn_product, products_lose_digits
 
 # Below this many multiplications a matrix, a fused loop beats a call into BLAS.
 _FUSED_PRODUCT = 8192
 # torch's norm sums in one running total, whose error grows with the count; its `sum` does not.
 _LONGEST_PLAIN_NORM = 4096
 # The most rows whose Gram matrix is taken in one product.
-LONGEST_SUM = 512
+_LONGEST_SUM = 512
 # From this many multiplications on, a product repays a call into oneDNN.
 _ONEDNN_PRODUCT = 2**22
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and get_cpu_capability() == "AVX512"
@@ -56,8 +48,6 @@ def length(a: Tensor, rank: int, keepdim: bool = False) -> Tensor:
     if rank == 1 and a.shape[-1] > _LONGEST_PLAIN_NORM:
         square = dot(a, a, rank, keepdim)
         return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
-    if rank == 2 and _is_batch_last(a) and not a.requires_grad:
-        return dot(a, a, rank, keepdim).sqrt()
     size: Tensor = torch.linalg.vector_norm(a, 2, None if a.ndim == rank else _axes(rank), keepdim)
     return size
 
@@ -79,42 +69,30 @@ def safe_length(a: Tensor, rank: int) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, whatever the TF32 settings say."""
-    if isinstance(a, ndarray):
-        return a.dot(b)
-    if _is_batch_last(a) and _is_batch_last(b):
-        product = a[..., :1] * b[..., :1, :]
-        for k in range(1, a.shape[-1]):
-            product = torch.addcmul(product, a[..., k : k + 1], b[..., k : k + 1, :])
-        return stored(product)
     if is_compiling() and _worth_fusing(a, b):
         return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
     if _would_lose_digits(a):
         # Switching the setting off instead would race with other threads and miss the backward.
         return torch.matmul(widen(a), widen(b)).to(a.dtype)
     if _suits_onednn(a, b):
-        product = torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
-        return cast(Tensor, product)
+        return onednn_product(a, b)
     return torch.matmul(a, b)
 
 
 def add_product(c: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
     """`c + alpha * a @ b`, in one kernel where there is one."""
-    if isinstance(a, ndarray):
-        return c + a.dot(alpha * b)
-    if not (is_compiling() or _would_lose_digits(a) or _is_batch_last(a)):
+    if not (is_compiling() or _would_lose_digits(a)):
         if _suits_onednn(a, b) and c.ndim == 2:
             return matmul(a, alpha * b).add_(c)
         if c.ndim == a.ndim == b.ndim == 2:
             return torch.addmm(c, a, b, alpha=alpha)
         if c.ndim == a.ndim == b.ndim == 3 and c.shape[0] == a.shape[0] == b.shape[0]:
             return torch.baddbmm(c, a, b, alpha=alpha)
-    return stored(torch.add(c, matmul(a, b), alpha=alpha))
+    return torch.add(c, matmul(a, b), alpha=alpha)
 
 
 def gram(a: Tensor, b: Tensor) -> Tensor:
     """`aᴴ b`: the inner products of the columns."""
-    if isinstance(a, ndarray):
-        return a.T.dot(b)
     return matmul(a.mH, b)
 
 
@@ -126,18 +104,16 @@ def across(frame: Tensor, a: Tensor) -> Tensor:
 def gram_defect(a: Tensor) -> Tensor:
     """`aᴴ a − I`, which is zero when the columns are orthonormal."""
     rows, columns = a.shape[-2:]
-    product = _tall_gram(a) if rows > max(LONGEST_SUM, 4 * columns) else gram(a, a)
-    if isinstance(product, ndarray):
-        return product - _array_identity(len(product), product.dtype)
+    product = _tall_gram(a) if rows > max(_LONGEST_SUM, 4 * columns) else gram(a, a)
     if is_traced(product):
-        return stored(product - identity(product))
+        return product - identity(product)
     product.diagonal(dim1=-2, dim2=-1).sub_(1)
     return product
 
 
 def _tall_gram(a: Tensor) -> Tensor:
     """`aᴴ a` in two stages: over many rows of like entries, BLAS rounds always the same way."""
-    rows = max(LONGEST_SUM // 2, 2 * a.shape[-1])
+    rows = max(_LONGEST_SUM // 2, 2 * a.shape[-1])
     count = a.shape[-2] // rows
     head, tail = a[..., : count * rows, :].unflatten(-2, (count, rows)), a[..., count * rows :, :]
     product = gram(head, head).sum(-3)
@@ -146,48 +122,18 @@ def _tall_gram(a: Tensor) -> Tensor:
 
 def plus_adjoint(a: Tensor) -> Tensor:
     """`a + aᴴ`."""
-    return a + a.T if isinstance(a, ndarray) else stored(a + a.mH)
-
-
-def blend(average: Tensor, value: Tensor, weight: float) -> Tensor:
-    """`average`, moved by the fraction `weight` of the way to `value`."""
-    if isinstance(average, ndarray):
-        return average + weight * (value - average)
-    return average.lerp(value, weight)
-
-
-def larger(a: Tensor, b: Tensor) -> Tensor:
-    """The elementwise maximum."""
-    return np.maximum(a, b) if isinstance(a, ndarray) else torch.maximum(a, b)
+    return a + a.mH
 
 
 def all_finite(a: Tensor) -> bool:
     """Whether every entry is finite. This waits for the device."""
     # One pass settles it, unless the sum itself overflows.
-    if isinstance(a, ndarray):
-        return math.isfinite(np.vdot(a, a)) or bool(np.isfinite(a).all())
     return cmath.isfinite(a.sum().item()) or bool(a.isfinite().all())
-
-
-def finite_flag(a: Tensor, rank: int | None = None) -> Tensor:
-    """Whether every entry is finite, as a tensor on the device; given a `rank`, for each point."""
-    # Only NaN and inf survive this, and a float sum vectorises where a reduction of bools does not.
-    return ((a - a).sum() if rank is None else (a - a).sum(_axes(rank), keepdim=True)) == 0
 
 
 def longest(a: Tensor) -> float:
     """The largest Frobenius norm in a batch of matrices. This waits for the device."""
-    if isinstance(a, ndarray):
-        return math.sqrt(np.vdot(a, a))
     return length(a, 2).max().item() if a.numel() else 0.0
-
-
-def stored(a: Tensor) -> Tensor:
-    """The freshly computed `a`, which the compiler is to keep in memory.
-
-    Left to itself it evaluates a cheap formula again inside each loop that reads the result.
-    """
-    return a.as_strided(a.shape, a.stride()) if is_traced(a) and on_host(a) else a
 
 
 def identity(like: Tensor) -> Tensor:
@@ -202,21 +148,12 @@ def sym(a: Tensor) -> Tensor:
 
 def skew(a: Tensor) -> Tensor:
     """The skew-Hermitian part."""
-    return (a - a.T) / 2 if isinstance(a, ndarray) else stored((a - a.mH) / 2)
+    return (a - a.mH) / 2
 
 
 def widen(a: Tensor) -> Tensor:
     """`a` in double precision, on the devices that have it."""
     return a if a.device.type == "mps" else a.to(torch.promote_types(a.dtype, torch.float64))
-
-
-def batch_last(a: Tensor) -> Tensor:
-    """A batch of tiny matrices, laid out so that products vectorise across the batch."""
-    return stored(a.permute(1, 2, 0).clone(memory_format=torch.contiguous_format)).permute(2, 0, 1)
-
-
-def _is_batch_last(a: Tensor) -> bool:
-    return a.ndim == 3 and a.stride(0) == 1 and a.shape[0] > a.shape[1] * a.shape[2]
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
@@ -229,7 +166,7 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
         and a.dtype == b.dtype == torch.float32
         and can_look(a)
         and not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))
-        and forward_ad._current_level < 0
+        and unpack_dual(a).tangent is unpack_dual(b).tangent is None
         and _HAS_ONEDNN
         and bool(torch.backends.mkldnn.enabled)
     )
@@ -239,19 +176,5 @@ def _worth_fusing(a: Tensor, b: Tensor) -> bool:
     return on_host(a) and a.shape[-2] * a.shape[-1] * b.shape[-1] <= _FUSED_PRODUCT
 
 
-@functools.cache
-def _array_identity(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.eye(size, dtype=dtype)
-
-
 def _would_lose_digits(a: Tensor) -> bool:
-    return a.dtype in (torch.float32, torch.complex64) and _reduced_precision(a.is_cuda)
-
-
-def _reduced_precision(cuda: bool) -> bool:
-    # This is torch.backends.<backend>.matmul.fp32_precision, at a seventh of the cost.
-    return _get_fp32_precision_getter("cuda" if cuda else "mkldnn", "matmul") in ("tf32", "bf16")
-
-
-# What `torch.compiler.assume_constant_result` sets; calling it would import the whole compiler.
-_reduced_precision._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return a.dtype in (torch.float32, torch.complex64) and products_lose_digits(a.is_cuda)

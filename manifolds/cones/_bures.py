@@ -13,7 +13,7 @@ from .._linalg.products import add_product, gram, length, matmul, plus_adjoint, 
 from ._definite import Definite, Factored
 
 
-class BuresWasserstein(Definite[Factored]):
+class BuresWasserstein(Definite[Factored], reference=True):
     """The coordinates of `v` are the least change ZL of the factor that gives it: Zx + xZ = v."""
 
     _unique_means = True  # The cost is convex along straight lines.

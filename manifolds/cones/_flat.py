@@ -20,7 +20,7 @@ class _Spectra(NamedTuple):
     log: Spectrum
 
 
-class LogEuclidean(Definite[_Spectra]):
+class LogEuclidean(Definite[_Spectra], reference=True):
     """The chart is the matrix logarithm (Arsigny, Fillard, Pennec and Ayache, 2007)."""
 
     _flat_chart = True
@@ -57,7 +57,7 @@ class LogEuclidean(Definite[_Spectra]):
         return w
 
 
-class LogCholesky(Definite[Factored]):
+class LogCholesky(Definite[Factored], reference=True):
     """The chart is the Cholesky factor with the logarithm taken of its diagonal (Lin, 2019)."""
 
     _flat_chart = True

@@ -14,7 +14,7 @@ from ..euclidean import AnyShape
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Positive(Framed[Tensor], AnyShape, Group):
+class Positive(Framed[Tensor], AnyShape, Group, reference=True):
     """Tensors of the given shape with positive entries, as flat space in their logarithms.
 
     It is a group under multiplication.
@@ -58,7 +58,7 @@ class Positive(Framed[Tensor], AnyShape, Group):
         return w
 
     def _squares(self, x: Tensor, v: Tensor) -> Tensor:
-        return (v / x).square() if self._is_plain() else super()._squares(x, v)
+        return (v / x).square()
 
     def _neutral(self, zeros: Tensor) -> Tensor:
         return zeros + 1

@@ -6,14 +6,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .._inputs import choice
+from .._inputs import check_sizes, choice, per_point
 from .._linalg.definite import cholesky, congruence, divide, logarithm, whiten
 from .._linalg.krylov import conjugate_gradients
 from .._linalg.products import add_product, dot, length, matmul, sym
 from .._linalg.spectral import EXP, SQRT, Spectrum, in_eigenbasis, spectrum
-from .._mean import Pull, Pulled
-from .._motion import Direction
-from .._variants import use_variant, with_variants
+from .._mean_search import Pull, Pulled
+from .._operations import SET_BY_VARIANT, use_variant
 from ._bures import BuresWasserstein
 from ._definite import Definite, Factored
 from ._flat import LogCholesky, LogEuclidean
@@ -25,9 +24,8 @@ _OTHERS: dict[str, type[Definite[Any]]] = {
 }
 
 
-@with_variants
 @dataclass(frozen=True, repr=False, kw_only=True)
-class SPD(Definite[Factored]):
+class SPD(Definite[Factored], reference=True):
     """The symmetric (or Hermitian) positive definite n × n matrices.
 
     The default metric is trace(x⁻¹u x⁻¹v), under which the coordinates of `v` are L⁻¹vL⁻ᴴ for
@@ -38,8 +36,10 @@ class SPD(Definite[Factored]):
         "affine-invariant"
     )
 
+    _derived = SET_BY_VARIANT
+
     def __post_init__(self) -> None:
-        self._sizes("n")
+        check_sizes(self, "n")
         choice("metric", self.metric, ("affine-invariant", *_OTHERS))
         if self.metric in _OTHERS:
             use_variant(self, _OTHERS[self.metric](self.n, field=self.field))
@@ -74,7 +74,7 @@ class SPD(Definite[Factored]):
         return at.grown(_change(at, w))
 
     def _pulls(self, points: Tensor, weights: Tensor) -> Pull:
-        targets, shares = self._locate(points), self._spread(weights)
+        targets, shares = self._locate(points), per_point(self, weights)
 
         def pull(x: Tensor) -> Pulled:
             at = self._locate(x)
@@ -90,11 +90,9 @@ class SPD(Definite[Factored]):
 
         return pull
 
-    def _travel(
-        self, at: Factored, step: Direction, riders: list[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
+    def _travel(self, at: Factored, w: Tensor, riders: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         # The step itself gives the square root that parallel transport needs.
-        change = _change(at, step.evaluate())
+        change = _change(at, w)
         y = at.grown(change)
         root = cholesky(y)
         turn = divide(root, at.root + change) if riders else root

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from .._inputs import check_sizes
 from .._linalg.products import skew, sym
 from ..euclidean import Linear
 
@@ -13,7 +14,7 @@ class _Matrices(Linear):
     n: int
 
     def __post_init__(self) -> None:
-        self._sizes("n")
+        check_sizes(self, "n")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -21,7 +22,7 @@ class _Matrices(Linear):
 
 
 @dataclass(frozen=True, repr=False)
-class Symmetric(_Matrices):
+class Symmetric(_Matrices, reference=True):
     """The n × n matrices with xᵀ = x."""
 
     @property
@@ -33,7 +34,7 @@ class Symmetric(_Matrices):
 
 
 @dataclass(frozen=True, repr=False)
-class SkewSymmetric(_Matrices):
+class SkewSymmetric(_Matrices, reference=True):
     """The n × n matrices with xᵀ = −x."""
 
     @property

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
-from .._inputs import choice
+from .._inputs import check_sizes, choice
 from .._linalg.angles import rotation_exp
 from .._linalg.newton_schulz import newton_schulz_step, orthonormalize
 from .._linalg.polar import polar, q_factor
@@ -27,7 +27,6 @@ from .._linalg.products import (
     widen,
 )
 from .._linalg.spectral import exponential
-from .._motion import Direction
 from ..base import Manifold
 
 
@@ -46,7 +45,7 @@ class Frames(Manifold):
     _turn_weight: ClassVar[float] = 1.0
 
     def __post_init__(self) -> None:
-        self._sizes(*(name for name in ("n", "p") if name in vars(self)))
+        check_sizes(self, *(name for name in ("n", "p") if name in vars(self)))
         if self.p > self.n:
             raise ValueError(
                 f"p must be at most n, got n={self.n} and p={self.p}; "
@@ -58,6 +57,10 @@ class Frames(Manifold):
     def shape(self) -> tuple[int, ...]:
         return (self.n, self.p)
 
+    @property
+    def _retracts_by_projection(self) -> bool:  # type: ignore[override]
+        return self.retraction == "polar"
+
     def project(self, a: Tensor) -> Tensor:
         """The polar factor of `a`; one of the many nearest points if `a` is rank-deficient."""
         return polar(a)
@@ -67,10 +70,10 @@ class Frames(Manifold):
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         """The polar factor of `x + v`, its Q factor, or a Cayley transform, by `retraction`."""
-        return self._retract(x, Direction(v), None)
+        return self._retracted(x, v, None)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._raw_to_tangent(x, add_product(ehess_v, v, sym(self._gram(x, egrad)), -1))
+        return self._raw.to_tangent(x, add_product(ehess_v, v, sym(self._gram(x, egrad)), -1))
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         # In double precision, since vᴴv squares the spread of the step's singular values.
@@ -85,16 +88,17 @@ class Frames(Manifold):
             y = matmul(x, stay) + matmul(across, leave)
         return self._orthonormalize(y, None).to(dtype)
 
-    def _blindly(self, x: Tensor, v: Tensor, reach: float) -> Tensor:
-        return self._retract(x, Direction(v), reach)
+    def _retract_within(self, x: Tensor, v: Tensor, reach: float | None) -> Tensor:
+        return self._retracted(x, v, reach)
 
-    def _retract(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
-        if self.retraction == "polar":
-            return self._orthonormalize(step.added_to(x), reach)
+    def _retracted(self, x: Tensor, v: Tensor, reach: float | None) -> Tensor:
         if self.retraction == "qr":
-            return self._q_factor(step.added_to(x))
+            return self._q_factor(x + v)
+        reach = reach and reach / self._turn_weight**0.5  # As a length in the surrounding space.
+        if self.retraction == "polar":
+            return self._orthonormalize(x + v, reach)
         # The Cayley transform keeps the rounding error of x, so repair that.
-        return self._orthonormalize(self._cayley(x, step.evaluate()), reach and min(reach, 1.0))
+        return self._orthonormalize(self._cayley(x, v), reach and min(reach, 1.0))
 
     def _cayley(self, x: Tensor, v: Tensor) -> Tensor:
         """(I − W/2)⁻¹(I + W/2)x for the skew n × n generator W of v, by one p × p solve."""
@@ -123,7 +127,7 @@ class Frames(Manifold):
         return newton_schulz_step(x)
 
     def _orthonormalize(self, y: Tensor, reach: float | None) -> Tensor:
-        return orthonormalize(y, self._raw_project, reach)
+        return orthonormalize(y, self._raw.project, reach)
 
     def _q_factor(self, a: Tensor) -> Tensor:
         return q_factor(a)

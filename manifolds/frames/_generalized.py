@@ -11,7 +11,7 @@ from .._large_matrix import is_large, read_large
 from .._linalg.definite import cholesky, divide
 from .._linalg.products import largest, length, sym, widen
 from .._matrix import Matrix, read_matrix, require_hermitian
-from .._variants import use_variant
+from .._operations import use_variant
 from ..base import Manifold
 from ._weighted import Weighted, WeightedImage
 
@@ -56,7 +56,7 @@ def _read_dense(given: Any, n: int, complex: bool) -> tuple[Matrix, Matrix]:
     return Matrix(matrix), Matrix(root)
 
 
-class _Generalized(Image):
+class _Generalized(Image, reference=True):
     """With B = LLᴴ, the frame Lᴴx is an ordinary one."""
 
     def __init__(self, core: Manifold, root: Matrix) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._image import Image
+from .._inputs import per_point
 from .._linalg.definite import cholesky
 from .._linalg.polar import polar, q_factor
 from .._linalg.products import add_product, dot, gram, identity, largest, matmul, sym, widen
@@ -23,6 +24,8 @@ class Weighted(Frames):
 
     if TYPE_CHECKING:
         _weight: Operator
+
+    _ambient_metric = False
 
     def _weighed(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """`a` and `b`, with B applied to the one that has fewer entries."""
@@ -45,7 +48,7 @@ class Weighted(Frames):
         return matmul(basis, polar(self._gram(basis, a)))
 
     def _orthonormalize(self, y: Tensor, reach: float | None) -> Tensor:
-        return self._raw_project(y)
+        return self._raw.project(y)
 
     def _q_factor(self, a: Tensor) -> Tensor:
         q = q_factor(a)
@@ -58,7 +61,7 @@ class Weighted(Frames):
         return add_product(x, x, self._gram(x, x) - identity(x), -0.5)
 
 
-class WeightedImage(Image):
+class WeightedImage(Image, reference=True):
     """`core` in double precision, with B⁻¹ turning a Euclidean gradient into its own."""
 
     def __init__(self, core: Weighted, weight: Operator) -> None:
@@ -79,7 +82,7 @@ class WeightedImage(Image):
         return self.core._weight._solve(egrad)
 
     def _stride(self, x: Tensor, noise: Tensor) -> Tensor:
-        size = self._spread(self._raw_norm(x, noise))
+        size = per_point(self, self._raw.norm(x, noise))
         return super()._stride(x, noise / size * math.sqrt(math.prod(self.shape)))
 
     def _defect(self, x: Tensor) -> Tensor:

@@ -11,17 +11,14 @@ from .._linalg.angles import ANGLE_OVER_SINE
 from .._linalg.polar import polar
 from .._linalg.products import add_product, gram, identity, matmul, sym, widen
 from .._linalg.spectral import spectrum
-from .._motion import Motion
-from .._variants import with_variants
+from .._operations import SET_BY_VARIANT
 from ._base import Frames
 from ._generalized import generalize
-from ._motion import FrameMotion
 from ._weighted import Weighted
 
 
-@with_variants
 @dataclass(frozen=True, repr=False)
-class Grassmann(Frames):
+class Grassmann(Frames, reference=True):
     """The p-dimensional subspaces of Rⁿ or Cⁿ, each held as an n × p orthonormal basis.
 
     A cost must depend on the span alone. Tangent vectors at `x` are the `v` with xᴴv = 0, and the
@@ -34,6 +31,7 @@ class Grassmann(Frames):
     field: Field = "real"
     retraction: str = "polar"
     B: Any = None
+    _derived = SET_BY_VARIANT
     _quotient: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -54,7 +52,7 @@ class Grassmann(Frames):
         x, y = widen(x), widen(y)
         rotation, cosines = _align(self._gram(y, x))
         # y − x has the same tangent part as y, and is exact for close bases.
-        sines = matmul(self._raw_to_tangent(x, self._raw_to_tangent(x, y - x)), rotation)
+        sines = matmul(self._raw.to_tangent(x, self._raw.to_tangent(x, y - x)), rotation)
         return matmul(sines, spectrum(cosines).of(ANGLE_OVER_SINE)).to(dtype)
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -66,11 +64,8 @@ class Grassmann(Frames):
         weights = matmul(inverse, self._gram(aligned, v))
         return matmul(add_product(v, x + aligned, weights, -1), rotation.mH).to(dtype)
 
-    def _motion(self, ambient: bool) -> Motion:
-        return FrameMotion(self) if self._is_plain() else Motion(self)
 
-
-class _WeightedGrassmann(Weighted, Grassmann):
+class _WeightedGrassmann(Weighted, Grassmann, reference=True):
     pass
 
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from .._host import has_values
-from .._inputs import Field, choice, like_point, real_dtype
+from .._inputs import Field, choice, like_point, per_point, real_dtype
 from .._linalg.angles import rotation_exp, rotation_log
 from .._linalg.products import add_product, dot, gram, matmul, safe_length, skew, sym, widen
 from .._motion import Motion
-from .._variants import use_variant, with_variants
+from .._operations import SET_BY_VARIANT, missing, use_variant
 from ._base import Frames
 from ._generalized import generalize
-from ._motion import BodyMotion, CanonicalMotion, FrameMotion
+from ._motion import SkewMotion
 from ._shooting import shoot
 from ._weighted import Weighted
 
@@ -33,7 +33,7 @@ class StiefelGeometry(Frames):
         """Projection onto the tangent space at `y`; for square matrices, the isometry `y xᴴ v`."""
         if self.n == self.p:
             return matmul(y, skew(self._gram(x, v)))
-        return self._raw_to_tangent(y, v)
+        return self._raw.to_tangent(y, v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """Raises between a rotation and a reflection, or if its search does not converge."""
@@ -44,15 +44,15 @@ class StiefelGeometry(Frames):
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
         """The length of `log`; inf between a rotation and a reflection."""
         if self.n > self.p:
-            return self._raw_norm(x, self._raw_log(x, y))
+            return self._raw.norm(x, self._raw.log(x, y))
         apart = _apart(x, y)
-        size = safe_length(self._generator(x, torch.where(self._spread(apart), x, y)), 2)
+        size = safe_length(self._generator(x, torch.where(per_point(self, apart), x, y)), 2)
         return torch.where(apart, math.inf, like_point(math.sqrt(self._turn_weight) * size, x))
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Only square matrices have a closed form."""
         if self.n > self.p:
-            raise self._missing("parallel_transport")
+            raise missing(self, "parallel_transport")
         half = rotation_exp(self._generator(x, y) / 2)
         turned = gram(half, matmul(skew(self._gram(widen(x), widen(v))), half))
         return matmul(y, turned.to(y.dtype))
@@ -63,7 +63,7 @@ class StiefelGeometry(Frames):
         if has_values(x) and apart.any():
             raise ValueError("no geodesic joins x and y: their determinants have opposite signs")
         x, y = self._precise(x), self._precise(y)
-        return torch.where(self._spread(apart), math.nan, rotation_log(self._gram(x, y - x)))
+        return torch.where(per_point(self, apart), math.nan, rotation_log(self._gram(x, y - x)))
 
     def _precise(self, x: Tensor) -> Tensor:
         # Near a half turn the logarithm would magnify single precision's rounding.
@@ -73,10 +73,9 @@ class StiefelGeometry(Frames):
         split = self.n == self.p and not self._complex
         return [x, torch.cat([-x[..., :1], x[..., 1:]], -1)] if split else [x]
 
-    def _motion(self, ambient: bool) -> Motion:
-        if not self._is_plain():
-            return Motion(self)
-        return BodyMotion(self) if self.n == self.p and not ambient else FrameMotion(self)
+    def _motion(self, own_coordinates: bool) -> Motion:
+        square = self.n == self.p and self._turn_weight == 1
+        return SkewMotion(self) if square and not own_coordinates else Motion(self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,9 +87,8 @@ class _Stiefel(StiefelGeometry):
     retraction: str = "polar"
 
 
-@with_variants
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Stiefel(_Stiefel):
+class Stiefel(_Stiefel, reference=True):
     """The n × p matrices with orthonormal columns.
 
     `retraction` is "polar", "qr" or "cayley"; each costs O(np²). `metric` is "euclidean",
@@ -101,6 +99,7 @@ class Stiefel(_Stiefel):
 
     metric: Literal["euclidean", "canonical"] = "euclidean"
     B: Any = None
+    _derived = SET_BY_VARIANT
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,8 +113,9 @@ class Stiefel(_Stiefel):
             )
 
 
-class _Canonical(_Stiefel):
+class _Canonical(_Stiefel, reference=True):
     _turn_weight: ClassVar[float] = 0.5
+    _ambient_metric = False
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return self._dot(u, v) - dot(self._gram(x, u), self._gram(x, v), 2) / 2
@@ -126,17 +126,14 @@ class _Canonical(_Stiefel):
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
         turning = (matmul(x, self._gram(v, egrad)) + matmul(egrad, self._gram(v, x))) / 2
         bending = matmul(self._across(x, v), sym(self._gram(x, egrad)))
-        return self._raw_riemannian_gradient(x, ehess_v + turning - bending)
-
-    def _motion(self, ambient: bool) -> Motion:
-        return CanonicalMotion(self)
+        return self._raw.riemannian_gradient(x, ehess_v + turning - bending)
 
 
-class _WeightedStiefel(_Stiefel, Weighted):
+class _WeightedStiefel(_Stiefel, Weighted, reference=True):
     pass
 
 
-class _WeightedCanonical(_Canonical, Weighted):
+class _WeightedCanonical(_Canonical, Weighted, reference=True):
     pass
 
 

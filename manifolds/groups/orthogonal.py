@@ -34,7 +34,7 @@ class _Square(StiefelGeometry, Group):
 
 
 @dataclass(frozen=True, repr=False)
-class Orthogonal(_Square):
+class Orthogonal(_Square, reference=True):
     """The n × n orthogonal matrices O(n), with the metric trace(uᴴv).
 
     Rotations and reflections are separate components, and steps stay in the one they start in.
@@ -42,14 +42,14 @@ class Orthogonal(_Square):
 
 
 @dataclass(frozen=True, repr=False)
-class Unitary(_Square):
+class Unitary(_Square, reference=True):
     """The n × n unitary matrices U(n), with the metric Re trace(uᴴv)."""
 
     field: ClassVar[Field] = "complex"
 
 
 @dataclass(frozen=True, repr=False)
-class SpecialOrthogonal(_Square):
+class SpecialOrthogonal(_Square, reference=True):
     """The rotations SO(n): orthogonal matrices with determinant +1, with the metric trace(uᴴv)."""
 
     def project(self, a: Tensor) -> Tensor:

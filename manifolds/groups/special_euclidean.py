@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._group import Group
+from .._inputs import check_sizes
 from .._linalg.products import gram, identity, largest, matmul, safe_length
 from ..base import Manifold
 from ..euclidean import Euclidean
@@ -14,7 +16,7 @@ from .orthogonal import SpecialOrthogonal
 
 
 @dataclass(frozen=True, repr=False)
-class SpecialEuclidean(Group):
+class SpecialEuclidean(Group, reference=True):
     """The rigid motions SE(n), as (n + 1) × (n + 1) matrices [R t; 0 1].
 
     The metric is that of the entries, so along a geodesic R turns and t moves in a straight line.
@@ -24,9 +26,10 @@ class SpecialEuclidean(Group):
     n: int
     _: KW_ONLY
     retraction: str = "polar"
+    _derived = ("_parts",)
 
     def __post_init__(self) -> None:
-        self._sizes("n")
+        check_sizes(self, "n")
         parts = SpecialOrthogonal(self.n, retraction=self.retraction), Euclidean(self.n, 1)
         object.__setattr__(self, "_parts", parts)
 
@@ -38,43 +41,49 @@ class SpecialEuclidean(Group):
     def dim(self) -> int:
         return self.n * (self.n + 1) // 2
 
-    def _each(self, operation: str, *tensors: Tensor, **options: float) -> list[Tensor]:
+    @property
+    def _retracts_by_projection(self) -> bool:  # type: ignore[override]
+        return self.retraction == "polar"
+
+    def _each(
+        self, operation: str, *tensors: Tensor, options: tuple[Any, ...] = ()
+    ) -> list[Tensor]:
         """The operation on the rotations, and on the translations."""
         parts: tuple[Manifold, ...] = self._parts  # type: ignore[attr-defined]
         return [
-            getattr(part, operation)(*arguments, **options)
+            getattr(part._raw, operation)(*arguments, *options)
             for part, *arguments in zip(parts, *map(_split, tensors), strict=True)
         ]
 
     def project(self, a: Tensor) -> Tensor:
-        return _point(*self._each("_raw_project", a))
+        return _point(*self._each("project", a))
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        return _vector(*self._each("_raw_to_tangent", x, a))
+        return _vector(*self._each("to_tangent", x, a))
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
-        return _point(*self._each("_raw_retract", x, v))
+        return _point(*self._each("retract", x, v))
 
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return _vector(*self._each("_raw_transport", x, y, v))
+        return _vector(*self._each("transport", x, y, v))
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return _vector(*self._each("_raw_riemannian_hessian", x, egrad, ehess_v, v))
+        return _vector(*self._each("riemannian_hessian", x, egrad, ehess_v, v))
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        return _point(*self._each("_raw_exp", x, v))
+        return _point(*self._each("exp", x, v))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        return _vector(*self._each("_raw_log", x, y))
+        return _vector(*self._each("log", x, y))
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
-        return safe_length(torch.stack(self._each("_raw_dist", x, y), -1), 1)
+        return safe_length(torch.stack(self._each("dist", x, y), -1), 1)
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return _vector(*self._each("_raw_parallel_transport", x, y, v))
+        return _vector(*self._each("parallel_transport", x, y, v))
 
-    def _blindly(self, x: Tensor, v: Tensor, reach: float) -> Tensor:
-        return _point(*self._each("_blindly", x, v, reach=reach))
+    def _retract_within(self, x: Tensor, v: Tensor, reach: float | None) -> Tensor:
+        return _point(*self._each("_retract_within", x, v, options=(reach,)))
 
     def _neutral(self, zeros: Tensor) -> Tensor:
         return zeros + identity(zeros)
@@ -91,18 +100,16 @@ class SpecialEuclidean(Group):
         return rotation + translation + largest(x[..., -1, :] - identity(x)[-1], 1)
 
     def _squares(self, x: Tensor, v: Tensor) -> Tensor:
-        if not self._is_plain():
-            return super()._squares(x, v)
         turn, shift = self._each("_squares", x, v)
         return _vector(turn.expand(*turn.shape[:-2], self.n, self.n), shift)
 
     def _flat_entries(self, x: Tensor) -> Tensor | bool:
         last = torch.arange(self.n + 1, device=x.device) == self.n
-        return self._is_plain() and last & ~last.unsqueeze(-1)
+        return last & ~last.unsqueeze(-1)
 
     def _stride(self, x: Tensor, noise: Tensor) -> Tensor:
         # A translation of any size goes with a rotation whose entries are below 1.
-        turn, shift = self._each("_raw_to_tangent", x, noise / math.sqrt(self.n))
+        turn, shift = self._each("to_tangent", x, noise / math.sqrt(self.n))
         return _vector(turn, shift * largest(_split(x)[1], 2, keepdim=True).clamp_min(1))
 
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from .._framed import Framed
 from .._host import can_look
-from .._inputs import as_tensor, batch_sizes, like_point, point_dtype, positive
+from .._inputs import as_tensor, batch_sizes, check_sizes, like_point, point_dtype, positive
 from .._linalg import series
 from .._linalg.products import length, matmul, row_dot, widen
-from .._motion import Direction, Scalar
+from .._motion import Scalar
 from .._operations import operation
 from ..base import Device
 from .curvature import Curvature
@@ -42,7 +42,7 @@ class Hyperbolic(Framed[Spot]):
     _unique_means = True  # The curvature is negative.
 
     def __post_init__(self) -> None:
-        self._sizes("n")
+        check_sizes(self, "n")
         c = self.c
         if isinstance(c, Tensor):
             if c.ndim or not c.is_floating_point():
@@ -149,40 +149,28 @@ class Hyperbolic(Framed[Spot]):
         return _gyrated(at, self._chord(at, to), to.gap, w)
 
     def _step(self, at: Spot, w: Tensor) -> Tensor:
-        return self._travel(at, Direction(w), [])[0]
+        return self._travel(at, w, [])[0]
 
-    def _travel(
-        self, at: Spot, step: Direction, riders: list[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
+    def _travel(self, at: Spot, w: Tensor, riders: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Along the geodesic of a step of length θ, to the distance asinh θ.
 
-        That is b ⊕ u for a multiple u of the step's vector m. It lies in the plane of b and m, and
-        so does the transport of m, which leaves nearly all the arithmetic to one number a point.
+        That is b ⊕ u for a multiple u of the step. It lies in the plane of b and w, which leaves
+        nearly all the arithmetic to one number a point.
         """
-        b, m, c = at.ball, step.vector, at.c
-        k = step.gain if step.divisor is None else step.gain / step.divisor
-        kmm = squared(m) * (c * k)
-        half_gap = (kmm * k + 1).sqrt().add(1).reciprocal()
-        k, kmm = k * half_gap, kmm * half_gap
-        uu, lean = kmm * k, row_dot(b, m) * (c * k) + 1
-        both = torch.addcmul(uu, uu, at.gap, value=-1)
-        shrink = torch.add(both - 1, lean, alpha=2).reciprocal()
-        factor = at.gap * shrink
-        gap = _within(2 * factor * half_gap, m.dtype)
-        ball = torch.addcmul(m * (factor * k + 0 * gap), b, (factor * uu).add_(1))
-        carried = [
-            torch.addcmul(m * (shrink - shrink * both), b, kmm * lean * shrink, value=2)
-            if rider is m
-            else _gyrated(at, torch.addcmul(m * (factor * k), b, factor * uu), gap, rider)
-            for rider in riders
-        ]
-        return self._point(ball, gap, c), carried
+        b, c = at.ball, at.c
+        ww = squared(w) * c
+        half_gap = (ww + 1).sqrt().add(1).reciprocal()
+        uu, bu = ww * half_gap * half_gap, row_dot(b, w) * (c * half_gap)
+        factor = at.gap / (1 + 2 * bu + uu * (1 - at.gap))
+        gap = _within(2 * factor * half_gap, w.dtype)
+        chord = torch.addcmul(w * (factor * half_gap + 0 * gap), b, factor * uu)
+        return self._point(b + chord, gap, c), [_gyrated(at, chord, gap, v) for v in riders]
 
     def _span(self, at: Spot) -> Scalar:
         return at.c**-0.5
 
     def _toward(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._raw_log(x, y)
+        return self._raw.log(x, y)
 
     def _draw(self, noise: Tensor) -> Tensor:
         with torch.no_grad():

@@ -15,7 +15,7 @@ from ._base import RADIUS, Hyperbolic, Spot, squared
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PoincareBall(Hyperbolic):
+class PoincareBall(Hyperbolic, reference=True):
     """Hyperbolic space of curvature −c, as the vectors of Rⁿ with c|x|² < 1.
 
     `c` is a number, a tensor to differentiate by, or a `Curvature` to learn.
@@ -68,7 +68,7 @@ class PoincareBall(Hyperbolic):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Lorentz(Hyperbolic):
+class Lorentz(Hyperbolic, reference=True):
     """Hyperbolic space of curvature −c, as the x in Rⁿ⁺¹ with x₀ = √(1/c + x₁² + … + xₙ²).
 
     The formulas read the last n entries alone, and derive the first: far from the origin the
@@ -92,7 +92,7 @@ class Lorentz(Hyperbolic):
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
         """The projection that is orthogonal under the Minkowski product."""
-        x, wide = self._raw_project(widen(x)), widen(a)
+        x, wide = self._raw.project(widen(x)), widen(a)
         product, size = _minkowski(x, wide)
         # Far out, taking away a normal part that is only rounding would move the tangent part.
         real = product.abs() > 4 * torch.finfo(a.dtype).eps * size
@@ -143,7 +143,7 @@ class Lorentz(Hyperbolic):
         return self._white_gradient(at, ehess_v) + outward * self._whiten(at, v)
 
     def _defect(self, x: Tensor) -> Tensor:
-        return (x[..., 0] / self._raw_project(x)[..., 0] - 1).abs()
+        return (x[..., 0] / self._raw.project(x)[..., 0] - 1).abs()
 
 
 def _with_time(space: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._framed import Framed
 from .._host import can_look
-from .._inputs import as_tensor, as_tensors, no_autocast, refuse_masked, working_dtype
+from .._inputs import as_tensor, as_tensors, check_sizes, no_autocast, refuse_masked, working_dtype
 from .._linalg.polar import of_full_rank, polar, q_factor
 from .._linalg.products import (
     across,
@@ -37,7 +37,7 @@ class Factors(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class FixedRank(Framed[Factors]):
+class FixedRank(Framed[Factors], reference=True):
     """The m × n matrices of this rank, with the metric of their entries. None is ever formed.
 
     A point is one (m + rank + n) × rank tensor that stacks U, S and V, and stands for U S Vᵀ. U and
@@ -52,7 +52,7 @@ class FixedRank(Framed[Factors]):
     _quotient: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        self._sizes("m", "n", "rank")
+        check_sizes(self, "m", "n", "rank")
         if self.rank > min(self.m, self.n):
             raise ValueError(f"rank must be at most m and n, got {self!r}")
 

@@ -7,12 +7,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .._inputs import Field, like_point
+from .._inputs import Field, as_tensors, check_sizes, like_point
 from .._linalg.autograd import zero_where_equal
 from .._linalg.lyapunov import lyapunov
 from .._linalg.polar import of_full_rank, polar
 from .._linalg.products import add_product, dot, gram, identity, largest, matmul, skew, widen
-from .._operations import operation
+from .._operations import missing, operation
 from ..base import Manifold
 from ..euclidean import Euclidean
 from ..spheres.sphere import Sphere
@@ -29,9 +29,10 @@ class _Factors(Manifold):
     n: int
     rank: int
     _quotient: ClassVar[bool] = True
+    _derived = ("_part",)
 
     def __post_init__(self) -> None:
-        self._sizes("n", "rank")
+        check_sizes(self, "n", "rank")
         if self.rank > self.n:
             raise ValueError(f"rank must be at most n, got n={self.n} and rank={self.rank}")
         object.__setattr__(self, "_part", self._each_row())
@@ -43,7 +44,7 @@ class _Factors(Manifold):
         return a.flatten(-2).unsqueeze(-2)
 
     def _total(self, operation: str, *tensors: Tensor) -> Tensor:
-        rows: Tensor = getattr(self._part, f"_raw_{operation}")(*map(self._rows, tensors))  # type: ignore[attr-defined]
+        rows: Tensor = getattr(self._part._raw, operation)(*map(self._rows, tensors))  # type: ignore[attr-defined]
         return rows.reshape(*rows.shape[:-2], *self.shape)
 
     @property
@@ -83,12 +84,15 @@ class _Factors(Manifold):
         v = self._total("log", here, _aligned(here, widen(y)))
         return zero_where_equal(x, y, _horizontal(here, v)).to(x.dtype)
 
+    def contains(self, x: Tensor) -> Tensor:
+        # A solve may end at a lower rank, so only a column of zeros, which never moves, is refused.
+        return super().contains(x) & _moves(as_tensors(self, ["x"], [x])[0])
+
     def _toward(self, x: Tensor, y: Tensor) -> Tensor:
         return _aligned(x, y) - x
 
     def _defect(self, x: Tensor) -> Tensor:
-        # A solve may end at a lower rank, so only a column of zeros, which never moves, is refused.
-        return torch.where(_moves(x), largest(self._part._defect(self._rows(x)), 1), math.inf)  # type: ignore[attr-defined]
+        return largest(self._part._defect(self._rows(x)), 1)  # type: ignore[attr-defined]
 
     def _rank_fault(self, x: Tensor) -> str:
         """What to tell of a finite start that is refused for its rank; empty for any other."""
@@ -104,7 +108,7 @@ class _Factors(Manifold):
 
 
 @dataclass(frozen=True, repr=False)
-class PSDFixedRank(_Factors):
+class PSDFixedRank(_Factors, reference=True):
     """The positive semidefinite n × n matrices yyᴴ of this rank, each held as its factor y.
 
     A cost must depend on yyᴴ alone. The distance is the Bures–Wasserstein one.
@@ -121,7 +125,7 @@ class PSDFixedRank(_Factors):
 
 
 @dataclass(frozen=True, repr=False)
-class Spectrahedron(_Factors):
+class Spectrahedron(_Factors, reference=True):
     """Those of `PSDFixedRank` with trace 1: the factor has unit Frobenius norm."""
 
     constant_norm: ClassVar[bool] = True
@@ -131,7 +135,7 @@ class Spectrahedron(_Factors):
 
 
 @dataclass(frozen=True, repr=False)
-class Elliptope(_Factors):
+class Elliptope(_Factors, reference=True):
     """Those of `PSDFixedRank` with a unit diagonal, the correlation matrices: rows are unit."""
 
     constant_norm: ClassVar[bool] = True
@@ -148,7 +152,7 @@ class Elliptope(_Factors):
         return a
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        raise self._missing("log")
+        raise missing(self, "log")
 
 
 def _moves(x: Tensor) -> Tensor:

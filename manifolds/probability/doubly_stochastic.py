@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._host import can_look
-from .._inputs import tolerance
+from .._inputs import check_sizes, tolerance
 from .._linalg.products import identity, largest, widen
 from ..cones.positive import raised
 from ._fisher import Fisher
@@ -17,13 +17,13 @@ _MOST_STEPS, _BLIND_STEPS = 500, 12
 
 
 @dataclass(frozen=True, repr=False)
-class DoublyStochastic(Fisher):
+class DoublyStochastic(Fisher, reference=True):
     """The n × n positive matrices whose rows and columns sum to 1, with the metric Σ uv/x."""
 
     n: int
 
     def __post_init__(self) -> None:
-        self._sizes("n")
+        check_sizes(self, "n")
 
     @property
     def shape(self) -> tuple[int, ...]:

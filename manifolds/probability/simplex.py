@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._inputs import tolerance
+from .._inputs import check_sizes, tolerance
 from .._linalg.products import dot, widen
 from ..cones.positive import raised
 from ..spheres.sphere import Sphere
@@ -14,7 +14,7 @@ from ._fisher import Fisher, Rooted
 
 
 @dataclass(frozen=True, repr=False)
-class Simplex(Fisher):
+class Simplex(Fisher, reference=True):
     """The vectors of n positive numbers that sum to 1, with the Fisher metric Σ uv/x.
 
     Their roots lie on a sphere, and the distance is twice the angle there.
@@ -22,10 +22,11 @@ class Simplex(Fisher):
 
     n: int
 
+    _derived = ("_sphere",)
     _unique_means = True  # No two roots are more than a quarter turn apart.
 
     def __post_init__(self) -> None:
-        self._sizes("n")
+        check_sizes(self, "n")
         object.__setattr__(self, "_sphere", Sphere(self.n))
 
     @property
@@ -46,8 +47,10 @@ class Simplex(Fisher):
         return self._balanced(torch.where(nearly, a, inside))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        at = self._place(x)
+        inside = self._unwhiten(at, self._log(at, self._place(y))).to(x.dtype)
         # On the boundary no tangent vector has a finite length.
-        return torch.where((x > 0).all(-1, keepdim=True), Fisher._raw_log(self, x, y), math.nan)
+        return torch.where((x > 0).all(-1, keepdim=True), inside, math.nan)
 
     def _place(self, x: Tensor) -> Rooted:
         # Counts in place of shares would give a wrong answer. Half precision has come this far.
@@ -61,7 +64,7 @@ class Simplex(Fisher):
         return a / a.sum(-1, keepdim=True)
 
     def _on_sphere(self, operation: str, *tensors: Tensor) -> Tensor:
-        result: Tensor = getattr(self._sphere, f"_raw_{operation}")(*tensors)  # type: ignore[attr-defined]
+        result: Tensor = getattr(self._sphere._raw, operation)(*tensors)  # type: ignore[attr-defined]
         return result
 
     def _exp(self, at: Rooted, w: Tensor) -> Tensor:

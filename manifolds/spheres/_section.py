@@ -31,10 +31,11 @@ def read_subspace(given: Any, n: int, complex: bool) -> tuple[Matrix, Matrix, in
     return Matrix(matrix), Matrix(polar(torch.eye(n, k, device="cpu") - basis)), k
 
 
-class Section(Image):
+class Section(Image, reference=True):
     """The points of `core` are the coordinates from `first` on, after the reflection."""
 
     constant_norm: ClassVar[bool] = True
+    _ambient_metric = True
 
     def __init__(
         self, core: Manifold, n: int, radius: float, mirror: Matrix | None, first: int
@@ -68,6 +69,3 @@ class Section(Image):
     def _defect(self, x: Tensor) -> Tensor:
         z = self._down(widen(x))
         return self.core._defect(z) + length(x - self._up(z), 1) / self.scale
-
-    def _has_ambient_metric(self) -> bool:
-        return True

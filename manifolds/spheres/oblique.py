@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from .._group import Group
-from .._inputs import Field
+from .._inputs import Field, check_sizes
 from .._linalg.products import largest, length
 from ..base import Manifold
 from .sphere import Sphere
@@ -26,7 +26,7 @@ class _Spheres(Manifold):
         raise NotImplementedError
 
     def _each(self, operation: str, *tensors: Tensor) -> Tensor:
-        result: Tensor = getattr(self._sphere, f"_raw_{operation}")(*map(self._vectors, tensors))
+        result: Tensor = getattr(self._sphere._raw, operation)(*map(self._vectors, tensors))
         return length(result, 1) if operation == "dist" else self._restore(result)
 
     def project(self, a: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class _Spheres(Manifold):
 
 
 @dataclass(frozen=True, repr=False)
-class Oblique(_Spheres):
+class Oblique(_Spheres, reference=True):
     """The n × p matrices whose columns are unit vectors.
 
     The whole matrix is one point, with one second moment and one distance. For vectors that are
@@ -66,9 +66,10 @@ class Oblique(_Spheres):
     p: int
     _: KW_ONLY
     field: Field = "real"
+    _derived = ("_sphere",)
 
     def __post_init__(self) -> None:
-        self._sizes("n", "p")
+        check_sizes(self, "n", "p")
         object.__setattr__(self, "_sphere", Sphere(self.n, field=self.field))
         if self._sphere.dim == 0:
             raise ValueError("n must be at least 2 for real columns, which otherwise are only ±1")
@@ -89,7 +90,7 @@ class Oblique(_Spheres):
 
 
 @dataclass(frozen=True, repr=False)
-class ComplexCircle(_Spheres, Group):
+class ComplexCircle(_Spheres, Group, reference=True):
     """Vectors of n complex numbers that each have modulus 1: a group of phases."""
 
     n: int = 1
@@ -97,7 +98,7 @@ class ComplexCircle(_Spheres, Group):
     _sphere = Sphere(1, field="complex")
 
     def __post_init__(self) -> None:
-        self._sizes("n")
+        check_sizes(self, "n")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -117,7 +118,7 @@ class ComplexCircle(_Spheres, Group):
         return zeros + 1
 
     def _compose(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._raw_project(x * y)
+        return self._raw.project(x * y)
 
     def _inverse(self, x: Tensor) -> Tensor:
         return x.conj().resolve_conj()

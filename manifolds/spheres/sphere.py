@@ -8,18 +8,16 @@ import torch
 from torch import Tensor
 
 from .._host import can_look
-from .._inputs import Field, choice, positive
+from .._inputs import Field, check_sizes, flag, positive
 from .._linalg import series
-from .._linalg.products import largest, length, row_dot, stored
-from .._motion import Direction, EmbeddedMotion, Motion
-from .._variants import use_variant, with_variants
+from .._linalg.products import largest, length, row_dot
+from .._operations import SET_BY_VARIANT, use_variant
 from ..base import Manifold
 from ._section import Section, read_subspace
 
 
-@with_variants
 @dataclass(frozen=True, repr=False)
-class Sphere(Manifold):
+class Sphere(Manifold, reference=True):
     """The vectors of length `radius` in Rⁿ, or in Cⁿ with the metric of R²ⁿ.
 
     With a `subspace`, an n × k matrix, only those in the span of its columns; or with
@@ -33,12 +31,12 @@ class Sphere(Manifold):
     subspace: Any = None
     complement: bool = False
     constant_norm: ClassVar[bool] = True
+    _derived = SET_BY_VARIANT
 
     def __post_init__(self) -> None:
-        self._sizes("n")
+        check_sizes(self, "n")
         object.__setattr__(self, "radius", positive("radius", self.radius))
-        choice("complement", self.complement, (False, True))
-        object.__setattr__(self, "complement", bool(self.complement))
+        object.__setattr__(self, "complement", flag("complement", self.complement))
         rows, mirror = range(self.n), None
         if self.subspace is not None:
             subspace, mirror, k = read_subspace(self.subspace, self.n, self._complex)
@@ -68,7 +66,7 @@ class Sphere(Manifold):
         return torch.addcmul(a, x, row_dot(x, a), value=-1)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._raw_to_tangent(x, ehess_v - row_dot(x, egrad) * v)
+        return self._raw.to_tangent(x, ehess_v - row_dot(x, egrad) * v)
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         square = row_dot(v, v)
@@ -79,7 +77,7 @@ class Sphere(Manifold):
         cos = row_dot(x, y)
         # The shorter chord has the same tangent part as y, and suffers no cancellation.
         chord = torch.where(cos >= 0, y - x, y + x)
-        u = self._raw_to_tangent(x, self._raw_to_tangent(x, chord))
+        u = self._raw.to_tangent(x, self._raw.to_tangent(x, chord))
         sin2 = row_dot(u, u)
         eps = torch.finfo(x.dtype).eps
         near, opposite = (sin2 < eps) & (cos > 0), (sin2 < eps**3) & (cos < 0)
@@ -90,7 +88,7 @@ class Sphere(Manifold):
         if self.n == 1:  # Two points, which no path joins.
             return torch.where(opposite, math.nan, v)
         axis = torch.arange(self.n, device=x.device) == x.abs().argmin(-1, keepdim=True)
-        detour = _normalize(self._raw_to_tangent(x, axis.to(x.dtype)))
+        detour = _normalize(self._raw.to_tangent(x, axis.to(x.dtype)))
         return torch.where(opposite, math.pi * detour, v)
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
@@ -100,7 +98,7 @@ class Sphere(Manifold):
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         # The part of v along u turns with the geodesic. In half angles nothing cancels near u = 0.
-        u = self._raw_log(x, y)
+        u = self._raw.log(x, y)
         square = row_dot(u, u) / 4
         cos, sinc = series.cos(square), series.sinc(square)
         return v - row_dot(u, v) * sinc * (cos * x + sinc / 2 * u)
@@ -111,33 +109,14 @@ class Sphere(Manifold):
     def _components(self, x: Tensor) -> list[Tensor]:
         return [x, -x] if self.dim == 0 else [x]
 
-    def _motion(self, ambient: bool) -> Motion:
-        return _SphereMotion(self) if self._is_plain() else Motion(self)
 
-
-class _SphereMotion(EmbeddedMotion):
-    def __init__(self, manifold: Sphere) -> None:
-        super().__init__(manifold)
-        self.entrywise, self.fails_whole = manifold.n <= 8, True
-
-    def move(self, x: Tensor, step: Direction, reach: float | None) -> Tensor:
-        y = step.added_to(x)
-        if reach is None:
-            return _normalize(y, in_place=True)
-        size = length(y, 1, keepdim=True)
-        return y * stored(torch.where(size < math.inf, 1 / size, math.nan))
-
-    def carry(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return v.addcmul_(y, row_dot(y, v), value=-1) if can_look(v) else super().carry(x, y, v)
-
-
-def _normalize(a: Tensor, in_place: bool = False) -> Tensor:
+def _normalize(a: Tensor) -> Tensor:
     """`a / |a|` for any finite `a`."""
     if can_look(a) and a.numel():
         size = length(a, 1, keepdim=True)
         least, most = torch.aminmax(size.detach())
         if least.item() > 1e-12 and most.item() < math.inf:
-            return a.div_(size) if in_place else a / size
+            return a / size
     # The squares may overflow or underflow, so bring the largest entry to 1 first.
     scale = largest(a.detach(), 1, keepdim=True)
     first_axis = torch.arange(a.shape[-1], device=a.device) == 0

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._start import as_manifold
 from ..manifolds import Manifold
 from ..manifolds.base import Device, Point
+from ..manifolds.product import flatten
 from ..solvers._objective import Functions
 from ..solvers._space import Space, dot, seeded_from
 from ._derivatives import Line
@@ -27,7 +28,7 @@ def check_manifold(
     manifold = as_manifold(manifold)
     drawn = manifold.random_point(3, generator=generator, dtype=torch.float64, device=device)
     with torch.inference_mode(False), torch.no_grad(), np.errstate(all="ignore"):
-        tensors = [part.clone() for part in manifold._flatten(drawn, "x")]
+        tensors = [part.clone() for part in flatten(manifold, drawn, "x")]
         probe = _Probe(Space(manifold, tensors, (3,)), tensors, seeded_from(generator))
         probe.projections()
         probe.metric()
@@ -132,7 +133,7 @@ class _Probe:
             a = torch.func.vjp(lambda b: space.join(space.each("to_tangent", x, b)), a)[1](a)[0]
 
         def cost(point: Point) -> Tensor:
-            return torch.sum(space.join(space.manifold._flatten(point, "x")) * a, -1)
+            return torch.sum(space.join(flatten(space.manifold, point, "x")) * a, -1)
 
         if space.manifold.contains(space.point(x)).all():
             line = Line(Functions(cost), space.manifold, space.point(x), self.generator)

@@ -10,6 +10,7 @@ from .._constraint import Constraint
 from .._records import find, record, recorded, require_agreement
 from ..manifolds import Curvature, Manifold, Sphere, Stiefel
 from ..manifolds._inputs import Field, integer, positive
+from ..manifolds._torch import members
 from ._models import project_weight
 
 Layer = TypeVar("Layer", bound=torch.nn.Module)
@@ -73,7 +74,7 @@ def unconstrain(layer: Layer, name: str = "weight") -> Layer:
 def _parameter(layer: torch.nn.Module, name: str) -> Tensor:
     if not isinstance(layer, torch.nn.Module):
         raise TypeError(f"layer must be a torch.nn.Module, got {type(layer).__name__}")
-    names = [key for key, value in layer._parameters.items() if value is not None]
+    names = [key for key, value in members(layer)[0].items() if value is not None]
     if name not in names:
         raise ValueError(
             f"name must be one of the {type(layer).__name__}'s own parameters {names}, got {name!r}"

@@ -1,132 +1,140 @@
-"""The tensors that one update works on: a parameter, its shards or rows, or a stack of several."""
+"""The tensors that one step works on: a parameter, its shards or rows, or a stack of several."""
 
-import operator
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._shards import assign, local, placed_like, whole
+from .._shards import local, part_of, placed_like, whole
 from .._sparse import touched_rows
-from ..steppers._rule import Slots
+from ..manifolds._torch import copy_each
+from ..steppers._rule import State
+from ..steppers._step import POINT
 from ._member import Member
 
-# For a stack with up to this many entries, fresh memory and views cost more than the step.
-_LARGEST_KEPT = 2**21
-
-
-class Tensors(NamedTuple):
-    """What an update changes in place. `steps` has no axes, or one entry a member of a stack."""
-
-    weight: Tensor
-    slots: Slots
-    steps: Tensor
+# A parameter with more entries than this gains nothing from a stack.
+_LARGEST_STACKED = 2**20
 
 
 class Batch:
-    """One parameter, or the part of it that this process holds, updated where it lies."""
+    """One parameter, or the part of it that this process holds."""
+
+    #: Which rows may move, if not all.
+    touched: Tensor | None = None
 
     def __init__(self, members: list[Member]) -> None:
         self.members, self.first = members, members[0]
 
+    @functools.cached_property
+    def own_gradient(self) -> Tensor:
+        """As much of the gradient as this process holds."""
+        weight: Any = self.first.weight
+        return self.first.view(local(placed_like(weight.grad, weight)).to_dense())
+
     def gradient(self) -> Tensor:
-        weight = self.first.weight
-        assert weight.grad is not None
-        return local(placed_like(weight.grad, weight)).to_dense()
+        """The gradient of what `load` gives."""
+        return self.own_gradient
 
-    def load(self) -> Tensors:
-        member = self.first
-        slots = {slot: local(member.state[key]) for slot, key in member.keys.items()}
-        return Tensors(local(member.weight), slots, member.state["step"])
+    def load(self) -> State:
+        return {name: self.first.view(local(a)) for name, a in self.first.tensors().items()}
 
-    def store(self, tensors: Tensors) -> None:
-        """Write back whatever `load` had to copy."""
+    def stage(self, new: State) -> Callable[[], None]:
+        """What writes the successors of the tensors that `load` gave into their places."""
+        old = Batch.load(self)
+        return functools.partial(copy_each, [old[name] for name in new], [*new.values()])
 
 
 class Gathered(Batch):
-    """A point that the shards cut. Every process steps all of it, and keeps its own part."""
+    """A tensor that its shards cannot step alone. Every process steps all, and keeps its part."""
 
     def gradient(self) -> Tensor:
-        return whole(self.first.weight.grad)
+        return self.first.view(whole(self.first.weight.grad))
 
-    def load(self) -> Tensors:
-        member = self.first
-        slots = {slot: whole(member.state[key]) for slot, key in member.keys.items()}
-        return Tensors(whole(member.weight), slots, member.state["step"])
+    def load(self) -> State:
+        return {name: self.first.view(whole(a)) for name, a in self.first.tensors().items()}
 
-    def store(self, tensors: Tensors) -> None:
-        member = self.first
-        assign(member.weight, tensors.weight)
-        for slot, key in member.keys.items():
-            assign(member.state[key], tensors.slots[slot])
+    def stage(self, new: State) -> Callable[[], None]:
+        old = self.first.tensors()
+        return super().stage({name: part_of(a, old[name]) for name, a in new.items()})
 
 
 class Rows(Batch):
     """The rows that a sparse gradient touches."""
 
-    def gradient(self) -> Tensor:
+    def __init__(self, members: list[Member]) -> None:
+        super().__init__(members)
         assert self.first.weight.grad is not None
-        self.rows, grad = touched_rows(self.first.weight.grad)
-        return grad
+        self.rows, values = touched_rows(self.first.weight.grad)
+        self.own_gradient = self.first.view(values)
 
-    def load(self) -> Tensors:
-        weight, slots, steps = super().load()
-        return Tensors(weight[self.rows], {slot: a[self.rows] for slot, a in slots.items()}, steps)
+    def load(self) -> State:
+        return {name: a if name == "step" else a[self.rows] for name, a in super().load().items()}
 
-    def store(self, tensors: Tensors) -> None:
-        weight, slots, _ = super().load()
-        weight.index_copy_(0, self.rows, tensors.weight)
-        for slot, value in slots.items():
-            value.index_copy_(0, self.rows, tensors.slots[slot])
+    def stage(self, new: State) -> Callable[[], None]:
+        def write() -> None:
+            for name, a in Batch.load(self).items():
+                a.copy_(new[name]) if name == "step" else a.index_copy_(0, self.rows, new[name])
+
+        return write
+
+
+class MaskedRows(Rows):
+    """The same for a rule that must see the whole tensor."""
+
+    def gradient(self) -> Tensor:
+        weight, values = Batch.load(self)[POINT], self.own_gradient
+        mask = weight.new_zeros(len(weight), *[1] * (weight.ndim - 1), dtype=torch.bool)
+        self.touched = mask.index_fill_(0, self.rows, True)
+        return values.new_zeros(weight.shape).index_copy_(0, self.rows, values)
+
+    load, stage = Batch.load, Batch.stage
 
 
 class Stack(Batch):
-    """Parameters of one shape and constraint. Their state stays stacked, and each holds a view."""
+    """Parameters of one shape and constraint, along a new first axis."""
 
     def __init__(self, members: list[Member]) -> None:
         super().__init__(members)
-        self.weights = [member.weight for member in members]
-        self.keys = {**self.first.keys, "step": "step"}
-        self.stacked: dict[str, Tensor] = {}
-        self.views: dict[str, tuple[Tensor, ...]] = {}
-        self.kept: dict[str, tuple[Tensor, tuple[Tensor, ...]]] = {}
+        self.own_gradient = self._stacked([member.weight.grad for member in members])
+        self.columns = {POINT: [member.weight for member in members]} | {
+            name: [member.state[key] for member in members] for name, key in self.first.keys.items()
+        }
 
-    def gradient(self) -> Tensor:
-        return self._gather("grad", [weight.grad for weight in self.weights])[0]
+    def _stacked(self, tensors: list[Any]) -> Tensor:
+        return local(torch.stack(tensors))
 
-    def bind(self) -> None:
-        """Make sure that the members' state is views of the stacked one."""
-        for key in self.keys.values():
-            held = [member.state[key] for member in self.members]
-            # Loading a checkpoint, or moving the model, replaces the views.
-            if key not in self.views or not all(map(operator.is_, held, self.views[key])):
-                self.stacked[key] = torch.stack(held)
-                self.views[key] = self.stacked[key].unbind()
-                for member, view in zip(self.members, self.views[key], strict=True):
-                    member.state[key] = view
+    def load(self) -> State:
+        return {name: self._stacked(column) for name, column in self.columns.items()}
 
-    def load(self) -> Tensors:
-        slots = {slot: self.stacked[key] for slot, key in self.keys.items() if slot != "step"}
-        weight, self.parts = self._gather("weight", self.weights)
-        return Tensors(weight, slots, self.stacked["step"])
+    def stage(self, new: State) -> Callable[[], None]:
+        def write() -> None:
+            for name, column in self.columns.items():
+                copy_each(column, new[name].unbind())
 
-    def store(self, tensors: Tensors) -> None:
-        torch._foreach_copy_(self.weights, self.parts or tensors.weight.unbind())
+        return write
 
-    def _gather(self, name: str, tensors: list[Any]) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """`tensors` stacked; if that is small, in kept memory and with a kept view of each."""
-        first = local(tensors[0])
-        if len(tensors) * first.numel() > _LARGEST_KEPT:
-            return local(torch.stack(tensors)), ()
-        if name not in self.kept or self.kept[name][0].dtype != first.dtype:
-            memory = first.new_empty(len(tensors), *first.shape)
-            self.kept[name] = memory, memory.unbind()
-        torch.stack(tensors, out=self.kept[name][0])
-        return self.kept[name]
 
-    def dissolve(self) -> None:
-        """Give members their own memory, so that a few views do not keep the whole stack alive."""
-        for key, views in self.views.items():
-            for member, view in zip(self.members, views, strict=True):
-                if member.state.get(key) is view:
-                    member.state[key] = view.clone()
+def sorted_into_batches(members: list[Member]) -> list[Batch]:
+    batches: list[Batch] = []
+    alike: dict[Any, list[Member]] = {}
+    for member in members:
+        weight: Any = member.weight
+        # A point that spans the rows moves in all of them.
+        if weight.grad.layout != torch.strided and 0 not in member.layout.axes:
+            batches.append((Rows if member.divisible else MaskedRows)([member]))
+        elif member.cut:
+            batches.append(Gathered([member]))
+        elif _stacks(member):
+            key = (member.step, weight.shape, weight.dtype, weight.device)
+            alike.setdefault(key, []).append(member)
+        else:
+            batches.append(Batch([member]))
+    return batches + [(Stack if len(kin) > 1 else Batch)(kin) for kin in alike.values()]
+
+
+def _stacks(member: Member) -> bool:
+    weight: Any = member.weight
+    small = weight.numel() <= _LARGEST_STACKED and weight.grad.layout == torch.strided
+    return bool(small and member.divisible and member.mesh is None and not member.pairs)

@@ -14,19 +14,8 @@ from torch import Tensor
 from .._records import with_curvature
 from .._sparse import touched_rows
 from ..manifolds._linalg.products import widen
-from ..manifolds.hyperbolic.curvature import Curvature
-from ..steppers._factor import reconciled
+from ..steppers._step import reconciled
 from ._member import Member
-
-
-def curved(members: list[Member]) -> dict[Tensor, list[Member]]:
-    """For each curvature's parameter, the members that are points of its manifolds."""
-    found: dict[Tensor, list[Member]] = {}
-    for member in members:
-        c = member.constraint and member.constraint.curvature
-        if isinstance(c, Curvature):
-            found.setdefault(c.log_c, []).append(member)
-    return found
 
 
 @contextlib.contextmanager
@@ -57,7 +46,7 @@ def _require_together(log_c: Tensor, points: list[Member], stepped: list[Member]
     if log_c.dtype == torch.float16:  # The sum over all points would overflow a scaled gradient.
         raise TypeError("a learned Curvature cannot be float16; call its float() after half()")
     known = {id(member.weight) for member in points}
-    for weight, title in with_curvature(points[0].constraint and points[0].constraint.curvature):
+    for weight, title in with_curvature(points[0].layout.curvature):
         if id(weight) not in known:
             raise ValueError(
                 f"{title} shares a learned Curvature, so this optimizer must have it too"
@@ -79,14 +68,11 @@ def _outward(weight: Tensor) -> Tensor:
 
 
 def _rescale(member: Member, factor: Tensor) -> None:
-    assert member.constraint
     weight, master = member.weight, member.state.get("master")
     value = weight if master is None else reconciled(master, weight)
     factor = factor.to(value.device)
     # A step that was refused changes nothing, not even a weight that is off its manifold.
-    scaled = torch.where(
-        factor == 1, value, member.constraint.manifold._raw_project(value * factor)
-    )
+    scaled = torch.where(factor == 1, value, member.layout.manifold._raw.project(value * factor))
     weight.copy_(scaled)
     if master is not None:
         master.copy_(scaled)

@@ -1,71 +1,73 @@
-"""Keeping gradients that are not finite out of a step, and accounting for the steps dropped."""
+"""Accounting for the steps that were dropped, and for those in which a point was held back."""
 
-import math
+import warnings
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._errors import NonFiniteError
-from .._shards import local
-from .._sparse import touched_rows
+from .._errors import MASKED_CAUSES, SKIP_HINT, NonFiniteError, range_of
 from ..manifolds._host import has_values
-from ..manifolds._inputs import working_dtype
-from ..steppers._step import MASKED_CAUSES, SKIP_HINT
 from ..steppers._watch import Watch
 from ._member import Member
 
-
-def usable(grad: Tensor) -> bool:
-    """Whether the gradient and its square are finite. This waits for the device."""
-    flat = (grad if grad.is_contiguous() else _in_memory_order(grad)).reshape(-1)
-    return math.isfinite(torch.vdot(flat, flat).item().real)
+_HELD = "Such a point was held, with its state, and all others stepped."
 
 
-def usable_flag(grads: list[Tensor]) -> Tensor:
-    """Whether all gradients are `usable`, as a tensor on their device."""
-    return torch.stack(torch._foreach_norm(grads)).isfinite().all()
+class Failures:
+    """Counts the steps that failed in whole or in part, or raises for them."""
 
+    def __init__(self, nonfinite: str, count: Any = 0) -> None:
+        self.skip, self.warned, self.watch = nonfinite == "skip", False, Watch()
+        # These are tensors once a step on a device has been masked.
+        self.count: Any = count
+        self.held: Any = False
 
-def _in_memory_order(a: Tensor) -> Tensor:
-    return a.permute(sorted(range(a.ndim), key=a.stride, reverse=True))
+    def dropped(self, culprit: Member | None) -> None:
+        """The host has seen a gradient that is not finite."""
+        owner = f"The gradient of {culprit.name}" if culprit else "A gradient in another process"
+        self._count(f"{owner} holds NaN or inf. That step changed nothing.")
 
+    def held_back(self, culprit: Member | None) -> None:
+        """The host has seen a point that could not step."""
+        owner = culprit.name if culprit else "a parameter in another process"
+        limit = range_of(culprit.layout.manifold, culprit.weight.dtype) if culprit else ""
+        cause = (
+            f"A finite gradient would take a point of {owner} out of range, or make it or its "
+            f"state overflow; lower the rate.{limit} {_HELD}"
+        )
+        self._count(cause)
+        self._warn(cause)
 
-class Dropped:
-    """Counts dropped steps, or raises for them."""
+    def masked(self, failed: Tensor, held: Tensor) -> None:
+        """A step that only the device knows about."""
+        self.count = failed.long() + _beside(self.count, failed)
+        if self.skip and not self.warned:
+            self.held = held | _beside(self.held, held)
+        if not self.warned and self.watch.saw(self.held if self.skip else self.count):
+            self.report()
 
-    def __init__(self, nonfinite: str) -> None:
-        self.skip = nonfinite == "skip"
-        self.count: Any = 0  # A tensor, once a step on a device has been masked.
-        self.watch = Watch()
+    def report(self) -> None:
+        """Raise or warn for masked steps. This waits for the device."""
+        flag = self.held if self.skip else self.count
+        if (isinstance(flag, Tensor) and not has_values(flag)) or not flag:
+            return
+        if self.skip:
+            return self._warn(f"An earlier step would have taken a point out of range. {_HELD}")
+        self.count = 0
+        raise NonFiniteError(
+            f"An earlier step was dropped, or held back a point: {MASKED_CAUSES} {SKIP_HINT}"
+        )
 
-    def seen(self, cause: str) -> None:
-        """A step that the host found to be bad."""
+    def _count(self, cause: str) -> None:
         if not self.skip:
             raise NonFiniteError(f"{cause} {SKIP_HINT}")
         self.count = self.count + 1
 
-    def masked(self, bad: Tensor) -> None:
-        """A step that only the device knows about."""
-        earlier = self.count.to(bad.device) if isinstance(self.count, Tensor) else self.count
-        self.count = earlier + bad.long()
-        if not self.skip and self.watch.saw(self.count):
-            self.raise_pending()
-
-    def raise_pending(self) -> None:
-        readable = not isinstance(self.count, Tensor) or has_values(self.count)
-        if not self.skip and readable and self.count:
-            self.count = 0
-            raise NonFiniteError(f"An earlier step was dropped: {MASKED_CAUSES} {SKIP_HINT}")
+    def _warn(self, cause: str) -> None:
+        if not self.warned:
+            self.warned = True
+            warnings.warn(f"{cause} optimizer.skipped counts such steps.", stacklevel=2)
 
 
-def culprit(members: list[Member]) -> str:
-    """Which gradient is not `usable`, and why."""
-    for member in members:
-        grad = local(member.weight.grad)
-        values = grad if grad.layout == torch.strided else touched_rows(grad)[1]
-        if not values.isfinite().all():
-            return f"The gradient of {member.name} holds NaN or inf."
-        if not usable(values.to(working_dtype(grad.dtype))):
-            return f"The gradient of {member.name} is so large that its square overflows."
-    return "A gradient holds NaN or inf in another process, or its square overflows."
+def _beside(earlier: Any, like: Tensor) -> Any:
+    return earlier.to(like.device) if isinstance(earlier, Tensor) else earlier

@@ -1,5 +1,6 @@
 """One parameter of an optimizer, and the layout of its state."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,101 +9,133 @@ from torch import Tensor
 from .._constraint import Constraint
 from .._shards import assign, cuts, is_sharded, local, whole, zeros
 from .._start import admit_tensor
+from ..manifolds import Euclidean
 from ..manifolds._inputs import HALF, working_dtype
-from ..steppers._factor import Factor
+from ..steppers._step import POINT, Form, Step
 
-# The steppers' slots under torch's names, so that tools which read an optimizer's state still work.
-_TORCH_NAMES = {
-    "velocity": "momentum_buffer",
-    "square_average": "square_avg",
-    "mean": "grad_avg",
-    "first_moment": "exp_avg",
-    "second_moment": "exp_avg_sq",
-    "max_second_moment": "max_exp_avg_sq",
-}
+# Marks a state whose vectors format 1 would have held otherwise; see `Step.recodes`.
+_RECODED = "recoded"
 
 
 class Member:
-    """Every tensor of its state but "step" is laid out, and sharded, like the weight."""
+    """Its state is laid out, and sharded, like the weight; all but "step" and free slots.
 
-    def __init__(self, weight: Tensor, constraint: Constraint | None, name: str) -> None:
+    With `torch_keys`, the state is as torch's optimizers have it: slots go by these names, and an
+    unconstrained complex weight is pairs of real ones.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        constraint: Constraint | None,
+        name: str,
+        torch_keys: Mapping[str, str],
+    ) -> None:
         self.weight, self.constraint, self.name = weight, constraint, name
-        self.axes = constraint.axes if constraint else ()
+        self.torch_keys = torch_keys
+        self.pairs = bool(torch_keys) and constraint is None and weight.is_complex()
+        complex = weight.is_complex() and not self.pairs
+        #: The constraint, or for a weight that has none that each entry is a point of a line.
+        self.layout = constraint or _FLAT[complex]
         #: Whether the weight was seen on its manifold.
         self.admitted = constraint is None
+        self.mesh = weight.device_mesh if is_sharded(weight) else None  # type: ignore[attr-defined]
         self.state: dict[str, Any] = {}
-        #: The key in `state` of each slot of the rule, and of "master" for half precision.
+        #: The key in `state` of each tensor that a step reads.
         self.keys: dict[str, str] = {}
-        self.mesh = getattr(weight, "device_mesh", None)
-        self.sharded, self.cut = is_sharded(weight), cuts(weight, self.axes)
-        #: Shape, dtype and device, in a form that is quick to hash.
-        self.traits = ""
-        #: Whether the weight has no gaps in memory.
-        self.dense = True
         self._prepared_for: Any = None
-        self._all_keys: tuple[str, ...] = ()
 
-    def prepare(self, state: dict[str, Any], factor: Factor) -> None:
-        """Create what `state` lacks, and bring the rest to the weight's device and dtype."""
-        weight = self.weight
-        situation = (
-            weight.dtype,
-            weight.device,
-            weight.shape,
-            weight.stride(),
-            factor.slot_names,
-            factor.moment_per_entry,
-        )
-        if state is self.state and situation == self._prepared_for:
-            for key in self._all_keys:
-                if not isinstance(state.get(key), Tensor):
-                    break
-            else:
-                return
+    def prepare(self, state: dict[str, Any], step: Step, geometries: dict[Tensor, str]) -> None:
+        """Create what `state` lacks, and bring the rest to the weight's device and dtype.
+
+        `geometries` has what each weight's state was made for, where that is known.
+        """
+        self.step = step
+        if self._situation(state) == self._prepared_for and state is self.state:
+            return
+        weight, layout, geometry = self.weight, self.layout, geometries.get(self.weight)
         if self.constraint:
-            self.constraint.check(weight, self.name)
-        dtype, full = working_dtype(weight.dtype), tuple(weight.shape)
-        reduced = tuple(1 if axis in self.axes else size for axis, size in enumerate(full))
-        self.keys = {slot: _TORCH_NAMES[slot] for slot in factor.slot_names}
-        shapes = {
-            key: full if factor.moment_per_entry or slot in factor.rule._vectors else reduced
-            for slot, key in self.keys.items()
-        }
-        for key, shape in shapes.items():
-            if state.get(key) is not None and state[key].shape != shape:
-                raise ValueError(
-                    f"the state of {self.name} belongs to another shape, constraint or "
-                    f"second_moment: {key} must have shape {shape}, got {tuple(state[key].shape)}"
-                )
-        # SGD's count only marks its first step with momentum, and torch's SGD keeps none.
-        count = state.get("step", float(state.get("momentum_buffer") is not None))
-        if factor.slot_names == ("velocity",) and state.get("momentum_buffer") is None:
-            count = 0
-        state["step"] = torch.as_tensor(count, dtype=torch.float32, device=weight.device)
-        if weight.dtype in HALF:
-            self.keys["master"], shapes["master"] = "master", full
-            state.setdefault("master", weight.detach())
-        else:
-            state.pop("master", None)
-        for slot, key in self.keys.items():
-            # Always anew, with the weight's strides, which torch's fused kernels take for granted.
-            kind = factor.slot_dtype(slot, weight) if self.constraint else dtype
-            old, state[key] = state.get(key), zeros(weight, shapes[key], kind)
-            if old is not None:
-                state[key].copy_(old)
-        self._all_keys = ("step", *self.keys.values())
-        self.dense = (
-            torch.empty_like(local(weight), device="meta").stride() == local(weight).stride()
+            layout.check(weight, self.name)
+        points = layout.arrange(
+            self.view(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
         )
-        self.traits = f"{full} {weight.dtype} {weight.device}"
-        self.state, self._prepared_for = state, situation
+        self.forms, self.shape = step.forms(points), points.shape
+        free = any(form.kind == "free" for form in self.forms.values())
+        #: Whether the rule may be given any batch of its points.
+        self.divisible = step.promises.pointwise and not free
+        self.cut = cuts(weight, layout.axes if self.divisible else range(weight.ndim))
+        self.keys = {name: self.torch_keys.get(name, name) for name in self.forms}
+        held = [key for key in self.keys.values() if state.get(key) is not None]
+        if held and geometry not in (None, step.geometry):
+            raise ValueError(
+                f"the state of {self.name} belongs to another manifold: it is for {geometry}, "
+                f"and the weight is on {step.geometry}"
+            )
+        new = {key: self._slot(key, self.forms[name], state) for name, key in self.keys.items()}
+        if step.recodes:
+            if geometry is None and _RECODED not in state:
+                self._recode(new)
+            new[_RECODED] = torch.ones((), device=weight.device)
+        # torch's SGD keeps no count, and a rule whose slots are all new starts again.
+        count = state.get("step", bool(held)) if held or not self.forms else 0
+        new["step"] = torch.as_tensor(count, dtype=torch.float32, device=weight.device).clone()
+        self.keys["step"] = "step"
+        if weight.dtype in HALF:
+            self.keys["master"] = "master"
+            new["master"] = zeros(weight, tuple(weight.shape), torch.float32)
+            new["master"].copy_(state.get("master", weight.detach()))
+        state.pop("master", None)
+        state.update(new)
+        geometries[weight] = step.geometry
+        own = local(weight)
+        #: Whether the weight has no gaps in memory.
+        self.dense = torch.empty_like(own, device="meta").stride() == own.stride()
+        self.state, self._prepared_for = state, self._situation(state)
+
+    def _situation(self, state: dict[str, Any]) -> list[Any]:
+        tensors = [self.weight, *map(state.get, self.keys.values())]
+        forms = [
+            isinstance(a, Tensor) and (a.dtype, a.device, a.shape, a.stride()) for a in tensors
+        ]
+        return [self.step, *forms]
+
+    def _slot(self, key: str, form: Form, state: dict[str, Any]) -> Tensor:
+        """Always anew, with the weight's strides, which torch's fused kernels take for granted."""
+        weight, old = self.weight, state.get(key)
+        if form.kind == "free":
+            slot = torch.zeros(form.shape, dtype=form.dtype, device=weight.device)
+        else:
+            axes = () if form.shape == self.shape else self.layout.axes
+            shape = tuple(1 if axis in axes else size for axis, size in enumerate(weight.shape))
+            slot = zeros(weight, shape, working_dtype(weight.dtype) if self.pairs else form.dtype)
+        if old is not None and old.shape != slot.shape:
+            raise ValueError(
+                f"the state of {self.name} belongs to another shape, constraint or second_moment: "
+                f"{key} must have shape {tuple(slot.shape)}, got {tuple(old.shape)}"
+            )
+        return slot if old is None else slot.copy_(old)
+
+    def _recode(self, slots: dict[str, Tensor]) -> None:
+        for name, form in self.forms.items():
+            slot = slots[self.keys[name]]
+            if form.kind == "tangent" and (v := whole(slot)).any():
+                assign(slot, self.step.motion.encode(whole(self.weight).to(v.dtype), v))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weight and its state, by the names that a step has for them."""
+        return {POINT: self.weight} | {name: self.state[key] for name, key in self.keys.items()}
+
+    def view(self, a: Tensor) -> Tensor:
+        return torch.view_as_real(a.resolve_conj()) if self.pairs and a.is_complex() else a
 
     def admit(self) -> None:
         """Raise if the weight is off its manifold by more than rounding."""
-        if self.constraint:
-            x = self.constraint.to_points(whole(self.weight))
-            cure = "manopt.nn.project_(model), or M.project for a bare tensor,"
-            nearest = admit_tensor(self.constraint.manifold, x, self.name, cure)
-            if nearest is not x:
-                assign(self.weight, self.constraint.to_weight(nearest, self.weight.shape))
+        x = self.layout.to_points(whole(self.weight))
+        cure = "manopt.nn.project_(model), or M.project for a bare tensor,"
+        nearest = admit_tensor(self.layout.manifold, x, self.name, cure)
+        if nearest is not x:
+            assign(self.weight, self.layout.to_weight(nearest, self.weight.shape))
         self.admitted = True
+
+
+_FLAT = {False: Constraint(Euclidean(), 0), True: Constraint(Euclidean(field="complex"), 0)}

@@ -1,111 +1,204 @@
-"""One step of a whole optimizer: check every gradient, then update every group."""
+"""One step of a whole optimizer: check every gradient, propose every update, and write them."""
 
-import contextlib
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from .._shards import everywhere, local
+from .._shards import everywhere, local, placed_like
 from ..manifolds._host import can_look, has_values
-from ..manifolds._inputs import no_autocast
-from ._curvature import curved, following
-from ._group import Group, Work
-from ._guard import culprit, usable, usable_flag
+from ..manifolds._inputs import no_autocast, working_dtype
+from ..manifolds._motion import Scalar
+from ..manifolds._torch import norm_of_each
+from ..steppers._state import read_rate
+from ..steppers._step import Verdict, both, finite
+from ._batches import Batch, sorted_into_batches
+from ._guard import Failures
 from ._member import Member
+from ._update import Update
 
-if TYPE_CHECKING:
-    from .base import RiemannianOptimizer
-
-
-# Traced, the bookkeeping would be compiled again and again; `compile=True` compiles the rest.
-@_disable_dynamo
-@torch.no_grad()
-def take_step(optimizer: "RiemannianOptimizer") -> None:
-    groups = optimizer._roster.current(optimizer.param_groups, optimizer.state)
-    active = [m for group in groups for m in group.members if m.weight.grad is not None]
-    if not active:
-        return
-    curvatures = curved(optimizer._roster.hyperbolic)
-    with following(curvatures, active) if curvatures else contextlib.nullcontext():
-        _step_groups(optimizer, groups, active)
+#: Steps unconstrained members in place, given their gradients, the rate, and perhaps a flag on the
+#: device that calls the step off.
+Kernel = Callable[[list[Member], list[Tensor], Any, Tensor | None], None]
 
 
-def _step_groups(
-    optimizer: "RiemannianOptimizer", groups: list[Group], active: list[Member]
+class Group(NamedTuple):
+    """The prepared members of a parameter group that have gradients."""
+
+    members: list[Member]
+    options: dict[str, Any]
+    #: Gives, for the rate and whether the step must be masked, a kernel that may serve.
+    kernel_for: Callable[[Scalar, bool], Kernel | None]
+
+
+class Scaler(NamedTuple):
+    """What a `GradScaler` has told the optimizer."""
+
+    scale: Tensor | None
+    found_inf: Tensor | None
+
+    def unscaled(self, grad: Tensor) -> Tensor:
+        grad = grad.to(working_dtype(grad.dtype))
+        return grad if self.scale is None else grad / self.scale.to(grad.device).view(())
+
+
+class _Work:
+    """A group's members, sorted into those for a kernel and batches of the rest."""
+
+    def __init__(self, group: Group, scaler: Scaler, look: bool) -> None:
+        self.options = group.options
+        self.lr = read_rate(group.options["lr"], local(group.members[0].weight), "lr")
+        self.kernel = group.kernel_for(self.lr, not look)
+        self.plain: list[Member] = []
+        self.grads: list[Tensor] = []
+        rest = []
+        for member in group.members:
+            weight: Any = member.weight
+            if self.kernel and _suits_kernel(member):
+                grad = (
+                    weight.grad if member.mesh is None else local(placed_like(weight.grad, weight))
+                )
+                grad = scaler.unscaled(member.view(grad))
+                # A kernel holds nothing back, so it gets only what cannot overflow.
+                if not look or _has_finite_square(grad):
+                    self.plain.append(member)
+                    self.grads.append(grad)
+                    continue
+            rest.append(member)
+        self.batches = sorted_into_batches(rest)
+
+
+def take_step(
+    groups: list[Group],
+    scaler: Scaler,
+    failures: Failures,
+    updated: Callable[..., Any],
+    fresh: bool,
 ) -> None:
-    like, fresh = local(active[0].weight), not optimizer.state
-    look = can_look(like) or any(member.weight.device != like.device for member in active)
-    works = [
-        group.plan(optimizer, options, look)
-        for group, options in zip(groups, optimizer.param_groups, strict=True)
-    ]
-    meshes = dict.fromkeys(member.mesh for member in active if member.mesh is not None)
+    """`fresh` says that the optimizer had no state before."""
+    members = [member for group in groups for member in group.members]
+    like = local(members[0].weight)
+    look = can_look(like) or any(member.weight.device != like.device for member in members)
+    meshes = dict.fromkeys(member.mesh for member in members if member.mesh is not None)
+    works = [_Work(group, scaler, look) for group in groups]
     if fresh and has_values(like) and _only_creates_state(works, meshes):
         return
-    for member in active:
+    for member in members:
         if not member.admitted:
             member.admit()
-    # A GradScaler sets these two attributes for the length of its step.
-    scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-    for work in works:
-        work.widen(scale)
+
+    def agreed(*flags: Any) -> list[Any]:
+        """Each flag as all processes have it: a bool if the host may look."""
+        if look and not meshes:
+            return [*map(bool, flags)]
+        tensors = [like.new_ones((), dtype=torch.bool) if a is True else a for a in flags]
+        joint = everywhere(torch.stack([a.to(like.device) for a in tensors]), meshes)
+        return joint.tolist() if look else [*joint.unbind()]
+
+    # An overflow that a scaler has found is its routine, and no failure.
+    unwarned = True if scaler.found_inf is None else ~scaler.found_inf.any()
+    sound, small = _judge_gradients(works, look, like.device)
+    unwarned, sound, small = agreed(unwarned, sound, small)
+    if look and not (unwarned and sound):
+        return failures.dropped(_culprit(members)) if unwarned else None
+    allowed = both(unwarned, sound)
     with no_autocast(like):
-        if not look:
-            _step_blind(optimizer, works, found_inf, meshes)
-        elif not found_inf:
-            _step_looking(optimizer, works, active, meshes)
+        writes, moved, culprit = _propose(works, scaler, allowed, updated, look, like.device)
+        (moved,) = agreed(both(moved, small))
+        for write in writes:
+            write()
+        for work in works:
+            if work.kernel and work.plain:
+                work.kernel(work.plain, work.grads, work.lr, None if look else ~(allowed & small))
+    if not look:
+        failures.masked(unwarned & ~(sound & moved), allowed & ~moved)
+    elif not moved:
+        failures.held_back(culprit)
 
 
-def _step_looking(
-    optimizer: "RiemannianOptimizer", works: list[Work], active: list[Member], meshes: Any
-) -> None:
-    good = all(usable(grad) for work in works for grad in work.grads)
-    if not (everywhere(torch.tensor(good, device="cpu"), meshes) if meshes else good):
-        return optimizer._dropped.seen(f"{culprit(active)} That step changed nothing.")
+def _judge_gradients(works: list[_Work], look: bool, device: Any) -> tuple[Verdict, Verdict]:
+    """Whether all are finite, and whether those for kernels also have finite squares."""
+    sound: Verdict = True
     for work in works:
-        for i, (kind, batch) in enumerate(work.batches):
-            if not work.step_batch(i, None):
-                return optimizer._dropped.seen(
-                    f"A finite gradient would take {batch.first.name} to a point that is not "
-                    "finite; lower the rate. The step was abandoned there."
-                    + work.group.factors[kind].limit(batch.first.weight.dtype)
-                )
-    _run_kernels(optimizer, works, None)
+        for batch in work.batches:
+            sound = both(sound, _on(device, finite(batch.own_gradient)))
+    unseen = [] if look else [grad for work in works for grad in work.grads if grad.numel()]
+    if not unseen:
+        return sound, True
+    sizes = norm_of_each(unseen, math.inf)
+    limit = min(torch.finfo(grad.dtype).max for grad in unseen) ** 0.5 / 2
+    return both(sound, finite(sizes)), (sizes < limit).all()
 
 
-def _step_blind(
-    optimizer: "RiemannianOptimizer", works: list[Work], found_inf: Tensor | None, meshes: Any
-) -> None:
-    good = everywhere(usable_flag([grad for work in works for grad in work.grads]), meshes)
-    # An overflow that the scaler found is its routine, and no error.
-    expected = torch.zeros_like(good) if found_inf is None else found_inf.any()
-    good = good & ~expected
+def _propose(
+    works: list[_Work],
+    scaler: Scaler,
+    allowed: Verdict,
+    updated: Callable[..., Any],
+    look: bool,
+    device: torch.device,
+) -> tuple[list[Callable[[], None]], Verdict, Member | None]:
+    """What writes each batch's step; whether every point moves; and if not, who is to blame."""
+    writes, culprit = [], None
+    moved: Verdict = True
     for work in works:
-        for i in range(len(work.batches)):
-            good = torch.as_tensor(work.step_batch(i, good))
-    _run_kernels(optimizer, works, (~good).float())
-    optimizer._dropped.masked(~good & ~expected)
+        for batch in work.batches:
+            member, old, grad = batch.first, batch.load(), scaler.unscaled(batch.gradient())
+            update = Update(member.step, member.layout, member.forms)
+            grad = -grad if work.options["maximize"] else grad
+            every = work.options["stabilize"]
+            new, good = updated(update, work.lr, old, grad, allowed, batch.touched, every)
+            if member.mesh is not None and not member.cut:  # No process knows if any point moved.
+                new["step"] = old["step"] + allowed
+            if look and culprit is None and not good:
+                culprit = _held_member(batch, old, new)
+            writes.append(batch.stage(new))
+            moved = both(moved, _on(device, good))
+    return writes, moved, culprit
 
 
-def _run_kernels(
-    optimizer: "RiemannianOptimizer", works: list[Work], masked: Tensor | None
-) -> None:
-    for work in works:
-        if work.plain:
-            if masked is not None or work.options.get("fused"):
-                work.plain.align_gradients()
-            optimizer._kernel(work.options, work.plain, work.lr, masked)
-            work.plain.round_masters()
+def _held_member(batch: Batch, old: dict[str, Tensor], new: dict[str, Tensor]) -> Member:
+    """Of a stack, the one with the most entries that stood still though they had a gradient."""
+    if len(batch.members) == 1:
+        return batch.first
+    still = (old[""] == new[""]) & (batch.own_gradient != 0)
+    return batch.members[int(still.reshape(len(still), -1).sum(1).argmax())]
 
 
-def _only_creates_state(works: list[Work], meshes: Any) -> bool:
+def _on(device: torch.device, flag: Verdict) -> Verdict:
+    return flag if flag is True else flag.to(device)
+
+
+def _suits_kernel(member: Member) -> bool:
+    weight: Any = member.weight
+    ordinary = member.dense and weight.grad.layout == torch.strided and not weight.is_meta
+    return bool(ordinary and member.constraint is None and weight.dtype != torch.float16)
+
+
+def _has_finite_square(grad: Tensor) -> bool:
+    in_order = grad if grad.is_contiguous() else grad.permute(grad.dim_order())
+    flat = in_order.reshape(-1)
+    return math.isfinite(torch.dot(flat, flat).item())
+
+
+def _culprit(members: list[Member]) -> Member | None:
+    for member in members:
+        grad = local(member.weight.grad)
+        values = grad if grad.layout == torch.strided else grad.to_sparse_coo().coalesce().values()
+        if not values.isfinite().all():
+            return member
+    return None
+
+
+def _only_creates_state(works: list[_Work], meshes: Collection[Any]) -> bool:
     """Whether this is the step by which distributed checkpointing has the state created.
 
     It has zero rates and gradients, and may come before the weights are loaded.
     """
     if any(work.lr != 0 for work in works):
         return False
-    idle = not any(grad.any() for work in works for grad in work.grads)
+    grads = [g for work in works for g in (*work.grads, *(b.own_gradient for b in work.batches))]
+    idle = not any(grad.any() for grad in grads)
     return bool(everywhere(torch.tensor(idle, device="cpu"), meshes))

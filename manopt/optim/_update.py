@@ -1,88 +1,92 @@
-"""The steppers' step, applied in place to tensors that are laid out like a weight."""
+"""The steppers' step, on tensors that are laid out like a weight."""
 
-import torch
+from typing import Any, NamedTuple
+
 from torch import Tensor
 
 from .._constraint import Constraint
-from ..manifolds._inputs import real_dtype
+from .._programs import NO_COMPLEX_KERNELS, program, warn_not_compiled
+from ..manifolds._host import can_look
 from ..manifolds._motion import Scalar
-from ..steppers._factor import Factor, reconciled
-from ..steppers._memory import blocks
-from ..steppers._rule import Slots
-from ._batches import Tensors
+from ..steppers._rule import State
+from ..steppers._state import rate_tensor
+from ..steppers._step import POINT, Form, Step, Verdict, both, commit, shared_slots, throughout
 
 
-def update(
-    factor: Factor, constraint: Constraint, lr: float, grad: Tensor, tensors: Tensors
-) -> bool:
-    """Take a step, looking at values; returns whether it was finite."""
-    whole = not (factor.built_in and grad.ndim and (tensors.steps.ndim or 0 not in constraint.axes))
-    counts = set(tensors.steps.view(-1).tolist())
-    for block in [...] if whole else blocks(grad):
-        weight, slots = tensors.weight[block], {k: v[block] for k, v in tensors.slots.items()}
-        x, egrad, old_slots = _as_points(constraint, weight, grad[block], slots)
-        # Members of a stack differ in their counts if some have sat out steps.
-        count = min(counts) + 1 if len(counts) == 1 else _next_count(tensors.steps[block], x)
-        result = factor.advance(lr / constraint.scale, x, egrad, old_slots, count)
-        if result is None:
-            return False
-        for old, new in _changes(constraint, weight, slots, *result):
-            old.copy_(new)
-    tensors.steps.add_(1)
-    return True
+class Update(NamedTuple):
+    step: Step
+    layout: Constraint
+    forms: dict[str, Form]
+
+    def to_points(self, tensors: State) -> State:
+        points = {k: self.layout.arrange(a) if self._follows(k) else a for k, a in tensors.items()}
+        if (count := points["step"]).ndim:  # Members of a stack have each their own.
+            points["step"] = count.view(-1, *[1] * (points[POINT].ndim - 1))
+        return points
+
+    def to_weights(self, points: State, like: State) -> State:
+        return {
+            k: self.layout.restore(a, like[k].shape) if self._follows(k) else a.view(like[k].shape)
+            for k, a in points.items()
+        }
+
+    def _follows(self, name: str) -> bool:
+        """Whether this tensor is laid out like the weight."""
+        return name != "step" and (name not in self.forms or self.forms[name].kind != "free")
+
+    def stabilized(self, tensors: State) -> State:
+        return self.to_weights(self.step.stabilized(self.to_points(tensors), self.forms), tensors)
 
 
-def masked_update(
-    factor: Factor,
-    constraint: Constraint,
+def updated(
+    update: Update,
     lr: Scalar,
+    tensors: State,
     grad: Tensor,
-    tensors: Tensors,
-    allowed: Tensor,
-) -> Tensor:
-    """Take a step if it is `allowed` and finite, reading no value; returns whether it was."""
-    weight, slots, steps = tensors
-    x, egrad, old_slots = _as_points(constraint, weight, grad, slots)
-    count = _next_count(steps, x)
-    y, new_slots = factor.advance_blind(
-        lr / constraint.scale, x, egrad, old_slots, count, None, stored_as=weight.dtype
-    )
-    good = allowed & factor.finite_flag(y, new_slots) & (lr >= 0)
-    for old, new in _changes(constraint, weight, slots, y, new_slots):
-        old.copy_(torch.where(good, new, old))
-    steps.add_(good)
-    return good
+    allowed: Verdict,
+    touched: Tensor | None,
+    stabilize: int | None,
+) -> tuple[State, Verdict]:
+    """The tensors after a step, if it is `allowed`; and whether no point was held back."""
+    step, layout, forms = update
+    old = update.to_points(tensors)
+    new, good = step.propose(lr, old, layout.arrange(grad), forms, None)
+    moves = both(good, allowed)
+    if touched is not None:
+        rows = layout.arrange(touched)
+        moves, good = both(moves, rows), True if good is True else good | ~rows
+    new = commit(moves, new, old, ["step", *shared_slots(forms, old[POINT])])
+    # The built-in retractions repair rounding at every step.
+    if stabilize and step.manifold._replaced:
+        due = new["step"] % stabilize == 0
+        if not can_look(due) or due.any():
+            new = commit(both(moves, due), step.stabilized(new, forms), new)
+    return update.to_weights(new, tensors), throughout(good)
 
 
-def stabilize(constraint: Constraint, factor: Factor, tensors: Tensors, due: Tensor | None) -> None:
-    """Project the weight, and its momentum, where `due` says so (None: everywhere)."""
-    weight, slots, _ = tensors
-    x, _, old_slots = _as_points(constraint, weight, weight, slots)
-    y = constraint.manifold.project(x)
-    new_slots = {slot: factor.motion.mend(y, old_slots[slot]) for slot in factor.rule._vectors}
-    for old, new in _changes(constraint, weight, slots, y, new_slots):
-        old.copy_(new if due is None else new.where(due.view(-1, *[1] * (old.ndim - 1)), old))
+class Compiler:
+    """Runs `updated` compiled. If that fails, it warns once and leaves it be."""
 
+    def __init__(self) -> None:
+        self.works = True
 
-def _next_count(steps: Tensor, x: Tensor) -> Tensor:
-    count = steps.to(real_dtype(x)) + 1
-    return count.view(-1, *[1] * (x.ndim - 1)) if steps.ndim else count
-
-
-def _as_points(
-    constraint: Constraint, weight: Tensor, grad: Tensor, slots: Slots
-) -> tuple[Tensor, Tensor, Slots]:
-    value = reconciled(slots["master"], weight) if "master" in slots else weight
-    arranged = {slot: constraint.arrange(a) for slot, a in slots.items() if slot != "master"}
-    return constraint.to_points(value), constraint.arrange(grad), arranged
-
-
-def _changes(
-    constraint: Constraint, weight: Tensor, slots: Slots, y: Tensor, new_slots: Slots
-) -> list[tuple[Tensor, Tensor]]:
-    """Each tensor to overwrite, with its new value."""
-    value = constraint.to_weight(y, weight.shape)
-    new = {slot: constraint.restore(a, slots[slot].shape) for slot, a in new_slots.items()}
-    if "master" in slots:
-        new["master"] = value
-    return [(weight, value), *((slots[slot], a) for slot, a in new.items())]
+    def __call__(
+        self, update: Update, lr: Scalar, tensors: State, grad: Tensor, *rest: Any
+    ) -> tuple[State, Verdict]:
+        cause: Exception | str = NO_COMPLEX_KERNELS
+        if self.works and not (grad.is_meta or grad.is_complex()):
+            rule, form = update.step.rule, (grad.shape, tensors[POINT].dtype, grad.device)
+            key: Any = (repr(update.layout), type(rule), *form)
+            compiled = program(updated, key)
+            try:
+                result: tuple[State, Verdict] = compiled(
+                    update, rate_tensor(lr, grad), tensors, grad, *rest
+                )
+                return result
+            except Exception as error:
+                cause = error
+        result = updated(update, lr, tensors, grad, *rest)  # An error of the rule's own comes here.
+        if self.works and not grad.is_meta:
+            self.works = grad.is_complex()
+            warn_not_compiled(cause, stacklevel=8)
+        return result

@@ -5,22 +5,38 @@ from typing import Any
 from torch import Tensor
 from torch.optim.adam import adam
 
+from ..manifolds import Manifold
 from ..steppers import Adam
 from ..steppers._rule import SecondMoment
-from ._kernels import Plain, fused_is_allowed
-from .base import NonFinite, Params, Recipe, RiemannianOptimizer
+from ..steppers._step import POINT
+from ._preset import Column, Preset, check_torch_options
+from .base import NonFinite, Params
 
 
-class RiemannianAdam(RiemannianOptimizer):
+def _adam(
+    manifold: Manifold,
+    betas: tuple[float, float],
+    eps: float,
+    amsgrad: bool,
+    second_moment: SecondMoment,
+    foreach: bool | None,
+    fused: bool | None,
+    capturable: bool,
+    differentiable: bool,
+) -> Adam:
+    check_torch_options(foreach, fused, capturable=capturable, differentiable=differentiable)
+    return Adam(manifold, betas, eps, amsgrad, second_moment=second_moment)
+
+
+class RiemannianAdam(Preset):
     """`torch.optim.Adam`, which on constrained parameters steps as `manopt.Adam` does.
 
-    `params` is a model, its parameters (named or not), or groups, which may name a "manifold".
     With `second_moment="point"` a whole point moves by about `lr` a step; with "element" each of
-    its entries does, as in torch. `stabilize=k` projects onto a manifold that is not built in every
-    k steps. `nonfinite` is as for steppers, and `compile` compiles the constrained steps.
+    its entries does, as in torch. The other arguments that torch lacks are `RiemannianOptimizer`'s.
     """
 
-    _signature = "betas"
+    _rule = staticmethod(_adam)
+    _telling = "betas"
 
     def __init__(
         self,
@@ -42,39 +58,42 @@ class RiemannianAdam(RiemannianOptimizer):
         nonfinite: NonFinite = "raise",
         compile: bool = False,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "foreach": foreach,
-            "maximize": maximize,
-            "capturable": capturable,
-            "differentiable": differentiable,
-            "fused": fused,
-            "decoupled_weight_decay": decoupled_weight_decay,
-            "second_moment": second_moment,
-            "stabilize": stabilize,
-        }
-        super().__init__(params, defaults, nonfinite, compile)
-
-    def _rule(self, options: dict[str, Any]) -> Recipe:
-        arguments = {name: options[name] for name in ("eps", "amsgrad", "second_moment")}
-        arguments["betas"] = tuple(map(float, options["betas"]))
-        return Recipe(Adam, arguments, options["weight_decay"], options["decoupled_weight_decay"])
+        super().__init__(
+            params,
+            _adam,
+            lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+            second_moment=second_moment,
+            stabilize=stabilize,
+            nonfinite=nonfinite,
+            compile=compile,
+        )
 
     def _kernel(
-        self, options: dict[str, Any], plain: Plain, lr: Any, found_inf: Tensor | None
+        self,
+        options: dict[str, Any],
+        column: Column,
+        grads: list[Tensor],
+        lr: Any,
+        found_inf: Tensor | None,
     ) -> None:
         shared = ("eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
         adam(
-            plain.weights(),
-            plain.grads,
-            plain.slot("exp_avg"),
-            plain.slot("exp_avg_sq"),
-            plain.slot("max_exp_avg_sq"),
-            plain.steps(),
+            column(POINT),
+            grads,
+            column("first_moment"),
+            column("second_moment"),
+            column("max_second_moment"),
+            column("step"),
             lr=lr,
             beta1=float(options["betas"][0]),
             beta2=float(options["betas"][1]),
@@ -83,6 +102,3 @@ class RiemannianAdam(RiemannianOptimizer):
             found_inf=found_inf,
             **{name: options[name] for name in shared},
         )
-
-    def _kernel_can_mask(self, options: dict[str, Any]) -> bool:
-        return fused_is_allowed(options)

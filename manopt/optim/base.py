@@ -1,76 +1,110 @@
-"""What the three optimizers share."""
+"""The optimizer of any stepper."""
 
+import collections
+import contextlib
+import functools
+import inspect
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
+from .._compat import upgraded_optimizer
+from .._constraint import Constraint
 from .._records import OPTIMIZERS
-from ..manifolds import Manifold
-from ..manifolds._inputs import choice, integer, number
-from ..steppers._factor import Factor
-from ..steppers._rule import Rule
+from .._shards import local
+from ..manifolds._host import has_values
+from ..manifolds._inputs import choice, flag, integer, number
+from ..manifolds._motion import Scalar
+from ..manifolds._torch import Unscaling, never_compiled
+from ..steppers import Stepper
+from ..steppers._state import require_count
+from ..steppers._step import Step
 from ._batches import Batch, Gathered
-from ._guard import Dropped
-from ._kernels import Plain
-from ._roster import Roster
-from ._step import take_step
-from ._update import stabilize
+from ._curvature import following
+from ._guard import Failures
+from ._member import Member
+from ._registry import Registry
+from ._step import Group, Kernel, Scaler, take_step
+from ._update import Compiler, Update, updated
 
 Params: TypeAlias = (
     torch.nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 )
 NonFinite: TypeAlias = Literal["raise", "skip"]
 
-
-class Recipe(NamedTuple):
-    """The rule that a group's options ask for."""
-
-    rule: type[Rule]
-    arguments: dict[str, Any]
-    weight_decay: float
-    decoupled: bool = False
+# The options of a group that are the optimizer's to read, and not the rule's.
+_OWN = ("lr", "weight_decay", "decoupled_weight_decay", "maximize", "stabilize")
 
 
-class RiemannianOptimizer(torch.optim.Optimizer):
-    """Steps constrained parameters by a stepper's rule, and the others by torch's own kernels."""
+class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
+    """Steps every parameter by `rule`: on its manifold, or in flat space if it has none.
 
-    # GradScaler then leaves the unscaling to us, which we do in float32 even for float16 weights.
-    _step_supports_amp_scaling = True
+    `params` is a model, its parameters (named or not), or groups, which may name a "manifold".
+    `rule` is a `Stepper` class, or a function that builds one from a manifold and keywords. Its
+    `options` are those of each group, where a scheduler may change them.
+
+    Every rule also gets `weight_decay`, `decoupled_weight_decay` and `maximize` as in torch's Adam,
+    and `stabilize=k`, which projects onto a manifold that is not built in every k steps.
+    `nonfinite` says whether a failed step raises or is counted, and `compile` compiles the steps.
+    """
+
+    _torch_keys: ClassVar[dict[str, str]] = {}
 
     def __init__(
-        self, params: Params, defaults: dict[str, Any], nonfinite: NonFinite, compile: bool
+        self,
+        params: Params,
+        rule: Callable[..., Stepper],
+        lr: float | Tensor = 1e-3,
+        *,
+        nonfinite: NonFinite = "raise",
+        compile: bool = False,
+        **options: Any,
     ) -> None:
-        choice("nonfinite", nonfinite, ("raise", "skip"))
-        choice("compile", compile, (False, True))
+        self._rule = rule
+        defaults = {"lr": lr, "weight_decay": 0, "maximize": False, "stabilize": None}
+        for name, default in _options_of(rule).items():
+            if default is not inspect.Parameter.empty:
+                defaults.setdefault(name, default)
+        defaults["weight_decay"] = _options_of(rule).get("weight_decay", 0)
+        for name in options:
+            choice("each option", name, dict.fromkeys([*_options_of(rule), *_OWN]))
         names: dict[Tensor, str] = {}
         if isinstance(params, torch.nn.Module):
             names = {weight: name for name, weight in params.named_parameters()}
             params = list(names)
-        self._roster, self._dropped, self._warned = (
-            Roster(names, compile),
-            Dropped(nonfinite),
-            False,
-        )
-        super().__init__(params, defaults)
+        self._start(nonfinite, compile, 0, names=names)
+        super().__init__(params, defaults | options)
         OPTIMIZERS.add(self)
+
+    def _start(self, nonfinite: str, compile: bool, failures: Any, **known: Any) -> None:
+        choice("nonfinite", nonfinite, ("raise", "skip"))
+        self._failures = Failures(nonfinite, failures)
+        self._compiler = Compiler() if flag("compile", compile) else None
+        self._registry = Registry(self._torch_keys, **known)
+        # For each group, the options that its steps were built from, and one step a constraint.
+        self._steps: dict[int, tuple[dict[str, Any], dict[int, Step], list[Constraint]]] = {}
+        self._warned = False
 
     @property
     def skipped(self) -> int:
-        """The number of steps that `nonfinite="skip"` has dropped."""
-        return int(self._dropped.count) if self._dropped.skip else 0
+        """The number of steps that `nonfinite="skip"` has dropped, or in which it held a point."""
+        if not self._failures.skip:
+            return 0
+        self._failures.report()
+        return int(self._failures.count)
 
     def check(self) -> None:
         """Raise `NonFiniteError` if a step on a GPU was masked and not yet reported."""
-        self._dropped.raise_pending()
+        self._failures.report()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As torch's. A "manifold" entry constrains every parameter of the group."""
         # A group taken from another optimizer has left its manifold there.
         for other in list(OPTIMIZERS):
-            for i, manifold in other._roster.manifolds.items():
+            for i, manifold in other._registry.manifolds.items():
                 if other.param_groups[i] is param_group:
                     param_group = {"manifold": manifold, **param_group}
         if isinstance(param_group, dict) and "manifold" in param_group:
@@ -78,56 +112,136 @@ class RiemannianOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         index = len(self.param_groups) - 1
         try:
-            self._roster.declare(param_group, index)
+            self._registry.declare(param_group, index)
             # Every option and constraint is read now, so that a wrong one fails where it is given.
             number("lr", float(param_group["lr"]))
-            self._roster.resolve(param_group, index).read_options(self, param_group)
+            self._steps_for(index, self._registry.resolve(param_group, index))
         except Exception:
-            self._roster.withdraw(self.param_groups.pop(), index)
+            self._registry.withdraw(self.param_groups.pop(), index)
             raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. `closure` evaluates the loss and its gradients; its result is returned."""
         loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        take_step(self)
+        with self._scaler() as scaler:
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
+            self._take_step(scaler)
         return loss
+
+    @contextlib.contextmanager
+    def _scaler(self) -> Iterator[Scaler]:
+        """What a `GradScaler` sets for its step. After an error it would leave that to the next."""
+        names = ("grad_scale", "found_inf")
+        try:
+            yield Scaler(*(vars(self).get(name) for name in names))
+        except BaseException:
+            for name in names:
+                vars(self).pop(name, None)
+            raise
+
+    # Traced, the bookkeeping would be compiled again and again; `compile=True` compiles the rest.
+    @never_compiled
+    @torch.no_grad()
+    def _take_step(self, scaler: Scaler) -> None:
+        fresh = not self.state
+        groups = self._prepared(lambda member: member.weight.grad is not None)
+        if groups:
+            active = [member for group in groups for member in group.members]
+            with following(self._registry.curvatures, active):
+                take_step(groups, scaler, self._failures, self._compiler or updated, fresh)
 
     @torch.no_grad()
     def stabilize(self) -> None:
         """Project the constrained parameters and their momentum, as geoopt's optimizers do."""
-        groups = self._roster.current(self.param_groups, self.state)
-        for group, options in zip(groups, self.param_groups, strict=True):
-            group.read_options(self, options)
-            for member, kind in zip(group.members, group.kinds, strict=True):
-                if member.constraint:
-                    member.prepare(self.state[member.weight], group.factors[kind])
-                    batch = (Gathered if member.cut else Batch)([member])
-                    tensors = batch.load()
-                    stabilize(member.constraint, group.factors[kind], tensors, None)
-                    batch.store(tensors)
+        for group in self._prepared(lambda member: member.constraint is not None):
+            for member in group.members:
+                batch = (Gathered if member.cut else Batch)([member])
+                batch.stage(
+                    Update(member.step, member.layout, member.forms).stabilized(batch.load())
+                )()
+
+    def _prepared(self, wanted: Callable[[Member], bool]) -> list[Group]:
+        """The groups that have wanted members, with a step and a state for each of those."""
+        groups, geometries = [], self._registry.geometries
+        for index, members in enumerate(self._registry.current(self.param_groups, self.state)):
+            members, options = [*filter(wanted, members)], self.param_groups[index]
+            for member, step in zip(members, self._steps_for(index, members), strict=True):
+                member.prepare(self.state[member.weight], step, geometries)
+            if members:
+                groups.append(Group(members, options, functools.partial(self._kernel_for, options)))
+        return groups
+
+    def _steps_for(self, index: int, members: list[Member]) -> list[Step]:
+        """A step for each member, by the group's options, which a scheduler may have changed."""
+        group = self.param_groups[index]
+        names = [*_options_of(self._rule), *_OWN[1:]]
+        options = {name: _as_numbers(group[name]) for name in names if name in group}
+        if index not in self._steps or self._steps[index][0] != options:
+            self._steps[index] = (options, {}, [])
+        _, steps, layouts = self._steps[index]
+        for member in members:
+            if id(member.layout) not in steps:
+                twin = next((a for a in layouts if a == member.layout), None)
+                built = steps[id(twin)] if twin else self._built(member.layout, options)
+                steps[id(member.layout)] = built
+                layouts.append(member.layout)
+        return [steps[id(member.layout)] for member in members]
+
+    def _built(self, layout: Constraint, options: dict[str, Any]) -> Step:
+        manifold, decay = layout.manifold, number("weight_decay", options["weight_decay"])
+        flag("maximize", options["maximize"])
+        if options["stabilize"] is not None:
+            integer("stabilize", options["stabilize"], 1)
+        if decay and manifold.constant_norm and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"weight_decay is left out where all points have one norm, as on {manifold!r}",
+                stacklevel=2,
+            )
+        decay = 0.0 if manifold.constant_norm else decay
+        wanted = _options_of(self._rule)
+        arguments = {k: v for k, v in (options | {"weight_decay": decay}).items() if k in wanted}
+        rule = self._rule(manifold, **arguments)
+        if not isinstance(rule, Stepper):
+            raise TypeError(f"rule must build a manopt.Stepper, got a {type(rule).__name__}")
+        decoupled = flag("decoupled_weight_decay", options.get("decoupled_weight_decay", False))
+        decay = rule.weight_decay if "weight_decay" in wanted else decay or rule.weight_decay
+        return Step(rule, manifold, decay, scale=layout.scale, decoupled=decoupled)
+
+    def _kernel_for(self, options: dict[str, Any], lr: Scalar, masked: bool) -> Kernel | None:
+        return None
+
+    # Storing and restoring.
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. Like a module's, it also has an attribute that says what it belongs to."""
+        result: Any = collections.OrderedDict(super().state_dict())
+        known = self._registry.geometries
+        weights = _by_index(result, self.param_groups)
+        geometries = {i: known[weight] for i, weight in weights if weight in known}
+        result._metadata = {"rule": _name(self._rule), "geometries": geometries}
+        state_dict: dict[str, Any] = result
+        return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but state keeps its precision: torch would round it to the weight's dtype."""
         final: dict[str, Any] = {}
+        about = getattr(state_dict, "_metadata", {})
+
+        def inspect(_: Any, loading: dict[str, Any]) -> None:
+            self._require_own(loading, about.get("rule"))
+            final.update(loading)
 
         def restore(_: Any) -> None:
-            indices = (i for group in final["param_groups"] for i in group["params"])
-            weights = (weight for group in self.param_groups for weight in group["params"])
-            for i, weight in zip(indices, weights, strict=True):
+            self._registry.geometries.clear()
+            for i, weight in _by_index(final, self.param_groups):
                 for key, value in final["state"].get(i, {}).items():
                     if isinstance(value, Tensor):
                         self.state[weight][key] = value.detach().to(weight.device, copy=True)
-
-        def inspect(_: Any, loading: dict[str, Any]) -> None:
-            for group in loading["param_groups"]:
-                if self._signature not in group:
-                    raise ValueError(
-                        f"state_dict belongs to another optimizer: it has no {self._signature!r}"
-                    )
-            final.update(loading)
+                if i in about.get("geometries", ()):
+                    self._registry.geometries[weight] = about["geometries"][i]
 
         # Hooks, so that those of the user run before and after, as torch promises.
         with (
@@ -136,55 +250,74 @@ class RiemannianOptimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    def _require_own(self, loading: dict[str, Any], rule: str | None) -> None:
+        """Raise unless this optimizer could go on from the state."""
+        names = self._signature()
+        for group in loading["param_groups"]:
+            if names and not any(name in group for name in names):
+                raise ValueError(f"state_dict belongs to another optimizer: it has no {names[0]!r}")
+        if rule not in (None, _name(self._rule)):
+            raise ValueError(f"state_dict belongs to another optimizer: its rule is {rule}")
+        for index, state in loading["state"].items():
+            for key, value in state.items():
+                name = f"{key!r} in the state of parameter {index}"
+                if isinstance(value, Tensor) and not has_values(value):
+                    continue
+                if key == "step":
+                    require_count(name, float(value))
+                elif isinstance(value, Tensor) and not local(value).isfinite().all():
+                    raise ValueError(f"{name} must be finite, but holds NaN or inf")
+
+    def _signature(self) -> list[str]:
+        """Options of which a group of this optimizer has at least one."""
+        return [name for name in _options_of(self._rule) if name not in _OWN]
+
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_roster", "_dropped", "_warned")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
+        settings = {
+            "nonfinite": "skip" if self._failures.skip else "raise",
+            "compile": self._compiler is not None,
+            "failures": self._failures.count,
+            **self._registry.known(),
+        }
+        # A preset's class knows its rule.
+        rule = {} if hasattr(type(self), "_rule") else {"_rule": self._rule}
+        return {**super().__getstate__(), **rule, "_settings": settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(upgraded_optimizer(state))
+        if "_settings" in state:
+            self._start(**state.pop("_settings"))
         super().__setstate__(state)
         # A state_dict from torch's optimizer lacks the options that only this one has.
         for group in self.param_groups:
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
-        self._roster.forget()
+        self._registry.forget()
+        self._steps.clear()
         OPTIMIZERS.add(self)
 
-    # What each optimizer supplies.
 
-    #: An option that tells this optimizer's groups from those of the others.
-    _signature: str
+@functools.lru_cache(maxsize=64)
+def _options_of(rule: Any) -> dict[str, Any]:
+    """The keywords that `rule` takes after the manifold, with their defaults."""
+    if isinstance(rule, Stepper) or not callable(rule):
+        raise TypeError(f"rule must be a Stepper class such as manopt.Adam, got {rule!r}")
+    parameters = [*inspect.signature(rule).parameters.values()][1:]
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    return {p.name: p.default for p in named if p.name != "nonfinite"}
 
-    def _rule(self, options: dict[str, Any]) -> Recipe:
-        raise NotImplementedError
 
-    def _kernel(
-        self, options: dict[str, Any], plain: Plain, lr: Any, found_inf: Tensor | None
-    ) -> None:
-        """Step unconstrained parameters; with `found_inf`, only if that is zero on the device."""
-        raise NotImplementedError
+def _name(rule: Any) -> str:
+    return str(getattr(getattr(rule, "func", rule), "__name__", type(rule).__name__))
 
-    def _kernel_can_mask(self, options: dict[str, Any]) -> bool:
-        return False
 
-    # Reading a group's options.
+def _as_numbers(value: Any) -> Any:
+    """An option as it is now: a scheduler may write into a tensor or list."""
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_as_numbers, value))
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
-    def _recipe(self, options: dict[str, Any]) -> Recipe:
-        for name in ("capturable", "differentiable"):
-            if options.get(name):
-                raise ValueError(f"{type(self).__name__} does not support {name}=True")
-        if options.get("fused") and options["foreach"]:
-            raise ValueError("fused and foreach cannot both be True")
-        if options["stabilize"] is not None:
-            integer("stabilize", options["stabilize"], 1)
-        return self._rule(options)
 
-    def _factor(self, recipe: Recipe, manifold: Manifold) -> Factor:
-        decay = number("weight_decay", recipe.weight_decay)
-        if decay and manifold.constant_norm and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"weight_decay is left out where all points have one norm, as on {manifold!r}",
-                stacklevel=2,
-            )
-        rule = recipe.rule(manifold, **recipe.arguments)
-        return Factor(rule, manifold, decay=decay, decoupled=recipe.decoupled)
+def _by_index(packed: Mapping[str, Any], groups: list[dict[str, Any]]) -> list[tuple[Any, Tensor]]:
+    indices = (i for group in packed["param_groups"] for i in group["params"])
+    return [*zip(indices, (weight for group in groups for weight in group["params"]), strict=False)]

@@ -4,26 +4,72 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.rmsprop import rmsprop
 
-from ..manifolds import Euclidean
+from ..manifolds import Euclidean, Manifold
 from ..manifolds._inputs import number
-from ..manifolds._linalg.products import blend
-from ..manifolds._motion import Direction, Scalar
-from ..steppers import RMSProp
-from ..steppers._rule import SecondMoment, Slots, Square
-from ._kernels import Plain
-from .base import NonFinite, Params, Recipe, RiemannianOptimizer
+from ..steppers import Context, RMSProp, Slot, declare
+from ..steppers._rule import SecondMoment, State
+from ..steppers._step import POINT
+from ._preset import Column, Preset, check_torch_options
+from .base import NonFinite, Params
 
 
-class RiemannianRMSprop(RiemannianOptimizer):
+@dataclass(frozen=True)
+class _FullRMSProp(RMSProp):
+    """Divides by the deviation from the mean gradient if `centered`, and sums with `momentum`."""
+
+    momentum: float = 0.0
+    centered: bool = False
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        vectors = ["mean"] * bool(self.centered) + ["velocity"] * (self.momentum > 0)
+        return super().slots(shape) | dict.fromkeys(vectors, Slot("tangent"))
+
+    def _longest(self) -> float:
+        return math.inf if self.centered else super()._longest() / (1 - self.momentum)
+
+    @declare(pointwise=True, coordinate_free=True, pure=True, longest=_longest)
+    def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        d, new = super().direction(g, state, context)
+        if self.centered:
+            new["mean"] = state["mean"].lerp(g, 1 - self.rho)
+            variance = (new["square_average"] - context.square(new["mean"])).abs()
+            d = g / (variance.sqrt() + self.eps)
+        if self.momentum:
+            d = new["velocity"] = torch.add(d, state["velocity"], alpha=self.momentum)
+        return d, new
+
+
+def _rmsprop(
+    manifold: Manifold,
+    alpha: float,
+    eps: float,
+    momentum: float,
+    centered: bool,
+    second_moment: SecondMoment,
+    foreach: bool | None,
+    capturable: bool,
+    differentiable: bool,
+) -> RMSProp:
+    check_torch_options(foreach, capturable=capturable, differentiable=differentiable)
+    if centered and second_moment == "element" and not isinstance(manifold, Euclidean):
+        # Transport mixes the mean's entries, so that a variance could come out negative.
+        raise ValueError('centered=True needs second_moment="point" on constrained parameters')
+    rho, momentum = number("alpha", alpha, below=1), number("momentum", momentum, below=1)
+    return _FullRMSProp(manifold, rho, eps, momentum, centered, second_moment=second_moment)
+
+
+class RiemannianRMSprop(Preset):
     """`torch.optim.RMSprop`, which on constrained parameters steps as `manopt.RMSProp` does.
 
     The arguments that torch lacks are as in `RiemannianAdam`.
     """
 
-    _signature = "alpha"
+    _rule = staticmethod(_rmsprop)
+    _telling = "alpha"
 
     def __init__(
         self,
@@ -44,74 +90,41 @@ class RiemannianRMSprop(RiemannianOptimizer):
         nonfinite: NonFinite = "raise",
         compile: bool = False,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "alpha": alpha,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "centered": centered,
-            "capturable": capturable,
-            "foreach": foreach,
-            "maximize": maximize,
-            "differentiable": differentiable,
-            "second_moment": second_moment,
-            "stabilize": stabilize,
-        }
-        super().__init__(params, defaults, nonfinite, compile)
-
-    def _rule(self, options: dict[str, Any]) -> Recipe:
-        arguments = {name: options[name] for name in ("eps", "second_moment")}
-        arguments["rho"] = number("alpha", options["alpha"], below=1)
-        momentum, centered = number("momentum", options["momentum"], below=1), options["centered"]
-        if not (momentum or centered):
-            return Recipe(RMSProp, arguments, options["weight_decay"])
-        arguments.update(momentum=momentum, centered=centered)
-        return Recipe(_FullRMSProp, arguments, options["weight_decay"])
+        super().__init__(
+            params,
+            _rmsprop,
+            lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+            capturable=capturable,
+            foreach=foreach,
+            maximize=maximize,
+            differentiable=differentiable,
+            second_moment=second_moment,
+            stabilize=stabilize,
+            nonfinite=nonfinite,
+            compile=compile,
+        )
 
     def _kernel(
-        self, options: dict[str, Any], plain: Plain, lr: Any, found_inf: Tensor | None
+        self,
+        options: dict[str, Any],
+        column: Column,
+        grads: list[Tensor],
+        lr: Any,
+        found_inf: Tensor | None,
     ) -> None:
         shared = ("alpha", "eps", "weight_decay", "momentum", "centered", "foreach", "maximize")
         rmsprop(
-            plain.weights(),
-            plain.grads,
-            plain.slot("square_avg"),
-            plain.slot("grad_avg"),
-            plain.slot("momentum_buffer"),
-            plain.steps(),
+            column(POINT),
+            grads,
+            column("square_average"),
+            column("mean"),
+            column("velocity"),
+            column("step"),
             lr=lr,
             **{name: options[name] for name in shared},
         )
-
-
-@dataclass(frozen=True)
-class _FullRMSProp(RMSProp):
-    """Divides by the deviation from the mean gradient if `centered`, and sums with `momentum`."""
-
-    momentum: float = 0.0
-    centered: bool = False
-
-    def __post_init__(self) -> None:
-        self._set("_vectors", ("mean",) * self.centered + ("velocity",) * (self.momentum > 0))
-        if self.centered and self._per_element and not isinstance(self.manifold, Euclidean):
-            # Transport mixes the mean's entries, so that a variance could come out negative.
-            raise ValueError('centered=True needs second_moment="point" on constrained parameters')
-        super().__post_init__()
-
-    def _direction(
-        self, g: Tensor, slots: Slots, count: Scalar, square: Square
-    ) -> tuple[Direction, Slots]:
-        d, new = super()._direction(g, slots, count, square)
-        if self.centered:
-            new["mean"] = blend(slots["mean"], g, 1 - self.rho)
-            variance = abs(new["square_average"] - square(new["mean"]))
-            d = Direction.over_root(g, 1.0, variance, self.eps)
-        if self.momentum:
-            new["velocity"] = d.added_to(self.momentum * slots["velocity"])
-            d = Direction(new["velocity"])
-        return d, new
-
-    @property
-    def _longest(self) -> float:
-        return math.inf if self.centered else super()._longest / (1 - self.momentum)

@@ -6,18 +6,39 @@ import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
-from ..steppers import GradientDescent, Momentum
-from ._kernels import Plain, fused_is_allowed
-from .base import NonFinite, Params, Recipe, RiemannianOptimizer
+from ..manifolds import Manifold
+from ..manifolds._torch import add_to_each
+from ..steppers import GradientDescent, Momentum, Stepper
+from ..steppers._step import POINT
+from ._preset import Column, Preset, check_torch_options
+from .base import NonFinite, Params
 
 
-class RiemannianSGD(RiemannianOptimizer):
+def _sgd(
+    manifold: Manifold,
+    momentum: float,
+    dampening: float,
+    nesterov: bool,
+    foreach: bool | None,
+    fused: bool | None,
+    differentiable: bool,
+) -> Stepper:
+    check_torch_options(foreach, fused, differentiable=differentiable)
+    if momentum != 0:
+        return Momentum(manifold, momentum, dampening, nesterov)
+    if nesterov:
+        raise ValueError("nesterov=True needs a momentum above 0")
+    return GradientDescent(manifold)
+
+
+class RiemannianSGD(Preset):
     """`torch.optim.SGD`, which on constrained parameters steps as `manopt.Momentum` does.
 
     The arguments that torch lacks are as in `RiemannianAdam`.
     """
 
-    _signature = "nesterov"
+    _rule = staticmethod(_sgd)
+    _telling = "nesterov"
 
     def __init__(
         self,
@@ -36,34 +57,33 @@ class RiemannianSGD(RiemannianOptimizer):
         nonfinite: NonFinite = "raise",
         compile: bool = False,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "maximize": maximize,
-            "foreach": foreach,
-            "differentiable": differentiable,
-            "fused": fused,
-            "stabilize": stabilize,
-        }
-        super().__init__(params, defaults, nonfinite, compile)
-
-    def _rule(self, options: dict[str, Any]) -> Recipe:
-        decay = float(options["weight_decay"])
-        if options["momentum"] != 0:
-            names = ("momentum", "dampening", "nesterov")
-            return Recipe(Momentum, {name: options[name] for name in names}, decay)
-        if options["nesterov"]:
-            raise ValueError("nesterov=True needs a momentum above 0")
-        return Recipe(GradientDescent, {}, decay)
+        super().__init__(
+            params,
+            _sgd,
+            lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            foreach=foreach,
+            differentiable=differentiable,
+            fused=fused,
+            stabilize=stabilize,
+            nonfinite=nonfinite,
+            compile=compile,
+        )
 
     def _kernel(
-        self, options: dict[str, Any], plain: Plain, lr: Any, found_inf: Tensor | None
+        self,
+        options: dict[str, Any],
+        column: Column,
+        grads: list[Tensor],
+        lr: Any,
+        found_inf: Tensor | None,
     ) -> None:
-        weights, steps = plain.weights(), plain.steps()
-        buffers: list[Any] = plain.slot("momentum_buffer") or [None] * len(weights)
+        weights, steps = column(POINT), column("step")
+        buffers = column("velocity") or [None] * len(weights)
         # Our buffers start at zero, so a first step is one without dampening.
         dampenings = [
             options["dampening"] and (options["dampening"] if step else 0) for step in steps
@@ -72,7 +92,7 @@ class RiemannianSGD(RiemannianOptimizer):
             chosen = [i for i, own in enumerate(dampenings) if own == dampening]
             sgd(
                 [weights[i] for i in chosen],
-                [plain.grads[i] for i in chosen],
+                [grads[i] for i in chosen],
                 [buffers[i] for i in chosen],
                 lr=lr,
                 dampening=dampening,
@@ -82,11 +102,8 @@ class RiemannianSGD(RiemannianOptimizer):
                 found_inf=found_inf,
                 **{name: options[name] for name in ("momentum", "nesterov", "maximize")},
             )
-        torch._foreach_add_(
-            steps,
-            torch.ones_like(steps[0], device="cpu") if found_inf is None else 1 - found_inf,
-            alpha=1,
-        )
+        one = torch.ones_like(steps[0], device="cpu")
+        add_to_each(steps, one if found_inf is None else 1 - found_inf)
 
-    def _kernel_can_mask(self, options: dict[str, Any]) -> bool:
-        return fused_is_allowed(options) and not options["dampening"]
+    def _can_mask(self, options: dict[str, Any]) -> bool:
+        return super()._can_mask(options) and not options["dampening"]

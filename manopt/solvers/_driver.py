@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._looping import is_true, progress_bar
 from ..manifolds.base import Point
+from ..manifolds.product import unflatten
 from ._objective import Sample
 from .problem import Problem
 from .result import Entry, Evaluations, History, Result, Status, succeeded
@@ -65,7 +66,7 @@ class Ending(NamedTuple):
         history = History._of(self.costs, self.norms, self.times, space.dtype, space.batch)
         last = history[-1]
         return Result(
-            space.manifold._unflatten(part.clone() for part in space.split(self.x)),
+            unflatten(space.manifold, [part.clone() for part in space.split(self.x)]),
             last.cost.to(space.device, copy=True),
             last.grad_norm.to(space.device, copy=True),
             self.iterations.view(space.batch),

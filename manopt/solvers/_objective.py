@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._gradient import filled
+from .._gradient import as_point_gradient, filled
 from .._start import label
 from ..manifolds._inputs import as_tensor, in_field
+from ..manifolds._torch import gradients
 from ..manifolds.base import Point
+from ..manifolds.product import flatten, leaves_of, unflatten
 from ._differences import gradient_by_differences
 from ._space import Space
 from ._variables import Variables
@@ -129,10 +131,10 @@ class Objective:
         elif given is None:
             given = functions.evaluate(space.point(x))[1]
         parts = zip(
-            space.leaves, space.split(x), space.manifold._flatten(given, "grad(x)"), strict=True
+            space.leaves, space.split(x), flatten(space.manifold, given, "grad(x)"), strict=True
         )
-        converted = (leaf._read_gradient(at, part) for leaf, at, part in parts)
-        return self.rows("grad(x)", space.manifold._unflatten(converted))
+        converted = (as_point_gradient(leaf, at, part) for leaf, at, part in parts)
+        return self.rows("grad(x)", unflatten(space.manifold, converted))
 
     def differentiate(
         self, x: Tensor, keep_graph: bool, weights: Tensor | None = None
@@ -149,18 +151,15 @@ class Objective:
             self._check_shape(value)
             seed = torch.ones_like(value) if weights is None else weights.to(value).expand_as(value)
         self.functions.calls["grad"] += 1
-        # What `torch.autograd.grad` calls, after checks that take as long as a small cost does.
         # The graph is retained, since the cost may close over tensors that have one of their own.
-        grads = torch.autograd.graph._engine_run_backward(
-            (value,), (seed,), True, keep_graph, tuple(leaves), True, accumulate_grad=False
-        )
+        grads = gradients(value, seed, leaves, keep_graph)
         if all(grad is None for grad in grads):
             raise ValueError(NO_AUTOGRAD)
         return leaves, value, filled(grads, leaves)
 
     def _traced(self, leaves: list[Tensor]) -> Tensor:
         try:
-            return self.functions.value(self.space.manifold._unflatten(iter(leaves)))
+            return self.functions.value(unflatten(self.space.manifold, iter(leaves)))
         except RuntimeError as error:
             if "numpy()" not in str(error):
                 raise
@@ -171,9 +170,9 @@ class Objective:
     def rows(self, name: str, vector: Point) -> Tensor:
         """What a function of the user returned, checked to be shaped like the point."""
         space, parts = self.space, []
-        given = space.manifold._flatten(vector, name)
+        given = flatten(space.manifold, vector, name)
         for (path, leaf), part, shape in zip(
-            space.manifold._leaves(), given, space.shapes, strict=True
+            leaves_of(space.manifold), given, space.shapes, strict=True
         ):
             where = label(name, path)
             like = torch.empty(0, dtype=in_field(space.dtype, leaf._complex), device=space.device)

@@ -10,6 +10,7 @@ from .._start import admit, label, read_point
 from ..manifolds import Manifold
 from ..manifolds._inputs import COMPLEX, choice, in_field, real_dtype
 from ..manifolds.base import Device, Point
+from ..manifolds.product import flatten, leaves_of, unflatten
 from ._objective import Functions, Objective, Sample
 from ._space import Space, dot, magnitude
 
@@ -49,14 +50,14 @@ def random_start(
     drawn = manifold.random_point(generator=generator, dtype=torch.float64)
     errors = []
     for where, kind in itertools.product(devices, dtypes):
-        tensors = _converted(manifold._flatten(drawn, "x0"), where, kind)
+        tensors = _converted(flatten(manifold, drawn, "x0"), where, kind)
         try:
-            value = functions.value(manifold._unflatten(x.clone() for x in tensors))
+            value = functions.value(unflatten(manifold, [x.clone() for x in tensors]))
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             errors.append(error)
             continue
         if dtype is None and value.dtype == torch.float64:
-            tensors = [x.to(where) for x in manifold._flatten(drawn, "x0")]
+            tensors = [x.to(where) for x in flatten(manifold, drawn, "x0")]
         return [x.expand(value.shape + x.shape) for x in tensors]
     errors[-1].add_note("The cost was called at one random point, since no x0 was given.")
     raise errors[-1]
@@ -69,9 +70,9 @@ def _converted(tensors: list[Tensor], device: Device, dtype: torch.dtype | None)
 
 def space_of(functions: Functions, manifold: Manifold, tensors: list[Tensor], name: str) -> Space:
     """The space whose batch is the shape of the cost's value."""
-    value = functions.value(manifold._unflatten(x.clone() for x in tensors))
+    value = functions.value(unflatten(manifold, [x.clone() for x in tensors]))
     batch = tuple(value.shape)
-    for (path, leaf), x in zip(manifold._leaves(), tensors, strict=True):
+    for (path, leaf), x in zip(leaves_of(manifold), tensors, strict=True):
         leading = tuple(x.shape[: x.ndim - len(leaf.shape)])
         if leading[: len(batch)] != batch:
             raise ValueError(

@@ -16,11 +16,10 @@ from torch import Tensor
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import on_host
 from ..manifolds._inputs import real_dtype
-from ..manifolds._linalg.products import batch_last, widen
+from ..manifolds._linalg.products import widen
 from ..manifolds.base import Point
+from ..manifolds.product import leaf_weights, leaves_of, unflatten
 
-# From this many problems on, their arithmetic costs more than the calls do.
-_MANY = 512
 # On an accelerator a frame is retracted without reading any value, and is NaN after a longer step.
 _LONGEST_STEP = 100.0
 
@@ -36,7 +35,7 @@ class Space:
         single: bool = False,
     ) -> None:
         self.manifold, self.batch, self.count = manifold, batch, math.prod(batch)
-        self.leaves = [leaf for _, leaf in manifold._leaves()]
+        self.leaves = [leaf for _, leaf in leaves_of(manifold)]
         self.shapes = [tuple(tensor.shape) for tensor in tensors]
         # A complex entry takes two places in a row.
         self.sizes = [math.prod(a.shape[len(batch) :]) * (1 + a.is_complex()) for a in tensors]
@@ -46,17 +45,15 @@ class Space:
         self.single = single
         self.eps: float = torch.finfo(torch.float32 if single else self.dtype).eps
         #: Whether the metric is that of the rows themselves, up to the weights of a product.
-        self.ambient = all(leaf._has_ambient_metric() for leaf in self.leaves)
+        self.ambient = all(leaf._ambient_metric for leaf in self.leaves)
         self.simple = len(self.leaves) == 1 and not self.leaves[0]._complex
-        self.plain = all(leaf._is_plain() for leaf in self.leaves)
-        matrices = self.simple and len(batch) == 1 and len(self.shapes[0]) == 3
-        self._tiny = matrices and tensors[0].is_cpu and self.leaves[0]._motion(ambient=True).tiny
+        self.plain = not any(leaf._replaced for leaf in self.leaves)
         self._blind = self.plain and not on_host(tensors[0])
         #: Whether a step can leave the range of the manifold, which gives NaN.
         self.limited = self._blind or any(leaf._limit(self.dtype) for leaf in self.leaves)
         self.start = self.join(tensors)
         self.wide = widen(self.start[:0]).dtype
-        self._weights = manifold._leaf_weights()
+        self._weights = leaf_weights(manifold)
         #: What the metric is multiplied by at each entry; None if that is 1 throughout.
         self.weights: Tensor | None = None
         if set(self._weights) != {1}:
@@ -112,7 +109,7 @@ class Space:
 
     def point(self, rows: Tensor) -> Point:
         """A copy of `rows` as the user has points, so that writing into it does no harm."""
-        return self.manifold._unflatten(iter(self.split(rows.to(self.dtype, copy=True))))
+        return unflatten(self.manifold, iter(self.split(rows.to(self.dtype, copy=True))))
 
     def each(
         self, operation: Callable[..., Any] | str, *rows: Tensor, wide: bool = False
@@ -129,11 +126,9 @@ class Space:
         if not shared and any(a.ndim > 2 for a in rows):
             rows = torch.broadcast_tensors(*rows)
         columns = [self.split(a) for a in rows]
-        if self._tiny and isinstance(operation, str) and self.count >= _MANY and rows[-1].ndim == 2:
-            columns = [[batch_last(a) for a in column] for column in columns]
         parts = zip(self.leaves, *columns, strict=True)
         if isinstance(operation, str):
-            return [getattr(leaf, f"_raw_{operation}")(*tensors) for leaf, *tensors in parts]
+            return [getattr(leaf._raw, operation)(*tensors) for leaf, *tensors in parts]
         return [operation(*arguments) for arguments in parts]
 
     def _vector(self, operation: Callable[..., Tensor] | str, *rows: Tensor) -> Tensor:
@@ -153,7 +148,9 @@ class Space:
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         if self._blind:
-            return self.join(self.each(lambda leaf, *a: leaf._blindly(*a, _LONGEST_STEP), x, v))
+            return self.join(
+                self.each(lambda leaf, *a: leaf._retract_within(*a, _LONGEST_STEP), x, v)
+            )
         return self.join(self.each("retract", x, v))
 
     def toward(self, x: Tensor, y: Tensor) -> Tensor:

@@ -6,23 +6,19 @@ import math
 import random
 import warnings
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch._dynamo
 from torch import Tensor
-from torch._dynamo.backends.common import aot_autograd
 
 from .._programs import NO_COMPLEX_KERNELS, Program, program, warn_not_compiled
 from ..manifolds._host import can_look, on_host
 from ..manifolds._linalg.newton_schulz import SHORT_REACH
 from ..manifolds._motion import Scalar
+from ..manifolds._torch import is_pure
+from ._point import Iterate, PointStep
 from ._problem import Problem
 from ._state import rate_dtype, rate_tensor
-from ._step import Iterate, masked_step, try_step
-
-if TYPE_CHECKING:
-    from .base import Stepper
 
 # A point with fewer entries than this is bound by the cost of calls, not by arithmetic.
 _SMALL = 16384
@@ -39,7 +35,7 @@ class Compiled:
     def __init__(self, problem: Problem, start: Iterate) -> None:
         self.problem, self.like = problem, start.xs[0]
         options: dict[str, Any] = {"triton.cudagraphs": True} if self.like.is_cuda else {}
-        key = (repr(problem.stepper), *((x.shape, x.dtype, x.device) for x in start.xs))
+        key = (repr(problem.whole.rule), *((x.shape, x.dtype, x.device) for x in start.xs))
         small = on_host(self.like) and sum(x.numel() for x in start.xs) < _SMALL
         if small:
             options["cpp.threads"] = 1
@@ -51,7 +47,7 @@ class Compiled:
             options["cpp_wrapper"] = True
         fused = _looped_steps if on_host(self.like) else _unrolled_steps
         self._fused = program(fused, (key, _source(problem.grad_function)), **options)
-        self._probe = program(_gradients, (key, _source(problem.grad_function)), _PURITY)
+        self._probe = functools.partial(program, _gradients, (key, _source(problem.grad_function)))
         self._start: Iterate | None = _contiguous(start)
         self._works = not self.like.is_meta
         if any(x.is_complex() for x in start.xs):
@@ -82,7 +78,7 @@ class Compiled:
         width = self.most_steps if on_host(self.like) else _UNROLLED
         padded = self._on_device([*rates, *[math.nan] * (-len(rates) % width)])
         # These two do not change in a fused run, and would be copied at every step.
-        apart = {name: now.state[name] for name in ("skipped", "pending")}
+        apart = ("skipped", "pending")
         carried = Iterate(now.xs, {k: v for k, v in now.state.items() if k not in apart})
         new, good = _contiguous(carried), self.like.new_ones((), dtype=torch.bool)
         try:
@@ -104,7 +100,7 @@ class Compiled:
         try:
             with torch.no_grad():
                 xs, state, _ = self._call(
-                    self._single, self.problem.stepper, lr, *_contiguous(now), grads
+                    self._single, self.problem.whole, lr, *_contiguous(now), grads
                 )
         except Exception as error:
             self._works = False
@@ -131,8 +127,8 @@ class Compiled:
 
 def _fused_step(problem: Problem, lr: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
     grads = problem.gradients(xs)
-    new, good = try_step(problem.stepper, lr, Iterate(xs, state), grads, good, SHORT_REACH)
-    return new.xs, new.state, good
+    new, fine = problem.whole.advance(lr, Iterate(xs, state), grads, good, SHORT_REACH)
+    return new.xs, new.state, fine
 
 
 def _unrolled_steps(problem: Problem, rates: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
@@ -159,9 +155,9 @@ def _copies(xs: list[Tensor], state: dict[str, Tensor], flag: Tensor) -> Any:
     return [copy(x) for x in xs], {name: copy(value) for name, value in state.items()}, copy(flag)
 
 
-def _single_step(stepper: "Stepper", lr: Tensor, xs: Any, state: Any, grads: list[Any]) -> Any:
+def _single_step(whole: PointStep, lr: Tensor, xs: Any, state: Any, grads: list[Any]) -> Any:
     allowed = state["pending"] == 0
-    new = masked_step(stepper, lr, Iterate(xs, state), grads, allowed)
+    new = whole.take(lr, Iterate(xs, state), grads, allowed)
     return new.xs, new.state, allowed
 
 
@@ -184,40 +180,18 @@ def _source(function: Any) -> Hashable:
     return getattr(function, "__code__", None) or type(function).__qualname__
 
 
-def _is_pure(probe: Program, problem: Problem, xs: list[Tensor]) -> bool:
+def _is_pure(probe: Callable[..., Program], problem: Problem, xs: list[Tensor]) -> bool:
     """Whether the gradient function traces to a graph with no randomness and no side effect."""
     # The tracer defers calls to Python's `random` to run time, where only its state shows them.
     before = random.getstate()
     try:
-        with torch._dynamo.config.patch(side_effect_replay_policy="error"):
-            probe(problem, xs)
-        return random.getstate() == before
-    except torch._dynamo.exc.FailOnRecompileLimitHit:
-        warnings.warn(
-            "grad_function was compiled too many times, and is no longer fused with the step; "
-            "hold the numbers that change between runs in tensors",
-            stacklevel=6,
-        )
-        return False
-    except Exception:
-        return False
+        pure = is_pure(probe, problem, xs)
+        if pure is None:
+            warnings.warn(
+                "grad_function was compiled too many times, and is no longer fused with the step; "
+                "hold the numbers that change between runs in tensors",
+                stacklevel=6,
+            )
+        return bool(pure) and random.getstate() == before
     finally:
         random.setstate(before)
-
-
-def _refuse_impure(graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
-    for node in graph.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and (
-            torch.Tag.nondeterministic_seeded in node.target.tags or node.target._schema.is_mutable
-        ):
-            raise ValueError(f"the gradient function is not pure: it calls {node.target}")
-
-    def run(arguments: list[Any]) -> Any:
-        return graph(*arguments)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
-
-
-# A backend that compiles nothing, but raises on random draws and on writes to its inputs.
-_PURITY = aot_autograd(fw_compiler=_refuse_impure, keep_inference_input_mutations=True)

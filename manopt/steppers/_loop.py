@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -11,13 +11,10 @@ from .._looping import is_true, progress_bar
 from ..manifolds._host import can_look
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
+from ._compiled import Compiled
+from ._point import Iterate
 from ._problem import Problem
-from ._state import State
-from ._step import Iterate, masked_step, raise_pending, take_step
-
-if TYPE_CHECKING:
-    from ._compiled import Compiled
-    from .base import Stepper
+from ._rule import State
 
 # The most steps between two looks at an accelerator.
 _LOOK_EVERY = 256
@@ -26,12 +23,9 @@ _RUN_SECONDS = 0.1
 
 
 def run(
-    stepper: "Stepper",
-    lr_function: Any,
+    problem: Problem,
     steps: range,
-    grad_function: Callable[[Point], Point],
     start: Iterate,
-    tracked: list[bool],
     callback: Callable[[int, Point, State], Any] | None,
     progress: bool,
     compile: bool,
@@ -40,33 +34,30 @@ def run(
 
     No tensor of the iterate is shared with the caller or the caller's functions until the run ends.
     """
-    start = start.copy()
-    problem = Problem(stepper, lr_function, grad_function, tracked, start.xs[0])
-    raise_pending(stepper, start)
+    whole, start = problem.whole, start.copy()
+    whole.raise_pending(start)
     loop = _Loop(problem, start, steps)
     try:
         with progress_bar(len(steps), progress) as report:
             if compile and steps:
-                from ._compiled import Compiled  # Here, since the compiler is slow to import.
-
                 loop.compiled = Compiled(problem, start)
                 # A callback may change what the next gradient or rate is, so nothing runs ahead.
                 if callback is None:
                     loop.run_fused(loop.compiled, report)
             loop.run_singly(callback, report)
-        raise_pending(stepper, loop.now)
+        whole.raise_pending(loop.now)
     except BaseException as error:
         xs, state = loop.now
         state = {**state, "pending": torch.zeros_like(state["pending"])}
         with contextlib.suppress(AttributeError):
-            error.x, error.state = stepper._leave(Iterate(xs, state))  # type: ignore[attr-defined]
+            error.x, error.state = whole.result(Iterate(xs, state))  # type: ignore[attr-defined]
         raise
     return loop.now
 
 
 class _Loop:
     def __init__(self, problem: Problem, start: Iterate, steps: range) -> None:
-        self.problem, self.stepper = problem, problem.stepper
+        self.problem, self.whole = problem, problem.whole
         # Point and state change in one assignment, so that Ctrl-C cannot come between them.
         self.now = start
         self.i, self.stop = steps.start, steps.stop
@@ -80,12 +71,12 @@ class _Loop:
         while self.i < self.stop:
             self._step(self.compiled)
             report(1)
-            if callback and is_true(callback(self.i - 1, *self.stepper._leave(self.now.copy()))):
+            if callback and is_true(callback(self.i - 1, *self.whole.result(self.now.copy()))):
                 return
             if self.i % _LOOK_EVERY == 0:
-                raise_pending(self.stepper, self.now)
+                self.whole.raise_pending(self.now)
 
-    def run_fused(self, compiled: "Compiled", report: Callable[[int], Any]) -> None:
+    def run_fused(self, compiled: Compiled, report: Callable[[int], Any]) -> None:
         """Take steps in fused runs for as long as `compiled` can.
 
         A run stops short at a step that is long or not finite, which the ordinary step then takes
@@ -104,19 +95,17 @@ class _Loop:
             compiled.window = max(8, min(4 * compiled.window, int(taken * _RUN_SECONDS / seconds)))
             if taken < wanted:
                 self._step(None)
-                raise_pending(self.stepper, self.now)
+                self.whole.raise_pending(self.now)
                 report(1)
                 compiled.window = 4
 
-    def _step(self, compiled: "Compiled | None") -> None:
+    def _step(self, compiled: Compiled | None) -> None:
         now = self.now
         grads = self.problem.gradients(now.xs)
         lr = self.rates_ahead.pop(0) if self.rates_ahead else self.problem.rate(self.i)
         new = compiled.single_step(lr, now, grads) if compiled else None
-        if new is None and self.look:
-            new = take_step(self.stepper, lr, now, grads)
-        elif new is None:
+        if new is None:
             # After a masked step all others are too, so the error finds the last good point.
-            new = masked_step(self.stepper, lr, now, grads, now.state["pending"] == 0)
+            new = self.whole.take(lr, now, grads, self.look or now.state["pending"] == 0)
         self.now = new
         self.i += 1

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +10,9 @@ from torch import Tensor
 from .._gradient import Gradient
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
+from ..manifolds.product import unflatten
+from ._point import PointStep
 from ._state import read_gradient, read_rate
-
-if TYPE_CHECKING:
-    from .base import Stepper
-
-
-def _traits(a: Tensor) -> tuple[Any, ...]:
-    return a.shape, a.dtype, a.device, a.layout, a.requires_grad
 
 
 class Problem:
@@ -25,13 +20,13 @@ class Problem:
 
     def __init__(
         self,
-        stepper: "Stepper",
+        whole: PointStep,
         lr_function: Any,
         grad_function: Callable[[Point], Point],
         tracked: list[bool],
         like: Tensor,
     ) -> None:
-        self.stepper, self.grad_function, self.like = stepper, grad_function, like
+        self.whole, self.grad_function, self.like = whole, grad_function, like
         self.lr = (
             lr_function if callable(lr_function) else read_rate(lr_function, like, "lr_function")
         )
@@ -49,17 +44,11 @@ class Problem:
     def gradients(self, xs: list[Tensor]) -> list[Any]:
         """The gradient at `xs`. The function gets a copy, into which it is free to write."""
         # Watching torch's version counter instead would miss writes through `.data` and NumPy.
-        manifold = self.stepper.manifold
-        if self.tracked is None and not manifold._composite:
-            x = xs[0]
-            grad = self.grad_function(x.clone())
-            # The usual case, let through without the calls that would explain a mismatch.
-            if type(grad) is Tensor and _traits(grad) == _traits(x):
-                return [grad]
-        elif self.tracked is None:
-            grad = self.grad_function(manifold._unflatten(iter([x.clone() for x in xs])))
+        manifold = self.whole.manifold
+        if self.tracked is None:
+            grad = self.grad_function(unflatten(manifold, [x.clone() for x in xs]))
         else:
             leaves = [x.clone().requires_grad_(t) for x, t in zip(xs, self.tracked, strict=True)]
             with torch.enable_grad():
-                grad = self.grad_function(manifold._unflatten(iter(leaves)))
-        return read_gradient(self.stepper, xs, grad, "grad_function(x)")
+                grad = self.grad_function(unflatten(manifold, leaves))
+        return read_gradient(self.whole, xs, grad, "grad_function(x)")

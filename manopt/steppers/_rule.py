@@ -1,22 +1,86 @@
-"""What a stepper must say about its Euclidean rule."""
+"""What a stepper says about its Euclidean rule."""
 
-import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
 
-from .._start import as_manifold
 from ..manifolds import Manifold
 from ..manifolds._config import Configurable
-from ..manifolds._inputs import choice, number
-from ..manifolds._motion import Direction, Scalar
+from ..manifolds._inputs import choice, integer
 
-# What a rule remembers about one tensor of the point. Every entry starts at zero.
-Slots: TypeAlias = dict[str, Tensor]
-Square: TypeAlias = Callable[[Tensor], Tensor]
+State: TypeAlias = dict[str, Tensor]
 SecondMoment: TypeAlias = Literal["point", "element"]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor that a rule keeps from step to step. It starts at zero.
+
+    A "tangent" slot is a tangent vector, which the step transports. A "moment" is shaped like
+    `context.square(g)`. A "free" one is left alone, and has any `shape`: by default that of `g`.
+    """
+
+    kind: Literal["tangent", "moment", "free"]
+    shape: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        choice("the kind of a Slot", self.kind, ("tangent", "moment", "free"))
+        if self.shape is None:
+            return
+        if self.kind != "free":
+            raise ValueError(f"only a 'free' Slot takes a shape, but this is a {self.kind!r} one")
+        if not isinstance(self.shape, (tuple, list)):
+            raise TypeError(f"the shape of a Slot must be a tuple, got {self.shape!r}")
+        sizes = tuple(integer("each size of a Slot", size, 0) for size in self.shape)
+        object.__setattr__(self, "shape", sizes)
+
+
+class Context(NamedTuple):
+    """What `direction` is told besides the gradient and its state."""
+
+    #: The number of this step, from 1: a real tensor that broadcasts against the gradient.
+    step: Tensor
+    #: The squared Riemannian norm of a vector, one number a point, with unit axes to broadcast
+    #: against it. In flat space, or if the rule is `per_element`, the square of each entry.
+    square: Callable[[Tensor], Tensor]
+
+
+class Promises(NamedTuple):
+    pointwise: bool = False
+    coordinate_free: bool = False
+    pure: bool = False
+    longest: Callable[[Any], float] | None = None
+
+
+def declare(
+    *,
+    pointwise: bool = False,
+    coordinate_free: bool = False,
+    pure: bool = False,
+    longest: Callable[[Any], float] | None = None,
+) -> Callable[[Method], Method]:
+    """A decorator for `direction`, with promises that make its step cheaper.
+
+    They hold for that method alone: a subclass that overrides it starts with none.
+
+    Args:
+        pointwise: No point of a batch affects another. Parameters may then be stacked, and cut
+            into shards or into the rows that a sparse gradient touches.
+        coordinate_free: It only adds tangent vectors, and scales them by numbers that come from
+            `context`. It may then get them in other coordinates, and needs no projection.
+        pure: It neither writes into its arguments nor keeps one as a slot, and so needs no copies.
+        longest: Gives, from the stepper, a bound on the length of a direction; if the rule is
+            `per_element`, on each entry. An accelerator plans its retraction by it.
+    """
+
+    def mark(direction: Method) -> Method:
+        direction.promises = Promises(pointwise, coordinate_free, pure, longest)  # type: ignore[attr-defined]
+        return direction
+
+    return mark
 
 
 @dataclass(frozen=True)
@@ -28,38 +92,21 @@ class Rule(Configurable):
     weight_decay: float = 0.0
     nonfinite: Literal["raise", "skip"] = "raise"
 
-    #: The slots that hold tangent vectors, which the step transports.
-    _vectors: ClassVar[tuple[str, ...]] = ()
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        """What the rule keeps for a tensor of this shape, by name. By default, nothing."""
+        return {}
 
-    def __post_init__(self) -> None:
-        self._set("manifold", as_manifold(self.manifold))
-        self._set("weight_decay", number("weight_decay", self.weight_decay))
-        choice("nonfinite", self.nonfinite, ("raise", "skip"))
+    def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        """The direction to move against, and the new value of every slot in `state`.
 
-    def _direction(
-        self, g: Tensor, slots: Slots, count: Scalar, square: Square
-    ) -> tuple[Direction, Slots]:
-        """The direction and new slots for the gradient `g`, at step number `count` (from 1)."""
-        raise NotImplementedError(f"{type(self).__name__} has no rule; use one such as Adam")
-
-    @property
-    def _moments(self) -> tuple[str, ...]:
-        """The slots that hold averages of `square(g)`."""
-        return ()
+        `g` is the Riemannian gradient of one whole tensor, in the point's own coordinates. The step
+        projects the direction onto the tangent space.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} has no rule; use one such as Adam, or give it a `direction`"
+        )
 
     @property
-    def _per_element(self) -> bool:
-        """Whether `square` keeps the coordinates apart on every manifold."""
+    def per_element(self) -> bool:
+        """Whether `context.square` keeps the entries apart on every manifold."""
         return False
-
-    @property
-    def _longest(self) -> float:
-        """A bound on the length of a direction (of each coordinate, if they are kept apart)."""
-        return math.inf
-
-    def _set(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
-
-    def _flag(self, name: str) -> None:
-        choice(name, getattr(self, name), (False, True))
-        self._set(name, bool(getattr(self, name)))

@@ -1,89 +1,119 @@
 """Checking what a step is given: its state, gradient and rate."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._gradient import as_point_gradient
 from .._start import label
 from ..manifolds._host import can_look
-from ..manifolds._inputs import as_tensor, number, refuse_masked
+from ..manifolds._inputs import HALF, as_tensor, number, refuse_masked
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
-
-if TYPE_CHECKING:
-    from .base import Stepper
-
-State: TypeAlias = dict[str, Tensor]
+from ..manifolds.product import flatten
+from ._point import Factor, PointStep
+from ._rule import State
+from ._step import Form
 
 # Steps taken; steps dropped with nonfinite="skip"; steps dropped whose error is yet to be raised.
 _COUNTERS = ("step", "skipped", "pending")
+_COUNT = Form("count", (), torch.int64)
 
 
-def _counters(stepper: "Stepper") -> list[str]:
-    # A factor has a count of its own, since a gradient of None lets it sit out a step.
-    return [*_COUNTERS, *(f"{f.prefix}step" for f in stepper._factors if f.prefix)]
+def _mark(factor: Factor) -> str:
+    """A key that says what the state is for. Unlike a value, it is read without a wait."""
+    return f"{factor.prefix}on {factor.step.geometry}"
 
 
-def new_state(stepper: "Stepper", xs: list[Tensor]) -> State:
+def _layout(whole: PointStep, xs: list[Tensor]) -> dict[str, Form]:
+    layout = dict.fromkeys(_COUNTERS, _COUNT)
+    for factor, x in zip(whole.factors, xs, strict=True):
+        # A factor has a count of its own, since a gradient of None lets it sit out a step.
+        own = {"step": _COUNT, **factor.step.forms(x)}
+        if x.dtype in HALF:
+            own["master"] = Form("master", tuple(x.shape), torch.float32)
+        layout |= {factor.prefix + name: form for name, form in own.items()}
+        layout[_mark(factor)] = Form("mark", (), torch.int64)
+    return layout
+
+
+def new_state(whole: PointStep, xs: list[Tensor]) -> State:
     """The state before the first step."""
-    state = {name: xs[0].new_zeros((), dtype=torch.int64) for name in _counters(stepper)}
-    for factor, x in zip(stepper._factors, xs, strict=True):
-        for name in factor.slot_shapes(x):
-            state[factor.prefix + name] = factor.new_slot(name, x)
+    state = {
+        name: xs[0].new_zeros(form.shape, dtype=form.dtype)
+        for name, form in _layout(whole, xs).items()
+    }
+    for factor, x in zip(whole.factors, xs, strict=True):
+        if x.dtype in HALF:
+            state[factor.prefix + "master"] = x.float()
     return state
 
 
-def read_state(stepper: "Stepper", xs: list[Tensor], given: Any) -> State:
+def read_state(whole: PointStep, xs: list[Tensor], given: Any) -> State:
     """The state `given`, checked against stepper and point, on the point's device and dtype."""
     if not isinstance(given, Mapping):
         raise TypeError(f"state must be a dict of tensors or None, got {type(given).__name__}")
-    device = xs[0].device
-    layout: dict[str, tuple[tuple[int, ...], torch.dtype]]
-    layout = dict.fromkeys(_counters(stepper), ((), torch.int64))
-    given = dict(given)
-    for factor, x in zip(stepper._factors, xs, strict=True):
-        shapes = factor.slot_shapes(x)
-        for name, shape in shapes.items():
-            layout[factor.prefix + name] = (shape, factor.slot_dtype(name, x))
+    layout, given, unmarked = _layout(whole, xs), dict(given), []
+    for factor, x in zip(whole.factors, xs, strict=True):
         # The float32 copy comes and goes as the point is cast to and from half precision.
-        if "master" in shapes:
+        if x.dtype in HALF:
             given.setdefault(factor.prefix + "master", x)
         else:
             given.pop(factor.prefix + "master", None)
+        if _mark(factor) not in given:  # As in format 1.
+            unmarked.append((factor, x))
+            del layout[_mark(factor)]
     if set(given) != set(layout):
         raise ValueError(
-            f"state belongs to another stepper: {type(stepper).__name__} on {stepper.manifold!r} "
-            f"keeps {list(layout)}, got {list(given)}"
+            f"state belongs to another stepper or manifold: {type(whole.rule).__name__} on "
+            f"{whole.manifold!r} keeps {list(_layout(whole, xs))}, got {list(given)}"
         )
-    state = {}
-    for name, (shape, dtype) in layout.items():
-        value = given[name]
-        if not isinstance(value, Tensor):
-            raise TypeError(f"state[{name!r}] must be a tensor, got {type(value).__name__}")
-        if value.shape != shape:
-            raise ValueError(
-                f"state belongs to another shape of point or kind of second moment: "
-                f"state[{name!r}] must have shape {shape}, got {tuple(value.shape)}"
-            )
-        if value.dtype != dtype or value.device != device or value.requires_grad:
-            value = value.detach().to(device, dtype)
-        state[name] = value
+    state = {name: _read(name, given[name], form, xs[0].device) for name, form in layout.items()}
+    for factor, x in unmarked:
+        if factor.step.recodes:
+            state[_mark(factor)] = torch.zeros_like(state["step"])
+            for name, form in factor.step.forms(x).items():
+                if form.kind == "tangent":
+                    key = factor.prefix + name
+                    state[key] = factor.step.motion.encode(x.to(form.dtype), state[key])
     return state
 
 
-def read_gradient(stepper: "Stepper", xs: list[Tensor], grad: Point, name: str) -> list[Any]:
+def _read(name: str, value: Any, form: Form, device: torch.device) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"state[{name!r}] must be a tensor, got {type(value).__name__}")
+    if value.shape != form.shape:
+        raise ValueError(
+            f"state belongs to another shape of point or kind of second moment: "
+            f"state[{name!r}] must have shape {form.shape}, got {tuple(value.shape)}"
+        )
+    if value.is_complex() and not form.dtype.is_complex:
+        raise ValueError(f"state belongs to a complex manifold: state[{name!r}] is {value.dtype}")
+    if form.kind == "count" and can_look(value):
+        require_count(f"state[{name!r}]", value.item())
+    if value.dtype != form.dtype or value.device != device or value.requires_grad:
+        return value.detach().to(device, form.dtype)
+    return value
+
+
+def require_count(name: str, count: float) -> None:
+    if not (count >= 0 and count % 1 == 0):
+        raise ValueError(f"{name} must be a whole number that is not negative, got {count}")
+
+
+def read_gradient(whole: PointStep, xs: list[Tensor], grad: Point, name: str) -> list[Any]:
     """The tensors of `grad`, each like its part of the point, or None for a factor left out."""
     if grad is None:
         raise TypeError(f"{name} must be the Euclidean gradient at x, got None")
-    grads = stepper.manifold._flatten(grad, name)
-    for i, (factor, x) in enumerate(zip(stepper._factors, xs, strict=True)):
+    grads = flatten(whole.manifold, grad, name)
+    for i, ((step, path, _), x) in enumerate(zip(whole.factors, xs, strict=True)):
         if grads[i] is None:
             continue
-        where = label(name, factor.path) if factor.path else name
-        g = as_tensor(where, factor.manifold._read_gradient(x, grads[i]), x)
+        where = label(name, path) if path else name
+        g = as_tensor(where, as_point_gradient(step.manifold, x, grads[i]), x)
         if g.shape != x.shape:
             raise ValueError(
                 f"{where} must have the point's shape {tuple(x.shape)}, got {tuple(g.shape)}"

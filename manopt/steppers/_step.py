@@ -1,143 +1,266 @@
-"""A step of a whole point, taken entirely or not at all."""
+"""The one Riemannian step, on one tensor, and the one way to accept or hold back its result."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._errors import NonFiniteError
-from .._start import label
-from ..manifolds._host import has_values
-from ..manifolds._linalg.newton_schulz import LONGEST_BLIND_STEP
-from ..manifolds._linalg.products import all_finite
+from ..manifolds import Euclidean, Manifold
+from ..manifolds._host import can_look, on_host
+from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
+from ..manifolds._linalg.products import all_finite, dot, largest
 from ..manifolds._motion import Scalar
-from ._factor import Factor
-from ._rule import Slots
-from ._state import State
+from ._rule import Context, Promises, Rule, Slot, State
 
-if TYPE_CHECKING:
-    from .base import Stepper
+#: A step reads and writes a dict of tensors: the point under this name, its count of steps as
+#: "step", the rule's slots, and for half precision a float32 copy of the point as "master".
+POINT = ""
+_RESERVED = (POINT, "step", "master", "skipped", "pending")
 
-SKIP_HINT = "With nonfinite='skip', such a step is counted and the run goes on."
-
-
-class Iterate(NamedTuple):
-    """The tensors of a point, and their state."""
-
-    xs: list[Tensor]
-    state: State
-
-    def copy(self) -> "Iterate":
-        """The same values, in memory of their own."""
-        return Iterate([x.clone() for x in self.xs], {k: v.clone() for k, v in self.state.items()})
+#: Which points are good; plain True where the host has seen that all are.
+Verdict: TypeAlias = Literal[True] | Tensor
 
 
-def take_step(stepper: "Stepper", lr: Any, old: Iterate, grads: list[Any]) -> Iterate:
-    """The next iterate, for a point whose values can be read. A bad step raises or is counted."""
-    xs, state = [*old.xs], {**old.state, "step": old.state["step"] + 1}
-    for i, factor in enumerate(stepper._factors):
-        if grads[i] is None:
-            continue
-        slots, count = _take_out(factor, xs[i], state)
-        result = factor.advance(lr, xs[i], grads[i], slots, count.item())
-        if result is None:
-            return _bad_step(stepper, old, grads)
-        xs[i] = result[0]
-        _put_back(factor, result[1], state)
-    return Iterate(xs, state)
+class Form(NamedTuple):
+    """A slot, as it is for one tensor."""
+
+    kind: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
-def _take_out(factor: Factor, x: Tensor, state: State) -> tuple[Slots, Tensor]:
-    """The slots of `factor`, and its count of steps with this one."""
-    prefix = factor.prefix
-    if not prefix:
-        return state, state["step"]
-    count = state[prefix + "step"] = state[prefix + "step"] + 1
-    return {name: state[prefix + name] for name in factor.slot_shapes(x)}, count
+class Step:
+    """A rule wrapped in the geometry of a manifold whose points are single tensors.
 
+    Where the metric has a `weight`, the rule runs in the variable √weight·x, whose metric has none.
+    The tensor holds `scale` times the points.
+    """
 
-def _put_back(factor: Factor, slots: Slots, state: State) -> None:
-    prefix = factor.prefix
-    state.update({prefix + name: slot for name, slot in slots.items()} if prefix else slots)
-
-
-def _bad_step(stepper: "Stepper", old: Iterate, grads: list[Any]) -> Iterate:
-    if stepper.nonfinite == "skip":
-        return Iterate(old.xs, {**old.state, "skipped": old.state["skipped"] + 1})
-    raise _error(stepper, old, _diagnosis(stepper, old, grads))
-
-
-def masked_step(
-    stepper: "Stepper", lr: Scalar, old: Iterate, grads: list[Any], allowed: Tensor | None = None
-) -> Iterate:
-    """A step that reads no value. If it is bad, it changes nothing but a counter."""
-    new, good = try_step(stepper, lr, old, grads, allowed, None)
-    counter = "skipped" if stepper.nonfinite == "skip" else "pending"
-    new.state[counter] = old.state[counter] + ~good
-    return new
-
-
-def try_step(
-    stepper: "Stepper",
-    lr: Scalar,
-    old: Iterate,
-    grads: list[Any],
-    allowed: Tensor | None,
-    reach: float | None,
-) -> tuple[Iterate, Tensor]:
-    """The next iterate if the step is `allowed` and good, else the old one; and which it was."""
-    xs, state = [*old.xs], {**old.state, "step": old.state["step"] + 1}
-    good = xs[0].new_ones((), dtype=torch.bool) if allowed is None else allowed
-    if isinstance(lr, Tensor):
-        good = good & (lr >= 0)
-    for i, factor in enumerate(stepper._factors):
-        if grads[i] is not None:
-            slots, count = _take_out(factor, xs[i], state)
-            xs[i], slots = factor.advance_blind(
-                lr, xs[i], grads[i], slots, count, reach, xs[i].dtype
+    def __init__(
+        self,
+        rule: Rule,
+        manifold: Manifold,
+        decay: float,
+        weight: float = 1.0,
+        scale: float = 1.0,
+        decoupled: bool = False,
+    ) -> None:
+        self.rule, self.manifold, self.rank = rule, manifold, len(manifold.shape)
+        self.unit, self.scale, self.decoupled = weight**-0.5, scale, decoupled
+        self.decay = 0.0 if manifold.constant_norm else decay
+        self.promises: Promises = getattr(rule.direction, "promises", Promises())
+        self.longest = self.promises.longest(rule) if self.promises.longest else math.inf
+        flat = isinstance(manifold, Euclidean)
+        self.per_element = flat or rule.per_element
+        if self.per_element and not (manifold._ambient_metric or manifold._replaced):
+            raise ValueError(
+                f"second_moment='element' needs the metric of the surrounding space, and may go "
+                f"uphill in that of {manifold!r}; use second_moment='point' for it"
             )
-            _put_back(factor, slots, state)
-            good = good & factor.finite_flag(xs[i], slots)
-    xs = [select(good, y, x) for y, x in zip(xs, old.xs, strict=True)]
-    state = {name: select(good, value, old.state[name]) for name, value in state.items()}
-    return Iterate(xs, state), good
+        own_coordinates = self.per_element or not self.promises.coordinate_free
+        self.projects = own_coordinates and not (flat and not manifold._replaced)
+        self.motion = manifold._motion(own_coordinates)
+        #: What a state must have been made for.
+        self.geometry = _geometry(manifold, self.motion.coordinates)
+        #: Whether a state of format 1 has its vectors in the point's coordinates, unlike this step.
+        self.recodes = bool(manifold._replaced and self.motion.coordinates)
+
+    def forms(self, x: Tensor) -> dict[str, Form]:
+        """The rule's slots for `x`."""
+        shape, dtype = tuple(x.shape), working_dtype(x.dtype)
+        slots, title = self.rule.slots(shape), f"{type(self.rule).__name__}.slots"
+        if not isinstance(slots, Mapping) or not all(isinstance(s, Slot) for s in slots.values()):
+            raise TypeError(f"{title} must return a dict of manopt.Slot, got {slots!r}")
+        forms = {}
+        for name, slot in slots.items():
+            if not isinstance(name, str) or name in _RESERVED:
+                raise ValueError(f"{title} must use strings other than {_RESERVED}, got {name!r}")
+            forms[name] = Form(slot.kind, shape if slot.shape is None else slot.shape, dtype)
+            if slot.kind == "moment":
+                rank = 0 if self.per_element or self.motion.squares_entries else self.rank
+                reduced = shape[: x.ndim - rank] + (1,) * rank
+                forms[name] = Form("moment", reduced, working_dtype(real_dtype(x)))
+        return forms
+
+    def propose(
+        self, lr: Scalar, old: State, egrad: Tensor, forms: dict[str, Form], reach: float | None
+    ) -> tuple[State, Verdict]:
+        """The tensors after a step, and which points may take it. No argument is changed.
+
+        With a `reach`, a step that is longer may be judged bad.
+        """
+        stored = old[POINT]
+        with torch.no_grad(), no_autocast(stored):
+            x = self._points(old)
+            new = {"step": old["step"] + 1}
+            reach = self._reach(lr, stored) if reach is None and not on_host(x) else reach
+            lr = lr.to(real_dtype(x)) if isinstance(lr, Tensor) else lr
+            slots = {name: old[name] for name in forms}
+            count = new["step"].to(real_dtype(x))
+            y, slots = self._move(lr, x, egrad.to(x.dtype), slots, forms, count, reach)
+            new |= slots | self._stored(y, stored.dtype)
+            good = self._judge(new, forms)
+            return new, both(good, lr >= 0) if isinstance(lr, Tensor) else good
+
+    def _move(
+        self,
+        lr: Scalar,
+        x: Tensor,
+        egrad: Tensor,
+        slots: State,
+        forms: dict[str, Form],
+        count: Tensor,
+        reach: float | None,
+    ) -> tuple[Tensor, State]:
+        motion = self.motion
+        here = motion.locate(x)
+        if self.decay and not self.decoupled:
+            egrad = torch.add(egrad, x, alpha=self.decay)
+        g = motion.gradient(here, egrad if self.unit == 1 else egrad * self.unit)
+        square = _square if self.per_element else functools.partial(motion.square, here)
+        d, slots = self._direction(g, slots, Context(count, square))
+        if self.projects:
+            d = self.manifold._raw.to_tangent(x, self._bounded(d))
+        if self.decay and self.decoupled:
+            d = torch.add(d, motion.gradient(here, x), alpha=self.decay)
+        names = [name for name, form in forms.items() if form.kind == "tangent"]
+        step = d * (lr * (-self.unit / self.scale))
+        y, carried = motion.travel(here, step, [slots[name] for name in names], reach)
+        return y, slots | dict(zip(names, carried, strict=True))
+
+    def _direction(self, g: Tensor, slots: State, context: Context) -> tuple[Tensor, State]:
+        """The rule's answer, checked."""
+        given = dict(slots)
+        if not self.promises.pure:
+            g, given = g.clone(), {name: slot.clone() for name, slot in slots.items()}
+            context = Context(context.step.clone(), context.square)
+        answer: Any = self.rule.direction(g, given, context)
+        title = f"{type(self.rule).__name__}.direction"
+        if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
+            got = type(answer).__name__
+            raise TypeError(f"{title} must return a direction and a dict of slots, got a {got}")
+        d, new = answer
+        if set(new) != set(slots):
+            raise ValueError(f"{title} must return the slots {list(slots)}, got {list(new)}")
+        new = {name: _like(slots[name], new[name], title, f"the slot {name!r}") for name in slots}
+        return _like(g, d, title, "a direction"), new
+
+    def _bounded(self, d: Tensor) -> Tensor:
+        # Transport can turn momentum into a coordinate whose second moment is still zero.
+        if not self.rule.per_element or self.longest == math.inf:
+            return d
+        if d.is_complex():
+            return d / (d.abs() / self.longest).clamp_min(1)
+        return d.clamp(-self.longest, self.longest)
+
+    def _reach(self, lr: Scalar, stored: Tensor) -> float:
+        """A bound on the step that the host knows without asking the device."""
+        if isinstance(lr, Tensor) or self.longest == math.inf:
+            return math.inf
+        size = math.prod(stored.shape[stored.ndim - self.rank :]) if self.per_element else 1
+        reach: float = lr * self.unit / self.scale * self.longest * math.sqrt(size)
+        if stored.dtype in HALF and stored.ndim:  # Its rounding may have left the manifold.
+            reach += torch.finfo(stored.dtype).eps * math.sqrt(stored.shape[-1])
+        return reach
+
+    def _judge(self, new: State, forms: dict[str, Form]) -> Verdict:
+        """Which points are finite with all their slots, and in their manifold's range."""
+        y, shared = new[POINT], shared_slots(forms, new[POINT])
+        good = finite(y, self.rank)
+        for name in forms:
+            good = both(good, finite(new[name], None if name in shared else self.rank))
+        if self.manifold._limit(working_dtype(y.dtype)):
+            inside = self.manifold.contains(y)
+            if not (can_look(inside) and inside.all()):
+                good = both(good, per_point(self.manifold, inside))
+        return good
+
+    def _points(self, tensors: State) -> Tensor:
+        x = reconciled(tensors["master"], tensors[POINT]) if "master" in tensors else tensors[POINT]
+        return x if self.scale == 1 else x / self.scale
+
+    def _stored(self, y: Tensor, dtype: torch.dtype) -> State:
+        y = y if self.scale == 1 else y * self.scale
+        return {POINT: y.to(dtype), "master": y} if dtype in HALF else {POINT: y}
+
+    def stabilized(self, tensors: State, forms: dict[str, Form]) -> State:
+        """`tensors`, with the point projected onto the manifold and its vectors made tangent."""
+        raw, motion = self.manifold._raw, self.motion
+        y = raw.project(self._points(tensors))
+        vectors = {
+            name: motion.encode(y, raw.to_tangent(y, motion.decode(y, tensors[name])))
+            for name, form in forms.items()
+            if form.kind == "tangent"
+        }
+        return tensors | vectors | self._stored(y, tensors[POINT].dtype)
 
 
-def raise_pending(stepper: "Stepper", now: Iterate) -> None:
-    """Raise the error of a masked step, if there was one. This waits for the device."""
-    pending = now.state["pending"]
-    if has_values(pending) and pending.item():
-        cleared = Iterate(now.xs, {**now.state, "pending": torch.zeros_like(pending)})
-        raise _error(stepper, cleared, f"An earlier step was dropped: {MASKED_CAUSES}")
+def commit(good: Verdict, new: State, old: State, shared: Collection[str] = ()) -> State:
+    """`new` for the good points and `old` for the others.
+
+    The `shared` tensors belong to no one point, and are new if any of those that they serve is.
+    """
+    if good is True or not good.numel():
+        return new
+    moved = good.sum_to_size(old["step"].shape) > 0 if shared and good.ndim else good
+    return {
+        name: a if a is old[name] else torch.where(moved if name in shared else good, a, old[name])
+        for name, a in new.items()
+    }
 
 
-MASKED_CAUSES = (
-    "its gradient was not finite or overflowed, its rate was negative or not finite, its point had "
-    "been moved off the manifold (project it), it left the range that the dtype can hold, or it "
-    "moved an orthonormal frame "
-    f"further than {LONGEST_BLIND_STEP:g} on an accelerator."
-)
+def shared_slots(forms: dict[str, Form], x: Tensor) -> list[str]:
+    """The slots that do not hold a part for each point of `x`."""
+    return [name for name, form in forms.items() if form.kind == "free" and form.shape != x.shape]
 
 
-def select(good: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    return old if new is old else torch.where(good, new, old)
+def finite(a: Tensor, rank: int | None = None) -> Verdict:
+    """Whether all of `a` is finite; given the `rank` of a point, whether each point is."""
+    if can_look(a) and all_finite(a):
+        return True
+    return largest(a, a.ndim if rank is None else rank, keepdim=rank is not None) < math.inf
 
 
-def _diagnosis(stepper: "Stepper", old: Iterate, grads: list[Any]) -> str:
-    when = f"After {int(old.state['step'])} good steps"
-    for factor, x, g in zip(stepper._factors, old.xs, grads, strict=True):
-        if g is not None and not all_finite(g):
-            return f"{when}, the gradient of {label('x', factor.path)} holds NaN or inf."
-        if not all_finite(x):
-            return f"{when}, {label('x', factor.path)} holds NaN or inf."
-    size = max(g.abs().max().item() for g in grads if g is not None and g.numel())
-    return (
-        f"{when}, a finite gradient with entries up to {size:.3g} gave a step that is not finite. "
-        "If it overflowed, scale the cost down, lower the rate or use float64."
-    ) + "".join(factor.limit(x.dtype) for factor, x in zip(stepper._factors, old.xs, strict=True))
+def both(first: Verdict, second: Verdict) -> Verdict:
+    return second if first is True else first if second is True else first & second
 
 
-def _error(stepper: "Stepper", last: Iterate, cause: str) -> NonFiniteError:
-    error = NonFiniteError(f"{cause} That step changed nothing. {SKIP_HINT}")
-    error.x, error.state = stepper.manifold._unflatten(iter(last.xs)), last.state
-    return error
+def throughout(good: Verdict) -> Verdict:
+    return good if good is True or not good.ndim else good.all()
+
+
+def reconciled(master: Tensor, x: Tensor) -> Tensor:
+    """The float32 copy of the half-precision `x`, in which steps too small for `x` add up.
+
+    Where the caller has changed `x` since the last step, the copy gives way.
+    """
+    return torch.where(master.to(x.dtype) == x, master, x)
+
+
+def _like(model: Tensor, value: Any, title: str, what: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{title} must return {what} as a tensor, got a {type(value).__name__}")
+    if value.shape != model.shape:
+        got = tuple(value.shape)
+        raise ValueError(f"{title} must return {what} of shape {tuple(model.shape)}, got {got}")
+    if value.is_complex() and not model.is_complex():
+        raise TypeError(f"{title} must return {what} with real entries, got {value.dtype}")
+    return value.to(model)
+
+
+def _square(g: Tensor) -> Tensor:
+    return dot(g, g, 0)
+
+
+def _geometry(manifold: Manifold, coordinates: str) -> str:
+    """A name that subclasses share, and that the options which keep a state's meaning leave out."""
+    kind: type = manifold._reference
+    if kind is Manifold:
+        kind = next(base for base in type(manifold).__mro__ if Manifold in base.__bases__)
+    name = repr(manifold) if hasattr(manifold, "wrapped") else kind.__name__
+    metric = getattr(manifold, "metric", "") if kind is manifold._reference else ""
+    details = [metric and f"{metric} metric", coordinates and f"{coordinates} coordinates"]
+    return ", ".join(filter(None, [name.replace(".", " "), *details]))

@@ -2,15 +2,12 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ..manifolds._inputs import choice, number
-from ..manifolds._linalg.products import blend, larger, stored
-from ..manifolds._motion import Direction, Scalar
-from ._rule import SecondMoment, Slots, Square
+from ..manifolds._inputs import choice, flag, number
+from ._rule import Context, SecondMoment, Slot, State, declare
 from .base import Stepper
 
 
@@ -28,40 +25,25 @@ class Adam(Stepper):
     _: KW_ONLY
     second_moment: SecondMoment = "point"
 
-    _vectors: ClassVar[tuple[str, ...]] = ("first_moment",)
-
     def __post_init__(self) -> None:
         if not isinstance(self.betas, (tuple, list)) or len(self.betas) != 2:
             raise ValueError(f"betas must be a pair of numbers, got {self.betas!r}")
-        self._set("betas", tuple(number("each of betas", beta, below=1) for beta in self.betas))
-        self._set("eps", number("eps", self.eps))
-        self._flag("amsgrad")
+        object.__setattr__(
+            self, "betas", tuple(number("each of betas", beta, below=1) for beta in self.betas)
+        )
+        object.__setattr__(self, "eps", number("eps", self.eps))
+        object.__setattr__(self, "amsgrad", flag("amsgrad", self.amsgrad))
         choice("second_moment", self.second_moment, ("point", "element"))
         super().__post_init__()
 
-    def _direction(
-        self, g: Tensor, slots: Slots, count: Scalar, square: Square
-    ) -> tuple[Direction, Slots]:
-        beta1, beta2 = self.betas
-        m = blend(slots["first_moment"], g, 1 - beta1)
-        v = blend(slots["second_moment"], square(g), 1 - beta2)
-        new = {"first_moment": m, "second_moment": v}
-        if self.amsgrad:
-            v = new["max_second_moment"] = larger(slots["max_second_moment"], v)
-        # The bias corrections are moved onto the scalars, which saves two passes over the tensors.
-        root = _one_minus_power(beta2, count) ** 0.5
-        gain = root / _one_minus_power(beta1, count)
-        return Direction.over_root(m, gain, v, self.eps * root), new
-
     @property
-    def _moments(self) -> tuple[str, ...]:
-        return ("second_moment", "max_second_moment") if self.amsgrad else ("second_moment",)
-
-    @property
-    def _per_element(self) -> bool:
+    def per_element(self) -> bool:
         return self.second_moment == "element"
 
-    @property
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        slots = {"first_moment": Slot("tangent"), "second_moment": Slot("moment")}
+        return slots | {"max_second_moment": Slot("moment")} if self.amsgrad else slots
+
     def _longest(self) -> float:
         # Cauchy–Schwarz between the weights of the two averages.
         beta1, beta2 = self.betas
@@ -69,8 +51,18 @@ class Adam(Stepper):
             return math.inf
         return (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
 
+    @declare(pointwise=True, coordinate_free=True, pure=True, longest=_longest)
+    def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        beta1, beta2 = self.betas
+        m = state["first_moment"].lerp(g, 1 - beta1)
+        v = state["second_moment"].lerp(context.square(g), 1 - beta2)
+        new = {"first_moment": m, "second_moment": v}
+        if self.amsgrad:
+            v = new["max_second_moment"] = torch.maximum(state["max_second_moment"], v)
+        bias1, bias2 = (_one_minus_power(beta, context.step) for beta in self.betas)
+        return m / (((v / bias2).sqrt() + self.eps) * bias1), new
 
-def _one_minus_power(beta: float, count: Scalar) -> Scalar:
+
+def _one_minus_power(beta: float, count: Tensor) -> Tensor:
     """1 − beta**count, which written so would lose half of float32's digits."""
-    exponent = count * (math.log(beta) if beta else -math.inf)
-    return stored(-torch.expm1(exponent)) if isinstance(exponent, Tensor) else -math.expm1(exponent)
+    return -torch.expm1(count * (math.log(beta) if beta else -math.inf))

@@ -3,19 +3,21 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from .._start import admit, read_point
+from .._start import admit, as_manifold, label, read_point, require_on, still_on
 from ..manifolds._host import can_look
-from ..manifolds._inputs import integer
+from ..manifolds._inputs import choice, integer, number
 from ..manifolds.base import Point
-from ._factor import Factor
+from ..manifolds.product import flatten
 from ._loop import run
-from ._rule import Rule
-from ._state import State, new_state, read_gradient, read_rate, read_state
-from ._step import Iterate, masked_step, raise_pending, take_step
+from ._point import Iterate, PointStep
+from ._problem import Problem
+from ._rule import Rule, State
+from ._state import new_state, read_gradient, read_rate, read_state
+from ._step import Verdict, both
 from ._watch import Watch
 
 
@@ -26,31 +28,33 @@ class Stepper(Rule):
     `weight_decay` adds that multiple of the point to the Euclidean gradient. A step whose gradient
     or result is not finite changes nothing: with `nonfinite="raise"` it raises `NonFiniteError`,
     and with "skip" it is counted in `state["skipped"]`.
+
+    For a rule of your own, subclass this as a frozen dataclass, and give `slots` and `direction`.
     """
 
-    if TYPE_CHECKING:
-
-        @property
-        def _factors(self) -> tuple[Factor, ...]: ...
-
-        @property
-        def _watch(self) -> Watch: ...
+    _derived: ClassVar[tuple[str, ...]] = ("_built", "_watch", "_factors")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        leaves = zip(self.manifold._leaves(), self.manifold._leaf_weights(), strict=True)
-        factors = tuple(
-            Factor(self, leaf, self.weight_decay, path=path, weight=weight)
-            for (path, leaf), weight in leaves
-        )
-        self._set("_factors", factors)
-        self._set("_watch", Watch())
-        idle = [repr(factor.manifold) for factor in factors if factor.decay != self.weight_decay]
-        if idle:
+        manifolds = [factor.step.manifold for factor in self._whole.factors]
+        idle = [repr(manifold) for manifold in manifolds if manifold.constant_norm]
+        if idle and self.weight_decay:
             warnings.warn(
                 f"weight_decay is left out on {', '.join(idle)}, where all points have one norm",
                 stacklevel=3 + ("__post_init__" in vars(type(self))),
             )
+
+    def _derive(self) -> None:
+        object.__setattr__(self, "manifold", as_manifold(self.manifold))
+        object.__setattr__(self, "weight_decay", number("weight_decay", self.weight_decay))
+        choice("nonfinite", self.nonfinite, ("raise", "skip"))
+        object.__setattr__(self, "_built", (PointStep(self), Watch()))
+
+    @property
+    def _whole(self) -> PointStep:
+        if not hasattr(self, "_built"):  # Also if a subclass has its own `__post_init__`.
+            self._derive()
+        whole: PointStep = self._built[0]  # type: ignore[attr-defined]
+        return whole
 
     def step(
         self, lr: float | Tensor, x: Point, grad: Point, state: State | None = None
@@ -61,13 +65,12 @@ class Stepper(Rule):
         whose gradient is None stays as it is. On a GPU or in compiled code a bad step is masked,
         and its error comes from a later step, or at once from `check`.
         """
-        now = self._enter(x, state, check_point=state is None)
-        grads = read_gradient(self, now.xs, grad, "grad")
-        rate = read_rate(lr, now.xs[0], "lr")
-        look = can_look(now.xs[0])
-        if look or self._watch.saw(now.state["pending"]):
-            raise_pending(self, now)
-        return self._leave((take_step if look else masked_step)(self, rate, now, grads))
+        whole, now = self._whole, self._enter(x, state, start=state is None)
+        grads = read_gradient(whole, now.xs, grad, "grad")
+        rate, good = read_rate(lr, now.xs[0], "lr"), self._placed(now) if state else True
+        if can_look(now.xs[0]) or self._built[1].saw(now.state["pending"]):  # type: ignore[attr-defined]
+            whole.raise_pending(now)
+        return whole.result(whole.take(rate, now, grads, good))
 
     def many_steps(
         self,
@@ -100,25 +103,30 @@ class Stepper(Rule):
             raise TypeError(f"grad_function must be callable, got {type(grad_function).__name__}")
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be callable or None, got {type(callback).__name__}")
-        start = self._enter(x, state, check_point=True)
-        tracked = [getattr(part, "requires_grad", False) for part in self.manifold._flatten(x, "x")]
-        end = run(
-            self, lr_function, steps, grad_function, start, tracked, callback, progress, compile
-        )
-        return self._leave(end)
+        start = self._enter(x, state, start=True)
+        tracked = [getattr(a, "requires_grad", False) for a in flatten(self.manifold, x, "x")]
+        problem = Problem(self._whole, lr_function, grad_function, tracked, start.xs[0])
+        return self._whole.result(run(problem, steps, start, callback, progress, compile))
 
     def check(self, x: Point, state: State) -> None:
         """Raise `NonFiniteError` if a step was masked and not yet reported. Waits for the device.
 
         Call it after a loop of your own over `step` that ran on a GPU or in compiled code.
         """
-        raise_pending(self, self._enter(x, state, check_point=False))
+        self._whole.raise_pending(self._enter(x, state, start=False))
 
-    def _enter(self, x: Point, state: State | None, check_point: bool) -> Iterate:
+    def _enter(self, x: Point, state: State | None, start: bool) -> Iterate:
+        whole = self._whole
         xs = read_point(self.manifold, x, "x")
-        if check_point:
-            xs = admit(self.manifold, xs, "x")
-        return Iterate(xs, new_state(self, xs) if state is None else read_state(self, xs, state))
+        xs = admit(self.manifold, xs, "x") if start else xs
+        return Iterate(xs, new_state(whole, xs) if state is None else read_state(whole, xs, state))
 
-    def _leave(self, now: Iterate) -> tuple[Point, State]:
-        return self.manifold._unflatten(iter(now.xs)), dict(now.state)
+    def _placed(self, now: Iterate) -> Verdict:
+        """Whether the point is still on its manifold. If that can be seen for free, it must be."""
+        good: Verdict = True
+        for (step, path, _), x in zip(self._whole.factors, now.xs, strict=True):
+            if can_look(x):
+                require_on(step.manifold, x, label("x", path))
+            else:
+                good = both(good, still_on(step.manifold, x))
+        return good

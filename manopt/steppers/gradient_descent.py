@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..manifolds._motion import Direction, Scalar
-from ._rule import Slots, Square
+from ._rule import Context, State, declare
 from .base import Stepper
 
 
@@ -13,7 +12,6 @@ from .base import Stepper
 class GradientDescent(Stepper):
     """Steps against the Riemannian gradient: `d = g`."""
 
-    def _direction(
-        self, g: Tensor, slots: Slots, count: Scalar, square: Square
-    ) -> tuple[Direction, Slots]:
-        return Direction(g), {}
+    @declare(pointwise=True, coordinate_free=True, pure=True)
+    def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        return g, {}

@@ -1,13 +1,12 @@
 """Heavy-ball and Nesterov momentum."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
+import torch
 from torch import Tensor
 
-from ..manifolds._inputs import number
-from ..manifolds._motion import Direction, Scalar
-from ._rule import Slots, Square
+from ..manifolds._inputs import flag, number
+from ._rule import Context, Slot, State, declare
 from .base import Stepper
 
 
@@ -22,20 +21,19 @@ class Momentum(Stepper):
     dampening: float = 0.1
     nesterov: bool = False
 
-    _vectors: ClassVar[tuple[str, ...]] = ("velocity",)
-
     def __post_init__(self) -> None:
-        self._set("momentum", number("momentum", self.momentum, below=1))
-        self._set("dampening", number("dampening", self.dampening))
+        object.__setattr__(self, "momentum", number("momentum", self.momentum, below=1))
+        object.__setattr__(self, "dampening", number("dampening", self.dampening))
         if self.dampening > 1:
             raise ValueError(f"dampening must be in [0, 1], got {self.dampening}")
-        self._flag("nesterov")
+        object.__setattr__(self, "nesterov", flag("nesterov", self.nesterov))
         super().__post_init__()
 
-    def _direction(
-        self, g: Tensor, slots: Slots, count: Scalar, square: Square
-    ) -> tuple[Direction, Slots]:
-        later = count.clamp_max(2) - 1 if isinstance(count, Tensor) else min(count, 2) - 1
-        v = Direction(g, 1 - self.dampening * later).added_to(self.momentum * slots["velocity"])
-        d = Direction(v, self.momentum).added_to(g) if self.nesterov else v
-        return Direction(d), {"velocity": v}
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"velocity": Slot("tangent")}
+
+    @declare(pointwise=True, coordinate_free=True, pure=True)
+    def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        share = 1 - self.dampening * (context.step.clamp_max(2) - 1)
+        v = torch.add(share * g, state["velocity"], alpha=self.momentum)
+        return torch.add(g, v, alpha=self.momentum) if self.nesterov else v, {"velocity": v}

@@ -6,9 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from torch import Tensor
 
 from ..manifolds._inputs import choice, number
-from ..manifolds._linalg.products import blend
-from ..manifolds._motion import Direction, Scalar
-from ._rule import SecondMoment, Slots, Square
+from ._rule import Context, SecondMoment, Slot, State, declare
 from .base import Stepper
 
 
@@ -26,25 +24,22 @@ class RMSProp(Stepper):
     second_moment: SecondMoment = "point"
 
     def __post_init__(self) -> None:
-        self._set("rho", number("rho", self.rho, below=1))
-        self._set("eps", number("eps", self.eps))
+        object.__setattr__(self, "rho", number("rho", self.rho, below=1))
+        object.__setattr__(self, "eps", number("eps", self.eps))
         choice("second_moment", self.second_moment, ("point", "element"))
         super().__post_init__()
 
-    def _direction(
-        self, g: Tensor, slots: Slots, count: Scalar, square: Square
-    ) -> tuple[Direction, Slots]:
-        a = blend(slots["square_average"], square(g), 1 - self.rho)
-        return Direction.over_root(g, 1.0, a, self.eps), {"square_average": a}
-
     @property
-    def _moments(self) -> tuple[str, ...]:
-        return ("square_average",)
-
-    @property
-    def _per_element(self) -> bool:
+    def per_element(self) -> bool:
         return self.second_moment == "element"
 
-    @property
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"square_average": Slot("moment")}
+
     def _longest(self) -> float:
         return 1 / math.sqrt(1 - self.rho)
+
+    @declare(pointwise=True, coordinate_free=True, pure=True, longest=_longest)
+    def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        a = state["square_average"].lerp(context.square(g), 1 - self.rho)
+        return g / (a.sqrt() + self.eps), {"square_average": a}

@@ -1,5 +1,6 @@
 """Which constraint and name each parameter of an optimizer has."""
 
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch import Tensor
@@ -8,28 +9,35 @@ from .._constraint import Constraint
 from .._records import Found, Record, find, homes, require_agreement
 from .._shards import local
 from ..manifolds._host import has_values
-from ._group import Group
+from ..manifolds.hyperbolic.curvature import Curvature
 from ._member import Member
 
 
-class Roster:
+@dataclass
+class Registry:
     """Kept beside the parameter groups, where a manifold would break a weights-only load."""
 
-    def __init__(self, names: dict[Tensor, str], compile: bool) -> None:
-        self.names, self.compile = names, compile
-        #: What the groups' "manifold" entries said, and what layers and geoopt said.
-        self.declared: dict[Tensor, Constraint] = {}
-        self.found: dict[Tensor, Found] = {}
-        self.manifolds: dict[int, object] = {}
+    torch_keys: dict[str, str]
+    names: dict[Tensor, str]
+    #: What the groups' "manifold" entries said, by group and by weight; and what layers said.
+    manifolds: dict[int, object] = field(default_factory=dict)
+    declared: dict[Tensor, Constraint] = field(default_factory=dict)
+    found: dict[Tensor, Found] = field(default_factory=dict)
+    #: What each weight's state was made for.
+    geometries: dict[Tensor, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
         self.forget()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "groups": [], "hyperbolic": [], "seen": None, "homes": []}
+    def known(self) -> dict[str, Any]:
+        """What a copy must be told."""
+        return {own.name: getattr(self, own.name) for own in fields(self)[1:]}
 
     def forget(self) -> None:
         """Have the next step check every weight and its state afresh."""
-        self.groups: list[Group] = []
-        self.hyperbolic: list[Member] = []
+        self.groups: list[list[Member]] = []
+        #: For each learned curvature's parameter, the members that are points of its manifolds.
+        self.curvatures: dict[Tensor, list[Member]] = {}
         self.seen: Any = None
         self.homes: list[tuple[Any, str]] = []
 
@@ -45,7 +53,7 @@ class Roster:
         for weight in options["params"]:
             self.declared.pop(weight, None)
 
-    def resolve(self, options: dict[str, Any], index: int) -> Group:
+    def resolve(self, options: dict[str, Any], index: int) -> list[Member]:
         """Look up the constraints of the group `index`."""
         found, members = find(options["params"]), []
         for i, weight in enumerate(options["params"]):
@@ -58,10 +66,14 @@ class Roster:
             recorded = self.found[weight].constraint if weight in self.found else None
             name = self._name(options, index, i)
             require_agreement(self.declared.get(weight), recorded, name)
-            members.append(Member(weight, self.declared.get(weight, recorded), name))
-        return Group(members, self.compile)
+            members.append(
+                Member(weight, self.declared.get(weight, recorded), name, self.torch_keys)
+            )
+        return members
 
-    def current(self, param_groups: list[dict[str, Any]], state: dict[Tensor, Any]) -> list[Group]:
+    def current(
+        self, param_groups: list[dict[str, Any]], state: dict[Tensor, Any]
+    ) -> list[list[Member]]:
         """The groups, with any constraints and parameters that were added since the last step."""
         for index, options in enumerate(param_groups):
             if "manifold" in options:
@@ -69,15 +81,15 @@ class Roster:
         now = (Record.edition, [[*map(id, options["params"])] for options in param_groups])
         if now == self.seen and all(name in home for home, name in self.homes):
             return self.groups
-        before = {member.weight: member for group in self.groups for member in group.members}
+        before = {member.weight: member for group in self.groups for member in group}
         self.groups = [self.resolve(options, i) for i, options in enumerate(param_groups)]
-        members = [member for group in self.groups for member in group.members]
+        members = [member for group in self.groups for member in group]
         _refuse_untied(members)
-        self.hyperbolic = [
-            m for m in members if m.constraint and m.constraint.curvature is not None
-        ]
+        self.curvatures = {}
         self.seen, self.homes = now, homes(member.weight for member in members)
         for member in members:
+            if isinstance(c := member.layout.curvature, Curvature):
+                self.curvatures.setdefault(c.log_c, []).append(member)
             old = before.get(member.weight)
             if old and old.constraint == member.constraint:
                 member.admitted = old.admitted

@@ -1,4 +1,4 @@
-"""The compiled updates of the optimizers, against the eager ones on both sides of each switch."""
+"""The compiled updates of the optimizers, against the eager ones."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from support import F64, close, same
 
 import manopt
 from manopt import Grassmann, Sphere, Stiefel, _programs
-from manopt.optim import RiemannianAdam, RiemannianRMSprop, RiemannianSGD, _fused
+from manopt.optim import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
 
 CASES = {
     "rotations": (Stiefel(3, 3), RiemannianAdam, {}),
@@ -22,8 +22,6 @@ CASES = {
 @pytest.fixture
 def traced(monkeypatch, compiler):
     """Runs the graphs that would have been built into kernels, and lists them."""
-    import torch._inductor
-
     graphs, compile_ = [], torch.compile
 
     def record(graph, *_):
@@ -33,10 +31,8 @@ def traced(monkeypatch, compiler):
     monkeypatch.setattr(
         torch, "compile", lambda f, options=None, **rest: compile_(f, backend=record, **rest)
     )
-    monkeypatch.setattr(torch._inductor, "compile", record)
     yield graphs
     _programs.program.cache_clear()
-    _fused._kernel.cache_clear()
 
 
 def trained(case, count, compile, dtype=F64):
@@ -53,10 +49,8 @@ def trained(case, count, compile, dtype=F64):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("count", [511, 1031])
-def test_equals_the_eager_update_with_one_graph(case, count, traced, monkeypatch):
-    monkeypatch.setattr(_fused, "BLOCK", 520 * torch.Size(CASES[case][0].shape).numel())
-    close(trained(case, count, True), trained(case, count, False), 1e-10)
+def test_equals_the_eager_update_with_one_graph(case, traced):
+    close(trained(case, 31, True), trained(case, 31, False), 1e-10)
     assert len(traced) == 1
 
 
@@ -83,8 +77,7 @@ def test_a_bad_gradient_changes_nothing(manifold, traced):
     same(x, start)
 
 
-def test_betas_that_keep_changing_end_the_compiling(traced, monkeypatch):
-    monkeypatch.setattr(_fused, "_MOST_RULES", 2)
+def test_betas_that_keep_changing_end_the_compiling(traced):
     x = torch.nn.Parameter(Sphere(2).random_point(600))
     optimizer = RiemannianAdam([{"params": [x], "manifold": Sphere(2)}], compile=True)
     x.grad = torch.randn_like(x)
@@ -92,7 +85,7 @@ def test_betas_that_keep_changing_end_the_compiling(traced, monkeypatch):
         optimizer.param_groups[0]["betas"] = (beta, 0.999)
         optimizer.step()
     optimizer.param_groups[0]["betas"] = (0.7, 0.999)
-    with pytest.warns(UserWarning, match="changed too often"):
+    with torch._dynamo.config.patch(recompile_limit=2), pytest.warns(match="run eagerly"):
         optimizer.step()
     assert (len(traced), optimizer.state[x]["step"]) == (2, 3)
 

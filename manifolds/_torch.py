@@ -1,0 +1,202 @@
+"""Every private name of torch's that the library uses, each with a public way to the same end.
+
+A private name is quicker, or spares importing the compiler. Where a release of torch lacks it, the
+variable that holds it here is None.
+"""
+
+import contextlib
+import importlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        return None
+
+
+_transforms_active = _find("torch._C", "_are_functorch_transforms_active")
+_precision = _find("torch._C", "_get_fp32_precision_getter")
+_fake = _find("torch._subclasses", "FakeTensor")
+_functional = _find("torch._subclasses.functional_tensor", "FunctionalTensor")
+_disable = _find("torch._compile", "_disable_dynamo")
+_run_backward = _find("torch.autograd.graph", "_engine_run_backward")
+_foreach_copy = _find("torch", "_foreach_copy_")
+_foreach_add = _find("torch", "_foreach_add_")
+_foreach_norm = _find("torch", "_foreach_norm")
+_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+_member_dicts = ("_parameters", "_modules")
+
+
+class _OutsideTransforms(torch.autograd.Function):
+    """`torch.func` refuses a function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def transforms_active() -> bool:
+    """Whether this runs inside `vmap`, `grad` or another transform of `torch.func`."""
+    if _transforms_active:
+        return bool(_transforms_active())
+    try:
+        _OutsideTransforms.apply()  # type: ignore[no-untyped-call]
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_stand_in(a: Tensor) -> bool:
+    """Whether `a` has no values, and stands for a tensor in a graph that is being recorded."""
+    if _fake and _functional:
+        return type(a) is _fake or type(a) is _functional
+    return type(a).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def products_lose_digits(cuda: bool) -> bool:
+    """Whether float32 matrix products are set to run in TF32 or bfloat16."""
+    backend = "cuda" if cuda else "mkldnn"
+    if _precision:  # At a seventh of the cost.
+        return _precision(backend, "matmul") in ("tf32", "bf16")
+    return getattr(torch.backends, backend).matmul.fp32_precision in ("tf32", "bf16")
+
+
+# What `torch.compiler.assume_constant_result` sets. `compiled` calls that too.
+products_lose_digits._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def compiled(function: Callable[..., Any], **how: Any) -> Callable[..., Any]:
+    """`torch.compile`, to one graph and for fixed shapes."""
+    torch.compiler.assume_constant_result(products_lose_digits)
+    return torch.compile(function, fullgraph=True, dynamic=False, **how)
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`."""
+    wrapped: Function = (_disable or torch.compiler.disable)(function)
+    return wrapped
+
+
+def onednn_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for float32 matrices on the CPU, without a derivative."""
+    product: Tensor = _linear(a, b.T.contiguous(), None, "none", [], "") if _linear else a @ b
+    return product
+
+
+def gradients(
+    value: Tensor, seed: Tensor, leaves: list[Tensor], create_graph: bool
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad`, whose checks take as long as a small cost does. It keeps the graph."""
+    if not _run_backward:
+        return torch.autograd.grad(value, leaves, seed, True, create_graph, allow_unused=True)
+    grads: Sequence[Tensor | None] = _run_backward(
+        (value,), (seed,), True, create_graph, tuple(leaves), True, accumulate_grad=False
+    )
+    return grads
+
+
+def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    if _foreach_copy and targets:
+        _foreach_copy(targets, values)
+    else:
+        for target, value in zip(targets, values, strict=True):
+            target.copy_(value)
+
+
+def add_to_each(targets: Sequence[Tensor], amount: Tensor) -> None:
+    if _foreach_add:
+        _foreach_add(targets, amount, alpha=1)
+    else:
+        for target in targets:
+            target.add_(amount)
+
+
+def norm_of_each(tensors: Sequence[Tensor], order: float) -> Tensor:
+    if _foreach_norm:
+        return torch.stack(_foreach_norm(tensors, order))
+    return torch.stack([torch.linalg.vector_norm(a, order) for a in tensors])
+
+
+def members(module: torch.nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """A module's own parameters and its children by name, in mappings that follow its changes."""
+    if _member_dicts and all(hasattr(module, name) for name in _member_dicts):
+        return getattr(module, _member_dicts[0]), getattr(module, _member_dicts[1])
+    return _Members(module, True), _Members(module, False)
+
+
+class _Members(Mapping[str, Any]):
+    def __init__(self, module: torch.nn.Module, parameters: bool) -> None:
+        self.module, self.parameters = weakref.ref(module), parameters
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Members, (self.module(), self.parameters)
+
+    def _now(self) -> dict[str, Any]:
+        module: Any = self.module()
+        with contextlib.suppress(AttributeError):  # It is gone, or is still being unpickled.
+            if self.parameters:
+                return dict(module.named_parameters(recurse=False, remove_duplicate=False))
+            return dict(module.named_children())
+        return {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._now()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._now())
+
+    def __len__(self) -> int:
+        return len(self._now())
+
+
+def flattened_parameters(weight: Tensor) -> list[tuple[torch.nn.Module, str]]:
+    """The modules and names of the parameters that FSDP1 has merged into `weight`, if any."""
+    return [(part.module, part.param_name) for part in getattr(weight, "_param_infos", ())]
+
+
+class Unscaling:
+    """For an optimizer that undoes a `GradScaler`'s scale itself. Without it, the scaler does."""
+
+    _step_supports_amp_scaling = True
+
+
+def is_pure(compile: Callable[[Any], Callable[..., Any]], *arguments: Any) -> bool | None:
+    """Whether a function traces to a graph with no random draw and no side effect.
+
+    `compile` gives it for a backend. The answer is None if torch refuses to compile it yet again.
+    With no way to tell, it is False, and the function runs as written.
+    """
+    config = _find("torch._dynamo", "config")
+    limit = _find("torch._dynamo.exc", "FailOnRecompileLimitHit")
+    try:
+        with config.patch(side_effect_replay_policy="error"):
+            compile(refusing_impurity)(*arguments)
+    except Exception as error:
+        return None if limit and isinstance(error, limit) else False
+    return True
+
+
+def refusing_impurity(graph: Any, inputs: Any) -> Any:
+    """A backend that compiles nothing, but raises on random draws and on writes to its inputs."""
+
+    def inspect(graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
+        for node in graph.graph.nodes:
+            tags = getattr(node.target, "tags", None)
+            if tags is not None and (
+                torch.Tag.nondeterministic_seeded in tags or node.target._schema.is_mutable
+            ):
+                raise ValueError(f"the function is not pure: it calls {node.target}")
+        boxed: Callable[..., Any] = _find("functorch.compile", "make_boxed_func")(graph)
+        return boxed
+
+    lower = _find("torch._dynamo.backends.common", "aot_autograd")
+    return lower(fw_compiler=inspect, keep_inference_input_mutations=True)(graph, inputs)

@@ -1,0 +1,95 @@
+"""What the optimizers share that stand in for one of torch's: its state, and its kernels."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._shards import local
+from ..manifolds._motion import Scalar
+from ..steppers._step import POINT, reconciled
+from ._member import Member
+from ._step import Kernel
+from .base import RiemannianOptimizer
+
+Column: TypeAlias = Callable[[str], list[Any]]
+
+
+class Preset(RiemannianOptimizer):
+    """Steps unconstrained dense parameters by torch's own kernel, to the same result."""
+
+    # So that tools which read an optimizer's state still work.
+    _torch_keys: ClassVar[dict[str, str]] = {
+        "velocity": "momentum_buffer",
+        "square_average": "square_avg",
+        "mean": "grad_avg",
+        "first_moment": "exp_avg",
+        "second_moment": "exp_avg_sq",
+        "max_second_moment": "max_exp_avg_sq",
+    }
+    #: An option that tells this optimizer's groups from those of the others.
+    _telling: ClassVar[str]
+
+    def _signature(self) -> list[str]:
+        return [self._telling]
+
+    def _kernel(
+        self,
+        options: dict[str, Any],
+        column: Column,
+        grads: list[Tensor],
+        lr: Any,
+        found_inf: Tensor | None,
+    ) -> None:
+        """Step the tensors that `column` lists by name; with `found_inf`, only if that is zero."""
+        raise NotImplementedError
+
+    def _can_mask(self, options: dict[str, Any]) -> bool:
+        """Whether the group leaves us free to use a fused kernel, which can be called off."""
+        return options.get("fused", False) is not False and options["foreach"] is None
+
+    def _kernel_for(self, options: dict[str, Any], lr: Scalar, masked: bool) -> Kernel | None:
+        # Past these bounds a weight could overflow, or be divided by zero, which no kernel notices.
+        tame = isinstance(lr, Tensor) or (lr < 1e6 and lr * options["weight_decay"] <= 1)
+        if not tame or options.get("eps", 1) < 1e-30 or (masked and not self._can_mask(options)):
+            return None
+
+        def kernel(members: list[Member], grads: list[Tensor], lr: Any, off: Tensor | None) -> None:
+            tensors = [
+                {name: _operand(member, a) for name, a in member.tensors().items()}
+                for member in members
+            ]
+            halves = [(own[POINT], own["master"]) for own in tensors if "master" in own]
+            for weight, master in halves:
+                master.copy_(reconciled(master, weight))
+            for own in tensors:
+                own[POINT] = own.get("master", own[POINT])
+            if off is not None or options.get("fused"):
+                grads = [*map(_strided_like, grads, (own[POINT] for own in tensors))]
+
+            def column(name: str) -> list[Tensor]:
+                return [own[name] for own in tensors if name in own]
+
+            self._kernel(options, column, grads, lr, off if off is None else off.float())
+            for weight, master in halves:
+                weight.copy_(master)
+
+        return kernel
+
+
+def check_torch_options(foreach: Any, fused: Any = None, **refused: Any) -> None:
+    for name, value in refused.items():
+        if value:
+            raise ValueError(f"the Riemannian optimizers do not support {name}=True")
+    if fused and foreach:
+        raise ValueError("fused and foreach cannot both be True")
+
+
+def _operand(member: Member, a: Tensor) -> Tensor:
+    return member.view(a if member.mesh is None else local(a))
+
+
+def _strided_like(grad: Tensor, weight: Tensor) -> Tensor:
+    """A fused kernel reads plain memory."""
+    return grad if grad.stride() == weight.stride() else torch.empty_like(weight).copy_(grad)

@@ -1,0 +1,122 @@
+"""A step of a whole point, taken entirely or not at all."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._errors import MASKED_CAUSES, SKIP_HINT, NonFiniteError, range_of
+from .._start import label
+from ..manifolds._host import can_look, has_values
+from ..manifolds._inputs import HALF
+from ..manifolds._linalg.products import all_finite
+from ..manifolds._motion import Scalar
+from ..manifolds.base import Point
+from ..manifolds.product import leaf_weights, leaves_of, unflatten
+from ._rule import Rule, State
+from ._step import POINT, Step, Verdict, both, commit, finite, throughout
+
+
+class Iterate(NamedTuple):
+    """The tensors of a point, and their state."""
+
+    xs: list[Tensor]
+    state: State
+
+    def copy(self) -> "Iterate":
+        """The same values, in memory of their own."""
+        return Iterate([x.clone() for x in self.xs], {k: v.clone() for k, v in self.state.items()})
+
+
+class Factor(NamedTuple):
+    """One tensor of a point."""
+
+    step: Step
+    path: tuple[int | str, ...]
+    #: What the names of its entries in a state begin with.
+    prefix: str
+
+
+class PointStep:
+    """The steps of all the tensors of a point."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.manifold = rule, rule.manifold
+        leaves = zip(leaves_of(self.manifold), leaf_weights(self.manifold), strict=True)
+        self.factors = [
+            Factor(
+                Step(rule, leaf, rule.weight_decay, weight),
+                path,
+                "".join(f"{key}." for key in path),
+            )
+            for (path, leaf), weight in leaves
+        ]
+
+    def advance(
+        self,
+        lr: Scalar,
+        old: Iterate,
+        grads: list[Any],
+        good: Verdict = True,
+        reach: float | None = None,
+    ) -> tuple[Iterate, Verdict]:
+        """The next iterate if all is `good` so far and the step is too, else `old`; and which."""
+        for g in grads:
+            good = good if g is None else both(good, finite(g))
+        if good is not True and can_look(good) and not good:
+            return old, good  # A user's geometry may refuse NaN.
+        xs, state = [*old.xs], {**old.state, "step": old.state["step"] + 1}
+        for i, (step, _, prefix) in enumerate(self.factors):
+            if grads[i] is None:
+                continue
+            forms = step.forms(xs[i])
+            names = ["step", *forms, *["master"] * (xs[i].dtype in HALF)]
+            tensors = {POINT: xs[i]} | {name: old.state[prefix + name] for name in names}
+            new, fine = step.propose(lr, tensors, grads[i], forms, reach)
+            xs[i], good = new[POINT], both(good, throughout(fine))
+            state.update({prefix + name: new[name] for name in names})
+        pairs = zip(xs, old.xs, strict=True)
+        xs = [commit(good, {POINT: y}, {POINT: x})[POINT] for y, x in pairs]
+        return Iterate(xs, commit(good, state, old.state)), good
+
+    def take(self, lr: Scalar, old: Iterate, grads: list[Any], good: Verdict = True) -> Iterate:
+        """`advance`, and raise or count a bad step. Where nothing can be read, it is pending."""
+        new, good = self.advance(lr, old, grads, good)
+        if good is True:
+            return new
+        skip = self.rule.nonfinite == "skip"
+        if not skip and can_look(good) and not good:
+            raise self._error(old, self._diagnosis(old, grads))
+        counter = "skipped" if skip else "pending"
+        return Iterate(new.xs, {**new.state, counter: old.state[counter] + ~good})
+
+    def raise_pending(self, now: Iterate) -> None:
+        """Raise the error of a masked step, if there was one. This waits for the device."""
+        pending = now.state["pending"]
+        if has_values(pending) and pending.item():
+            cleared = Iterate(now.xs, {**now.state, "pending": torch.zeros_like(pending)})
+            raise self._error(cleared, f"An earlier step was dropped: {MASKED_CAUSES}")
+
+    def result(self, now: Iterate) -> tuple[Point, State]:
+        """The point and state as the caller has them."""
+        return unflatten(self.manifold, now.xs), dict(now.state)
+
+    def _diagnosis(self, old: Iterate, grads: list[Any]) -> str:
+        when, limits = f"After {int(old.state['step'])} good steps", ""
+        for (step, path, _), x, g in zip(self.factors, old.xs, grads, strict=True):
+            if g is not None and not all_finite(g):
+                return f"{when}, the gradient of {label('x', path)} holds NaN or inf."
+            limits += range_of(step.manifold, x.dtype)
+        for name, slot in old.state.items():
+            if not all_finite(slot):
+                return f"{when}, state[{name!r}] holds NaN or inf."
+        size = max((g.abs().max().item() for g in grads if g is not None and g.numel()), default=0)
+        return (
+            f"{when}, a finite gradient with entries up to {size:.3g} gave a step or a slot that "
+            f"is not finite. If it overflowed, scale the cost down, lower the rate or use float64."
+        ) + limits
+
+    def _error(self, last: Iterate, cause: str) -> NonFiniteError:
+        error = NonFiniteError(f"{cause} That step changed nothing. {SKIP_HINT}")
+        error.x, error.state = self.result(last)
+        return error
