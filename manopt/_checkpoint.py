@@ -21,6 +21,7 @@ from .steppers._state import read_state, require_count
 
 _FORMAT = "manopt.checkpoint"
 _VERSION = 1
+_FOLDER = 0x10
 
 
 def save(path: str | os.PathLike[str], stepper: Stepper, x: Point, state: State | None) -> None:
@@ -109,6 +110,8 @@ def _read(file: BinaryIO, path: str | os.PathLike[str]) -> Any:
             if not any(entry.CRC for entry in entries):  # See torch's `set_crc32_options`.
                 for entry in entries:
                     del entry.CRC
+            if any(entry.external_attr & _FOLDER for entry in entries):
+                raise ValueError("an entry is marked as a folder")
             for entry in entries:
                 new.writestr(entry.filename, archive.read(entry))
         copy.seek(0)

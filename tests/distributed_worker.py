@@ -1,5 +1,7 @@
 """Run by `test_distributed.py` in each of two processes. Each case asserts against one process."""
 
+import functools
+import itertools
 import math
 import sys
 from datetime import timedelta
@@ -9,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from networks import OPTIMIZERS, loss_of, network, train, trained
+from rules import RULES, Shampoo
 from support import close, same
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import manopt
+from manopt.manifolds import _host
 
 case, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), 2, rank)
@@ -79,9 +83,43 @@ def fsdp_clipping_and_nan():
     same(gathered(model.state_dict()), single.state_dict())
 
 
+def fsdp_own_rules():
+    for rule in RULES:
+        make = functools.partial(manopt.optim.RiemannianOptimizer, rule=rule, lr=0.01)
+        model = shard(network())
+        close(gathered(train(model, make(model.parameters()), rows=MINE)), trained(make), 1e-10)
+
+
+def fsdp_held_row():
+    """One process holds a row at the rim; a frame that both must gather comes after it."""
+    for nonfinite, looks in itertools.product(("raise", "skip"), (True, False)):
+        _host.CPU_IS_HOST, ends = looks, []
+        for sharded in (True, False):
+            torch.manual_seed(0)
+            table = torch.nn.Embedding.from_pretrained(torch.tensor([[0, 0.5], [0.999, 0]]), False)
+            manopt.nn.constrain(table, "weight", manopt.PoincareBall(2))
+            model = torch.nn.Sequential(table, manopt.nn.orthogonal(torch.nn.Linear(2, 4)))
+            if sharded:
+                fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+            optimizer = manopt.optim.RiemannianSGD(model, 1.0, 0.5, nonfinite=nonfinite)
+            model(torch.arange(2)).sum().backward()
+            grad = table.weight.grad.to_local() if sharded else table.weight.grad
+            if rank == 1 or not sharded:
+                grad[-1] = torch.tensor([-1e9, 0])
+            told = pytest.raises(manopt.NonFiniteError) if nonfinite == "raise" else pytest.warns()
+            with told:
+                (optimizer.step(), optimizer.check())
+            assert optimizer.skipped == (nonfinite == "skip")
+            state = optimizer.state_dict()["state"]
+            ends.append([gathered(a) for a in (model.state_dict(), *state.values())])
+        close(*ends, 1e-6)
+        same(ends[0][0]["0.weight"][1], torch.tensor([0.999, 0]))
+
+
 def checkpoint():
-    make = OPTIMIZERS["adam"]
-    for kind in (torch.float64, torch.bfloat16):
+    shampoo = functools.partial(manopt.optim.RiemannianOptimizer, rule=Shampoo)
+    adam = OPTIMIZERS["adam"]
+    for make, kind in [(shampoo, torch.float32), (adam, torch.float64), (adam, torch.bfloat16)]:
         path, model = f"{folder}/{kind}", shard(network(kind))
         train(model, optimizer := make(model), 3, MINE)
         dcp.save(state_of(model, optimizer), checkpoint_id=path)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from rules import Averaged, InPlace
 from torch.utils._pytree import tree_leaves as leaves
 from torch.utils._pytree import tree_map as each
 
@@ -155,6 +156,8 @@ STEPPERS = {
     "adam": manopt.Adam,
     "amsgrad": lambda m, **options: manopt.Adam(m, amsgrad=True, **options),
     "element": _per_element,
+    "own": InPlace,
+    "declared": Averaged,
 }
 
 

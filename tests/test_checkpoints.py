@@ -125,3 +125,92 @@ def test_missing_files_and_folders(saved):
         manopt.save(path.parent / "absent" / "run.pt", *run)
     with pytest.raises(FileNotFoundError, match="absent.pt"):
         manopt.load(path.parent / "absent.pt")
+
+
+def test_no_flipped_bit_in_the_archives_directory_changes_what_loads(tmp_path):
+    path, x = tmp_path / "run.pt", Sphere(3).random_point()
+    manopt.save(path, manopt.GradientDescent(Sphere(3)), x, None)
+    whole, refused = path.read_bytes(), 0
+    record = whole.rindex(b"PK\x01\x02", 0, whole.rindex(b"/data/0"))
+    for bit in range(8 * 46):
+        flipped = bytearray(whole)
+        flipped[record + bit // 8] ^= 1 << bit % 8
+        path.write_bytes(flipped)
+        try:
+            same(manopt.load(path)[1], x)
+        except ValueError:
+            refused += 1
+        else:
+            assert divmod(bit, 8) != (38, 4)
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, state: (x * torch.nan, state), "x must be finite"),
+        (lambda x, state: (1.01 * x, state), "x is not on Stiefel"),
+        (lambda x, state: (x, state | {"step": -state["step"]}), "not negative, got -1"),
+        (lambda x, state: (x, state | {"first_moment": x / 0}), "first_moment.. must be finite"),
+    ],
+)
+def test_a_run_that_could_not_go_on_is_neither_saved_nor_loaded(saved, change, message):
+    path, (stepper, *run) = saved
+    x, state = change(*run)
+    with pytest.raises(ValueError, match=message):
+        manopt.save(path, stepper, x, state)
+    torch.save(torch.load(path) | {"x": [x], "state": state}, path)
+    with pytest.raises(ValueError, match=message):
+        manopt.load(path)
+
+
+def test_a_factor_whose_rank_has_dropped_is_saved_and_steps_on(tmp_path):
+    stepper = manopt.GradientDescent(manopt.PSDFixedRank(2, 2))
+    x, state = stepper.step(1.0, torch.eye(2), torch.diag(torch.tensor([0.0, 1])))
+    manopt.save(tmp_path / "run.pt", stepper, *stepper.step(0.5, x, x, state))
+    close(manopt.load(tmp_path / "run.pt")[1], torch.diag(torch.tensor([0.5, 0])), 1e-6)
+
+
+def nested(depth):
+    config = Sphere(2).to_config()
+    for _ in range(depth):
+        config = {"type": "Product", "factors": [config], "names": None}
+    return config
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"type": "Product", "factors": [nested(0)] * 2, "names": ["a", "a"]}, "must differ"),
+        (nested(400), "128 levels deep"),
+        ({"type": "Sphere", "n": 2, "radius": 10**400}, "too large"),
+        ({"type": "Sphere", "n": [0.5] * 10**6}, "200,000 entries"),
+        ({"type": "Sphere", "n": [0.5] * 10**4}, "n must be an integer"),
+        ({"type": "x" * 10**6}, "config names the type"),
+        ([0.5] * 10**4, "must be a dict"),
+        ({"type": "Sphere", "n": {"type": "Matrix", "real": [[0.5] * 10**4]}}, "an integer"),
+        ({"type": "Sphere", "n": 2, "subspace": {"type": "Matrix", "real": [10**400]}}, "large"),
+        (
+            {
+                **Stiefel(2, 1).to_config(),
+                "B": {"type": "SparseMatrix", "shape": [10**12] * 2, "real": [1.0]},
+            },
+            "cannot be definite",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_config_out_of_bounds_gets_a_short_refusal(config, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        manopt.Manifold.from_config(config)
+    assert len(str(caught.value)) <= 400
+
+
+def test_the_bounds_spare_matrices_and_bind_writing_too():
+    manifold = Sphere(300_000, subspace=torch.ones(300_000))
+    assert manopt.Manifold.from_config(manifold.to_config()) == manifold
+    deep = manopt.Manifold.from_config(nested(60))
+    with pytest.raises(ValueError, match="levels deep"):
+        Product([Product([Product([Product([Product([deep])])])])]).to_config()
+    with pytest.raises(ValueError, match="radius must be finite"):
+        Sphere(2, radius=10**400)

@@ -15,7 +15,16 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "case", ["ddp", "fsdp", "fsdp_from_meta", "fsdp_clipping_and_nan", "checkpoint"]
+    "case",
+    [
+        "ddp",
+        "fsdp",
+        "fsdp_from_meta",
+        "fsdp_clipping_and_nan",
+        "fsdp_own_rules",
+        "fsdp_held_row",
+        "checkpoint",
+    ],
 )
 def test_two_processes(case, tmp_path):
     command = [sys.executable, HERE / "distributed_worker.py", case]

@@ -1,13 +1,15 @@
 """Pickles of release 77bb057 open and go on as they would have; new ones hold no caches."""
 
 import io
+import pickle
+import pickletools
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import close, each
+from support import MANIFOLDS, close, each, over
 
 import manopt
 
@@ -25,6 +27,24 @@ def test_a_pickled_stepper_and_manifold_go_on(run):
     close(y, run["next"][0])
     # One more step from either state shows that the two mean the same.
     close(*(stepper.step(0.05, y, y, given)[0] for given in (state, run["next"][1])))
+
+
+@over(MANIFOLDS)
+def test_a_new_pickle_holds_no_cache(manifold):
+    stepper, x = manopt.Adam(manifold), manifold.random_point()
+    unused = pickle.dumps(stepper, 2)
+    expected = stepper.step(0.1, x, x)
+    assert len(pickle.dumps(stepper, 2)) == len(unused)
+    named = [name.split() for code, name, _ in pickletools.genops(unused) if code.name == "GLOBAL"]
+    ours = {name for module, name in named if module.startswith("manopt")}
+    assert ours <= {*manopt.__all__, "Matrix", "SparseMatrix"}
+    close(pickle.loads(unused).step(0.1, x, x), expected, 0)
+
+
+def test_a_matrix_survives_torchs_older_file_format():
+    manifold = manopt.Stiefel(2, 1, B=[[2, 1], [1, 2]])
+    torch.save(manifold, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=False) == manifold
 
 
 def test_pickled_functions_still_work():

@@ -42,6 +42,7 @@ def orthonormalize(y: Tensor, exact: Callable[[Tensor], Tensor], reach: float | 
     if reach is None and on_host(y):
         if not torch.compiler.is_compiling() or y.requires_grad:
             return exact(y)
+        y = y.contiguous()  # The compiler hands a branch its operands so.
         q, converged = _planned(y, SHORT_REACH)
         chosen: Tensor = torch.cond(
             converged.all(),

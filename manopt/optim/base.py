@@ -300,7 +300,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
 @functools.lru_cache(maxsize=64)
 def _options_of(rule: Any) -> dict[str, Any]:
     """The keywords that `rule` takes after the manifold, with their defaults."""
-    if isinstance(rule, Stepper) or not callable(rule):
+    if not (issubclass(rule, Stepper) if isinstance(rule, type) else callable(rule)):
         raise TypeError(f"rule must be a Stepper class such as manopt.Adam, got {rule!r}")
     parameters = [*inspect.signature(rule).parameters.values()][1:]
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]

@@ -1,25 +1,22 @@
 """`minimize`, its solvers, and the parts from which they are built."""
 
-# The parts come first: the solvers import them from here, as a user's own would.
+from ._minimize import minimize
 from ._objective import Sample
+from ._spectrum import hessian_spectrum
 from ._truncated_cg import truncated_cg
+from .direct.nelder_mead import NelderMead
+from .direct.particle_swarm import ParticleSwarm
+from .direct.quadratic_test import QuadraticTest
 from .line_search import LineSearch
 from .newton_test import NewtonTest
 from .problem import Problem
 from .result import Evaluations, History, Result, Status
-from .solver import Solver
-from .stopping import State, Stopping, Verdict
-
-# isort: split
-from ._minimize import minimize
-from ._spectrum import hessian_spectrum
-from .direct.nelder_mead import NelderMead
-from .direct.particle_swarm import ParticleSwarm
-from .direct.quadratic_test import QuadraticTest
 from .smooth.conjugate_gradient import ConjugateGradient
 from .smooth.gradient_descent import SteepestDescent
 from .smooth.lbfgs import LBFGS
 from .smooth.trust_regions import TrustRegions
+from .solver import Solver
+from .stopping import State, Stopping, Verdict
 
 __all__ = [
     "LBFGS",

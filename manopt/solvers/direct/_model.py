@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import Problem, Sample
+from .._objective import Sample
+from ..problem import Problem
 from ._search import try_points
 
 

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from .. import Problem, Sample
+from .._objective import Sample
+from ..problem import Problem
 
 
 def tolerance(problem: Problem) -> float:

@@ -6,7 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .. import Problem, Sample, Solver, State, Stopping
+from .._objective import Sample
+from ..problem import Problem
+from ..solver import Solver
+from ..stopping import State, Stopping
 from ._search import coincide, level, try_points
 from .quadratic_test import MOST_ENTRIES, QuadraticTest
 

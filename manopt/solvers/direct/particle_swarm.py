@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from ...manifolds._inputs import integer
-from .. import Problem, Sample, Solver, State, Stopping
+from .._objective import Sample
+from ..problem import Problem
+from ..solver import Solver
+from ..stopping import State, Stopping
 from ._search import coincide, level
 from .quadratic_test import QuadraticTest
 

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import Problem, Sample, State, Status, Stopping, Verdict
+from .._objective import Sample
+from ..problem import Problem
+from ..result import Status
+from ..stopping import State, Stopping, Verdict
 from ._model import Model
 from ._search import coincide, tolerance
 

@@ -7,7 +7,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...manifolds._inputs import choice, integer
-from .. import LineSearch, Problem, Sample, Solver, State
+from .._objective import Sample
+from ..line_search import LineSearch
+from ..problem import Problem
+from ..solver import Solver
+from ..stopping import State
 
 
 class _Products(NamedTuple):

@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 from ...manifolds._inputs import choice
-from .. import LineSearch, Problem, Sample, Solver, State
+from .._objective import Sample
+from ..line_search import LineSearch
+from ..problem import Problem
+from ..solver import Solver
+from ..stopping import State
 
 
 @dataclass

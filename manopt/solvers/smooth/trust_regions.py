@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 
 from ...manifolds._inputs import integer
-from .. import NewtonTest, Problem, Sample, Solver, State, Stopping, truncated_cg
+from .._objective import Sample
+from .._truncated_cg import truncated_cg
+from ..newton_test import NewtonTest
+from ..problem import Problem
+from ..solver import Solver
+from ..stopping import State, Stopping
 
 
 @dataclass
