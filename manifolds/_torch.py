@@ -33,6 +33,7 @@ _foreach_copy = _find("torch", "_foreach_copy_")
 _foreach_add = _find("torch", "_foreach_add_")
 _foreach_norm = _find("torch", "_foreach_norm")
 _linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+_version = "_version"
 _member_dicts = ("_parameters", "_modules")
 
 
@@ -124,6 +125,12 @@ def norm_of_each(tensors: Sequence[Tensor], order: float) -> Tensor:
     if _foreach_norm:
         return torch.stack(_foreach_norm(tensors, order))
     return torch.stack([torch.linalg.vector_norm(a, order) for a in tensors])
+
+
+def stamp_of(a: Tensor) -> Any:
+    """A value that changes if `a` is written to or given other memory; but not through `.data`."""
+    counted = _version and not a.is_inference()
+    return (getattr(a, _version, object()), a.data_ptr()) if counted else object()
 
 
 def members(module: torch.nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:

@@ -246,3 +246,17 @@ def test_a_point_in_lazily_negated_memory(tmp_path):
     same(manopt.load(tmp_path / "run.pt")[1], x)
     assert Sphere(4, subspace=view) == Sphere(4, subspace=x)
     assert manopt.minimize(lambda y: -(y * x).sum(), Stiefel(4, 2), view).success
+
+
+@pytest.mark.parametrize("factor", [-1, 1.05])
+def test_a_weight_edited_between_steps_comes_back_or_is_refused(factor, either_path):
+    manifold = manopt.SpecialOrthogonal(3)
+    weight, optimizer = stepped_on(manifold, manifold.random_point())
+    optimizer.step()
+    with torch.no_grad():
+        weight.mul_(factor)
+    if factor < 0:
+        failing_step(optimizer, "edited")
+    else:
+        (optimizer.step(), optimizer.check())
+        assert manifold.contains(weight)

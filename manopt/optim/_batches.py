@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._shards import local, part_of, placed_like, whole
 from .._sparse import touched_rows
-from ..manifolds._torch import copy_each
+from ..manifolds._torch import copy_each, stamp_of
 from ..steppers._rule import State
 from ..steppers._step import POINT
 from ._member import Member
@@ -36,6 +36,10 @@ class Batch:
     def gradient(self) -> Tensor:
         """The gradient of what `load` gives."""
         return self.own_gradient
+
+    def edited(self) -> bool:
+        """Whether a weight is known to have been written to since its last good step."""
+        return any(m.stamp and m.stamp != stamp_of(m.weight) for m in self.members)
 
     def load(self) -> State:
         return {name: self.first.view(local(a)) for name, a in self.first.tensors().items()}

@@ -33,7 +33,7 @@ class Failures:
         limit = range_of(culprit.layout.manifold, culprit.weight.dtype) if culprit else ""
         cause = (
             f"A finite gradient would take a point of {owner} out of range, or make it or its "
-            f"state overflow; lower the rate.{limit} {_HELD}"
+            f"state overflow: lower the rate, or project a weight that was edited.{limit} {_HELD}"
         )
         self._count(cause)
         self._warn(cause)

@@ -43,6 +43,7 @@ class Member:
         self.state: dict[str, Any] = {}
         #: The key in `state` of each tensor that a step reads.
         self.keys: dict[str, str] = {}
+        self.stamp: Any = None
         self._prepared_for: Any = None
 
     def prepare(self, state: dict[str, Any], step: Step, geometries: dict[Tensor, str]) -> None:

@@ -1,7 +1,6 @@
 """What the optimizers share that stand in for one of torch's: its state, and its kernels."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +12,18 @@ from ._member import Member
 from ._step import Kernel
 from .base import RiemannianOptimizer
 
-Column: TypeAlias = Callable[[str], list[Any]]
+
+class Call(NamedTuple):
+    """What a kernel is to step: each member's tensors by name, and its gradient."""
+
+    tensors: list[dict[str, Tensor]]
+    grads: list[Tensor]
+    lr: Any
+    #: If given, the step is taken only if this is zero on the device.
+    found_inf: Tensor | None
+
+    def column(self, name: str) -> list[Any]:
+        return [own[name] for own in self.tensors if name in own]
 
 
 class Preset(RiemannianOptimizer):
@@ -28,21 +38,8 @@ class Preset(RiemannianOptimizer):
         "second_moment": "exp_avg_sq",
         "max_second_moment": "max_exp_avg_sq",
     }
-    #: An option that tells this optimizer's groups from those of the others.
-    _telling: ClassVar[str]
 
-    def _signature(self) -> list[str]:
-        return [self._telling]
-
-    def _kernel(
-        self,
-        options: dict[str, Any],
-        column: Column,
-        grads: list[Tensor],
-        lr: Any,
-        found_inf: Tensor | None,
-    ) -> None:
-        """Step the tensors that `column` lists by name; with `found_inf`, only if that is zero."""
+    def _kernel(self, options: dict[str, Any], call: Call) -> None:
         raise NotImplementedError
 
     def _can_mask(self, options: dict[str, Any]) -> bool:
@@ -67,22 +64,18 @@ class Preset(RiemannianOptimizer):
                 own[POINT] = own.get("master", own[POINT])
             if off is not None or options.get("fused"):
                 grads = [*map(_strided_like, grads, (own[POINT] for own in tensors))]
-
-            def column(name: str) -> list[Tensor]:
-                return [own[name] for own in tensors if name in own]
-
-            self._kernel(options, column, grads, lr, off if off is None else off.float())
+            self._kernel(options, Call(tensors, grads, lr, off if off is None else off.float()))
             for weight, master in halves:
                 weight.copy_(master)
 
         return kernel
 
 
-def check_torch_options(foreach: Any, fused: Any = None, **refused: Any) -> None:
-    for name, value in refused.items():
-        if value:
+def check_torch_options(options: dict[str, Any]) -> None:
+    for name in ("capturable", "differentiable"):
+        if options.get(name):
             raise ValueError(f"the Riemannian optimizers do not support {name}=True")
-    if fused and foreach:
+    if options.get("fused") and options["foreach"]:
         raise ValueError("fused and foreach cannot both be True")
 
 

@@ -11,10 +11,10 @@ from .._shards import everywhere, local, placed_like
 from ..manifolds._host import can_look, has_values
 from ..manifolds._inputs import no_autocast, working_dtype
 from ..manifolds._motion import Scalar
-from ..manifolds._torch import norm_of_each
+from ..manifolds._torch import norm_of_each, stamp_of
+from ..steppers._commit import Verdict, both, finite, throughout
 from ..steppers._state import read_rate
-from ..steppers._step import Verdict, both, finite
-from ._batches import Batch, sorted_into_batches
+from ._batches import sorted_into_batches
 from ._guard import Failures
 from ._member import Member
 from ._update import Update
@@ -112,6 +112,9 @@ def take_step(
         for work in works:
             if work.kernel and work.plain:
                 work.kernel(work.plain, work.grads, work.lr, None if look else ~(allowed & small))
+    if not look or moved:
+        for member in members:
+            member.stamp = member.constraint and stamp_of(member.weight)
     if not look:
         failures.masked(unwarned & ~(sound & moved), allowed & ~moved)
     elif not moved:
@@ -146,25 +149,18 @@ def _propose(
     for work in works:
         for batch in work.batches:
             member, old, grad = batch.first, batch.load(), scaler.unscaled(batch.gradient())
-            update = Update(member.step, member.layout, member.forms)
+            update = Update(member.step, member.layout, member.forms, batch.edited())
             grad = -grad if work.options["maximize"] else grad
             every = work.options["stabilize"]
             new, good = updated(update, work.lr, old, grad, allowed, batch.touched, every)
             if member.mesh is not None and not member.cut:  # No process knows if any point moved.
                 new["step"] = old["step"] + allowed
-            if look and culprit is None and not good:
-                culprit = _held_member(batch, old, new)
+            if look and culprit is None and good is not True and not good.all():
+                stacked = len(batch.members) > 1 and good.ndim
+                culprit = batch.members[int((~good).nonzero()[0, 0]) if stacked else 0]
             writes.append(batch.stage(new))
-            moved = both(moved, _on(device, good))
+            moved = both(moved, _on(device, throughout(good)))
     return writes, moved, culprit
-
-
-def _held_member(batch: Batch, old: dict[str, Tensor], new: dict[str, Tensor]) -> Member:
-    """Of a stack, the one with the most entries that stood still though they had a gradient."""
-    if len(batch.members) == 1:
-        return batch.first
-    still = (old[""] == new[""]) & (batch.own_gradient != 0)
-    return batch.members[int(still.reshape(len(still), -1).sum(1).argmax())]
 
 
 def _on(device: torch.device, flag: Verdict) -> Verdict:

@@ -7,16 +7,20 @@ from torch import Tensor
 from .._constraint import Constraint
 from .._programs import NO_COMPLEX_KERNELS, program, warn_not_compiled
 from ..manifolds._host import can_look
+from ..manifolds._inputs import per_point
 from ..manifolds._motion import Scalar
+from ..steppers._commit import Verdict, both, commit
 from ..steppers._rule import State
 from ..steppers._state import rate_tensor
-from ..steppers._step import POINT, Form, Step, Verdict, both, commit, shared_slots, throughout
+from ..steppers._step import POINT, Form, Step, shared_slots
 
 
 class Update(NamedTuple):
     step: Step
     layout: Constraint
     forms: dict[str, Form]
+    #: Whether the weight may have been taken off its manifold.
+    edited: bool = False
 
     def to_points(self, tensors: State) -> State:
         points = {k: self.layout.arrange(a) if self._follows(k) else a for k, a in tensors.items()}
@@ -47,10 +51,13 @@ def updated(
     touched: Tensor | None,
     stabilize: int | None,
 ) -> tuple[State, Verdict]:
-    """The tensors after a step, if it is `allowed`; and whether no point was held back."""
-    step, layout, forms = update
+    """The tensors after a step, if it is `allowed`; and which points were not held back."""
+    step, layout, forms, edited = update
     old = update.to_points(tensors)
     new, good = step.propose(lr, old, layout.arrange(grad), forms, None)
+    if edited and not step.manifold._replaced:  # A retraction brings back much, but no reflection.
+        inside = step.manifold.contains(new[POINT] / layout.scale)
+        good = both(good, per_point(step.manifold, inside))
     moves = both(good, allowed)
     if touched is not None:
         rows = layout.arrange(touched)
@@ -61,7 +68,7 @@ def updated(
         due = new["step"] % stabilize == 0
         if not can_look(due) or due.any():
             new = commit(both(moves, due), step.stabilized(new, forms), new)
-    return update.to_weights(new, tensors), throughout(good)
+    return update.to_weights(new, tensors), good
 
 
 class Compiler:

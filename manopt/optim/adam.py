@@ -9,22 +9,19 @@ from ..manifolds import Manifold
 from ..steppers import Adam
 from ..steppers._rule import SecondMoment
 from ..steppers._step import POINT
-from ._preset import Column, Preset, check_torch_options
+from ._preset import Call, Preset, check_torch_options
 from .base import NonFinite, Params
 
 
 def _adam(
     manifold: Manifold,
-    betas: tuple[float, float],
+    betas: Any,
     eps: float,
     amsgrad: bool,
     second_moment: SecondMoment,
-    foreach: bool | None,
-    fused: bool | None,
-    capturable: bool,
-    differentiable: bool,
+    **rest: Any,
 ) -> Adam:
-    check_torch_options(foreach, fused, capturable=capturable, differentiable=differentiable)
+    check_torch_options(rest)
     return Adam(manifold, betas, eps, amsgrad, second_moment=second_moment)
 
 
@@ -36,7 +33,7 @@ class RiemannianAdam(Preset):
     """
 
     _rule = staticmethod(_adam)
-    _telling = "betas"
+    _telling = ("betas",)
 
     def __init__(
         self,
@@ -78,27 +75,20 @@ class RiemannianAdam(Preset):
             compile=compile,
         )
 
-    def _kernel(
-        self,
-        options: dict[str, Any],
-        column: Column,
-        grads: list[Tensor],
-        lr: Any,
-        found_inf: Tensor | None,
-    ) -> None:
+    def _kernel(self, options: dict[str, Any], call: Call) -> None:
         shared = ("eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
         adam(
-            column(POINT),
-            grads,
-            column("first_moment"),
-            column("second_moment"),
-            column("max_second_moment"),
-            column("step"),
-            lr=lr,
+            call.column(POINT),
+            call.grads,
+            call.column("first_moment"),
+            call.column("second_moment"),
+            call.column("max_second_moment"),
+            call.column("step"),
+            lr=call.lr,
             beta1=float(options["betas"][0]),
             beta2=float(options["betas"][1]),
             foreach=options["foreach"],
-            fused=options["fused"] if found_inf is None else True,
-            found_inf=found_inf,
+            fused=options["fused"] if call.found_inf is None else True,
+            found_inf=call.found_inf,
             **{name: options[name] for name in shared},
         )

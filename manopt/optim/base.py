@@ -3,8 +3,6 @@
 import collections
 import contextlib
 import functools
-import inspect
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -12,20 +10,19 @@ import torch
 from torch import Tensor
 
 from .._compat import upgraded_optimizer
-from .._constraint import Constraint
 from .._records import OPTIMIZERS
 from .._shards import local
 from ..manifolds._host import has_values
-from ..manifolds._inputs import choice, flag, integer, number
+from ..manifolds._inputs import choice, flag, number
 from ..manifolds._motion import Scalar
 from ..manifolds._torch import Unscaling, never_compiled
 from ..steppers import Stepper
 from ..steppers._state import require_count
-from ..steppers._step import Step
 from ._batches import Batch, Gathered
 from ._curvature import following
 from ._guard import Failures
 from ._member import Member
+from ._options import Steps
 from ._registry import Registry
 from ._step import Group, Kernel, Scaler, take_step
 from ._update import Compiler, Update, updated
@@ -34,9 +31,6 @@ Params: TypeAlias = (
     torch.nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 )
 NonFinite: TypeAlias = Literal["raise", "skip"]
-
-# The options of a group that are the optimizer's to read, and not the rule's.
-_OWN = ("lr", "weight_decay", "decoupled_weight_decay", "maximize", "stabilize")
 
 
 class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
@@ -52,6 +46,8 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
     """
 
     _torch_keys: ClassVar[dict[str, str]] = {}
+    #: Options that tell this optimizer's groups from those of others; by default, the rule's.
+    _telling: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -63,20 +59,13 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         compile: bool = False,
         **options: Any,
     ) -> None:
-        self._rule = rule
-        defaults = {"lr": lr, "weight_decay": 0, "maximize": False, "stabilize": None}
-        for name, default in _options_of(rule).items():
-            if default is not inspect.Parameter.empty:
-                defaults.setdefault(name, default)
-        defaults["weight_decay"] = _options_of(rule).get("weight_decay", 0)
-        for name in options:
-            choice("each option", name, dict.fromkeys([*_options_of(rule), *_OWN]))
+        self._steps = Steps(rule, {"lr": lr, **options})
         names: dict[Tensor, str] = {}
         if isinstance(params, torch.nn.Module):
             names = {weight: name for name, weight in params.named_parameters()}
             params = list(names)
         self._start(nonfinite, compile, 0, names=names)
-        super().__init__(params, defaults | options)
+        super().__init__(params, self._steps.defaults)
         OPTIMIZERS.add(self)
 
     def _start(self, nonfinite: str, compile: bool, failures: Any, **known: Any) -> None:
@@ -84,9 +73,6 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         self._failures = Failures(nonfinite, failures)
         self._compiler = Compiler() if flag("compile", compile) else None
         self._registry = Registry(self._torch_keys, **known)
-        # For each group, the options that its steps were built from, and one step a constraint.
-        self._steps: dict[int, tuple[dict[str, Any], dict[int, Step], list[Constraint]]] = {}
-        self._warned = False
 
     @property
     def skipped(self) -> int:
@@ -115,7 +101,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             self._registry.declare(param_group, index)
             # Every option and constraint is read now, so that a wrong one fails where it is given.
             number("lr", float(param_group["lr"]))
-            self._steps_for(index, self._registry.resolve(param_group, index))
+            self._steps.of(index, param_group, self._registry.resolve(param_group, index))
         except Exception:
             self._registry.withdraw(self.param_groups.pop(), index)
             raise
@@ -167,48 +153,11 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         groups, geometries = [], self._registry.geometries
         for index, members in enumerate(self._registry.current(self.param_groups, self.state)):
             members, options = [*filter(wanted, members)], self.param_groups[index]
-            for member, step in zip(members, self._steps_for(index, members), strict=True):
+            for member, step in zip(members, self._steps.of(index, options, members), strict=True):
                 member.prepare(self.state[member.weight], step, geometries)
             if members:
                 groups.append(Group(members, options, functools.partial(self._kernel_for, options)))
         return groups
-
-    def _steps_for(self, index: int, members: list[Member]) -> list[Step]:
-        """A step for each member, by the group's options, which a scheduler may have changed."""
-        group = self.param_groups[index]
-        names = [*_options_of(self._rule), *_OWN[1:]]
-        options = {name: _as_numbers(group[name]) for name in names if name in group}
-        if index not in self._steps or self._steps[index][0] != options:
-            self._steps[index] = (options, {}, [])
-        _, steps, layouts = self._steps[index]
-        for member in members:
-            if id(member.layout) not in steps:
-                twin = next((a for a in layouts if a == member.layout), None)
-                built = steps[id(twin)] if twin else self._built(member.layout, options)
-                steps[id(member.layout)] = built
-                layouts.append(member.layout)
-        return [steps[id(member.layout)] for member in members]
-
-    def _built(self, layout: Constraint, options: dict[str, Any]) -> Step:
-        manifold, decay = layout.manifold, number("weight_decay", options["weight_decay"])
-        flag("maximize", options["maximize"])
-        if options["stabilize"] is not None:
-            integer("stabilize", options["stabilize"], 1)
-        if decay and manifold.constant_norm and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"weight_decay is left out where all points have one norm, as on {manifold!r}",
-                stacklevel=2,
-            )
-        decay = 0.0 if manifold.constant_norm else decay
-        wanted = _options_of(self._rule)
-        arguments = {k: v for k, v in (options | {"weight_decay": decay}).items() if k in wanted}
-        rule = self._rule(manifold, **arguments)
-        if not isinstance(rule, Stepper):
-            raise TypeError(f"rule must build a manopt.Stepper, got a {type(rule).__name__}")
-        decoupled = flag("decoupled_weight_decay", options.get("decoupled_weight_decay", False))
-        decay = rule.weight_decay if "weight_decay" in wanted else decay or rule.weight_decay
-        return Step(rule, manifold, decay, scale=layout.scale, decoupled=decoupled)
 
     def _kernel_for(self, options: dict[str, Any], lr: Scalar, masked: bool) -> Kernel | None:
         return None
@@ -221,7 +170,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         known = self._registry.geometries
         weights = _by_index(result, self.param_groups)
         geometries = {i: known[weight] for i, weight in weights if weight in known}
-        result._metadata = {"rule": _name(self._rule), "geometries": geometries}
+        result._metadata = {"rule": self._steps.name, "geometries": geometries}
         state_dict: dict[str, Any] = result
         return state_dict
 
@@ -230,7 +179,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         final: dict[str, Any] = {}
         about = getattr(state_dict, "_metadata", {})
 
-        def inspect(_: Any, loading: dict[str, Any]) -> None:
+        def examine(_: Any, loading: dict[str, Any]) -> None:
             self._require_own(loading, about.get("rule"))
             final.update(loading)
 
@@ -245,18 +194,18 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
 
         # Hooks, so that those of the user run before and after, as torch promises.
         with (
-            self.register_load_state_dict_pre_hook(inspect),
+            self.register_load_state_dict_pre_hook(examine),
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
     def _require_own(self, loading: dict[str, Any], rule: str | None) -> None:
         """Raise unless this optimizer could go on from the state."""
-        names = self._signature()
+        names = self._telling or [name for name in self._steps.own if name != "weight_decay"]
         for group in loading["param_groups"]:
             if names and not any(name in group for name in names):
                 raise ValueError(f"state_dict belongs to another optimizer: it has no {names[0]!r}")
-        if rule not in (None, _name(self._rule)):
+        if rule not in (None, self._steps.name):
             raise ValueError(f"state_dict belongs to another optimizer: its rule is {rule}")
         for index, state in loading["state"].items():
             for key, value in state.items():
@@ -268,10 +217,6 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
                 elif isinstance(value, Tensor) and not local(value).isfinite().all():
                     raise ValueError(f"{name} must be finite, but holds NaN or inf")
 
-    def _signature(self) -> list[str]:
-        """Options of which a group of this optimizer has at least one."""
-        return [name for name in _options_of(self._rule) if name not in _OWN]
-
     def __getstate__(self) -> dict[str, Any]:
         settings = {
             "nonfinite": "skip" if self._failures.skip else "raise",
@@ -280,42 +225,23 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             **self._registry.known(),
         }
         # A preset's class knows its rule.
-        rule = {} if hasattr(type(self), "_rule") else {"_rule": self._rule}
-        return {**super().__getstate__(), **rule, "_settings": settings}
+        rule = {} if hasattr(self, "_rule") else {"recipe": (self._steps.rule, self._steps.given)}
+        return {**super().__getstate__(), "_settings": settings | rule}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(upgraded_optimizer(state))
         if "_settings" in state:
-            self._start(**state.pop("_settings"))
+            settings = dict(state.pop("_settings"))
+            recipe = settings.pop("recipe", None) or (self._rule, state["defaults"])  # type: ignore[attr-defined]
+            self._steps = Steps(*recipe)
+            self._start(**settings)
         super().__setstate__(state)
         # A state_dict from torch's optimizer lacks the options that only this one has.
         for group in self.param_groups:
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
         self._registry.forget()
-        self._steps.clear()
         OPTIMIZERS.add(self)
-
-
-@functools.lru_cache(maxsize=64)
-def _options_of(rule: Any) -> dict[str, Any]:
-    """The keywords that `rule` takes after the manifold, with their defaults."""
-    if not (issubclass(rule, Stepper) if isinstance(rule, type) else callable(rule)):
-        raise TypeError(f"rule must be a Stepper class such as manopt.Adam, got {rule!r}")
-    parameters = [*inspect.signature(rule).parameters.values()][1:]
-    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    return {p.name: p.default for p in named if p.name != "nonfinite"}
-
-
-def _name(rule: Any) -> str:
-    return str(getattr(getattr(rule, "func", rule), "__name__", type(rule).__name__))
-
-
-def _as_numbers(value: Any) -> Any:
-    """An option as it is now: a scheduler may write into a tensor or list."""
-    if isinstance(value, (tuple, list)):
-        return tuple(map(_as_numbers, value))
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
 def _by_index(packed: Mapping[str, Any], groups: list[dict[str, Any]]) -> list[tuple[Any, Tensor]]:

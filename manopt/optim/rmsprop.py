@@ -13,7 +13,7 @@ from ..manifolds._inputs import number
 from ..steppers import Context, RMSProp, Slot, declare
 from ..steppers._rule import SecondMoment, State
 from ..steppers._step import POINT
-from ._preset import Column, Preset, check_torch_options
+from ._preset import Call, Preset, check_torch_options
 from .base import NonFinite, Params
 
 
@@ -50,11 +50,9 @@ def _rmsprop(
     momentum: float,
     centered: bool,
     second_moment: SecondMoment,
-    foreach: bool | None,
-    capturable: bool,
-    differentiable: bool,
+    **rest: Any,
 ) -> RMSProp:
-    check_torch_options(foreach, capturable=capturable, differentiable=differentiable)
+    check_torch_options(rest)
     if centered and second_moment == "element" and not isinstance(manifold, Euclidean):
         # Transport mixes the mean's entries, so that a variance could come out negative.
         raise ValueError('centered=True needs second_moment="point" on constrained parameters')
@@ -69,7 +67,7 @@ class RiemannianRMSprop(Preset):
     """
 
     _rule = staticmethod(_rmsprop)
-    _telling = "alpha"
+    _telling = ("alpha",)
 
     def __init__(
         self,
@@ -109,22 +107,15 @@ class RiemannianRMSprop(Preset):
             compile=compile,
         )
 
-    def _kernel(
-        self,
-        options: dict[str, Any],
-        column: Column,
-        grads: list[Tensor],
-        lr: Any,
-        found_inf: Tensor | None,
-    ) -> None:
+    def _kernel(self, options: dict[str, Any], call: Call) -> None:
         shared = ("alpha", "eps", "weight_decay", "momentum", "centered", "foreach", "maximize")
         rmsprop(
-            column(POINT),
-            grads,
-            column("square_average"),
-            column("mean"),
-            column("velocity"),
-            column("step"),
-            lr=lr,
+            call.column(POINT),
+            call.grads,
+            call.column("square_average"),
+            call.column("mean"),
+            call.column("velocity"),
+            call.column("step"),
+            lr=call.lr,
             **{name: options[name] for name in shared},
         )

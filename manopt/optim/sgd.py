@@ -10,20 +10,14 @@ from ..manifolds import Manifold
 from ..manifolds._torch import add_to_each
 from ..steppers import GradientDescent, Momentum, Stepper
 from ..steppers._step import POINT
-from ._preset import Column, Preset, check_torch_options
+from ._preset import Call, Preset, check_torch_options
 from .base import NonFinite, Params
 
 
 def _sgd(
-    manifold: Manifold,
-    momentum: float,
-    dampening: float,
-    nesterov: bool,
-    foreach: bool | None,
-    fused: bool | None,
-    differentiable: bool,
+    manifold: Manifold, momentum: float, dampening: float, nesterov: bool, **rest: Any
 ) -> Stepper:
-    check_torch_options(foreach, fused, differentiable=differentiable)
+    check_torch_options(rest)
     if momentum != 0:
         return Momentum(manifold, momentum, dampening, nesterov)
     if nesterov:
@@ -38,7 +32,7 @@ class RiemannianSGD(Preset):
     """
 
     _rule = staticmethod(_sgd)
-    _telling = "nesterov"
+    _telling = ("nesterov",)
 
     def __init__(
         self,
@@ -74,16 +68,9 @@ class RiemannianSGD(Preset):
             compile=compile,
         )
 
-    def _kernel(
-        self,
-        options: dict[str, Any],
-        column: Column,
-        grads: list[Tensor],
-        lr: Any,
-        found_inf: Tensor | None,
-    ) -> None:
-        weights, steps = column(POINT), column("step")
-        buffers = column("velocity") or [None] * len(weights)
+    def _kernel(self, options: dict[str, Any], call: Call) -> None:
+        weights, steps = call.column(POINT), call.column("step")
+        buffers = call.column("velocity") or [None] * len(weights)
         # Our buffers start at zero, so a first step is one without dampening.
         dampenings = [
             options["dampening"] and (options["dampening"] if step else 0) for step in steps
@@ -92,18 +79,18 @@ class RiemannianSGD(Preset):
             chosen = [i for i, own in enumerate(dampenings) if own == dampening]
             sgd(
                 [weights[i] for i in chosen],
-                [grads[i] for i in chosen],
+                [call.grads[i] for i in chosen],
                 [buffers[i] for i in chosen],
-                lr=lr,
+                lr=call.lr,
                 dampening=dampening,
                 weight_decay=float(options["weight_decay"]),
                 foreach=options["foreach"],
-                fused=options["fused"] if found_inf is None else True,
-                found_inf=found_inf,
+                fused=options["fused"] if call.found_inf is None else True,
+                found_inf=call.found_inf,
                 **{name: options[name] for name in ("momentum", "nesterov", "maximize")},
             )
         one = torch.ones_like(steps[0], device="cpu")
-        add_to_each(steps, one if found_inf is None else 1 - found_inf)
+        add_to_each(steps, one if call.found_inf is None else 1 - call.found_inf)
 
     def _can_mask(self, options: dict[str, Any]) -> bool:
         return super()._can_mask(options) and not options["dampening"]

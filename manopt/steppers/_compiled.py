@@ -36,14 +36,10 @@ class Compiled:
         self.problem, self.like = problem, start.xs[0]
         options: dict[str, Any] = {"triton.cudagraphs": True} if self.like.is_cuda else {}
         key = (repr(problem.whole.rule), *((x.shape, x.dtype, x.device) for x in start.xs))
-        small = on_host(self.like) and sum(x.numel() for x in start.xs) < _SMALL
-        if small:
+        if on_host(self.like) and sum(x.numel() for x in start.xs) < _SMALL:
             options["cpp.threads"] = 1
-            narrow = any(x.ndim and x.shape[-1] * x.itemsize < 64 for x in start.xs)
-            if narrow and torch.backends.cpu.get_cpu_capability() == "AVX512":
-                options["cpp.simdlen"] = 256  # Rows would fill only a part of the wider registers.
         self._single = program(_single_step, key, **options)
-        if small:
+        if "cpp.threads" in options:
             options["cpp_wrapper"] = True
         fused = _looped_steps if on_host(self.like) else _unrolled_steps
         self._fused = program(fused, (key, _source(problem.grad_function)), **options)

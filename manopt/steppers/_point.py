@@ -13,8 +13,9 @@ from ..manifolds._linalg.products import all_finite
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 from ..manifolds.product import leaf_weights, leaves_of, unflatten
+from ._commit import Verdict, both, commit, finite, throughout
 from ._rule import Rule, State
-from ._step import POINT, Step, Verdict, both, commit, finite, throughout
+from ._step import POINT, Step
 
 
 class Iterate(NamedTuple):

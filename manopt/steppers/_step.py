@@ -1,9 +1,9 @@
-"""The one Riemannian step, on one tensor, and the one way to accept or hold back its result."""
+"""The one Riemannian step, on one tensor."""
 
 import functools
 import math
-from collections.abc import Collection, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +11,15 @@ from torch import Tensor
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import can_look, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
-from ..manifolds._linalg.products import all_finite, dot, largest
+from ..manifolds._linalg.products import dot
 from ..manifolds._motion import Scalar
+from ._commit import Verdict, both, finite
 from ._rule import Context, Promises, Rule, Slot, State
 
 #: A step reads and writes a dict of tensors: the point under this name, its count of steps as
 #: "step", the rule's slots, and for half precision a float32 copy of the point as "master".
 POINT = ""
 _RESERVED = (POINT, "step", "master", "skipped", "pending")
-
-#: Which points are good; plain True where the host has seen that all are.
-Verdict: TypeAlias = Literal[True] | Tensor
 
 
 class Form(NamedTuple):
@@ -198,38 +196,9 @@ class Step:
         return tensors | vectors | self._stored(y, tensors[POINT].dtype)
 
 
-def commit(good: Verdict, new: State, old: State, shared: Collection[str] = ()) -> State:
-    """`new` for the good points and `old` for the others.
-
-    The `shared` tensors belong to no one point, and are new if any of those that they serve is.
-    """
-    if good is True or not good.numel():
-        return new
-    moved = good.sum_to_size(old["step"].shape) > 0 if shared and good.ndim else good
-    return {
-        name: a if a is old[name] else torch.where(moved if name in shared else good, a, old[name])
-        for name, a in new.items()
-    }
-
-
 def shared_slots(forms: dict[str, Form], x: Tensor) -> list[str]:
     """The slots that do not hold a part for each point of `x`."""
     return [name for name, form in forms.items() if form.kind == "free" and form.shape != x.shape]
-
-
-def finite(a: Tensor, rank: int | None = None) -> Verdict:
-    """Whether all of `a` is finite; given the `rank` of a point, whether each point is."""
-    if can_look(a) and all_finite(a):
-        return True
-    return largest(a, a.ndim if rank is None else rank, keepdim=rank is not None) < math.inf
-
-
-def both(first: Verdict, second: Verdict) -> Verdict:
-    return second if first is True else first if second is True else first & second
-
-
-def throughout(good: Verdict) -> Verdict:
-    return good if good is True or not good.ndim else good.all()
 
 
 def reconciled(master: Tensor, x: Tensor) -> Tensor:

@@ -12,12 +12,12 @@ from ..manifolds._host import can_look
 from ..manifolds._inputs import choice, integer, number
 from ..manifolds.base import Point
 from ..manifolds.product import flatten
+from ._commit import Verdict, both
 from ._loop import run
 from ._point import Iterate, PointStep
 from ._problem import Problem
 from ._rule import Rule, State
 from ._state import new_state, read_gradient, read_rate, read_state
-from ._step import Verdict, both
 from ._watch import Watch
 
 
