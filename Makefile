@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
+KERNELS := $(wildcard manopt/_kernels/*.h manopt/_kernels/*.cpp)
 
 .PHONY: demo notebook docs test test-slow test-gpu lint benchmark
 
@@ -36,7 +37,7 @@ benchmark: .venv/has-dev
 	$(BIN)/python -m benchmarks
 
 # torch goes first and pinned, or the package's range would fetch the newest build.
-.venv/has-%: pyproject.toml
+.venv/has-%: pyproject.toml setup.py $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q $(TORCH)
 	$(BIN)/python -m pip install -q -e ".[$*]"

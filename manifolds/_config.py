@@ -15,29 +15,35 @@ _MATRICES = ("Matrix", "SparseMatrix")
 class Configurable:
     """An object that keeps each constructor argument as an attribute of the same name."""
 
-    #: The attributes that `_derive` computes from those, and that no pickle holds.
+    #: The attributes that are computed from those, and that no pickle holds.
     _derived: ClassVar[tuple[str, ...]] = ()
 
     def _derive(self) -> None:
-        raise NotImplementedError
+        """For an object that was just unpickled."""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Any:
+        state: Any = super().__getstate__() or {}
+        own, *slots = state if isinstance(state, tuple) else (state,)
         # A subclass that restores itself might not derive them again.
         dropped = self._derived if type(self).__setstate__ is Configurable.__setstate__ else ()
-        return {name: value for name, value in vars(self).items() if name not in dropped}
+        own = {name: value for name, value in (own or {}).items() if name not in dropped}
+        return (own, *slots) if slots else own
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({k: value for k, value in state.items() if k not in self._derived})
+    def __setstate__(self, state: Any) -> None:
+        own, slots = state if isinstance(state, tuple) else (state, {})
+        vars(self).update({k: value for k, value in (own or {}).items() if k not in self._derived})
+        for name, value in slots.items():
+            object.__setattr__(self, name, value)
         if self._derived:
             self._derive()
 
     def to_config(self) -> dict[str, Any]:
         """A JSON-ready description from which `from_config` builds an equal object."""
-        config = self._config()
+        config = self._as_config()
         _require_modest(config)
         return config
 
-    def _config(self) -> dict[str, Any]:
+    def _as_config(self) -> dict[str, Any]:
         arguments = {
             name: _encode(value, f"{type(self).__name__}.{name}")
             for name, value in self._arguments().items()
@@ -50,7 +56,7 @@ class Configurable:
         _require_modest(config)
         try:
             return cls._from_config(config)
-        except (ValueError, ArithmeticError) as error:
+        except (ValueError, ArithmeticError, RecursionError) as error:
             raise ValueError(textwrap.shorten(str(error)[:1000], 400)) from None
 
     @classmethod
@@ -128,7 +134,7 @@ def _family(cls: Any) -> Iterator[Any]:
 
 def _encode(value: Any, name: str) -> Any:
     if isinstance(value, Configurable):
-        return value._config()
+        return value._as_config()
     if isinstance(value, (tuple, list)):
         return [_encode(item, name) for item in value]
     if value is None or type(value) in (bool, int, float, str):

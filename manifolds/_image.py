@@ -40,7 +40,7 @@ class Image(Manifold):
     def _there(self, operation: str, *tensors: Tensor) -> Tensor:
         # In double precision, so that the map's rounding does not swamp small distances.
         lowered = [self._down(widen(a)) for a in tensors]
-        result: Tensor = getattr(self.core._raw, operation)(*lowered)
+        result: Tensor = getattr(self.core._unchecked, operation)(*lowered)
         return result
 
     def _through(self, operation: str, *tensors: Tensor) -> Tensor:
@@ -77,13 +77,15 @@ class Image(Manifold):
         return like_point(self.scale * self._there("dist", x, y), x)
 
     def riemannian_gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        there = self.core._raw.riemannian_gradient(self._down(widen(x)), self._pull(widen(egrad)))
+        there = self.core._unchecked.riemannian_gradient(
+            self._down(widen(x)), self._pull(widen(egrad))
+        )
         return self._up(there).to(x.dtype)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
         z, w = self._down(widen(x)), self._down(widen(v))
         covectors = self._pull(widen(egrad)), self._pull(widen(ehess_v))
-        return self._up(self.core._raw.riemannian_hessian(z, *covectors, w)).to(x.dtype)
+        return self._up(self.core._unchecked.riemannian_hessian(z, *covectors, w)).to(x.dtype)
 
     def random_point(self, *batch: int, **options: Any) -> Tensor:
         dtype = options.pop("dtype", None) or torch.get_default_dtype()
@@ -93,7 +95,7 @@ class Image(Manifold):
 
     def _stride(self, x: Tensor, noise: Tensor) -> Tensor:
         rows = self.core.shape[0]
-        there = self.core._raw.to_tangent(self._down(widen(x)), self._cropped(widen(noise)))
+        there = self.core._unchecked.to_tangent(self._down(widen(x)), self._cropped(widen(noise)))
         return self._up(there / math.sqrt(rows)).to(x.dtype)
 
     def _cropped(self, a: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def frechet_mean(
         # A flat entry is a problem of its own, whose unit and origin the search must not see.
         flat = manifold._flat_entries(points)
         if flat is True:
-            x = manifold._raw.project(_average(manifold, points, weights))
+            x = manifold._unchecked.project(_average(manifold, points, weights))
         elif flat is False:
             x = _curved_mean(manifold, points, weights, tol, most)
         else:
@@ -64,7 +64,7 @@ def _curved_mean(
     if torch.is_grad_enabled() and (points.requires_grad or weights.requires_grad or learned):
         pull = manifold._pulls(points, weights)(x).total
         x = x + _Shift.apply(pull, manifold, fixed, x)  # type: ignore[no-untyped-call]
-        x = manifold._raw.project(x) if learned else x  # The manifold itself moves too.
+        x = manifold._unchecked.project(x) if learned else x  # The manifold itself moves too.
     return x
 
 
@@ -106,10 +106,10 @@ def _read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
 
 def _start(manifold: Geometry, points: Tensor, weights: Tensor) -> Tensor:
     if not manifold._quotient and len(manifold._components(points[0])) == 1:
-        return manifold._raw.project((per_point(manifold, weights) * points).sum(0))
+        return manifold._unchecked.project((per_point(manifold, weights) * points).sum(0))
     # The plain average would depend on the choice of bases, or could change the component.
     heaviest = per_point(manifold, weights.argmax(0, keepdim=True))
-    return manifold._raw.project(points.take_along_dim(heaviest, 0)[0])
+    return manifold._unchecked.project(points.take_along_dim(heaviest, 0)[0])
 
 
 class _Shift(torch.autograd.Function):
@@ -126,17 +126,19 @@ class _Shift(torch.autograd.Function):
         manifold, fixed, x = ctx.problem
         with torch.enable_grad():
             move = torch.zeros_like(x, requires_grad=True)
-            nearby = manifold._raw.retract(x, manifold._raw.to_tangent(x, move))
-            pull = manifold._raw.to_tangent(x, fixed(nearby)[0])
+            nearby = manifold._unchecked.retract(x, manifold._unchecked.to_tangent(x, move))
+            pull = manifold._unchecked.to_tangent(x, fixed(nearby)[0])
 
         def hessian(covector: Tensor) -> Tensor:
             return -torch.autograd.grad(pull, move, covector, retain_graph=True)[0]
 
         def dual(a: Tensor, b: Tensor) -> Tensor:
-            return dot(a, manifold._raw.riemannian_gradient(x, b), len(manifold.shape), True)
+            return dot(a, manifold._unchecked.riemannian_gradient(x, b), len(manifold.shape), True)
 
         with torch.enable_grad():  # Only the part that acts on tangent vectors counts.
-            b = torch.autograd.grad(manifold._raw.to_tangent(x, move), move, cotangent.detach())[0]
+            b = torch.autograd.grad(
+                manifold._unchecked.to_tangent(x, move), move, cotangent.detach()
+            )[0]
         with torch.no_grad():
             z, solved = conjugate_gradients(hessian, b, dual, 1e-10, 100 + 2 * manifold.dim)
         if not (solved | ~dual(b, b).isfinite()).all():

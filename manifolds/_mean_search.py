@@ -32,7 +32,7 @@ class Geometry(Protocol):
     @property
     def dim(self) -> int: ...
     @property
-    def _raw(self) -> Unchecked: ...
+    def _unchecked(self) -> Unchecked: ...
 
     _quotient: ClassVar[bool]
 
@@ -86,9 +86,9 @@ def search(manifold: Geometry, pull: Pull, x: Tensor, tol: float, most: int) -> 
 def _flat_mean(manifold: Geometry, pull: Pull, x: Tensor, here: Pulled) -> Tensor:
     """In a flat chart the mean is the average, which one step reaches in every variable at once."""
     # Half the way first, since the exponential of the whole may underflow; last, the rounding.
-    x = manifold._raw.exp(x, here.total / 2)
+    x = manifold._unchecked.exp(x, here.total / 2)
     for _ in range(2):
-        x = manifold._raw.exp(x, pull(x).total)
+        x = manifold._unchecked.exp(x, pull(x).total)
     if not x.isfinite().all():
         raise _failure(manifold, x, "the mean is out of range")
     return x
@@ -108,12 +108,12 @@ def _descend(
     """Newton's method, or gradient descent with Barzilai–Borwein steps."""
     each, inner, eps = (
         partial(per_point, manifold),
-        manifold._raw.inner,
+        manifold._unchecked.inner,
         torch.finfo(real_dtype(x)).eps,
     )
     g, cost = here.total, here.cost
     direction = here.newton() if here.newton else g
-    size = best = manifold._raw.norm(x, g)
+    size = best = manifold._unchecked.norm(x, g)
     rate, idle = torch.ones_like(cost), torch.zeros_like(cost)
     for left in range(most, -1, -1):
         if not (size + cost).isfinite().all():
@@ -127,15 +127,15 @@ def _descend(
             return _Stationary(x, cost, size, left)
         if not left:
             break
-        y = manifold._raw.exp(x, each(torch.where(done, 0, rate)) * direction)
+        y = manifold._unchecked.exp(x, each(torch.where(done, 0, rate)) * direction)
         moved = largest(y, len(manifold.shape)).isfinite() & ~done
         y = torch.where(each(moved), y, x)
-        new, old = pull(y), manifold._raw.transport(x, y, g)
+        new, old = pull(y), manifold._unchecked.transport(x, y, g)
         # Where the costs are too close to compare, the trapezoid rule on the slopes decides.
         level = new.cost <= cost * (1 + 1e-6) + noise * spread
-        along = manifold._raw.transport(x, y, direction) if new.newton else old
+        along = manifold._unchecked.transport(x, y, direction) if new.newton else old
         lower = (new.cost < cost) | (level & (inner(y, along, old + new.total) > 0))
-        new_size = manifold._raw.norm(y, new.total)
+        new_size = manifold._unchecked.norm(y, new.total)
         # Within rounding neither can be trusted, and the least pull is kept.
         good = moved & torch.where(size > noise, lower, level & (new_size < size))
         better = 1 / rate if new.newton else _secant(manifold, y, old, new.total)
@@ -153,7 +153,9 @@ def _descend(
 def _secant(manifold: Geometry, y: Tensor, old: Tensor, new: Tensor) -> Tensor:
     """The factor on the last step size that would have left the least pull."""
     change = old - new
-    factor = manifold._raw.inner(y, old, change) / manifold._raw.inner(y, change, change)
+    factor = manifold._unchecked.inner(y, old, change) / manifold._unchecked.inner(
+        y, change, change
+    )
     return torch.where(factor > 0, factor.clamp_max(4), 2)
 
 
@@ -166,14 +168,18 @@ def _leave_saddle(manifold: Geometry, pull: Pull, x: Tensor, cost: Tensor, size:
 
     def hessian(v: Tensor) -> Tensor:
         # Unlike autograd, a central difference sees the ridge of the cost on a point's cut locus.
-        behind, ahead = (pull(manifold._raw.retract(x, t * v)).total for t in (-h, h))
-        return manifold._raw.to_tangent(x, behind - ahead) / (2 * h)
+        behind, ahead = (pull(manifold._unchecked.retract(x, t * v)).total for t in (-h, h))
+        return manifold._unchecked.to_tangent(x, behind - ahead) / (2 * h)
 
     noise = _noise(manifold, x, 1)[0].expand_as(x)
     stride = manifold._stride(x, noise)
-    start = each(apart) * manifold._raw.to_tangent(x, noise if stride is None else stride)
+    start = each(apart) * manifold._unchecked.to_tangent(x, noise if stride is None else stride)
     curvature, v = least_eigenpair(
-        hessian, start, lambda a, b: manifold._raw.inner(x, a, b), manifold.dim, _LEAST_CURVATURE
+        hessian,
+        start,
+        lambda a, b: manifold._unchecked.inner(x, a, b),
+        manifold.dim,
+        _LEAST_CURVATURE,
     )
     if curvature.isnan().any():
         raise _failure(manifold, x, "the distances are not finite beside the point it reached")
@@ -182,7 +188,7 @@ def _leave_saddle(manifold: Geometry, pull: Pull, x: Tensor, cost: Tensor, size:
         # No convex cost falls below its tangent, so neither `tol` nor rounding explains this.
         bound = cost - 2 * size * t - _ROUNDINGS * rounding * spread
         for sign in (1, -1):
-            y = manifold._raw.exp(x, each(sign * doubt * t) * v)
+            y = manifold._unchecked.exp(x, each(sign * doubt * t) * v)
             lower = doubt & (pull(torch.where(y.isfinite(), y, x)).cost < bound)
             best, doubt = torch.where(each(lower), y, best), doubt & ~lower
         t = t / 4
@@ -191,7 +197,7 @@ def _leave_saddle(manifold: Geometry, pull: Pull, x: Tensor, cost: Tensor, size:
 
 def _rounding(manifold: Geometry, x: Tensor, spread: Tensor) -> Tensor:
     """How far `x` moves if each entry is rounded at its own size, plus the rounding of a log."""
-    moves = manifold._raw.norm(x, x * _noise(manifold, x, 4))
+    moves = manifold._unchecked.norm(x, x * _noise(manifold, x, 4))
     return torch.finfo(real_dtype(x)).eps * (moves.amax(0) + spread)
 
 

@@ -43,17 +43,21 @@ class Motion:
         """The tangent vector with the coordinates `w`."""
         return w if self.stored is None else self.stored.decode(x, w)
 
+    def upgraded(self, x: Tensor, v: Tensor) -> Tensor:
+        """The coordinates of a vector from an unmarked state, where a subclass had it plain."""
+        return self.encode(x, v) if self.stored is None else self.stored.upgraded(x, v)
+
     def locate(self, x: Tensor) -> Any:
         """What the methods below get in place of the point."""
         return x
 
     def gradient(self, x: Any, egrad: Tensor) -> Tensor:
-        return self.encode(x, self.manifold._raw.riemannian_gradient(x, egrad))
+        return self.encode(x, self.manifold._unchecked.riemannian_gradient(x, egrad))
 
     def square(self, x: Any, w: Tensor) -> Tensor:
         """The squared norm: one number a point, with unit axes to broadcast against it."""
         v = self.decode(x, w)
-        return per_point(self.manifold, self.manifold._raw.inner(x, v, v))
+        return per_point(self.manifold, self.manifold._unchecked.inner(x, v, v))
 
     def travel(
         self, x: Any, step: Tensor, vectors: list[Tensor], reach: float | None
@@ -64,7 +68,11 @@ class Motion:
             # A user's formula may refuse NaN, or answer an overflow of a / |a| with a finite point.
             usable = dot(v, v, len(manifold.shape), keepdim=True).isfinite()
             v = torch.where(usable, v, 0)
-        y = manifold._raw.retract(x, v) if reach is None else manifold._retract_within(x, v, reach)
-        carried = [manifold._raw.transport(x, y, self.decode(x, w)) for w in vectors]
+        y = (
+            manifold._unchecked.retract(x, v)
+            if reach is None
+            else manifold._retract_within(x, v, reach)
+        )
+        carried = [manifold._unchecked.transport(x, y, self.decode(x, w)) for w in vectors]
         carried = [self.encode(y, u) for u in carried]
         return torch.where(usable, y, math.nan) if manifold._replaced else y, carried

@@ -54,7 +54,7 @@ def wrap_methods(cls: Any, base: Any) -> None:
         if (declaration := getattr(declared, "declaration", None)) is None:
             continue
         method = getattr(cls, name)
-        if declaration.arity and method is not getattr(cls._reference, name):
+        if declaration.arity and method is not getattr(cls._reference_class, name):
             replaced.add(name)
         if isinstance(inspect.getattr_static(cls, name), (staticmethod, classmethod)):
             if declaration.arity:
@@ -79,9 +79,15 @@ def _dispatching(
     @functools.wraps(method)
     def formula(self: Any, *args: Any, **kwargs: Any) -> Any:
         variant, replaced = self._variant, self._replaced
-        if (variant is None and (general or not replaced)) or not issubclass(self._reference, home):
+        if (variant is None and (general or not replaced)) or not issubclass(
+            self._reference_class, home
+        ):
             return method(self, *args, **kwargs)
-        own = functools.partial(method, self) if variant is None else getattr(variant._raw, name)
+        own = (
+            functools.partial(method, self)
+            if variant is None
+            else getattr(variant._unchecked, name)
+        )
         if any(operation in replaced for operation in declaration.follows):
             return declaration.instead(self, own, *args, **kwargs)
         return own(*args, **kwargs)

@@ -6,6 +6,7 @@ variable that holds it here is None.
 
 import contextlib
 import importlib
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -33,7 +34,7 @@ _foreach_copy = _find("torch", "_foreach_copy_")
 _foreach_add = _find("torch", "_foreach_add_")
 _foreach_norm = _find("torch", "_foreach_norm")
 _linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
-_version = "_version"
+_version = operator.attrgetter("_version")
 _member_dicts = ("_parameters", "_modules")
 
 
@@ -106,7 +107,9 @@ def gradients(
 
 
 def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    if _foreach_copy and targets:
+    both = [*targets, *values]
+    lazy = any(map(Tensor.is_conj, both)) or any(map(Tensor.is_neg, both))  # It refuses those.
+    if _foreach_copy and targets and not lazy:
         _foreach_copy(targets, values)
     else:
         for target, value in zip(targets, values, strict=True):
@@ -127,10 +130,12 @@ def norm_of_each(tensors: Sequence[Tensor], order: float) -> Tensor:
     return torch.stack([torch.linalg.vector_norm(a, order) for a in tensors])
 
 
-def stamp_of(a: Tensor) -> Any:
-    """A value that changes if `a` is written to or given other memory; but not through `.data`."""
-    counted = _version and not a.is_inference()
-    return (getattr(a, _version, object()), a.data_ptr()) if counted else object()
+def versions_of(tensors: Sequence[Tensor]) -> list[Any]:
+    """For each, a value that changes when it is written to; but not through `.data`."""
+    try:
+        return [*map(_version, tensors)]
+    except (AttributeError, TypeError, RuntimeError):  # Inference mode keeps no count.
+        return [object() for _ in tensors]
 
 
 def members(module: torch.nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:

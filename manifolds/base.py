@@ -34,11 +34,11 @@ Formula: TypeAlias = Callable[..., Tensor]
 
 
 def _projected(manifold: "Manifold", retract: Formula, x: Tensor, v: Tensor) -> Point:
-    return manifold._raw.project(x + v if manifold._retracts_by_projection else retract(x, v))
+    return manifold._unchecked.project(x + v if manifold._retracts_by_projection else retract(x, v))
 
 
 def _tangent_at_end(manifold: "Manifold", formula: Formula, *tensors: Tensor) -> Point:
-    return manifold._raw.to_tangent(tensors[-2], formula(*tensors))
+    return manifold._unchecked.to_tangent(tensors[-2], formula(*tensors))
 
 
 class Manifold(Configurable):
@@ -80,20 +80,20 @@ class Manifold(Configurable):
     _variant: ClassVar["Manifold | None"] = None
 
     #: The nearest class that has said so, and the operations that this one has replaced since.
-    _reference: ClassVar[type["Manifold"]]
+    _reference_class: ClassVar[type["Manifold"]]
     _replaced: ClassVar[frozenset[str]]
 
     def __init_subclass__(cls, reference: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if reference:
-            cls._reference = cls
+            cls._reference_class = cls
         wrap_methods(cls, Manifold)
 
     def _derive(self) -> None:
-        self._reference.__post_init__(self)  # type: ignore[attr-defined]
+        self._reference_class.__post_init__(self)  # type: ignore[attr-defined]
 
     @property
-    def _raw(self) -> Unchecked:
+    def _unchecked(self) -> Unchecked:
         """The operations without their entry checks, for tensors that have passed them."""
         return Unchecked(self)
 
@@ -127,12 +127,12 @@ class Manifold(Configurable):
     @declare(2, "point", ("project",), _projected)
     def retract(self, x: Point, v: Point) -> Point:
         """A point that agrees with `exp(x, v)` to first order in `v`, and costs less."""
-        return self._raw.project(x + v)
+        return self._unchecked.project(x + v)
 
     @declare(3, "vector", ("to_tangent",), _tangent_at_end)
     def transport(self, x: Point, y: Point, v: Point) -> Point:
         """Carry the tangent vector `v` from `x` to a nearby `y`; it need not keep its length."""
-        return self._raw.to_tangent(y, v)
+        return self._unchecked.to_tangent(y, v)
 
     @declare(3, "number")
     def inner(self, x: Point, u: Point, v: Point) -> Tensor:
@@ -146,12 +146,12 @@ class Manifold(Configurable):
         scale = largest(v.detach(), len(self.shape))
         zero = scale == 0
         unit = v / per_point(self, torch.where(zero, 1, scale))
-        return scale * torch.where(zero, 1, self._raw.inner(x, unit, unit)).sqrt()
+        return scale * torch.where(zero, 1, self._unchecked.inner(x, unit, unit)).sqrt()
 
     @declare(2, "vector", ("to_tangent",), _tangent_at_end)
     def riemannian_gradient(self, x: Point, egrad: Point) -> Point:
         """The Riemannian gradient of a cost whose Euclidean gradient at `x` is `egrad`."""
-        return self._raw.to_tangent(x, egrad)
+        return self._unchecked.to_tangent(x, egrad)
 
     @declare(4)
     def riemannian_hessian(self, x: Point, egrad: Point, ehess_v: Point, v: Point) -> Point:
@@ -160,8 +160,8 @@ class Manifold(Configurable):
             raise missing(self, "riemannian_hessian")
         # The tangent part of the derivative of the gradient field along v.
         x, egrad, ehess_v, v = (a.clone() for a in torch.broadcast_tensors(x, egrad, ehess_v, v))
-        change = torch.func.jvp(self._raw.riemannian_gradient, (x, egrad), (v, ehess_v))[1]
-        return self._raw.to_tangent(x, change)
+        change = torch.func.jvp(self._unchecked.riemannian_gradient, (x, egrad), (v, ehess_v))[1]
+        return self._unchecked.to_tangent(x, change)
 
     @declare(2, "point")
     def exp(self, x: Point, v: Point) -> Point:
@@ -176,7 +176,7 @@ class Manifold(Configurable):
     @declare(2, "number")
     def dist(self, x: Point, y: Point) -> Tensor:
         """The length of a shortest geodesic, one value a point."""
-        return self._raw.norm(x, self._raw.log(x, y))
+        return self._unchecked.norm(x, self._unchecked.log(x, y))
 
     @declare(3)
     def parallel_transport(self, x: Point, y: Point, v: Point) -> Point:
@@ -231,8 +231,10 @@ class Manifold(Configurable):
         v = _noise(x.shape, generator, x.dtype, x.device)
         stride = self._stride(x, v)
         # Twice: noise that is almost normal leaves a remainder which is mostly rounding.
-        v = self._raw.to_tangent(x, self._raw.to_tangent(x, v) if stride is None else stride)
-        return v / per_point(self, self._raw.norm(x, v))
+        v = self._unchecked.to_tangent(
+            x, self._unchecked.to_tangent(x, v) if stride is None else stride
+        )
+        return v / per_point(self, self._unchecked.norm(x, v))
 
     def contains(self, x: Point) -> Tensor:
         """Whether `x` is on the manifold up to the rounding of its dtype, one bool a point."""
@@ -255,7 +257,7 @@ class Manifold(Configurable):
     def _defect(self, x: Tensor) -> Tensor:
         """How far each point is from meeting the constraint; NaN or inf if it is not finite."""
         rank = len(self.shape)
-        nearest = self._raw.project(x.nan_to_num(0, 0, 0))
+        nearest = self._unchecked.project(x.nan_to_num(0, 0, 0))
         return length(x - nearest, rank) / length(nearest, rank).clamp_min(1)
 
     @declare()
@@ -291,7 +293,7 @@ class Manifold(Configurable):
     @declare(follows=("retract", "project"))
     def _retract_within(self, x: Tensor, v: Tensor, reach: float | None) -> Tensor:
         """`retract`, reading no value if given a `reach`. A longer step may then give NaN."""
-        return self._raw.retract(x, v)
+        return self._unchecked.retract(x, v)
 
     # For solvers and means.
 
@@ -307,7 +309,7 @@ class Manifold(Configurable):
     @declare()
     def _toward(self, x: Tensor, y: Tensor) -> Tensor:
         """A cheap vector at `x` that points to `y`, and need not be tangent."""
-        return self._raw.log(x, y) if self._quotient else y - x
+        return self._unchecked.log(x, y) if self._quotient else y - x
 
     @declare(follows=tuple(STEPPING))
     def _squares(self, x: Tensor, v: Tensor) -> Tensor:
@@ -316,7 +318,7 @@ class Manifold(Configurable):
         A variable is a part that has a unit of its own: an entry in flat space, and otherwise the
         whole point. Scaling each variable by its own factor keeps a vector tangent.
         """
-        return per_point(self, self._raw.inner(x, v, v))
+        return per_point(self, self._unchecked.inner(x, v, v))
 
     @declare(follows=(*STEPPING, "exp", "log"))
     def _flat_entries(self, x: Tensor) -> Tensor | bool:
@@ -328,14 +330,14 @@ class Manifold(Configurable):
         """What the search for a mean evaluates. It may share work between its calls."""
 
         def pull(x: Tensor) -> Pulled:
-            logs = self._raw.log(x, points)
-            squares = self._raw.inner(x, logs, logs)
+            logs = self._unchecked.log(x, points)
+            squares = self._unchecked.inner(x, logs, logs)
             return Pulled((per_point(self, weights) * logs).sum(0), (weights * squares).sum(0))
 
         return pull
 
 
-Manifold._reference = Manifold
+Manifold._reference_class = Manifold
 wrap_methods(Manifold, Manifold)
 
 

@@ -17,16 +17,16 @@ class Linear(Manifold):
     """A linear subspace, which a subclass gives by `project`."""
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        return self._raw.project(a)
+        return self._unchecked.project(a)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._raw.project(ehess_v)
+        return self._unchecked.project(ehess_v)
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        return self._raw.project(x + v)
+        return self._unchecked.project(x + v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._raw.project(y - x)
+        return self._unchecked.project(y - x)
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return v

@@ -98,7 +98,7 @@ class Geoopt(Manifold):
         try:
             return self._call("transp", x, y, v)
         except NotImplementedError:
-            return self._raw.to_tangent(y, v)
+            return self._unchecked.to_tangent(y, v)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         # Without keepdim, the ball broadcasts one point's metric against another's vector.

@@ -1,9 +1,11 @@
 """Optimization on Riemannian manifolds, built on PyTorch."""
 
 from . import _compat, manifolds, nn, optim, plot, schedules
+from ._about import show_config
 from ._checkpoint import load, save
 from ._errors import NonFiniteError
 from ._gradient import gradient
+from ._kernels import _recipes
 from ._recorder import Recorder
 from .diagnostics import check_gradient, check_hessian, check_manifold
 from .manifolds import (
@@ -38,6 +40,7 @@ from .solvers import Problem, Result, Solver, Status, hessian_spectrum, minimize
 from .steppers import Adam, GradientDescent, Momentum, RMSProp, Slot, Stepper
 
 _compat.restore_names()
+_recipes.register()
 
 __version__ = "0.1.0"
 
@@ -93,4 +96,5 @@ __all__ = [
     "plot",
     "save",
     "schedules",
+    "show_config",
 ]

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from ._start import label, read_point, require_on
+from ._start import label, read_point, require_near
 from .manifolds.base import Device, Point
 from .manifolds.product import leaves_of, unflatten
 from .steppers import Stepper
@@ -22,13 +22,16 @@ from .steppers._state import read_state, require_count
 _FORMAT = "manopt.checkpoint"
 _VERSION = 1
 _FOLDER = 0x10
+# How far off its manifold a point may be: after built-in steps in float32; and in a file that is
+# already written, or under a retraction that lets rounding add up.
+_ROUNDING, _DRIFT = 2.5e-4, 0.04
 
 
 def save(path: str | os.PathLike[str], stepper: Stepper, x: Point, state: State | None) -> None:
     """Write a checkpoint. If that fails, a file already at `path` stays as it was."""
     if not isinstance(stepper, Stepper):
         raise TypeError(f"stepper must be a Stepper, got {type(stepper).__name__}")
-    tensors, state = _checked(stepper, x, state)
+    tensors, state = _checked(stepper, x, state, _ROUNDING)
     # Copies, since torch would write the whole storage behind a view.
     content = {
         "format": _FORMAT,
@@ -77,19 +80,23 @@ def load(
         manifold = stepper.manifold
         if len(content["x"]) != len(leaves_of(manifold)):
             raise ValueError(f"its point has {len(content['x'])} parts, unlike {manifold!r}")
-        tensors, state = _checked(stepper, unflatten(manifold, content["x"]), content["state"])
+        tensors, state = _checked(
+            stepper, unflatten(manifold, content["x"]), content["state"], _DRIFT
+        )
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         reason = f"it has no entry {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load the checkpoint {path}: {reason!s:.1000}") from error
     x = unflatten(manifold, [tensor.to(device) for tensor in tensors])
-    return stepper, x, state and {name: tensor.to(device) for name, tensor in state.items()}
+    return stepper, x, state and stepper._whole.marked({k: a.to(device) for k, a in state.items()})
 
 
-def _checked(stepper: Stepper, x: Point, state: Any) -> tuple[list[Tensor], State | None]:
+def _checked(
+    stepper: Stepper, x: Point, state: Any, allowed: float
+) -> tuple[list[Tensor], State | None]:
     """The tensors of a point and its state, from which a run must be able to go on."""
     tensors = read_point(stepper.manifold, x, "x")
     for (path, leaf), tensor in zip(leaves_of(stepper.manifold), tensors, strict=True):
-        require_on(leaf, tensor, label("x", path))
+        require_near(leaf, tensor, label("x", path), _DRIFT if leaf._replaced else allowed)
     if state is None:
         return tensors, None
     checked = read_state(stepper._whole, tensors, state)

@@ -41,6 +41,5 @@ def upgraded_optimizer(state: dict[str, Any]) -> dict[str, Any]:
         "manifolds": roster.manifolds,
         "declared": roster.declared,
         "found": roster.found,
-        "geometries": {},
     }
     return rest

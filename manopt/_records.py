@@ -138,7 +138,7 @@ def find_with_groups(tensors: list[Tensor]) -> list[Constraint | None]:
     """The constraint of each tensor, counting the manifolds in live optimizers' groups too."""
     known = {key: found.constraint for key, found in find(tensors).items() if found.constraint}
     for optimizer in list(OPTIMIZERS):
-        for weight, constraint in optimizer._registry.declared.items():
+        for weight, constraint in optimizer._manopt_registry.declared.items():
             known.setdefault(id(weight), constraint)
     return [known.get(id(tensor)) for tensor in tensors]
 

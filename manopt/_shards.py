@@ -32,11 +32,11 @@ def whole(a: Any) -> Tensor:
     return local(a.detach().full_tensor() if is_sharded(a) else a)
 
 
-def part_of(value: Tensor, like: Any) -> Tensor:
-    """The part that this process holds of `like`, from `value`, which is whole in every process."""
+def part_of(value: Tensor, like: Any, source: int | None = None) -> Tensor:
+    """This process's part of `value`, sharded like `like`: from its own copy, or the `source`'s."""
     if not is_sharded(like):
         return value
-    return local(_distribute(value, like.device_mesh, like.placements)).clone()
+    return local(_distribute(value, like.device_mesh, like.placements, source)).clone()
 
 
 def assign(target: Any, value: Tensor) -> None:
@@ -75,7 +75,7 @@ def everywhere(flag: Tensor, meshes: Collection[Any]) -> Tensor:
     return flag
 
 
-def _distribute(value: Tensor, mesh: Any, placements: Any) -> Tensor:
+def _distribute(value: Tensor, mesh: Any, placements: Any, source: int | None = None) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(value, mesh, placements, src_data_rank=None)
+    return distribute_tensor(value.contiguous(), mesh, placements, src_data_rank=source)

@@ -54,18 +54,15 @@ def admit(manifold: Manifold, tensors: list[Tensor], name: str) -> list[Tensor]:
     ]
 
 
-def still_on(manifold: Manifold, x: Tensor) -> Tensor:
-    """Whether all of `x` is as near to the manifold as a run of steps leaves it."""
-    # The built-in retractions repair rounding, and others let it add up.
-    drift = 0.01 if manifold._replaced else 10 * tolerance(torch.float32)
+def is_near(manifold: Manifold, x: Tensor, allowed: float) -> Tensor:
+    """Whether all of `x` meets the manifold's constraint up to rounding, or up to `allowed`."""
     with no_autocast(x):
-        near = manifold._defect(x.to(working_dtype(x.dtype))) <= max(drift, tolerance(x.dtype))
+        near = manifold._defect(x.to(working_dtype(x.dtype))) <= max(allowed, tolerance(x.dtype))
     return (near | manifold.contains(x) if manifold._replaced else near).all()
 
 
-def require_on(manifold: Manifold, x: Tensor, name: str) -> None:
-    """Raise unless `x` is `still_on` the manifold."""
-    if has_values(x) and not still_on(manifold, x):
+def require_near(manifold: Manifold, x: Tensor, name: str, allowed: float) -> None:
+    if has_values(x) and not is_near(manifold, x, allowed):
         admit_tensor(manifold, x, name, "M.project(x)")
 
 

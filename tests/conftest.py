@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 import torch
 
+from manopt._kernels import _library
 from manopt.manifolds import _host
 
 hypothesis.settings.register_profile(
@@ -34,6 +35,12 @@ def dtype(request):
 def blind(monkeypatch):
     """Run the code for accelerators, which may read no value within a step, on the CPU."""
     monkeypatch.setattr(_host, "CPU_IS_HOST", False)
+
+
+@pytest.fixture
+def plain(monkeypatch):
+    """Switch the native kernels off."""
+    monkeypatch.setattr(_library, "active", None)
 
 
 @pytest.fixture(params=["host", "blind"])

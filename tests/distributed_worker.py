@@ -90,6 +90,27 @@ def fsdp_own_rules():
         close(gathered(train(model, make(model.parameters()), rows=MINE)), trained(make), 1e-10)
 
 
+def fsdp_rules_that_differ_by_process():
+    class Noisy(manopt.Stepper):
+        def direction(self, g, state, context):
+            return g + torch.randn_like(g), {}
+
+    class Fussy(manopt.Stepper):
+        @manopt.steppers.declare(pointwise=True)
+        def direction(self, g, state, context):
+            if rank == 1:
+                raise ValueError("not here")
+            return g, {}
+
+    model = shard(network())
+    torch.manual_seed(rank)
+    before = gathered(train(model, manopt.optim.RiemannianOptimizer(model, Noisy, 0.05)))
+    assert max(manopt.nn.check(model).values()) < 1e-13
+    with pytest.raises((RuntimeError, ValueError), match=["another process", "not here"][rank]):
+        train(model, manopt.optim.RiemannianOptimizer(model, Fussy))
+    same(gathered(model.state_dict()), before)
+
+
 def fsdp_held_row():
     """One process holds a row at the rim; a frame that both must gather comes after it."""
     for nonfinite, looks in itertools.product(("raise", "skip"), (True, False)):

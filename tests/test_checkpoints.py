@@ -1,3 +1,4 @@
+import functools
 import os
 import pathlib
 
@@ -149,7 +150,7 @@ def test_no_flipped_bit_in_the_archives_directory_changes_what_loads(tmp_path):
     ("change", "message"),
     [
         (lambda x, state: (x * torch.nan, state), "x must be finite"),
-        (lambda x, state: (1.01 * x, state), "x is not on Stiefel"),
+        (lambda x, state: (1.1 * x, state), "x is not on Stiefel"),
         (lambda x, state: (x, state | {"step": -state["step"]}), "not negative, got -1"),
         (lambda x, state: (x, state | {"first_moment": x / 0}), "first_moment.. must be finite"),
     ],
@@ -171,6 +172,9 @@ def test_a_factor_whose_rank_has_dropped_is_saved_and_steps_on(tmp_path):
     close(manopt.load(tmp_path / "run.pt")[1], torch.diag(torch.tensor([0.5, 0])), 1e-6)
 
 
+DEEP = functools.reduce(lambda inner, _: [inner], range(3000), [])
+
+
 def nested(depth):
     config = Sphere(2).to_config()
     for _ in range(depth):
@@ -183,6 +187,7 @@ def nested(depth):
     [
         ({"type": "Product", "factors": [nested(0)] * 2, "names": ["a", "a"]}, "must differ"),
         (nested(400), "128 levels deep"),
+        ({"type": "Sphere", "n": {"type": "Matrix", "real": DEEP}}, "recursion"),
         ({"type": "Sphere", "n": 2, "radius": 10**400}, "too large"),
         ({"type": "Sphere", "n": [0.5] * 10**6}, "200,000 entries"),
         ({"type": "Sphere", "n": [0.5] * 10**4}, "n must be an integer"),

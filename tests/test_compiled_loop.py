@@ -30,7 +30,7 @@ def gradient(x):
 
 
 @pytest.fixture
-def calls(compiler, monkeypatch):
+def calls(plain, compiler, monkeypatch):
     """The name of each compiled program as it is called."""
     _compiled.program.cache_clear()
     names, call = [], _compiled.Compiled._call

@@ -20,7 +20,7 @@ CASES = {
 
 
 @pytest.fixture
-def traced(monkeypatch, compiler):
+def traced(plain, monkeypatch, compiler):
     """Runs the graphs that would have been built into kernels, and lists them."""
     graphs, compile_ = [], torch.compile
 
@@ -58,7 +58,7 @@ def test_equals_the_eager_update_with_one_graph(case, traced):
 @pytest.mark.parametrize(
     "case", ["rotations", "short vectors", "long vectors", "larger frames", "ball"]
 )
-def test_the_kernels_themselves(case, dtype, compiler):
+def test_the_kernels_themselves(case, dtype, plain, compiler):
     actual, expected = (trained(case, 1031, compile, dtype) for compile in (True, False))
     close(actual, expected, 1e-10 if dtype == F64 else 2e-4)
 

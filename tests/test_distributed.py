@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
         "fsdp_from_meta",
         "fsdp_clipping_and_nan",
         "fsdp_own_rules",
+        "fsdp_rules_that_differ_by_process",
         "fsdp_held_row",
         "checkpoint",
     ],

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rules import InPlace, Lion
+from rules import InPlace
 from support import F64, close, same
 from torch import nn
 
@@ -118,6 +118,7 @@ def test_a_weight_that_is_one_point_is_held_with_its_count(either_path):
     [
         (lambda w: RiemannianAdam(w, 0.5), torch.ones(2), [1e30, 1]),
         (lambda w: RiemannianAdam(w, 0.5, eps=0), torch.ones(2), [0, 1]),
+        (lambda w: RiemannianAdam(w, 0.5, weight_decay=1e-4), torch.tensor([-3e38, 1]), [0, 1]),
         (lambda w: RiemannianSGD(w, 1e29), torch.ones(2), [1e15, 5e-30]),
         (lambda w: RiemannianSGD(w, 0.5), torch.tensor([65504, 1]).half(), [-100, 1]),
     ],
@@ -192,9 +193,9 @@ def stepped_on(manifold, x, rule=manopt.Adam):
 def test_state_from_another_manifold_is_refused(first, second, tmp_path, either_path):
     x, y = first.random_point(), second.random_point()
     state = manopt.Adam(first).step(0.1, x, x.cos())[1]
-    with pytest.raises(ValueError, match="another stepper or manifold"):
+    with pytest.raises(ValueError, match="another manifold"):
         manopt.Adam(second).step(0.1, y, y, state)
-    with pytest.raises(ValueError, match="another stepper or manifold"):
+    with pytest.raises(ValueError, match="another manifold"):
         manopt.save(tmp_path / "run.pt", manopt.Adam(second), y, state)
     (_, old), (weight, new) = stepped_on(first, x), stepped_on(second, y)
     old.step()
@@ -214,10 +215,11 @@ def test_state_passes_between_options_that_keep_its_meaning():
 
 @pytest.mark.parametrize(
     ("key", "value", "message"),
-    [("step", -1, "not negative"), ("step", 0.5, "whole number"), ("average", math.nan, "finite")],
+    [("step", -1, "not negative"), ("step", 0.5, "whole number"), ("exp_avg", math.nan, "NaN")],
 )
 def test_an_optimizer_refuses_state_that_it_could_not_go_on_from(key, value, message):
-    weight, optimizer = stepped_on(Sphere(3), Sphere(3).random_point(), Lion)
+    weight = nn.Parameter(torch.ones(3))
+    weight.grad, optimizer = torch.ones(3), RiemannianAdam([weight])
     optimizer.step()
     kept, spoiled = copy.deepcopy(optimizer.state[weight]), copy.deepcopy(optimizer.state_dict())
     spoiled["state"][0][key].fill_(value)
@@ -227,7 +229,7 @@ def test_an_optimizer_refuses_state_that_it_could_not_go_on_from(key, value, mes
 
 
 @pytest.mark.parametrize(
-    ("manifold", "factor"), [(manopt.SpecialOrthogonal(3), -1), (Sphere(3), 1.01)], ids=repr
+    ("manifold", "factor"), [(manopt.SpecialOrthogonal(3), -1), (Sphere(3), 2)], ids=repr
 )
 def test_a_point_that_left_its_manifold_between_steps_is_refused(manifold, factor, either_path):
     stepper = manopt.Adam(manifold)
@@ -260,3 +262,47 @@ def test_a_weight_edited_between_steps_comes_back_or_is_refused(factor, either_p
     else:
         (optimizer.step(), optimizer.check())
         assert manifold.contains(weight)
+
+
+def test_a_point_that_is_only_perturbed_between_steps_comes_back(either_path):
+    stepper, x = manopt.Adam(Stiefel(4, 2)), Stiefel(4, 2).random_point(dtype=torch.bfloat16)
+    x, state = stepper.step(0.1, x, x.cos())
+    x, state = stepper.step(0.1, x.float() + 0.01, x.float(), state)
+    stepper.check(x, state)
+    assert stepper.manifold.contains(x)
+    assert set(state) == {"step", "skipped", "pending", "first_moment", "second_moment"}
+
+
+@pytest.mark.parametrize("make", MAKERS)
+def test_a_mask_of_minus_infinity_stays(make, either_path):
+    weight = nn.Parameter(torch.tensor([-math.inf, 1]).half())
+    weight.grad, optimizer = torch.tensor([0.0, 1]).half(), make([weight], 0.1)
+    (optimizer.step(), optimizer.check())
+    assert weight[0] == -math.inf
+    assert weight[1] < 1
+
+
+def test_a_lazily_conjugated_weight():
+    manifold = manopt.Unitary(2)
+    x = manifold.random_point(dtype=F64).mH
+    weight = nn.Parameter(x.conj().clone().conj())
+    weight.grad = x.cos()
+    assert weight.is_conj()
+    RiemannianAdam([{"params": [weight], "manifold": manifold}], 0.1).step()
+    close(weight.data, manopt.Adam(manifold).step(0.1, x, x.cos())[0])
+
+
+def test_what_a_user_adds_to_an_optimizer_is_left_alone():
+    class Counting(RiemannianAdam):
+        def step(self):
+            self._steps, self._failures, self._registry, self._scaler = 1, 2, 3, 4
+            super().step()
+
+    weight = nn.Parameter(torch.zeros(1))
+    weight.grad, optimizer = torch.ones(1), Counting([weight], 0.5, decoupled_weight_decay=None)
+    optimizer.step()
+    optimizer.state["count"], optimizer.state[weight]["best"] = 3, torch.tensor(math.inf)
+    assert type(optimizer.state_dict()) is dict
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert (weight.item(), optimizer.state["count"]) == (pytest.approx(-1), 3)

@@ -119,7 +119,7 @@ def test_each_parameter_follows_the_stepper(
         close(ends[i], x)
 
 
-def test_parameters_of_one_shape_are_one_update(monkeypatch):
+def test_parameters_of_one_shape_are_one_update(plain, monkeypatch):
     shapes, update = [], base.updated
     monkeypatch.setattr(base, "updated", lambda *a: shapes.append(a[3].shape) or update(*a))
     layers = nn.ModuleList(manopt.nn.orthogonal(nn.Linear(4, 9)) for _ in range(12))

@@ -47,6 +47,30 @@ def test_a_matrix_survives_torchs_older_file_format():
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=False) == manifold
 
 
+class Slotted(manopt.Manifold):
+    __slots__ = ("dim", "shape")
+
+    def project(self, a):
+        return a
+
+    def to_tangent(self, x, a):
+        return a
+
+
+def test_a_users_manifold_with_slots_and_a_cycle():
+    manifold, x = Slotted(), torch.ones(2)
+    manifold.shape, manifold.dim = (2,), 2
+    manifold.stepper = manopt.GradientDescent(manifold)
+    twin = pickle.loads(pickle.dumps(manifold))
+    close(twin.stepper.step(0.5, x, x)[0], x / 2)
+
+
+def test_a_stepper_that_was_just_unpickled_compiles(compiler):
+    stepper, x = manopt.Adam(manopt.Stiefel(3, 3)), torch.eye(3)
+    step = torch.compile(pickle.loads(pickle.dumps(stepper)).step, fullgraph=True, backend="eager")
+    close(step(0.1, x, x.cos().triu())[0], stepper.step(0.1, x, x.cos().triu())[0], 1e-6)
+
+
 def test_pickled_functions_still_work():
     assert [OBJECTS["schedule"](i) for i in (0, 2, 7)] == pytest.approx([0.05, 0.1, 0.05])
     close(OBJECTS["gradient"](torch.zeros(2)), torch.ones(2))

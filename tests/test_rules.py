@@ -5,7 +5,7 @@ import copy
 import inspect
 import io
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -68,7 +68,7 @@ def test_a_subclass_of_a_built_in_rule_inherits_no_promise():
     x, egrad = manifold.random_point(dtype=F64), torch.randn(3, 3, dtype=F64)
     d = manifold.to_tangent(x, manifold.to_tangent(x, egrad).sign())
     close(Clipped(manifold).step(0.1, x, egrad)[0], manifold.retract(x, -0.1 * d))
-    with pytest.raises(ValueError, match="another stepper or manifold"):
+    with pytest.raises(ValueError, match="another manifold or rule"):
         Clipped(manifold).step(0.1, x, egrad, manopt.Adam(manifold).step(0.1, x, egrad)[1])
 
 
@@ -175,6 +175,61 @@ def test_options_belong_to_groups_and_schedulers_may_change_them():
     assert [weight[0].item() for weight in weights] == pytest.approx([-0.18, 0.18])
 
 
+def test_a_slot_with_a_shape_of_its_own_belongs_to_no_row():
+    weight, grad = nn.Parameter(torch.ones(4, 4)), torch.zeros(4, 4)
+    grad[1] = torch.arange(4.0)
+    weight.grad = grad.to_sparse(1)
+    (optimizer := RiemannianOptimizer([weight], Shampoo, 0.1)).step()
+    same(optimizer.state[weight]["right"], grad.T @ grad)
+
+
+def test_weight_decay_passes_untouched_rows_by():
+    weight = nn.Parameter(torch.ones(100, 2))
+    weight.grad = torch.eye(100, 1).expand(-1, 2).to_sparse(1)
+    RiemannianOptimizer([weight], Normalised, 1.0, weight_decay=0.1).step()
+    assert (weight - 1).norm().item() == pytest.approx(1)
+
+
+@dataclass(frozen=True)
+class Optioned(manopt.Stepper):
+    maximize: bool = False
+    gains: torch.Tensor = field(default_factory=lambda: torch.ones(2))
+
+    def direction(self, g, state, context):
+        return g * self.gains.exp().log() * (-1 if self.maximize else 1), {}
+
+
+@pytest.mark.parametrize(
+    ("rule", "top", "group", "end"),
+    [
+        (Optioned, {"maximize": True}, {}, [2, 2]),
+        (Optioned, {"gains": torch.tensor([1.0, 2])}, {}, [-2, -4]),
+        (Optioned, {}, {"gains": torch.tensor(3.0)}, [-6, -6]),
+        (lambda M, **options: manopt.Momentum(M, **options), {}, {"momentum": 0.0}, [-1.9, -1.9]),
+    ],
+)
+def test_options_of_any_kind_reach_the_rule(rule, top, group, end):
+    weight = nn.Parameter(torch.zeros(2))
+    weight.grad = torch.ones(2)
+    optimizer = RiemannianOptimizer([{"params": [weight], **group}], rule, 1.0, **top)
+    optimizer.step()
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    optimizer.step()
+    assert weight.tolist() == pytest.approx(end)
+
+
+def test_the_state_of_another_rule_is_refused():
+    weight = nn.Parameter(torch.zeros(2))
+    weight.grad = torch.ones(2)
+    (theirs := torch.optim.Adam([weight])).step()
+    with pytest.raises(ValueError, match="another optimizer: it has no 'beta'"):
+        RiemannianOptimizer([weight], Lion).load_state_dict(theirs.state_dict())
+    (ours := RiemannianOptimizer([weight], manopt.Adam)).load_state_dict(theirs.state_dict())
+    with pytest.raises(ValueError, match="another rule: it has .'exp_avg'"):
+        ours.step()
+
+
 def test_a_complex_weight_reaches_the_rule_as_it_is():
     weight = nn.Parameter(torch.zeros(1, dtype=torch.complex128))
     weight.grad = torch.tensor([3 + 4j], dtype=torch.complex128)
@@ -258,13 +313,6 @@ def test_a_faulty_rule_is_told_so_before_anything_moves(options, error, message)
         (lambda w: RiemannianOptimizer(w, torch.optim.SGD), TypeError, "must be a Stepper class"),
         (lambda w: RiemannianOptimizer(w, lambda manifold: 1), TypeError, "must build a manopt"),
         (lambda w: RiemannianOptimizer(w, Lion, betas=1), ValueError, "'beta'.*got 'betas'"),
-        (
-            lambda w: RiemannianOptimizer(w, Normalised).load_state_dict(
-                RiemannianOptimizer(w, Lion).state_dict()
-            ),
-            ValueError,
-            "another optimizer: its rule is Lion",
-        ),
     ],
 )
 def test_wrong_calls_name_their_cause(call, error, message):

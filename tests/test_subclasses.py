@@ -40,7 +40,18 @@ def test_a_subclass_goes_on_from_its_parents_state(manifold, name):
         0.05, 2, torch.cos, manifold.random_point(dtype=F64)
     )
     ends = [manopt.Adam(m).step(0.05, x, x.sin(), state) for m in (own, manifold)]
-    close(*ends, 0 if name == "dist" else 1e-10)
+    # A subclass's state has one more entry.
+    close((ends[0][0], {k: ends[0][1][k] for k in state}), ends[1], 0 if name == "dist" else 1e-10)
+
+
+def test_skew_momentum_is_known_even_in_a_copy_without_its_mark():
+    manifold = manopt.SpecialOrthogonal(3)
+    x, state = manopt.Adam(manifold).many_steps(0.1, 2, torch.cos, manifold.random_point())
+    copied = {name: value.clone() for name, value in state.items()}
+    own = subclassed(manifold, dist=unchanged)
+    same(
+        manopt.Adam(own).step(0.1, x, x, copied)[0], manopt.Adam(manifold).step(0.1, x, x, state)[0]
+    )
 
 
 def test_the_same_in_an_optimizer():

@@ -73,7 +73,7 @@ class Frames(Manifold):
         return self._retracted(x, v, None)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._raw.to_tangent(x, add_product(ehess_v, v, sym(self._gram(x, egrad)), -1))
+        return self._unchecked.to_tangent(x, add_product(ehess_v, v, sym(self._gram(x, egrad)), -1))
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         # In double precision, since vᴴv squares the spread of the step's singular values.
@@ -127,7 +127,7 @@ class Frames(Manifold):
         return newton_schulz_step(x)
 
     def _orthonormalize(self, y: Tensor, reach: float | None) -> Tensor:
-        return orthonormalize(y, self._raw.project, reach)
+        return orthonormalize(y, self._unchecked.project, reach)
 
     def _q_factor(self, a: Tensor) -> Tensor:
         return q_factor(a)

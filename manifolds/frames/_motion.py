@@ -23,6 +23,9 @@ class SkewMotion(Motion):
     def decode(self, x: Tensor, w: Tensor) -> Tensor:
         return matmul(x, w)
 
+    def upgraded(self, x: Tensor, v: Tensor) -> Tensor:
+        return torch.where((v == -v.mH).all(), v, self.encode(x, v))  # It may be the parent's.
+
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
         return skew(gram(x, egrad))
 

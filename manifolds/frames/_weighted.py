@@ -48,7 +48,7 @@ class Weighted(Frames):
         return matmul(basis, polar(self._gram(basis, a)))
 
     def _orthonormalize(self, y: Tensor, reach: float | None) -> Tensor:
-        return self._raw.project(y)
+        return self._unchecked.project(y)
 
     def _q_factor(self, a: Tensor) -> Tensor:
         q = q_factor(a)
@@ -82,7 +82,7 @@ class WeightedImage(Image, reference=True):
         return self.core._weight._solve(egrad)
 
     def _stride(self, x: Tensor, noise: Tensor) -> Tensor:
-        size = per_point(self, self._raw.norm(x, noise))
+        size = per_point(self, self._unchecked.norm(x, noise))
         return super()._stride(x, noise / size * math.sqrt(math.prod(self.shape)))
 
     def _defect(self, x: Tensor) -> Tensor:

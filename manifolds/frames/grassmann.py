@@ -52,7 +52,9 @@ class Grassmann(Frames, reference=True):
         x, y = widen(x), widen(y)
         rotation, cosines = _align(self._gram(y, x))
         # y − x has the same tangent part as y, and is exact for close bases.
-        sines = matmul(self._raw.to_tangent(x, self._raw.to_tangent(x, y - x)), rotation)
+        sines = matmul(
+            self._unchecked.to_tangent(x, self._unchecked.to_tangent(x, y - x)), rotation
+        )
         return matmul(sines, spectrum(cosines).of(ANGLE_OVER_SINE)).to(dtype)
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class StiefelGeometry(Frames):
         """Projection onto the tangent space at `y`; for square matrices, the isometry `y xᴴ v`."""
         if self.n == self.p:
             return matmul(y, skew(self._gram(x, v)))
-        return self._raw.to_tangent(y, v)
+        return self._unchecked.to_tangent(y, v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """Raises between a rotation and a reflection, or if its search does not converge."""
@@ -44,7 +44,7 @@ class StiefelGeometry(Frames):
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
         """The length of `log`; inf between a rotation and a reflection."""
         if self.n > self.p:
-            return self._raw.norm(x, self._raw.log(x, y))
+            return self._unchecked.norm(x, self._unchecked.log(x, y))
         apart = _apart(x, y)
         size = safe_length(self._generator(x, torch.where(per_point(self, apart), x, y)), 2)
         return torch.where(apart, math.inf, like_point(math.sqrt(self._turn_weight) * size, x))
@@ -126,7 +126,7 @@ class _Canonical(_Stiefel, reference=True):
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
         turning = (matmul(x, self._gram(v, egrad)) + matmul(egrad, self._gram(v, x))) / 2
         bending = matmul(self._across(x, v), sym(self._gram(x, egrad)))
-        return self._raw.riemannian_gradient(x, ehess_v + turning - bending)
+        return self._unchecked.riemannian_gradient(x, ehess_v + turning - bending)
 
 
 class _WeightedStiefel(_Stiefel, Weighted, reference=True):

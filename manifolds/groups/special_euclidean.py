@@ -51,7 +51,7 @@ class SpecialEuclidean(Group, reference=True):
         """The operation on the rotations, and on the translations."""
         parts: tuple[Manifold, ...] = self._parts  # type: ignore[attr-defined]
         return [
-            getattr(part._raw, operation)(*arguments, *options)
+            getattr(part._unchecked, operation)(*arguments, *options)
             for part, *arguments in zip(parts, *map(_split, tensors), strict=True)
         ]
 

@@ -170,7 +170,7 @@ class Hyperbolic(Framed[Spot]):
         return at.c**-0.5
 
     def _toward(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._raw.log(x, y)
+        return self._unchecked.log(x, y)
 
     def _draw(self, noise: Tensor) -> Tensor:
         with torch.no_grad():

@@ -92,7 +92,7 @@ class Lorentz(Hyperbolic, reference=True):
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
         """The projection that is orthogonal under the Minkowski product."""
-        x, wide = self._raw.project(widen(x)), widen(a)
+        x, wide = self._unchecked.project(widen(x)), widen(a)
         product, size = _minkowski(x, wide)
         # Far out, taking away a normal part that is only rounding would move the tangent part.
         real = product.abs() > 4 * torch.finfo(a.dtype).eps * size
@@ -143,7 +143,7 @@ class Lorentz(Hyperbolic, reference=True):
         return self._white_gradient(at, ehess_v) + outward * self._whiten(at, v)
 
     def _defect(self, x: Tensor) -> Tensor:
-        return (x[..., 0] / self._raw.project(x)[..., 0] - 1).abs()
+        return (x[..., 0] / self._unchecked.project(x)[..., 0] - 1).abs()
 
 
 def _with_time(space: Tensor) -> Tensor:

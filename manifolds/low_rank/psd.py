@@ -44,7 +44,7 @@ class _Factors(Manifold):
         return a.flatten(-2).unsqueeze(-2)
 
     def _total(self, operation: str, *tensors: Tensor) -> Tensor:
-        rows: Tensor = getattr(self._part._raw, operation)(*map(self._rows, tensors))  # type: ignore[attr-defined]
+        rows: Tensor = getattr(self._part._unchecked, operation)(*map(self._rows, tensors))  # type: ignore[attr-defined]
         return rows.reshape(*rows.shape[:-2], *self.shape)
 
     @property

@@ -64,7 +64,7 @@ class Simplex(Fisher, reference=True):
         return a / a.sum(-1, keepdim=True)
 
     def _on_sphere(self, operation: str, *tensors: Tensor) -> Tensor:
-        result: Tensor = getattr(self._sphere._raw, operation)(*tensors)  # type: ignore[attr-defined]
+        result: Tensor = getattr(self._sphere._unchecked, operation)(*tensors)  # type: ignore[attr-defined]
         return result
 
     def _exp(self, at: Rooted, w: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class _Spheres(Manifold):
         raise NotImplementedError
 
     def _each(self, operation: str, *tensors: Tensor) -> Tensor:
-        result: Tensor = getattr(self._sphere._raw, operation)(*map(self._vectors, tensors))
+        result: Tensor = getattr(self._sphere._unchecked, operation)(*map(self._vectors, tensors))
         return length(result, 1) if operation == "dist" else self._restore(result)
 
     def project(self, a: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ class ComplexCircle(_Spheres, Group, reference=True):
         return zeros + 1
 
     def _compose(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._raw.project(x * y)
+        return self._unchecked.project(x * y)
 
     def _inverse(self, x: Tensor) -> Tensor:
         return x.conj().resolve_conj()

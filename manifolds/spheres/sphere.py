@@ -66,7 +66,7 @@ class Sphere(Manifold, reference=True):
         return torch.addcmul(a, x, row_dot(x, a), value=-1)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._raw.to_tangent(x, ehess_v - row_dot(x, egrad) * v)
+        return self._unchecked.to_tangent(x, ehess_v - row_dot(x, egrad) * v)
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         square = row_dot(v, v)
@@ -77,7 +77,7 @@ class Sphere(Manifold, reference=True):
         cos = row_dot(x, y)
         # The shorter chord has the same tangent part as y, and suffers no cancellation.
         chord = torch.where(cos >= 0, y - x, y + x)
-        u = self._raw.to_tangent(x, self._raw.to_tangent(x, chord))
+        u = self._unchecked.to_tangent(x, self._unchecked.to_tangent(x, chord))
         sin2 = row_dot(u, u)
         eps = torch.finfo(x.dtype).eps
         near, opposite = (sin2 < eps) & (cos > 0), (sin2 < eps**3) & (cos < 0)
@@ -88,7 +88,7 @@ class Sphere(Manifold, reference=True):
         if self.n == 1:  # Two points, which no path joins.
             return torch.where(opposite, math.nan, v)
         axis = torch.arange(self.n, device=x.device) == x.abs().argmin(-1, keepdim=True)
-        detour = _normalize(self._raw.to_tangent(x, axis.to(x.dtype)))
+        detour = _normalize(self._unchecked.to_tangent(x, axis.to(x.dtype)))
         return torch.where(opposite, math.pi * detour, v)
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class Sphere(Manifold, reference=True):
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         # The part of v along u turns with the geodesic. In half angles nothing cancels near u = 0.
-        u = self._raw.log(x, y)
+        u = self._unchecked.log(x, y)
         square = row_dot(u, u) / 4
         cos, sinc = series.cos(square), series.sinc(square)
         return v - row_dot(u, v) * sinc * (cos * x + sinc / 2 * u)

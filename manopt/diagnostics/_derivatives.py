@@ -104,9 +104,9 @@ class Line:
 
 def _straightest(manifold: Manifold, x: Tensor, v: Tensor) -> Tensor:
     try:
-        return manifold._raw.exp(x, v)
+        return manifold._unchecked.exp(x, v)
     except NotImplementedError:
-        return manifold._raw.retract(x, v)
+        return manifold._unchecked.retract(x, v)
 
 
 def _precise_start(

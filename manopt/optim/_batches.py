@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._shards import local, part_of, placed_like, whole
 from .._sparse import touched_rows
-from ..manifolds._torch import copy_each, stamp_of
+from ..manifolds._torch import copy_each
 from ..steppers._rule import State
 from ..steppers._step import POINT
 from ._member import Member
@@ -37,10 +37,6 @@ class Batch:
         """The gradient of what `load` gives."""
         return self.own_gradient
 
-    def edited(self) -> bool:
-        """Whether a weight is known to have been written to since its last good step."""
-        return any(m.stamp and m.stamp != stamp_of(m.weight) for m in self.members)
-
     def load(self) -> State:
         return {name: self.first.view(local(a)) for name, a in self.first.tensors().items()}
 
@@ -61,7 +57,9 @@ class Gathered(Batch):
 
     def stage(self, new: State) -> Callable[[], None]:
         old = self.first.tensors()
-        return super().stage({name: part_of(a, old[name]) for name, a in new.items()})
+        # A rule that draws random numbers has another result in each process; the first's holds.
+        source = None if self.first.step.promises.pure else 0
+        return super().stage({name: part_of(a, old[name], source) for name, a in new.items()})
 
 
 class Rows(Batch):

@@ -72,7 +72,9 @@ def _rescale(member: Member, factor: Tensor) -> None:
     value = weight if master is None else reconciled(master, weight)
     factor = factor.to(value.device)
     # A step that was refused changes nothing, not even a weight that is off its manifold.
-    scaled = torch.where(factor == 1, value, member.layout.manifold._raw.project(value * factor))
+    scaled = torch.where(
+        factor == 1, value, member.layout.manifold._unchecked.project(value * factor)
+    )
     weight.copy_(scaled)
     if master is not None:
         master.copy_(scaled)

@@ -10,7 +10,7 @@ from ..manifolds._host import has_values
 from ..steppers._watch import Watch
 from ._member import Member
 
-_HELD = "Such a point was held, with its state, and all others stepped."
+_HELD = "Such a point was held, with its state, and those that do not depend on it stepped."
 
 
 class Failures:

@@ -7,18 +7,17 @@ import torch
 from torch import Tensor
 
 from .._constraint import Constraint
+from .._kernels import Kernel, takes
 from .._shards import assign, cuts, is_sharded, local, whole, zeros
 from .._start import admit_tensor
 from ..manifolds import Euclidean
 from ..manifolds._inputs import HALF, working_dtype
-from ..steppers._step import POINT, Form, Step
-
-# Marks a state whose vectors format 1 would have held otherwise; see `Step.recodes`.
-_RECODED = "recoded"
+from ..manifolds._torch import versions_of
+from ..steppers._step import POINT, RECODED, Form, Step, mark, mark_of
 
 
 class Member:
-    """Its state is laid out, and sharded, like the weight; all but "step" and free slots.
+    """Its state is laid out, and sharded, like the weight; all but "step" and shared slots.
 
     With `torch_keys`, the state is as torch's optimizers have it: slots go by these names, and an
     unconstrained complex weight is pairs of real ones.
@@ -43,30 +42,36 @@ class Member:
         self.state: dict[str, Any] = {}
         #: The key in `state` of each tensor that a step reads.
         self.keys: dict[str, str] = {}
+        self.step: Step
         self.stamp: Any = None
         self._prepared_for: Any = None
 
-    def prepare(self, state: dict[str, Any], step: Step, geometries: dict[Tensor, str]) -> None:
-        """Create what `state` lacks, and bring the rest to the weight's device and dtype.
-
-        `geometries` has what each weight's state was made for, where that is known.
-        """
-        self.step = step
-        if self._situation(state) == self._prepared_for and state is self.state:
+    def prepare(self, state: dict[str, Any], step: Step) -> None:
+        """Create what `state` lacks, and bring the rest to the weight's device and dtype."""
+        same = self._situation(state) == self._prepared_for and state is self.state
+        if same and (step is self.step or self._outline(step) == self._outline(self.step)):
+            self.step = step
             return
-        weight, layout, geometry = self.weight, self.layout, geometries.get(self.weight)
+        self.step = step
+        weight, layout, geometry = self.weight, self.layout, mark_of(state.get("step"))
         if self.constraint:
             layout.check(weight, self.name)
         points = layout.arrange(
             self.view(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
         )
-        self.forms, self.shape = step.forms(points), points.shape
-        free = any(form.kind == "free" for form in self.forms.values())
+        self.forms, self.points = step.forms(points), points
+        free = any(form.kind == "shared" for form in self.forms.values())
         #: Whether the rule may be given any batch of its points.
         self.divisible = step.promises.pointwise and not free
         self.cut = cuts(weight, layout.axes if self.divisible else range(weight.ndim))
         self.keys = {name: self.torch_keys.get(name, name) for name in self.forms}
         held = [key for key in self.keys.values() if state.get(key) is not None]
+        foreign = state.keys() - {*self.keys.values(), "step", "master", RECODED}
+        if foreign and self.forms and "step" in state and not (held or self.torch_keys):
+            raise ValueError(
+                f"the state of {self.name} belongs to another rule: it has {sorted(foreign)}, and "
+                f"none of {[*self.forms]}"
+            )
         if held and geometry not in (None, step.geometry):
             raise ValueError(
                 f"the state of {self.name} belongs to another manifold: it is for {geometry}, "
@@ -74,9 +79,9 @@ class Member:
             )
         new = {key: self._slot(key, self.forms[name], state) for name, key in self.keys.items()}
         if step.recodes:
-            if geometry is None and _RECODED not in state:
+            if geometry is None and RECODED not in state:
                 self._recode(new)
-            new[_RECODED] = torch.ones((), device=weight.device)
+            new[RECODED] = torch.ones((), device=weight.device)
         # torch's SGD keeps no count, and a rule whose slots are all new starts again.
         count = state.get("step", bool(held)) if held or not self.forms else 0
         new["step"] = torch.as_tensor(count, dtype=torch.float32, device=weight.device).clone()
@@ -87,10 +92,11 @@ class Member:
             new["master"].copy_(state.get("master", weight.detach()))
         state.pop("master", None)
         state.update(new)
-        geometries[weight] = step.geometry
+        mark(state["step"], step.geometry)
         own = local(weight)
         #: Whether the weight has no gaps in memory.
         self.dense = torch.empty_like(own, device="meta").stride() == own.stride()
+        self.native = self.kernel() is not None
         self.state, self._prepared_for = state, self._situation(state)
 
     def _situation(self, state: dict[str, Any]) -> list[Any]:
@@ -98,15 +104,36 @@ class Member:
         forms = [
             isinstance(a, Tensor) and (a.dtype, a.device, a.shape, a.stride()) for a in tensors
         ]
-        return [self.step, *forms]
+        return forms
+
+    def _outline(self, step: Step) -> tuple[Any, ...]:
+        """All of a step that the state depends on."""
+        return step.forms(self.points), step.geometry, step.promises.pointwise
+
+    def kernel(self) -> Kernel | None:
+        """What steps the weight where it lies."""
+        weight = self.weight
+        if (
+            not (self.constraint and takes(weight) and weight.is_contiguous())
+            or weight.is_inference()
+        ):
+            return None
+        return self.step.kernel(self.layout.arrange(weight.detach()), self.forms)
+
+    def edited(self) -> bool:
+        """Whether the weight is known to have been written to since its last good step."""
+        return self.stamp is not None and self.stamp != self.current_stamp()
+
+    def current_stamp(self) -> tuple[Any, int]:
+        return versions_of([self.weight])[0], self.weight.data_ptr()
 
     def _slot(self, key: str, form: Form, state: dict[str, Any]) -> Tensor:
         """Always anew, with the weight's strides, which torch's fused kernels take for granted."""
         weight, old = self.weight, state.get(key)
-        if form.kind == "free":
+        if form.kind == "shared":
             slot = torch.zeros(form.shape, dtype=form.dtype, device=weight.device)
         else:
-            axes = () if form.shape == self.shape else self.layout.axes
+            axes = () if form.shape == self.points.shape else self.layout.axes
             shape = tuple(1 if axis in axes else size for axis, size in enumerate(weight.shape))
             slot = zeros(weight, shape, working_dtype(weight.dtype) if self.pairs else form.dtype)
         if old is not None and old.shape != slot.shape:
@@ -120,7 +147,7 @@ class Member:
         for name, form in self.forms.items():
             slot = slots[self.keys[name]]
             if form.kind == "tangent" and (v := whole(slot)).any():
-                assign(slot, self.step.motion.encode(whole(self.weight).to(v.dtype), v))
+                assign(slot, self.step.motion.upgraded(whole(self.weight).to(v.dtype), v))
 
     def tensors(self) -> dict[str, Tensor]:
         """The weight and its state, by the names that a step has for them."""

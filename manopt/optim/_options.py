@@ -3,18 +3,27 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any
+from dataclasses import MISSING
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._constraint import Constraint
-from ..manifolds._inputs import choice, flag, integer, number
+from ..manifolds._inputs import choice, integer, number
+from ..manifolds._torch import versions_of
 from ..steppers import Stepper
 from ..steppers._step import Step
 from ._member import Member
 
 # The options that every rule has.
-_COMMON = ("weight_decay", "decoupled_weight_decay", "maximize", "stabilize")
+COMMON = ("lr", "weight_decay", "decoupled_weight_decay", "maximize", "stabilize")
+_BOOKKEEPING = ("params", "param_names", "manifold")
+
+
+class _Built(NamedTuple):
+    options: dict[str, Any]
+    snapshot: list[Any]
+    steps: dict[int, tuple[Constraint, Step]]
 
 
 class Steps:
@@ -23,37 +32,54 @@ class Steps:
     def __init__(self, rule: Callable[..., Stepper], given: dict[str, Any]) -> None:
         if not (issubclass(rule, Stepper) if isinstance(rule, type) else callable(rule)):
             raise TypeError(f"rule must be a Stepper class such as manopt.Adam, got {rule!r}")
-        self.rule, self.name = rule, getattr(getattr(rule, "func", rule), "__name__", "")
+        self.rule, self.given = rule, given
         keywords = [p for p in inspect.signature(rule).parameters.values() if p.name != "nonfinite"]
         named = {p.name: p.default for p in keywords[1:] if p.kind != p.VAR_KEYWORD}
-        self.given = given
         #: The options that the rule takes.
-        self.own = [*named]
-        if any(p.kind == p.VAR_KEYWORD for p in keywords):
-            self.own += [name for name in given if name not in (*named, *_COMMON, "lr")]
+        self.own, self._open = [*named], any(p.kind == p.VAR_KEYWORD for p in keywords)
+        self.admit(given)
         for name in given:
-            choice("each option", name, dict.fromkeys([*self.own, *_COMMON, "lr"]))
+            choice("each option", name, dict.fromkeys([*self.own, *COMMON]))
+        made = [
+            f.name
+            for f in getattr(rule, "__dataclass_fields__", {}).values()
+            if f.default is MISSING
+        ]
         known = {
-            name: value for name, value in named.items() if value is not inspect.Parameter.empty
+            k: a for k, a in named.items() if a is not inspect.Parameter.empty and k not in made
         }
         self.defaults = {"weight_decay": 0, "maximize": False, "stabilize": None} | known | given
-        self._groups: dict[int, tuple[dict[str, Any], dict[int, tuple[Constraint, Step]]]] = {}
+        #: Switches that the rule has a field for, and that the optimizer so leaves off.
+        self.taken_over = {name: None for name in COMMON[2:] if name in named}
+        self._groups: dict[int, _Built] = {}
         self._warned = False
 
-    def of(self, index: int, group: dict[str, Any], members: list[Member]) -> list[Step]:
-        """The step of each member of the group `index`. Equal constraints share one."""
-        options = {name: _as_now(group[name]) for name in (*self.own, *_COMMON) if name in group}
-        if index not in self._groups or self._groups[index][0] != options:
-            self._groups[index] = (options, {})
-        steps = self._groups[index][1]
+    def admit(self, group: dict[str, Any]) -> None:
+        """A rule that takes any keyword gets all that a new group has."""
+        if self._open:
+            self.own += [k for k in group if k not in (*self.own, *COMMON, *_BOOKKEEPING)]
+
+    def follow(self, index: int, group: dict[str, Any]) -> object:
+        """Read the options of the group `index`. The answer is another object if they changed."""
+        built = self._groups.get(index)
+        if built is None or built.snapshot != [_as_now(group.get(k)) for k in built.options]:
+            names = [*self.own, *(name for name in COMMON[1:] if name in self.defaults)]
+            options = {name: group[name] for name in names if name in group}
+            built = self._groups[index] = _Built(options, [*map(_as_now, options.values())], {})
+        return built
+
+    def of(self, index: int, members: list[Member]) -> list[Step]:
+        """The step of each member of that group. Equal constraints share one."""
+        options, _, steps = self._groups[index]
         for layout in (member.layout for member in members if id(member.layout) not in steps):
             twin = next((step for other, step in steps.values() if other == layout), None)
             steps[id(layout)] = layout, twin or self._build(layout, options)
         return [steps[id(member.layout)][1] for member in members]
 
     def _build(self, layout: Constraint, options: dict[str, Any]) -> Step:
-        manifold, decay = layout.manifold, number("weight_decay", options["weight_decay"])
-        decoupled = flag("decoupled_weight_decay", options.get("decoupled_weight_decay", False))
+        manifold, decay = layout.manifold, options["weight_decay"]
+        decay = number("weight_decay", decay.item() if isinstance(decay, Tensor) else decay)
+        decoupled = bool((options | self.taken_over).get("decoupled_weight_decay"))
         if options["stabilize"] is not None:
             integer("stabilize", options["stabilize"], 1)
         if decay and manifold.constant_norm and not self._warned:
@@ -71,7 +97,9 @@ class Steps:
 
 
 def _as_now(value: Any) -> Any:
-    """A scheduler may write into a tensor or list."""
+    """Something to compare that changes with `value`, into which a scheduler may write."""
+    if type(value) in (float, bool, int, str, type(None)):  # A test for tensors takes longer.
+        return value
     if isinstance(value, (tuple, list)):
         return tuple(map(_as_now, value))
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    return id(value), versions_of([value]) if isinstance(value, Tensor) else None

@@ -9,7 +9,7 @@ from .._shards import local
 from ..manifolds._motion import Scalar
 from ..steppers._step import POINT, reconciled
 from ._member import Member
-from ._step import Kernel
+from ._step import TorchKernel
 from .base import RiemannianOptimizer
 
 
@@ -21,6 +21,7 @@ class Call(NamedTuple):
     lr: Any
     #: If given, the step is taken only if this is zero on the device.
     found_inf: Tensor | None
+    fused: bool
 
     def column(self, name: str) -> list[Any]:
         return [own[name] for own in self.tensors if name in own]
@@ -46,10 +47,16 @@ class Preset(RiemannianOptimizer):
         """Whether the group leaves us free to use a fused kernel, which can be called off."""
         return options.get("fused", False) is not False and options["foreach"] is None
 
-    def _kernel_for(self, options: dict[str, Any], lr: Scalar, masked: bool) -> Kernel | None:
+    def _torch_kernel_for(
+        self, options: dict[str, Any], lr: Scalar, masked: bool
+    ) -> TorchKernel | None:
         # Past these bounds a weight could overflow, or be divided by zero, which no kernel notices.
         tame = isinstance(lr, Tensor) or (lr < 1e6 and lr * options["weight_decay"] <= 1)
-        if not tame or options.get("eps", 1) < 1e-30 or (masked and not self._can_mask(options)):
+        if (
+            not tame
+            or ("eps" in self.defaults and options["eps"] < 1e-30)
+            or (masked and not self._can_mask(options))
+        ):
             return None
 
         def kernel(members: list[Member], grads: list[Tensor], lr: Any, off: Tensor | None) -> None:
@@ -62,9 +69,17 @@ class Preset(RiemannianOptimizer):
                 master.copy_(reconciled(master, weight))
             for own in tensors:
                 own[POINT] = own.get("master", own[POINT])
-            if off is not None or options.get("fused"):
+            # Where torch has a fused kernel it is the quickest, on the CPU too.
+            fused = (
+                off is not None
+                or options.get("fused")
+                or (self._can_mask(options) and all(g.is_cpu for g in grads))
+            )
+            if fused:
                 grads = [*map(_strided_like, grads, (own[POINT] for own in tensors))]
-            self._kernel(options, Call(tensors, grads, lr, off if off is None else off.float()))
+            self._kernel(
+                options, Call(tensors, grads, lr, off if off is None else off.float(), bool(fused))
+            )
             for weight, master in halves:
                 weight.copy_(master)
 

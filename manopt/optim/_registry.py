@@ -11,6 +11,7 @@ from .._shards import local
 from ..manifolds._host import has_values
 from ..manifolds.hyperbolic.curvature import Curvature
 from ._member import Member
+from ._native import Plan
 
 
 @dataclass
@@ -23,8 +24,6 @@ class Registry:
     manifolds: dict[int, object] = field(default_factory=dict)
     declared: dict[Tensor, Constraint] = field(default_factory=dict)
     found: dict[Tensor, Found] = field(default_factory=dict)
-    #: What each weight's state was made for.
-    geometries: dict[Tensor, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.forget()
@@ -35,7 +34,7 @@ class Registry:
 
     def forget(self) -> None:
         """Have the next step check every weight and its state afresh."""
-        self.groups: list[list[Member]] = []
+        self.groups: list[Plan] = []
         #: For each learned curvature's parameter, the members that are points of its manifolds.
         self.curvatures: dict[Tensor, list[Member]] = {}
         self.seen: Any = None
@@ -71,9 +70,7 @@ class Registry:
             )
         return members
 
-    def current(
-        self, param_groups: list[dict[str, Any]], state: dict[Tensor, Any]
-    ) -> list[list[Member]]:
+    def current(self, param_groups: list[dict[str, Any]], state: dict[Tensor, Any]) -> list[Plan]:
         """The groups, with any constraints and parameters that were added since the last step."""
         for index, options in enumerate(param_groups):
             if "manifold" in options:
@@ -81,9 +78,9 @@ class Registry:
         now = (Record.edition, [[*map(id, options["params"])] for options in param_groups])
         if now == self.seen and all(name in home for home, name in self.homes):
             return self.groups
-        before = {member.weight: member for group in self.groups for member in group}
-        self.groups = [self.resolve(options, i) for i, options in enumerate(param_groups)]
-        members = [member for group in self.groups for member in group]
+        before = {member.weight: member for group in self.groups for member in group.members}
+        self.groups = [Plan(self.resolve(options, i)) for i, options in enumerate(param_groups)]
+        members = [member for group in self.groups for member in group.members]
         _refuse_untied(members)
         self.curvatures = {}
         self.seen, self.homes = now, homes(member.weight for member in members)

@@ -12,7 +12,7 @@ from ..manifolds._motion import Scalar
 from ..steppers._commit import Verdict, both, commit
 from ..steppers._rule import State
 from ..steppers._state import rate_tensor
-from ..steppers._step import POINT, Form, Step, shared_slots
+from ..steppers._step import POINT, Form, Step
 
 
 class Update(NamedTuple):
@@ -36,7 +36,7 @@ class Update(NamedTuple):
 
     def _follows(self, name: str) -> bool:
         """Whether this tensor is laid out like the weight."""
-        return name != "step" and (name not in self.forms or self.forms[name].kind != "free")
+        return name != "step" and (name not in self.forms or self.forms[name].kind != "shared")
 
     def stabilized(self, tensors: State) -> State:
         return self.to_weights(self.step.stabilized(self.to_points(tensors), self.forms), tensors)
@@ -54,15 +54,17 @@ def updated(
     """The tensors after a step, if it is `allowed`; and which points were not held back."""
     step, layout, forms, edited = update
     old = update.to_points(tensors)
-    new, good = step.propose(lr, old, layout.arrange(grad), forms, None)
+    rows = None if touched is None else layout.arrange(touched)
+    new, good = step.propose(lr, old, layout.arrange(grad), forms, decaying=rows)
     if edited and not step.manifold._replaced:  # A retraction brings back much, but no reflection.
         inside = step.manifold.contains(new[POINT] / layout.scale)
         good = both(good, per_point(step.manifold, inside))
     moves = both(good, allowed)
-    if touched is not None:
-        rows = layout.arrange(touched)
+    if rows is not None:
         moves, good = both(moves, rows), True if good is True else good | ~rows
-    new = commit(moves, new, old, ["step", *shared_slots(forms, old[POINT])])
+    new = commit(
+        moves, new, old, ["step", *(name for name, form in forms.items() if form.kind == "shared")]
+    )
     # The built-in retractions repair rounding at every step.
     if stabilize and step.manifold._replaced:
         due = new["step"] % stabilize == 0

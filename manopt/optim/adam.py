@@ -22,6 +22,7 @@ def _adam(
     **rest: Any,
 ) -> Adam:
     check_torch_options(rest)
+    betas = tuple(map(float, betas))
     return Adam(manifold, betas, eps, amsgrad, second_moment=second_moment)
 
 
@@ -88,7 +89,7 @@ class RiemannianAdam(Preset):
             beta1=float(options["betas"][0]),
             beta2=float(options["betas"][1]),
             foreach=options["foreach"],
-            fused=options["fused"] if call.found_inf is None else True,
+            fused=call.fused or options["fused"],
             found_inf=call.found_inf,
             **{name: options[name] for name in shared},
         )

@@ -1,9 +1,8 @@
 """The optimizer of any stepper."""
 
-import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
@@ -11,20 +10,20 @@ from torch import Tensor
 
 from .._compat import upgraded_optimizer
 from .._records import OPTIMIZERS
-from .._shards import local
 from ..manifolds._host import has_values
 from ..manifolds._inputs import choice, flag, number
 from ..manifolds._motion import Scalar
 from ..manifolds._torch import Unscaling, never_compiled
 from ..steppers import Stepper
 from ..steppers._state import require_count
+from ..steppers._step import mark, mark_of
 from ._batches import Batch, Gathered
 from ._curvature import following
 from ._guard import Failures
 from ._member import Member
-from ._options import Steps
+from ._options import COMMON, Steps
 from ._registry import Registry
-from ._step import Group, Kernel, Scaler, take_step
+from ._step import Group, Scaler, TorchKernel, members_of, take_step
 from ._update import Compiler, Update, updated
 
 Params: TypeAlias = (
@@ -45,6 +44,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
     `nonfinite` says whether a failed step raises or is counted, and `compile` compiles the steps.
     """
 
+    # Private names here are mangled or prefixed, to leave the ordinary ones to subclasses.
     _torch_keys: ClassVar[dict[str, str]] = {}
     #: Options that tell this optimizer's groups from those of others; by default, the rule's.
     _telling: ClassVar[tuple[str, ...]] = ()
@@ -59,38 +59,40 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         compile: bool = False,
         **options: Any,
     ) -> None:
-        self._steps = Steps(rule, {"lr": lr, **options})
+        if not self._telling:
+            options.setdefault("decoupled_weight_decay", False)
+        self.__steps = Steps(rule, {"lr": lr, **options})
         names: dict[Tensor, str] = {}
         if isinstance(params, torch.nn.Module):
             names = {weight: name for name, weight in params.named_parameters()}
             params = list(names)
-        self._start(nonfinite, compile, 0, names=names)
-        super().__init__(params, self._steps.defaults)
+        self.__start(nonfinite, compile, 0, names=names)
+        super().__init__(params, self.__steps.defaults)
         OPTIMIZERS.add(self)
 
-    def _start(self, nonfinite: str, compile: bool, failures: Any, **known: Any) -> None:
+    def __start(self, nonfinite: str, compile: bool, failures: Any, **known: Any) -> None:
         choice("nonfinite", nonfinite, ("raise", "skip"))
-        self._failures = Failures(nonfinite, failures)
-        self._compiler = Compiler() if flag("compile", compile) else None
-        self._registry = Registry(self._torch_keys, **known)
+        self.__failures = Failures(nonfinite, failures)
+        self.__compiler = Compiler() if flag("compile", compile) else None
+        self._manopt_registry = Registry(self._torch_keys, **known)
 
     @property
     def skipped(self) -> int:
         """The number of steps that `nonfinite="skip"` has dropped, or in which it held a point."""
-        if not self._failures.skip:
+        if not self.__failures.skip:
             return 0
-        self._failures.report()
-        return int(self._failures.count)
+        self.__failures.report()
+        return int(self.__failures.count)
 
     def check(self) -> None:
         """Raise `NonFiniteError` if a step on a GPU was masked and not yet reported."""
-        self._failures.report()
+        self.__failures.report()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As torch's. A "manifold" entry constrains every parameter of the group."""
         # A group taken from another optimizer has left its manifold there.
         for other in list(OPTIMIZERS):
-            for i, manifold in other._registry.manifolds.items():
+            for i, manifold in other._manopt_registry.manifolds.items():
                 if other.param_groups[i] is param_group:
                     param_group = {"manifold": manifold, **param_group}
         if isinstance(param_group, dict) and "manifold" in param_group:
@@ -98,99 +100,96 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         super().add_param_group(param_group)
         index = len(self.param_groups) - 1
         try:
-            self._registry.declare(param_group, index)
+            self._manopt_registry.declare(param_group, index)
             # Every option and constraint is read now, so that a wrong one fails where it is given.
             number("lr", float(param_group["lr"]))
-            self._steps.of(index, param_group, self._registry.resolve(param_group, index))
+            self.__steps.admit(param_group)
+            self.__steps.follow(index, param_group)
+            self.__steps.of(index, self._manopt_registry.resolve(param_group, index))
         except Exception:
-            self._registry.withdraw(self.param_groups.pop(), index)
+            self._manopt_registry.withdraw(self.param_groups.pop(), index)
             raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. `closure` evaluates the loss and its gradients; its result is returned."""
         loss = None
-        with self._scaler() as scaler:
+        # A `GradScaler` sets these for its step, and after an error would leave them to the next.
+        told = vars(self)
+        try:
             if closure is not None:
                 with torch.enable_grad():
                     loss = closure()
-            self._take_step(scaler)
-        return loss
-
-    @contextlib.contextmanager
-    def _scaler(self) -> Iterator[Scaler]:
-        """What a `GradScaler` sets for its step. After an error it would leave that to the next."""
-        names = ("grad_scale", "found_inf")
-        try:
-            yield Scaler(*(vars(self).get(name) for name in names))
+            self.__take_step(Scaler(told.get("grad_scale"), told.get("found_inf")))
         except BaseException:
-            for name in names:
-                vars(self).pop(name, None)
+            told.pop("grad_scale", None)
+            told.pop("found_inf", None)
             raise
+        return loss
 
     # Traced, the bookkeeping would be compiled again and again; `compile=True` compiles the rest.
     @never_compiled
-    @torch.no_grad()
-    def _take_step(self, scaler: Scaler) -> None:
-        fresh = not self.state
-        groups = self._prepared(lambda member: member.weight.grad is not None)
-        if groups:
-            active = [member for group in groups for member in group.members]
-            with following(self._registry.curvatures, active):
-                take_step(groups, scaler, self._failures, self._compiler or updated, fresh)
+    def __take_step(self, scaler: Scaler) -> None:
+        fresh, groups, registry = not self.state, [], self._manopt_registry
+        with torch.no_grad():
+            for index, plan in enumerate(registry.current(self.param_groups, self.state)):
+                options = self.param_groups[index]
+                edition = self.__steps.follow(index, options)
+                bound, rest = plan.split(
+                    edition, self.state, functools.partial(self.__prepare, index)
+                )
+                if bound or rest:
+                    groups.append(
+                        Group(
+                            bound, rest, options | self.__steps.taken_over, self._torch_kernel_for
+                        )
+                    )
+            if groups:
+                curved = registry.curvatures and following(registry.curvatures, members_of(groups))
+                with curved or contextlib.nullcontext():
+                    take_step(groups, scaler, self.__failures, self.__compiler or updated, fresh)
 
     @torch.no_grad()
     def stabilize(self) -> None:
         """Project the constrained parameters and their momentum, as geoopt's optimizers do."""
-        for group in self._prepared(lambda member: member.constraint is not None):
-            for member in group.members:
+        for index, plan in enumerate(self._manopt_registry.current(self.param_groups, self.state)):
+            self.__steps.follow(index, self.param_groups[index])
+            self.__prepare(
+                index, members := [member for member in plan.members if member.constraint]
+            )
+            for member in members:
                 batch = (Gathered if member.cut else Batch)([member])
-                batch.stage(
-                    Update(member.step, member.layout, member.forms).stabilized(batch.load())
-                )()
+                update = Update(member.step, member.layout, member.forms)
+                batch.stage(update.stabilized(batch.load()))()
 
-    def _prepared(self, wanted: Callable[[Member], bool]) -> list[Group]:
-        """The groups that have wanted members, with a step and a state for each of those."""
-        groups, geometries = [], self._registry.geometries
-        for index, members in enumerate(self._registry.current(self.param_groups, self.state)):
-            members, options = [*filter(wanted, members)], self.param_groups[index]
-            for member, step in zip(members, self._steps.of(index, options, members), strict=True):
-                member.prepare(self.state[member.weight], step, geometries)
-            if members:
-                groups.append(Group(members, options, functools.partial(self._kernel_for, options)))
-        return groups
+    def __prepare(self, index: int, members: list[Member]) -> None:
+        """Give each of these members of a group its step and its state."""
+        for member, step in zip(members, self.__steps.of(index, members), strict=True):
+            member.prepare(self.state[member.weight], step)
 
-    def _kernel_for(self, options: dict[str, Any], lr: Scalar, masked: bool) -> Kernel | None:
+    def _torch_kernel_for(
+        self, options: dict[str, Any], lr: Scalar, masked: bool
+    ) -> TorchKernel | None:
         return None
 
     # Storing and restoring.
 
-    def state_dict(self) -> dict[str, Any]:
-        """As torch's. Like a module's, it also has an attribute that says what it belongs to."""
-        result: Any = collections.OrderedDict(super().state_dict())
-        known = self._registry.geometries
-        weights = _by_index(result, self.param_groups)
-        geometries = {i: known[weight] for i, weight in weights if weight in known}
-        result._metadata = {"rule": self._steps.name, "geometries": geometries}
-        state_dict: dict[str, Any] = result
-        return state_dict
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but state keeps its precision: torch would round it to the weight's dtype."""
         final: dict[str, Any] = {}
-        about = getattr(state_dict, "_metadata", {})
 
         def examine(_: Any, loading: dict[str, Any]) -> None:
-            self._require_own(loading, about.get("rule"))
+            self.__require_own(loading)
             final.update(loading)
 
         def restore(_: Any) -> None:
-            self._registry.geometries.clear()
-            for i, weight in _by_index(final, self.param_groups):
+            indices = (i for group in final["param_groups"] for i in group["params"])
+            weights = (weight for group in self.param_groups for weight in group["params"])
+            for i, weight in zip(indices, weights, strict=True):
                 for key, value in final["state"].get(i, {}).items():
                     if isinstance(value, Tensor):
                         self.state[weight][key] = value.detach().to(weight.device, copy=True)
-                if i in about.get("geometries", ()):
-                    self._registry.geometries[weight] = about["geometries"][i]
+                        if geometry := mark_of(value):
+                            mark(self.state[weight][key], geometry)
 
         # Hooks, so that those of the user run before and after, as torch promises.
         with (
@@ -199,33 +198,33 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _require_own(self, loading: dict[str, Any], rule: str | None) -> None:
+    def __require_own(self, loading: dict[str, Any]) -> None:
         """Raise unless this optimizer could go on from the state."""
-        names = self._telling or [name for name in self._steps.own if name != "weight_decay"]
+        names = self._telling or [
+            name for name in self.__steps.own if name in self.defaults.keys() - COMMON
+        ]
         for group in loading["param_groups"]:
             if names and not any(name in group for name in names):
                 raise ValueError(f"state_dict belongs to another optimizer: it has no {names[0]!r}")
-        if rule not in (None, self._steps.name):
-            raise ValueError(f"state_dict belongs to another optimizer: its rule is {rule}")
-        for index, state in loading["state"].items():
-            for key, value in state.items():
+        for index in (i for group in loading["param_groups"] for i in group["params"]):
+            for key, value in loading["state"].get(index, {}).items():
                 name = f"{key!r} in the state of parameter {index}"
-                if isinstance(value, Tensor) and not has_values(value):
-                    continue
-                if key == "step":
+                readable = type(value) is Tensor and has_values(value)
+                if key == "step" and (readable or isinstance(value, (int, float))):
                     require_count(name, float(value))
-                elif isinstance(value, Tensor) and not local(value).isfinite().all():
-                    raise ValueError(f"{name} must be finite, but holds NaN or inf")
+                # Our own step would hold such a weight, but torch's kernels would spoil it.
+                elif readable and key in self._torch_keys.values() and value.isnan().any():
+                    raise ValueError(f"{name} holds NaN")
 
     def __getstate__(self) -> dict[str, Any]:
         settings = {
-            "nonfinite": "skip" if self._failures.skip else "raise",
-            "compile": self._compiler is not None,
-            "failures": self._failures.count,
-            **self._registry.known(),
+            "nonfinite": "skip" if self.__failures.skip else "raise",
+            "compile": self.__compiler is not None,
+            "failures": self.__failures.count,
+            **self._manopt_registry.known(),
         }
         # A preset's class knows its rule.
-        rule = {} if hasattr(self, "_rule") else {"recipe": (self._steps.rule, self._steps.given)}
+        rule = {} if hasattr(self, "_rule") else {"recipe": (self.__steps.rule, self.__steps.given)}
         return {**super().__getstate__(), "_settings": settings | rule}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -233,17 +232,12 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         if "_settings" in state:
             settings = dict(state.pop("_settings"))
             recipe = settings.pop("recipe", None) or (self._rule, state["defaults"])  # type: ignore[attr-defined]
-            self._steps = Steps(*recipe)
-            self._start(**settings)
+            self.__steps = Steps(*recipe)
+            self.__start(**settings)
         super().__setstate__(state)
         # A state_dict from torch's optimizer lacks the options that only this one has.
         for group in self.param_groups:
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
-        self._registry.forget()
+        self._manopt_registry.forget()
         OPTIMIZERS.add(self)
-
-
-def _by_index(packed: Mapping[str, Any], groups: list[dict[str, Any]]) -> list[tuple[Any, Tensor]]:
-    indices = (i for group in packed["param_groups"] for i in group["params"])
-    return [*zip(indices, (weight for group in groups for weight in group["params"]), strict=False)]

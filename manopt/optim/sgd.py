@@ -85,7 +85,7 @@ class RiemannianSGD(Preset):
                 dampening=dampening,
                 weight_decay=float(options["weight_decay"]),
                 foreach=options["foreach"],
-                fused=options["fused"] if call.found_inf is None else True,
+                fused=call.fused or options["fused"],
                 found_inf=call.found_inf,
                 **{name: options[name] for name in ("momentum", "nesterov", "maximize")},
             )

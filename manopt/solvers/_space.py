@@ -128,7 +128,7 @@ class Space:
         columns = [self.split(a) for a in rows]
         parts = zip(self.leaves, *columns, strict=True)
         if isinstance(operation, str):
-            return [getattr(leaf._raw, operation)(*tensors) for leaf, *tensors in parts]
+            return [getattr(leaf._unchecked, operation)(*tensors) for leaf, *tensors in parts]
         return [operation(*arguments) for arguments in parts]
 
     def _vector(self, operation: Callable[..., Tensor] | str, *rows: Tensor) -> Tensor:

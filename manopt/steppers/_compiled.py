@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._gradient import Gradient
 from .._programs import NO_COMPLEX_KERNELS, Program, program, warn_not_compiled
 from ..manifolds._host import can_look, on_host
 from ..manifolds._linalg.newton_schulz import SHORT_REACH
@@ -24,6 +25,11 @@ from ._state import rate_dtype, rate_tensor
 _SMALL = 16384
 # A CUDA graph cannot branch, so on an accelerator a fixed number of steps is written out.
 _UNROLLED = 4
+
+
+def is_call_bound(problem: Problem, start: Iterate) -> bool:
+    """Whether the gradient is autograd's, of a point so small that its overhead decides."""
+    return isinstance(problem.grad_function, Gradient) and start.xs[0].numel() < _SMALL
 
 
 class Compiled:

@@ -11,7 +11,8 @@ from .._looping import is_true, progress_bar
 from ..manifolds._host import can_look
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
-from ._compiled import Compiled
+from ._compiled import Compiled, is_call_bound
+from ._native import NativeRun
 from ._point import Iterate
 from ._problem import Problem
 from ._rule import State
@@ -20,6 +21,8 @@ from ._rule import State
 _LOOK_EVERY = 256
 # Fused runs grow until they take this many seconds, so that Ctrl-C and the bar stay responsive.
 _RUN_SECONDS = 0.1
+# The steps that a kernel takes between two updates of the bar.
+_BAR_EVERY = 8
 
 
 def run(
@@ -39,11 +42,19 @@ def run(
     loop = _Loop(problem, start, steps)
     try:
         with progress_bar(len(steps), progress) as report:
-            if compile and steps:
+            native = NativeRun.of(whole, start)
+            # Compiling beats a kernel only where autograd's own overhead is most of the step.
+            if (
+                compile
+                and steps
+                and (native is None or (not callback and is_call_bound(problem, start)))
+            ):
                 loop.compiled = Compiled(problem, start)
                 # A callback may change what the next gradient or rate is, so nothing runs ahead.
                 if callback is None:
                     loop.run_fused(loop.compiled, report)
+            elif native and callback is None:
+                loop.run_native(native, report, _BAR_EVERY if progress else len(steps))
             loop.run_singly(callback, report)
         whole.raise_pending(loop.now)
     except BaseException as error:
@@ -75,6 +86,24 @@ class _Loop:
                 return
             if self.i % _LOOK_EVERY == 0:
                 self.whole.raise_pending(self.now)
+
+    def run_native(self, run: NativeRun | None, report: Callable[[int], Any], most: int) -> None:
+        """Take steps by a kernel. One that it leaves goes the ordinary way."""
+        problem = self.problem
+        gradient = problem.grad_function if problem.tracked is None else lambda x: problem.call([x])
+        while run and self.i < self.stop:
+            before = run.taken
+            try:
+                left = run.advance(gradient, problem.rate, range(self.i, self.stop)[:most])
+            finally:
+                self.now = run.now()
+            self.i += run.taken - before
+            report(run.taken - before)
+            if left:
+                self.now = self.whole.take(left[1], self.now, problem.read(self.now.xs, left[0]))
+                self.i += 1
+                report(1)
+                run = NativeRun(run.kernels, self.now)
 
     def run_fused(self, compiled: Compiled, report: Callable[[int], Any]) -> None:
         """Take steps in fused runs for as long as `compiled` can.

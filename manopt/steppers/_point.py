@@ -15,7 +15,7 @@ from ..manifolds.base import Point
 from ..manifolds.product import leaf_weights, leaves_of, unflatten
 from ._commit import Verdict, both, commit, finite, throughout
 from ._rule import Rule, State
-from ._step import POINT, Step
+from ._step import POINT, Step, mark
 
 
 class Iterate(NamedTuple):
@@ -52,6 +52,7 @@ class PointStep:
             )
             for (path, leaf), weight in leaves
         ]
+        self.geometry = "; ".join(factor.step.geometry for factor in self.factors)
 
     def advance(
         self,
@@ -100,7 +101,11 @@ class PointStep:
 
     def result(self, now: Iterate) -> tuple[Point, State]:
         """The point and state as the caller has them."""
-        return unflatten(self.manifold, now.xs), dict(now.state)
+        return unflatten(self.manifold, now.xs), self.marked(dict(now.state))
+
+    def marked(self, state: State) -> State:
+        mark(state["step"], self.geometry)
+        return state
 
     def _diagnosis(self, old: Iterate, grads: list[Any]) -> str:
         when, limits = f"After {int(old.state['step'])} good steps", ""

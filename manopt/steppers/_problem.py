@@ -44,11 +44,14 @@ class Problem:
     def gradients(self, xs: list[Tensor]) -> list[Any]:
         """The gradient at `xs`. The function gets a copy, into which it is free to write."""
         # Watching torch's version counter instead would miss writes through `.data` and NumPy.
-        manifold = self.whole.manifold
+        return self.read(xs, self.call([x.clone() for x in xs]))
+
+    def call(self, xs: list[Tensor]) -> Point:
         if self.tracked is None:
-            grad = self.grad_function(unflatten(manifold, [x.clone() for x in xs]))
-        else:
-            leaves = [x.clone().requires_grad_(t) for x, t in zip(xs, self.tracked, strict=True)]
-            with torch.enable_grad():
-                grad = self.grad_function(unflatten(manifold, leaves))
+            return self.grad_function(unflatten(self.whole.manifold, xs))
+        leaves = [x.requires_grad_(t) for x, t in zip(xs, self.tracked, strict=True)]
+        with torch.enable_grad():
+            return self.grad_function(unflatten(self.whole.manifold, leaves))
+
+    def read(self, xs: list[Tensor], grad: Point) -> list[Any]:
         return read_gradient(self.whole, xs, grad, "grad_function(x)")

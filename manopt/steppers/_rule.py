@@ -20,7 +20,8 @@ class Slot:
     """A tensor that a rule keeps from step to step. It starts at zero.
 
     A "tangent" slot is a tangent vector, which the step transports. A "moment" is shaped like
-    `context.square(g)`. A "free" one is left alone, and has any `shape`: by default that of `g`.
+    `context.square(g)`. A "free" one is left alone, and has a number for each entry of `g`; or any
+    `shape`, and then belongs to no one point.
     """
 
     kind: Literal["tangent", "moment", "free"]
@@ -71,7 +72,8 @@ def declare(
             into shards or into the rows that a sparse gradient touches.
         coordinate_free: It only adds tangent vectors, and scales them by numbers that come from
             `context`. It may then get them in other coordinates, and needs no projection.
-        pure: It neither writes into its arguments nor keeps one as a slot, and so needs no copies.
+        pure: It neither writes into its arguments nor keeps one as a slot, and draws no random
+            numbers. It then needs no copies.
         longest: Gives, from the stepper, a bound on the length of a direction; if the rule is
             `per_element`, on each entry. An accelerator plans its retraction by it.
     """

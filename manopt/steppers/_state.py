@@ -14,18 +14,13 @@ from ..manifolds._inputs import HALF, as_tensor, number, refuse_masked
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 from ..manifolds.product import flatten
-from ._point import Factor, PointStep
+from ._point import PointStep
 from ._rule import State
-from ._step import Form
+from ._step import RECODED, Form, mark_of
 
 # Steps taken; steps dropped with nonfinite="skip"; steps dropped whose error is yet to be raised.
 _COUNTERS = ("step", "skipped", "pending")
 _COUNT = Form("count", (), torch.int64)
-
-
-def _mark(factor: Factor) -> str:
-    """A key that says what the state is for. Unlike a value, it is read without a wait."""
-    return f"{factor.prefix}on {factor.step.geometry}"
 
 
 def _layout(whole: PointStep, xs: list[Tensor]) -> dict[str, Form]:
@@ -36,7 +31,8 @@ def _layout(whole: PointStep, xs: list[Tensor]) -> dict[str, Form]:
         if x.dtype in HALF:
             own["master"] = Form("master", tuple(x.shape), torch.float32)
         layout |= {factor.prefix + name: form for name, form in own.items()}
-        layout[_mark(factor)] = Form("mark", (), torch.int64)
+        if factor.step.recodes:
+            layout[factor.prefix + RECODED] = _COUNT
     return layout
 
 
@@ -57,28 +53,33 @@ def read_state(whole: PointStep, xs: list[Tensor], given: Any) -> State:
     if not isinstance(given, Mapping):
         raise TypeError(f"state must be a dict of tensors or None, got {type(given).__name__}")
     layout, given, unmarked = _layout(whole, xs), dict(given), []
+    made_for = mark_of(given.get("step"))
     for factor, x in zip(whole.factors, xs, strict=True):
         # The float32 copy comes and goes as the point is cast to and from half precision.
         if x.dtype in HALF:
             given.setdefault(factor.prefix + "master", x)
         else:
             given.pop(factor.prefix + "master", None)
-        if _mark(factor) not in given:  # As in format 1.
+        if given.pop(factor.prefix + RECODED, None) is None and made_for is None:
             unmarked.append((factor, x))
-            del layout[_mark(factor)]
+        if factor.step.recodes:
+            given[factor.prefix + RECODED] = x.new_zeros((), dtype=torch.int64)
     if set(given) != set(layout):
         raise ValueError(
-            f"state belongs to another stepper or manifold: {type(whole.rule).__name__} on "
-            f"{whole.manifold!r} keeps {list(_layout(whole, xs))}, got {list(given)}"
+            f"state belongs to another stepper: {type(whole.rule).__name__} on "
+            f"{whole.manifold!r} keeps {list(layout)}, got {list(given)}"
         )
     state = {name: _read(name, given[name], form, xs[0].device) for name, form in layout.items()}
+    if made_for not in (None, whole.geometry):
+        raise ValueError(
+            f"state belongs to another manifold or rule: it is for {made_for}, not {whole.geometry}"
+        )
     for factor, x in unmarked:
         if factor.step.recodes:
-            state[_mark(factor)] = torch.zeros_like(state["step"])
             for name, form in factor.step.forms(x).items():
                 if form.kind == "tangent":
                     key = factor.prefix + name
-                    state[key] = factor.step.motion.encode(x.to(form.dtype), state[key])
+                    state[key] = factor.step.motion.upgraded(x.to(form.dtype), state[key])
     return state
 
 

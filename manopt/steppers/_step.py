@@ -8,22 +8,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._kernels import Kernel, select
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import can_look, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
 from ..manifolds._linalg.products import dot
 from ..manifolds._motion import Scalar
+from ..manifolds.geoopt import Geoopt
 from ._commit import Verdict, both, finite
 from ._rule import Context, Promises, Rule, Slot, State
 
 #: A step reads and writes a dict of tensors: the point under this name, its count of steps as
 #: "step", the rule's slots, and for half precision a float32 copy of the point as "master".
 POINT = ""
-_RESERVED = (POINT, "step", "master", "skipped", "pending")
+#: A key in the state of a step that `recodes`, which format 1 lacks.
+RECODED = "recoded"
+_RESERVED = (POINT, "step", "master", "skipped", "pending", RECODED)
 
 
 class Form(NamedTuple):
-    """A slot, as it is for one tensor."""
+    """A slot, as it is for one tensor. A free one with a shape of its own is "shared"."""
 
     kind: str
     shape: tuple[int, ...]
@@ -76,7 +80,11 @@ class Step:
         for name, slot in slots.items():
             if not isinstance(name, str) or name in _RESERVED:
                 raise ValueError(f"{title} must use strings other than {_RESERVED}, got {name!r}")
-            forms[name] = Form(slot.kind, shape if slot.shape is None else slot.shape, dtype)
+            forms[name] = (
+                Form(slot.kind, shape, dtype)
+                if slot.shape is None
+                else Form("shared", slot.shape, dtype)
+            )
             if slot.kind == "moment":
                 rank = 0 if self.per_element or self.motion.squares_entries else self.rank
                 reduced = shape[: x.ndim - rank] + (1,) * rank
@@ -84,13 +92,21 @@ class Step:
         return forms
 
     def propose(
-        self, lr: Scalar, old: State, egrad: Tensor, forms: dict[str, Form], reach: float | None
+        self,
+        lr: Scalar,
+        old: State,
+        egrad: Tensor,
+        forms: dict[str, Form],
+        reach: float | None = None,
+        decaying: Tensor | None = None,
     ) -> tuple[State, Verdict]:
         """The tensors after a step, and which points may take it. No argument is changed.
 
-        With a `reach`, a step that is longer may be judged bad.
+        With a `reach`, a step that is longer may be judged bad. `decaying` confines weight decay.
         """
         stored = old[POINT]
+        if can_look(stored) and (done := self._by_kernel(lr, old, egrad, forms)):
+            return done, True
         with torch.no_grad(), no_autocast(stored):
             x = self._points(old)
             new = {"step": old["step"] + 1}
@@ -98,10 +114,45 @@ class Step:
             lr = lr.to(real_dtype(x)) if isinstance(lr, Tensor) else lr
             slots = {name: old[name] for name in forms}
             count = new["step"].to(real_dtype(x))
-            y, slots = self._move(lr, x, egrad.to(x.dtype), slots, forms, count, reach)
+            egrad = egrad.to(x.dtype)
+            if self.decay and not self.decoupled:
+                egrad = torch.add(egrad, x if decaying is None else x * decaying, alpha=self.decay)
+            y, slots = self._move(lr, x, egrad, slots, forms, count, reach)
             new |= slots | self._stored(y, stored.dtype)
-            good = self._judge(new, forms)
+            good = self._judge(stored, new, forms)
             return new, both(good, lr >= 0) if isinstance(lr, Tensor) else good
+
+    def kernel(self, points: Tensor, forms: dict[str, Form]) -> Kernel | None:
+        """A native form of this step for tensors like `points`, if there is one."""
+        kernel = select(self.manifold, self.rule, points)
+        if kernel is None:
+            return None
+        job = kernel.job
+        kinds = ["tangent"] * job.vectors + ["moment"] * job.moments
+        if {k: form.kind for k, form in forms.items()} != dict(
+            zip(kernel.slots, kinds, strict=True)
+        ):
+            return None
+        job.gradient_factor, job.scale, job.longest = self.unit, self.scale, self.longest
+        setattr(
+            job, "decoupled_decay" if self.decoupled else "coupled_decay", self.decay * self.unit
+        )
+        return kernel
+
+    def _by_kernel(
+        self, lr: Scalar, old: State, egrad: Tensor, forms: dict[str, Form]
+    ) -> State | None:
+        x, count = old[POINT].contiguous(), old["step"]
+        kernel = None if count.ndim or isinstance(lr, Tensor) else self.kernel(x, forms)
+        if kernel is None or egrad.shape != x.shape:
+            return None
+        kernel.job.lr, kernel.job.count = lr * self.unit / self.scale, count.item()
+        new = kernel.apply([x, *(old[name] for name in kernel.slots)], egrad)
+        return (
+            None
+            if new is None
+            else dict(zip((POINT, *kernel.slots), new, strict=True)) | {"step": count + 1}
+        )
 
     def _move(
         self,
@@ -115,13 +166,11 @@ class Step:
     ) -> tuple[Tensor, State]:
         motion = self.motion
         here = motion.locate(x)
-        if self.decay and not self.decoupled:
-            egrad = torch.add(egrad, x, alpha=self.decay)
         g = motion.gradient(here, egrad if self.unit == 1 else egrad * self.unit)
         square = _square if self.per_element else functools.partial(motion.square, here)
         d, slots = self._direction(g, slots, Context(count, square))
         if self.projects:
-            d = self.manifold._raw.to_tangent(x, self._bounded(d))
+            d = self.manifold._unchecked.to_tangent(x, self._bounded(d))
         if self.decay and self.decoupled:
             d = torch.add(d, motion.gradient(here, x), alpha=self.decay)
         names = [name for name, form in forms.items() if form.kind == "tangent"]
@@ -133,7 +182,7 @@ class Step:
         """The rule's answer, checked."""
         given = dict(slots)
         if not self.promises.pure:
-            g, given = g.clone(), {name: slot.clone() for name, slot in slots.items()}
+            g, given = _copy(g), {name: _copy(slot) for name, slot in slots.items()}
             context = Context(context.step.clone(), context.square)
         answer: Any = self.rule.direction(g, given, context)
         title = f"{type(self.rule).__name__}.direction"
@@ -164,12 +213,14 @@ class Step:
             reach += torch.finfo(stored.dtype).eps * math.sqrt(stored.shape[-1])
         return reach
 
-    def _judge(self, new: State, forms: dict[str, Form]) -> Verdict:
+    def _judge(self, x: Tensor, new: State, forms: dict[str, Form]) -> Verdict:
         """Which points are finite with all their slots, and in their manifold's range."""
-        y, shared = new[POINT], shared_slots(forms, new[POINT])
+        y = new[POINT]
         good = finite(y, self.rank)
-        for name in forms:
-            good = both(good, finite(new[name], None if name in shared else self.rank))
+        if good is not True and not self.rank:
+            good = good | (y == x)  # A mask of −inf stays as it is.
+        for name, form in forms.items():
+            good = both(good, finite(new[name], None if form.kind == "shared" else self.rank))
         if self.manifold._limit(working_dtype(y.dtype)):
             inside = self.manifold.contains(y)
             if not (can_look(inside) and inside.all()):
@@ -186,7 +237,7 @@ class Step:
 
     def stabilized(self, tensors: State, forms: dict[str, Form]) -> State:
         """`tensors`, with the point projected onto the manifold and its vectors made tangent."""
-        raw, motion = self.manifold._raw, self.motion
+        raw, motion = self.manifold._unchecked, self.motion
         y = raw.project(self._points(tensors))
         vectors = {
             name: motion.encode(y, raw.to_tangent(y, motion.decode(y, tensors[name])))
@@ -196,9 +247,15 @@ class Step:
         return tensors | vectors | self._stored(y, tensors[POINT].dtype)
 
 
-def shared_slots(forms: dict[str, Form], x: Tensor) -> list[str]:
-    """The slots that do not hold a part for each point of `x`."""
-    return [name for name, form in forms.items() if form.kind == "free" and form.shape != x.shape]
+def mark(count: Tensor, geometry: str) -> None:
+    """Note on a state's count what the state is for. Unlike a key, this changes no format."""
+    if not torch.compiler.is_compiling():
+        count.geometry = geometry  # type: ignore[attr-defined]
+
+
+def mark_of(count: Any) -> str | None:
+    """That note, which saving and deep copies keep, and which arithmetic drops."""
+    return None if torch.compiler.is_compiling() else getattr(count, "geometry", None)
 
 
 def reconciled(master: Tensor, x: Tensor) -> Tensor:
@@ -220,16 +277,20 @@ def _like(model: Tensor, value: Any, title: str, what: str) -> Tensor:
     return value.to(model)
 
 
+def _copy(a: Tensor) -> Tensor:
+    return a.clone(memory_format=torch.contiguous_format)
+
+
 def _square(g: Tensor) -> Tensor:
     return dot(g, g, 0)
 
 
 def _geometry(manifold: Manifold, coordinates: str) -> str:
     """A name that subclasses share, and that the options which keep a state's meaning leave out."""
-    kind: type = manifold._reference
+    kind: type = manifold._reference_class
     if kind is Manifold:
         kind = next(base for base in type(manifold).__mro__ if Manifold in base.__bases__)
-    name = repr(manifold) if hasattr(manifold, "wrapped") else kind.__name__
-    metric = getattr(manifold, "metric", "") if kind is manifold._reference else ""
+    name = repr(manifold) if isinstance(manifold, Geoopt) else kind.__name__
+    metric = getattr(manifold, "metric", "") if kind is manifold._reference_class else ""
     details = [metric and f"{metric} metric", coordinates and f"{coordinates} coordinates"]
-    return ", ".join(filter(None, [name.replace(".", " "), *details]))
+    return ", ".join(filter(None, [name, *details]))

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from .._start import admit, as_manifold, label, read_point, require_on, still_on
+from .._start import admit, as_manifold, is_near, label, read_point, require_near
+from ..manifolds import Manifold
 from ..manifolds._host import can_look
 from ..manifolds._inputs import choice, integer, number
 from ..manifolds.base import Point
@@ -19,6 +20,9 @@ from ._problem import Problem
 from ._rule import Rule, State
 from ._state import new_state, read_gradient, read_rate, read_state
 from ._watch import Watch
+
+# A point whose constraint is off by more than this was not merely rounded or perturbed.
+_ASTRAY = 0.25
 
 
 @dataclass(frozen=True)
@@ -43,16 +47,13 @@ class Stepper(Rule):
                 stacklevel=3 + ("__post_init__" in vars(type(self))),
             )
 
-    def _derive(self) -> None:
-        object.__setattr__(self, "manifold", as_manifold(self.manifold))
-        object.__setattr__(self, "weight_decay", number("weight_decay", self.weight_decay))
-        choice("nonfinite", self.nonfinite, ("raise", "skip"))
-        object.__setattr__(self, "_built", (PointStep(self), Watch()))
-
     @property
     def _whole(self) -> PointStep:
-        if not hasattr(self, "_built"):  # Also if a subclass has its own `__post_init__`.
-            self._derive()
+        if not hasattr(self, "_built"):  # As after unpickling, or a subclass's own `__post_init__`.
+            object.__setattr__(self, "manifold", as_manifold(self.manifold))
+            object.__setattr__(self, "weight_decay", number("weight_decay", self.weight_decay))
+            choice("nonfinite", self.nonfinite, ("raise", "skip"))
+            object.__setattr__(self, "_built", (PointStep(self), Watch()))
         whole: PointStep = self._built[0]  # type: ignore[attr-defined]
         return whole
 
@@ -122,11 +123,13 @@ class Stepper(Rule):
         return Iterate(xs, new_state(whole, xs) if state is None else read_state(whole, xs, state))
 
     def _placed(self, now: Iterate) -> Verdict:
-        """Whether the point is still on its manifold. If that can be seen for free, it must be."""
+        """Whether a retraction can bring the point back. On the CPU, raise if not."""
         good: Verdict = True
         for (step, path, _), x in zip(self._whole.factors, now.xs, strict=True):
+            if step.manifold._reference_class is Manifold:
+                continue  # Its retraction may drift any distance, and its check be costly.
             if can_look(x):
-                require_on(step.manifold, x, label("x", path))
+                require_near(step.manifold, x, label("x", path), _ASTRAY)
             else:
-                good = both(good, still_on(step.manifold, x))
+                good = both(good, is_near(step.manifold, x, _ASTRAY))
         return good

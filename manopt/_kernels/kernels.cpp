@@ -1,0 +1,251 @@
+// The step of `steppers/_step.py` on groups of points that stay in the cache, and the entry points.
+// This file is built once for each instruction set.
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <type_traits>
+
+#include "geometry.h"
+#include "job.h"
+#include "rules.h"
+#include "spaces.h"
+#include "threads.h"
+
+namespace manopt {
+namespace {
+
+// A job with fewer entries than this is done before a second thread has woken.
+constexpr Index kLeastShared = 16384;
+
+Index threads_for(const Job& job) {
+  const Index entries = job.members * job.points * job.rows * job.columns;
+  return entries < kLeastShared ? 1 : job.threads;
+}
+
+// Memory that this thread keeps from job to job; null if there is none to be had.
+void* scratch(std::size_t bytes) {
+  thread_local std::unique_ptr<void, decltype(&std::free)> memory(nullptr, std::free);
+  thread_local std::size_t held = 0;
+  if (bytes > held) {
+    void* fresh = nullptr;
+    held = posix_memalign(&fresh, 64, bytes) == 0 ? bytes : 0;
+    memory.reset(held ? fresh : nullptr);
+  }
+  return memory.get();
+}
+
+// From work.x and the Euclidean gradient to work.y and new slots. Answers zero for the good points.
+template <template <class> class Geometry, class Space, class V>
+V step(const Space& space, Work<V>& work, const Job& job, const Schedule& schedule) {
+  using T = typename Space::T;
+  const auto scaled = [&](V* out, const V* a, double factor) {
+    if (out == a && factor == 1) return;
+    space.map(out, [a, by = static_cast<T>(factor)](auto at) { return by * at(a); });
+  };
+  const auto add = [&](V* out, const V* a, double factor) {
+    space.map(out, [=, by = static_cast<T>(factor)](auto at) { return at(out) + by * at(a); });
+  };
+  scaled(work.x, work.x, 1 / job.scale);
+  scaled(work.g, work.g, job.gradient_factor);
+  if (job.coupled_decay != 0) add(work.g, work.x, job.coupled_decay);
+  if (job.decoupled_decay != 0) scaled(work.y, work.x, 1);
+  Geometry<Space> geometry(space, work, job);
+  if (job.rule == Rule::retract) {
+    std::swap(work.d, work.g);
+    return geometry.retract();
+  }
+  geometry.gradient(work.g);
+  if (job.rule == Rule::to_tangent) {
+    std::swap(work.y, work.g);
+    return V{};
+  }
+  if (job.per_element) {
+    Rules<Space, PerElement<Space>>{space, PerElement<Space>(space), work, job, schedule}.direction();
+    space.map(work.d, [d = work.d, most = Space::splat(job.longest)](auto at) {
+      return at(d) > most ? most : at(d) < -most ? -most : at(d);
+    });
+    geometry.to_tangent(work.d);
+  } else {
+    Rules<Space, PerPoint<Space>>{space, PerPoint<Space>(space), work, job, schedule}.direction();
+  }
+  if (job.decoupled_decay != 0) {
+    geometry.gradient(work.y);
+    add(work.d, work.y, job.decoupled_decay);
+  }
+  scaled(work.d, work.d, -job.lr);
+  V verdict = geometry.retract();
+  // Zero times a number is zero only if that is finite.
+  const auto nothing = [&](const V* a) { return space.sum([a](auto at) { return 0 * at(a); }); };
+  for (Index i = 0; i < job.vectors; ++i) {
+    geometry.transport(work.vectors[i]);
+    verdict += nothing(work.vectors[i]);
+  }
+  for (Index i = 0; i < job.moments; ++i) {
+    verdict += job.per_element ? nothing(work.moments[i]) : 0 * *work.moments[i];
+  }
+  scaled(work.y, work.y, job.scale);
+  return verdict;
+}
+
+// Steps `space.count` points of a member, from the point `first` on. Writes only the good ones.
+template <template <class> class Geometry, class Space, class V>
+V step_group(const Space& space, V* memory, const Job& job, const Schedule& schedule, Index member,
+             Index first) {
+  using T = typename Space::T;
+  Work<V> work(memory, space.footprint());
+  const Index whole = 1 + job.vectors + (job.per_element ? job.moments : 0);
+  const Index all = 1 + job.vectors + job.moments;
+  const auto slot = [&](Index i) {
+    return i <= job.vectors ? work.vectors[i - 1] : work.moments[i - 1 - job.vectors];
+  };
+  const auto place = [&](void* const* table, Index i) {
+    const Index stride = i < whole ? job.point_stride : 1;
+    return static_cast<T*>(table[i * job.members + member]) + first * stride;
+  };
+  space.load(work.g, place(job.gradients, 0), job);
+  for (Index i = 0; i < whole; ++i) space.load(i ? slot(i) : work.x, place(job.source, i), job);
+  for (Index i = whole; i < all; ++i) {
+    *slot(i) = V{};
+    std::copy_n(place(job.source, i), space.count, reinterpret_cast<T*>(slot(i)));
+  }
+  const V verdict = step<Geometry>(space, work, job, schedule);
+  for (Index i = 0; i < all; ++i) {
+    T* to = place(job.target, i);
+    const V* from = i ? slot(i) : work.y;
+    for (int k = 0; k < space.count; ++k) {
+      if (verdict[k] != 0) continue;
+      if (i < whole) {
+        space.store(to + k * job.point_stride, from, job, k);
+      } else {
+        to[k] = (*from)[k];
+      }
+    }
+  }
+  return verdict;
+}
+
+template <template <class> class Geometry, class Space>
+Index step_all(const Space& prototype, const Job& job) {
+  using V = typename Space::V;
+  const Index capacity = prototype.capacity();
+  const Index groups = (job.points + capacity - 1) / capacity;
+  std::atomic<Index> left{0};
+  in_parallel(job.members * groups, threads_for(job), [&](Index begin, Index end) {
+    Space space = prototype;
+    auto* memory = static_cast<V*>(scratch(sizeof(V) * Work<V>::kTensors * space.footprint()));
+    for (Index member = begin / groups; member * groups < end; ++member) {
+      const Schedule schedule(job, 1 + (job.counts ? *job.counts[member] : job.count));
+      const Index stop = std::min(end - member * groups, groups);
+      for (Index group = std::max<Index>(begin - member * groups, 0); group < stop; ++group) {
+        const Index first = group * capacity;
+        space.count = static_cast<int>(std::min(capacity, job.points - first));
+        const V verdict = memory ? step_group<Geometry>(space, memory, job, schedule, member, first)
+                                 : Space::nan();
+        for (int k = 0; k < space.count; ++k) {
+          if (verdict[k] == 0) continue;
+          ++left;
+          if (job.left) job.left[member * job.points + first + k] = 1;
+        }
+      }
+    }
+  });
+  return left;
+}
+
+template <class T>
+Index step_as(const Job& job) {
+  const Rows<T> rows(job.rows, job.columns);
+  const Index entries = job.rows * job.columns;
+  if (job.shape == Shape::stiefel || job.shape == Shape::grassmann) {
+    switch (job.rows <= 8 ? job.columns : 0) {
+      case 1: return step_all<Frames>(Lanes<T, 1>(job.rows), job);
+      case 2: return step_all<Frames>(Lanes<T, 2>(job.rows), job);
+      case 3: return step_all<Frames>(Lanes<T, 3>(job.rows), job);
+      case 4: return step_all<Frames>(Lanes<T, 4>(job.rows), job);
+      default: return step_all<Frames>(rows, job);
+    }
+  }
+  const Lanes<T, 1> lanes(entries);
+  if (job.shape == Shape::sphere) {
+    return entries < 16 ? step_all<Sphere>(lanes, job) : step_all<Sphere>(rows, job);
+  }
+  return entries < 16 ? step_all<Hyperbolic>(lanes, job) : step_all<Hyperbolic>(rows, job);
+}
+
+template <class T>
+bool all_finite(const T* a, Index size) {
+  using V = typename Simd<T>::V;
+  constexpr Index kBlock = 4 * Simd<T>::kWidth;
+  V sums[4] = {};
+  Index i = 0;
+  for (; i + kBlock <= size; i += kBlock) {
+    for (int j = 0; j < 4; ++j) {
+      V entries;
+      std::memcpy(&entries, a + i + j * Simd<T>::kWidth, sizeof entries);
+      sums[j] += 0 * entries;
+    }
+  }
+  T total = Simd<T>::total(sums[0] + sums[1] + sums[2] + sums[3]);
+  for (; i < size; ++i) total += 0 * a[i];
+  return total == 0;
+}
+
+template <class T>
+bool gradients_are_finite(const Job& job) {
+  const Index size = job.points * job.rows * job.columns;
+  std::atomic<bool> finite{true};
+  in_parallel(job.members * size, threads_for(job), [&](Index begin, Index end) {
+    for (Index member = begin / size; member * size < end; ++member) {
+      const Index first = std::max<Index>(begin - member * size, 0);
+      const Index stop = std::min(end - member * size, size);
+      if (!all_finite(static_cast<const T*>(job.gradients[member]) + first, stop - first)) {
+        finite = false;
+      }
+    }
+  });
+  return finite;
+}
+
+}  // namespace
+}  // namespace manopt
+
+using manopt::Index;
+using manopt::Job;
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Steps every point that it can, of which there must be some. Answers how many it has left alone.
+Index manopt_step(const Job* job) {
+  const Index left = job->is_double ? manopt::step_as<double>(*job) : manopt::step_as<float>(*job);
+  for (Index member = 0; job->counts && member < job->members; ++member) {
+    const auto* flags = job->left + member * job->points;
+    if (!left || std::count(flags, flags + job->points, 1) == 0) *job->counts[member] += 1;
+  }
+  return left;
+}
+
+Index manopt_gradients_are_finite(const Job* job) {
+  return job->is_double ? manopt::gradients_are_finite<double>(*job)
+                        : manopt::gradients_are_finite<float>(*job);
+}
+
+Index manopt_job_size() { return sizeof(Job); }
+
+Index manopt_shares_threads() { return manopt::torch_pool() != nullptr; }
+
+// 0 for the baseline alone, 1 with AVX2 and FMA, and 2 with AVX-512 too.
+Index manopt_processor_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
+  return wide ? 2 : 1;
+#else
+  return 0;
+#endif
+}
+}
+#pragma GCC visibility pop

@@ -1,0 +1,388 @@
+"""The native kernels against the plain path, in every instruction set that this processor has."""
+
+import contextlib
+import copy
+import math
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import F64, close, same
+from torch import nn
+
+import manopt
+from manopt import Adam, Grassmann, Lorentz, PoincareBall, SpecialOrthogonal, Sphere, Stiefel
+from manopt._kernels import _library
+from manopt.optim import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
+
+if _library.active is None and os.environ.get("MANOPT_KERNELS") == "0":
+    pytest.skip("the kernels are switched off", allow_module_level=True)
+
+# `make test-kernels` names a folder of builds with sanitizers.
+if folder := os.environ.get("MANOPT_TEST_BUILDS"):
+    names = [path.name[1:].partition(".")[0] for path in Path(folder).glob("_*.so")]
+    BUILDS = [_library.load(name, Path(folder)) for name in sorted(names)]
+else:
+    level = _library.load("baseline").processor_level
+    BUILDS = [*map(_library.load, _library.INSTRUCTION_SETS[: level + 1])]
+every_build = pytest.mark.parametrize("build", BUILDS, ids=lambda build: build.name)
+
+
+@contextlib.contextmanager
+def using(build):
+    """Lists how many points each call of the kernel has left to the plain path."""
+    left = []
+    spy = build and build._replace(step=lambda job: left.append(build.step(job)) or left[-1])
+    with mock.patch.object(_library, "active", spy):
+        yield left
+
+
+def agree(build, run, allowed):
+    with using(None):
+        expected = run()
+    with using(build) as left:
+        close(run(), expected, allowed, allowed)
+    assert left
+    return left
+
+
+sizes = st.one_of(st.integers(1, 20), st.sampled_from([31, 32, 33, 65, 130, 1100]))
+frames = st.tuples(
+    st.integers(0, 9) | st.sampled_from([0, 0, 23, 140]), st.integers(1, 4) | st.integers(5, 19)
+)
+manifolds = st.one_of(
+    sizes.map(lambda n: Sphere(n + 1)),
+    frames.map(lambda a: Stiefel(sum(a) + (sum(a) == 1), a[1])),
+    frames.map(lambda a: Grassmann(sum(a) + 1, a[1])),
+    st.integers(2, 18).map(SpecialOrthogonal),
+    st.builds(PoincareBall, sizes, st.sampled_from([1.0, 0.3])),
+    st.builds(Lorentz, sizes, st.sampled_from([1.0, 2.5, manopt.Curvature(0.4)])),
+)
+OPTIMIZERS = [
+    (RiemannianSGD, {}),
+    (RiemannianSGD, {"momentum": 0.8, "dampening": 0.3, "maximize": True}),
+    (RiemannianSGD, {"momentum": 0.5, "nesterov": True, "weight_decay": 0.2}),
+    (RiemannianRMSprop, {"alpha": 0.7}),
+    (RiemannianRMSprop, {"alpha": 0.5, "centered": True, "momentum": 0.4}),
+    (RiemannianRMSprop, {"alpha": 0.5, "momentum": 0.4, "second_moment": "element", "eps": 0.01}),
+    (RiemannianAdam, {}),
+    (RiemannianAdam, {"betas": (0, 0.3), "amsgrad": True, "weight_decay": 0.2}),
+    (RiemannianAdam, {"weight_decay": 0.5, "decoupled_weight_decay": True}),
+    (RiemannianAdam, {"second_moment": "element", "amsgrad": True, "eps": 0.01}),
+]
+batches = st.sampled_from([(), (1,), (3,), (2, 4), (17,), (35,)])
+dtypes = st.sampled_from([torch.float32, F64])
+pytestmark = pytest.mark.filterwarnings("ignore:weight_decay is left out")
+
+
+def allowed(dtype):
+    return 1e-11 if dtype == F64 else 2e-4
+
+
+def scattered(a, how):
+    """The same values in other memory."""
+    if how == "gaps":
+        return torch.stack([a, a], -1)[..., 0]
+    if how == "offset":
+        return torch.cat([a.new_zeros(1), a.flatten()])[1:].view(a.shape)
+    return torch.complex(a, -a).conj().imag if how == "negated" else a.clone()
+
+
+memories = st.sampled_from(["dense", "gaps", "offset", "negated"])
+
+
+@every_build
+@settings(max_examples=150)
+@given(manifolds, st.sampled_from(OPTIMIZERS), batches, st.integers(1, 3), dtypes, memories)
+def test_an_optimizer_steps_as_on_the_plain_path(build, manifold, kind, batch, count, dtype, how):
+    make, options = kind
+    if not manifold._ambient_metric:
+        options = {name: value for name, value in options.items() if value != "element"}
+
+    def run():
+        torch.manual_seed(0)
+        starts = manifold.random_point(count, *batch, dtype=dtype).detach()
+        weights = [nn.Parameter(scattered(x.contiguous(), "offset")) for x in starts]
+        optimizer = make([{"params": weights, "manifold": manifold}], **options)
+        for i, lr in enumerate([0.01, 0.0, 0.3, 0.05]):
+            optimizer.param_groups[0]["lr"] = lr
+            for weight in weights:
+                grad = torch.randn_like(weight) / math.sqrt(math.prod(manifold.shape))
+                weight.grad = None if i == 1 and weight is weights[0] else scattered(grad, how)
+            optimizer.step()
+        return [w.data for w in weights], optimizer.state_dict()["state"]
+
+    assert not any(agree(build, run, allowed(dtype)))
+
+
+@every_build
+@settings(max_examples=60)
+@given(
+    manifolds, st.sampled_from([manopt.Momentum, manopt.RMSProp, Adam]), batches, dtypes, memories
+)
+def test_a_stepper_steps_as_on_the_plain_path(build, manifold, rule, batch, dtype, how):
+    stepper = rule(manifold, weight_decay=0.1)
+    weighted = rule(manopt.Product([manifold], [2.0]), weight_decay=0.1)
+    torch.manual_seed(0)
+    x = scattered(manifold.random_point(*batch, dtype=dtype).detach(), how)
+    pull = torch.randn_like(x) / math.sqrt(math.prod(manifold.shape))
+
+    def run():
+        y, state = stepper.many_steps(0.05, 2, lambda x: scattered(pull, how), x)
+        aliased = stepper.many_steps(0.01, 2, lambda x: x.add_(pull), y, state)
+        return aliased, stepper.step(0.05, x, pull, state), weighted.step(0.05, (x,), (pull,))
+
+    assert agree(build, run, allowed(dtype)) == [0] * 6
+
+
+@every_build
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: manopt.nn.orthogonal(nn.Linear(21, 5), scale=2.5),
+        lambda: manopt.nn.orthogonal(nn.Linear(4, 3)),
+        lambda: manopt.nn.orthogonal(nn.Conv1d(2, 9, 3)),
+        lambda: manopt.nn.unit_norm(nn.Linear(19, 3), dim=0),
+        lambda: manopt.nn.unit_norm(nn.Linear(19, 37), dim=0),
+        lambda: manopt.nn.unit_norm(nn.Conv1d(3, 17, 2), dim=0),
+    ],
+)
+@pytest.mark.parametrize("second_moment", ["point", "element"])
+def test_weights_in_other_layouts(build, make, second_moment):
+    def run():
+        torch.manual_seed(0)
+        layer = manopt.nn.project_(make().double())
+        layer.weight.data = layer.weight.data.contiguous()
+        optimizer = RiemannianAdam(layer, 0.05, second_moment=second_moment)
+        for _ in range(3):
+            layer.weight.grad = torch.randn_like(layer.weight)
+            optimizer.step()
+        return layer.weight.data, optimizer.state[layer.weight]
+
+    assert agree(build, run, 1e-11) == [0] * 3
+
+
+@every_build
+@pytest.mark.parametrize(
+    "manifold",
+    [Stiefel(5, 2), SpecialOrthogonal(9), Sphere(20), PoincareBall(3), Lorentz(20)],
+    ids=repr,
+)
+def test_long_and_failing_steps_are_the_plain_paths(build, manifold):
+    def run():
+        torch.manual_seed(0)
+        x = manifold.random_point(21, dtype=F64)
+        weights = [nn.Parameter(x.clone()) for _ in range(2)]
+        optimizer = RiemannianSGD(
+            [{"params": weights, "manifold": manifold}], 1, 0.1, nonfinite="skip"
+        )
+        grad = torch.randn_like(x)
+        grad[3] *= 3
+        grad[10] *= 100
+        grad[20] *= 1e300
+        weights[0].grad, weights[1].grad = grad.clamp(-0.1, 0.1), grad
+        with contextlib.suppress(UserWarning):
+            optimizer.step()
+        weights[0].grad[-1, -1] = math.inf
+        optimizer.step()
+        stepper = manopt.GradientDescent(manifold, nonfinite="skip")
+        grads = iter([grad, grad / 0, grad.clamp(-0.1, 0.1)])
+        return (
+            [weight.data for weight in weights],
+            optimizer.state_dict()["state"],
+            optimizer.skipped,
+            stepper.many_steps(1.0, 3, lambda x: next(grads), x),
+        )
+
+    assert agree(build, run, 1e-9)[0] > 0
+
+
+def trained(manifold, *batch, count=1, steps=3):
+    generator = torch.Generator().manual_seed(0)
+    x = manifold.random_point(count, *batch, generator=generator)
+    weights = [nn.Parameter(a.contiguous().clone()) for a in x]
+    optimizer = RiemannianAdam([{"params": weights, "manifold": manifold}], 0.3)
+    for weight in weights:
+        weight.grad = torch.randn(weight.shape, generator=generator)
+    for _ in range(steps):
+        optimizer.step()
+    return weights, optimizer
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@every_build
+@pytest.mark.parametrize(
+    ("manifold", "batch"), [(Stiefel(3, 3), 1001), (Stiefel(30, 7), 37), (Lorentz(32), 333)]
+)
+def test_neither_threads_nor_neighbours_change_a_bit(build, manifold, batch):
+    with using(build) as left:
+        weights, optimizer = trained(manifold, batch, count=3, steps=0)
+        alone = nn.Parameter(weights[1].detach()[-2:].clone())
+        alone.grad, ends = weights[1].grad[-2:], []
+        RiemannianAdam([{"params": [alone], "manifold": manifold}], 0.3).step()
+        for count in (1, 2, 5):
+            own, twin = copy.deepcopy((weights, optimizer))
+            for a, b in zip(own, weights, strict=True):
+                a.grad = b.grad
+            with threads(count):
+                twin.step()
+            ends.append((own, twin.state_dict()["state"]))
+    assert left == [0] * 4
+    same(ends[1:], [ends[0]] * 2)
+    same(ends[0][0][1][-2:], alone)
+
+
+@every_build
+@pytest.mark.parametrize("place", [0, 17_000, -1])
+def test_one_bad_entry_anywhere_changes_nothing(build, place):
+    with using(build) as left, threads(2):
+        weights, optimizer = trained(Sphere(33), 601, count=2, steps=1)
+        kept = copy.deepcopy((weights, optimizer.state_dict()["state"]))
+        weights[1].grad.view(-1)[place] = math.inf
+        with pytest.raises(manopt.NonFiniteError, match="parameter 1 of group 0 holds NaN"):
+            optimizer.step()
+    same((weights, optimizer.state_dict()["state"]), kept)
+    assert left == [0]
+
+
+CHANGES = {
+    "new memory": lambda w, s: setattr(w[0], "data", w[0].data.clone()),
+    "transposed": lambda w, s: setattr(w[0], "data", w[0].data.mT),
+    "widened": lambda w, s: setattr(w[0], "data", w[0].data.double()),
+    "state memory": lambda w, s: setattr(s["exp_avg"], "data", s["exp_avg"] * 2),
+    "state transposed": lambda w, s: setattr(s["exp_avg"], "data", s["exp_avg"].mT),
+    "state entry": lambda w, s: s.update(step=torch.tensor(50.0)),
+    "state cleared": lambda w, s: s.clear(),
+    "own gradient": lambda w, s: setattr(w[0], "grad", w[0].data),
+    "other's gradient": lambda w, s: setattr(w[1], "grad", w[0].data),
+    "state as gradient": lambda w, s: setattr(w[1], "grad", s["exp_avg"]),
+    "sparse gradient": lambda w, s: setattr(w[0], "grad", w[0].grad.to_sparse()),
+    "edited": lambda w, s: w[0].detach().mul_(1.01),
+}
+
+
+@every_build
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_whatever_changes_between_steps_is_noticed(build, change):
+    def run():
+        weights, optimizer = trained(Stiefel(4, 4), count=2, steps=2)
+        change(weights, optimizer.state[weights[0]])
+        weights[0].grad = weights[0].grad.to(weights[0].dtype)
+        optimizer.step()
+        return weights, optimizer.state_dict()["state"]
+
+    assert agree(build, run, 2e-4)[:2] == [0, 0]
+
+
+def test_what_a_kernel_cannot_take_goes_the_plain_way():
+    class Own(Sphere):
+        def retract(self, x, v):
+            return self.exp(x, v)
+
+    class Clipped(Adam):
+        def direction(self, g, state, context):
+            return super().direction(g.clamp(-1, 1), state, context)
+
+    others = [
+        Own(3),
+        Sphere(3, radius=2),
+        Stiefel(3, 2, retraction="qr"),
+        Sphere(2, field="complex"),
+    ]
+    runs = [(Adam(manifold), manifold.random_point()) for manifold in others]
+    runs += [(Adam(Sphere(3)), Sphere(3).random_point(0)), (Clipped(Sphere(3)), torch.eye(3))]
+    runs += [(Adam(Sphere(3)), torch.eye(3).to(kind)) for kind in (torch.bfloat16, "meta")]
+    with using(BUILDS[0]) as left:
+        for stepper, x in runs:
+            assert stepper.many_steps(0.1, 2, torch.cos, x)[0].shape == x.shape
+        trained(Sphere(3), 0)
+    assert left == []
+
+
+def test_autograd_hears_of_the_write():
+    with using(BUILDS[-1]) as left:
+        (weight,), optimizer = trained(Sphere(3))
+        loss = weight.square().sum()
+        optimizer.step()
+    assert left == [0] * 4
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_compile_takes_the_kernel_unless_autograd_is_the_cost():
+    with using(BUILDS[-1]) as left:
+        run = (0.1, 5, torch.cos, Sphere(3).random_point())
+        same(*(Adam(Sphere(3)).many_steps(*run, compile=compile) for compile in (True, False)))
+    assert left == [0] * 10
+
+
+def test_python_threads_may_share_a_stepper():
+    stepper, starts, ends = Adam(Stiefel(20, 5)), Stiefel(20, 5).random_point(4, 30), {}
+
+    def run(i):
+        ends[i] = stepper.many_steps(0.1, 30, torch.cos, starts[i])[0]
+
+    with using(BUILDS[-1]) as left:
+        workers = [threading.Thread(target=run, args=(i,)) for i in range(4)]
+        for act in (threading.Thread.start, threading.Thread.join):
+            [*map(act, workers)]
+        same(
+            torch.stack([ends[i] for i in range(4)]),
+            stepper.many_steps(0.1, 30, torch.cos, starts)[0],
+        )
+    assert left == [0] * 150
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_steps_on_threads_of_its_own():
+    with using(BUILDS[-1]) as left, threads(2):
+        (weight,), optimizer = trained(Sphere(64), 500)
+        ours, theirs = multiprocessing.Pipe()
+
+        def child():
+            optimizer.step()
+            theirs.send((left, weight[-1].tolist()))
+
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        try:
+            optimizer.step()
+            assert ours.poll(60)
+            assert ours.recv() == ([0] * 4, weight[-1].tolist())
+        finally:
+            process.kill()
+
+
+def test_the_choice_of_a_build(monkeypatch, capsys):
+    assert _library.choose("baseline")[0].name == "baseline"
+    widest = _library.choose("")[0]
+    assert widest.name == _library.INSTRUCTION_SETS[widest.processor_level]
+    with pytest.raises(ValueError, match="MANOPT_KERNELS must be 0, 1 or one of"):
+        _library.choose("off")
+    monkeypatch.setattr(_library, "active", widest)
+    manopt.show_config()
+    assert f"kernels  {widest.name}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_switch_in_the_environment():
+    command = [sys.executable, "-c", "import manopt; manopt.show_config()"]
+    shown = subprocess.check_output(command, env={**os.environ, "MANOPT_KERNELS": "0"}, text=True)
+    assert "none: switched off by MANOPT_KERNELS=0" in shown
