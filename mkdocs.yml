@@ -46,6 +46,7 @@ nav:
       - plots.md
       - checkpoints.md
       - devices.md
+      - kernels.md
   - Geometry:
       - manifolds.md
       - families.md

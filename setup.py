@@ -1,5 +1,6 @@
 """The native kernels. They use neither torch nor Python's API, and are loaded by ctypes."""
 
+import copy
 import platform
 from pathlib import Path
 
@@ -16,14 +17,16 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 
 
 class Build(build_ext):
+    """Builds side by side. One source makes them all, so each gets its own object file."""
+
+    def finalize_options(self):
+        super().finalize_options()
+        self.parallel = len(BUILDS)
+
     def build_extension(self, extension):
-        # One source makes every build, so each needs its own folder for the object file.
-        shared = self.build_temp
-        self.build_temp = str(Path(shared, extension.name))
-        try:
-            super().build_extension(extension)
-        finally:
-            self.build_temp = shared
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
 
 
 setup(

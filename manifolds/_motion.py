@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._inputs import per_point
-from ._linalg.products import dot
+from ._linalg.products import dot, length
 
 # A Python number where the host knows the value, else a tensor on the point's device.
 Scalar: TypeAlias = float | Tensor
@@ -56,6 +56,8 @@ class Motion:
 
     def square(self, x: Any, w: Tensor) -> Tensor:
         """The squared norm: one number a point, with unit axes to broadcast against it."""
+        if self.manifold._ambient_metric and not self.manifold._replaced:
+            return length(w, len(self.manifold.shape), keepdim=True).square()  # In one pass.
         v = self.decode(x, w)
         return per_point(self.manifold, self.manifold._unchecked.inner(x, v, v))
 

@@ -167,7 +167,14 @@ def over(manifolds):
     return pytest.mark.parametrize("manifold", cases if len(cases) > 20 else manifolds, ids=repr)
 
 
-every_stepper = pytest.mark.parametrize("make", STEPPERS.values(), ids=STEPPERS)
+def _over_steppers(names):
+    slow = [pytest.mark.slow]
+    cases = [pytest.param(STEPPERS[n], id=n, marks=slow * (n == "declared")) for n in names]
+    return pytest.mark.parametrize("make", cases)
+
+
+every_stepper = _over_steppers(STEPPERS)
+every_built_in_stepper = _over_steppers([n for n in STEPPERS if n not in ("own", "declared")])
 
 
 def scaled(t, v):

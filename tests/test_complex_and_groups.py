@@ -7,7 +7,7 @@ import pymanopt
 import pytest
 import scipy.linalg
 import torch
-from support import F64, close, every_stepper, over, rounding
+from support import F64, close, every_built_in_stepper, over, rounding
 
 import manopt
 from manopt import (
@@ -39,7 +39,7 @@ def test_hermitian_pca_agrees_with_eigh(manifold, method, kind):
     close(x @ x.mH, top @ top.mH, 1e-8 if kind == C128 else 1e-4)
 
 
-@every_stepper
+@every_built_in_stepper
 def test_hermitian_pca_by_steps_and_through_a_checkpoint(make, either_path, tmp_path):
     a, stepper = hermitian(5), make(Stiefel(5, 2, field="complex"))
     start, rates = stepper.manifold.random_point(dtype=C128), manopt.schedules.cosine(0.1, 400)

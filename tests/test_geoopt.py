@@ -170,7 +170,7 @@ def test_what_the_adapter_cannot_do_is_an_error():
     ("name", "method"),
     [
         *itertools.product(["ball", "lorentz", "spd"], ["lbfgs", "trust-regions"]),
-        ("spd", "particle-swarm"),
+        pytest.param("spd", "particle-swarm", marks=pytest.mark.slow),
     ],
 )
 def test_minimize_finds_the_midpoint_under_a_metric_of_its_own(name, method):

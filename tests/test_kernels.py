@@ -15,7 +15,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import F64, close, same
+from support import F64, close, same, wavy_cost
 from torch import nn
 
 import manopt
@@ -386,3 +386,32 @@ def test_the_switch_in_the_environment():
     command = [sys.executable, "-c", "import manopt; manopt.show_config()"]
     shown = subprocess.check_output(command, env={**os.environ, "MANOPT_KERNELS": "0"}, text=True)
     assert "none: switched off by MANOPT_KERNELS=0" in shown
+
+
+@every_build
+@pytest.mark.parametrize(
+    ("manifold", "batch", "operations"),
+    [
+        (SpecialOrthogonal(3), (19,), True),
+        (Grassmann(11, 5), (), True),
+        (Sphere(90), (2,), True),
+        (manopt.Product([Sphere(3), manopt.Euclidean(2)]), (3,), False),
+    ],
+    ids=str,
+)
+def test_a_solve_takes_the_plain_paths_iterates(build, manifold, batch, operations, dtype):
+    x, tasks = manifold.random_point(*batch, dtype=dtype), []
+    cost, solver = wavy_cost(manifold, x), manopt.solvers.LBFGS(memory=3)
+    spied = build._replace(pairs=lambda job: tasks.append(build.pairs(job)))
+    ends = []
+    for library in (None, spied):
+        with using(library) as left:
+            ends.append(manopt.minimize(cost, manifold, x, method=solver, max_iterations=6).x)
+    close(*ends, 1e-6 if dtype == F64 else 0.01)
+    assert len(tasks) >= 12
+    assert (left.count(0) > 12) == operations
+
+
+def test_a_recorder_that_has_used_a_kernel_can_be_copied():
+    recorder = manopt.Recorder(torch.sum, Sphere(3), torch.eye(3)[0])
+    same(copy.deepcopy(recorder).history.cost, recorder.history.cost)

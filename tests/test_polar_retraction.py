@@ -116,7 +116,10 @@ def test_no_step_forms_an_n_by_n_matrix(retraction):
     assert stepper.manifold.contains(stepper.step(0.1, x, torch.randn_like(x))[0])
 
 
-@pytest.mark.parametrize("retraction", ["polar", "qr", "cayley"])
+@pytest.mark.parametrize(
+    "retraction",
+    ["polar", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qr", "cayley"))],
+)
 def test_twenty_thousand_float32_steps_do_not_drift(retraction):
     stepper = manopt.Momentum(Stiefel(32, 4, retraction=retraction))
     x, _ = stepper.many_steps(0.01, 20_000, torch.randn_like, stepper.manifold.random_point())

@@ -16,6 +16,7 @@ from support import (
     MANIFOLDS,
     close,
     each,
+    every_built_in_stepper,
     every_stepper,
     is_open,
     leaves,
@@ -225,7 +226,7 @@ def test_a_factor_without_a_gradient_sits_the_step_out(make, either_path):
     )
 
 
-@every_stepper
+@every_built_in_stepper
 def test_procrustes_on_square_stiefel(make):
     manifold = Stiefel(5, 5)
     target = manifold.random_point(dtype=F64)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._linalg.products import dot, gram, matmul, skew
+from .._linalg.products import gram, matmul, skew
 from .._motion import Motion
 
 
@@ -28,9 +28,6 @@ class SkewMotion(Motion):
 
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
         return skew(gram(x, egrad))
-
-    def square(self, x: Tensor, w: Tensor) -> Tensor:
-        return dot(w, w, 2, keepdim=True)
 
     def travel(
         self, x: Tensor, step: Tensor, vectors: list[Tensor], reach: float | None

@@ -21,8 +21,10 @@ from ..manifolds import (
 from ..manifolds._host import can_look
 from ..manifolds._motion import STEPPING
 from ..manifolds.hyperbolic._base import RADIUS, Hyperbolic
+from ..manifolds.product import leaf_weights, leaves_of
 from . import _library
 from ._library import Job
+from ._pairs import MOST_ENTRIES, MOST_PAIRS, Pairs
 
 # The numbers of `job.h`.
 _SHAPES: dict[type, int] = {
@@ -94,6 +96,17 @@ def select(manifold: Manifold, rule: Any, points: Tensor) -> "Kernel | None":
         **dict(recipe.fields),
     )
     return Kernel(_library.active, job, (*recipe.vectors, *recipe.moments), manifold)
+
+
+def select_pairs(
+    manifold: Manifold, steps: Tensor, changes: Tensor, inverse: Tensor
+) -> Pairs | None:
+    """The same for the pairs of L-BFGS, which need the plain inner product."""
+    plain = all(leaf._ambient_metric for _, leaf in leaves_of(manifold))
+    fits = takes(steps) and steps.shape[1] <= MOST_PAIRS and steps[0].numel() <= MOST_ENTRIES
+    if not (_library.active and plain and fits and set(leaf_weights(manifold)) == {1}):
+        return None
+    return Pairs(_library.active, steps, changes, inverse)
 
 
 def takes(a: Tensor) -> bool:

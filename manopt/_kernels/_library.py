@@ -28,12 +28,24 @@ class Job(ctypes.Structure):
     )
 
 
+class PairsJob(ctypes.Structure):
+    """As in `job.h`."""
+
+    _fields_ = (
+        *_fields(ctypes.c_int64, "problems pairs width"),
+        *_fields(ctypes.c_void_p, "steps changes inverse"),
+        *_fields(ctypes.c_int64, "task threads"),
+        ("operands", ctypes.c_size_t * 5),
+    )
+
+
 class Library(NamedTuple):
-    """A build's entry points, which take the address of a `Job` and release the GIL."""
+    """A build's entry points, which take the address of a job and release the GIL."""
 
     name: str
     step: Any
     gradients_are_finite: Any
+    pairs: Any
     processor_level: int
     shares_threads: bool
 
@@ -41,9 +53,9 @@ class Library(NamedTuple):
 def load(name: str, folder: Path = Path(__file__).parent) -> Library:
     """Raises `OSError` if that build is absent or stale."""
     built = ctypes.CDLL(str(folder / f"_{name}.abi3.so"))
-    if built.manopt_job_size() != ctypes.sizeof(Job):
+    if built.manopt_job_size() != ctypes.sizeof(Job) + ctypes.sizeof(PairsJob):
         raise OSError(f"the {name} kernels were built from another version; install again")
-    entries = built.manopt_step, built.manopt_gradients_are_finite
+    entries = built.manopt_step, built.manopt_gradients_are_finite, built.manopt_pairs
     for entry in entries:
         entry.argtypes, entry.restype = [ctypes.c_void_p], ctypes.c_int64
     level, shares = built.manopt_processor_level(), bool(built.manopt_shares_threads())

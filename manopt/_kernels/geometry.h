@@ -136,8 +136,11 @@ struct Hyperbolic {
 
   // On the hyperboloid the formulas see the last n entries alone.
   Hyperbolic(const Space& space, Work<V>& work, const Job& job)
-      : space(space), work(work), hyperboloid(job.shape == Shape::hyperboloid),
-        c(static_cast<T>(job.curvature)), least_gap(Space::splat(job.least_gap)) {
+      : space(space),
+        work(work),
+        hyperboloid(job.shape == Shape::hyperboloid),
+        c(static_cast<T>(job.curvature)),
+        least_gap(Space::splat(job.least_gap)) {
     if (hyperboloid) space.exchange_first(work.x, V{});
     const V square = c * dot(space, work.x, work.x);
     if (hyperboloid) shrink = 1 / (1 + Space::sqrt(1 + square));
@@ -145,7 +148,8 @@ struct Hyperbolic {
   }
 
   void gradient(V* a) const {
-    if (!hyperboloid) return space.map(a, [a, half = gap / 2](auto at) { return at(a) * at(half); });
+    if (!hyperboloid)
+      return space.map(a, [a, half = gap / 2](auto at) { return at(a) * at(half); });
     const V time = space.exchange_first(a, V{});
     const V along = c * shrink * dot(space, work.x, a) + std::sqrt(c) * time;
     space.map(a, [a, along, x = work.x](auto at) { return at(a) + at(along) * at(x); });

@@ -53,4 +53,19 @@ struct Job {
   Index threads;
 };
 
+constexpr Index kMostPairs = 64;
+enum class Task : Index { reduce, expand, learn };
+
+struct PairsJob {
+  Index problems;
+  Index pairs;
+  Index width;
+  double* steps;
+  double* changes;
+  double* inverse;
+  Task task;
+  Index threads;
+  void* operands[5];  // In the order of `_pairs.py`.
+};
+
 }  // namespace manopt

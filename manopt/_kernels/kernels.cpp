@@ -9,6 +9,7 @@
 
 #include "geometry.h"
 #include "job.h"
+#include "pairs.h"
 #include "rules.h"
 #include "spaces.h"
 #include "threads.h"
@@ -34,6 +35,16 @@ void* scratch(std::size_t bytes) {
     memory.reset(held ? fresh : nullptr);
   }
   return memory.get();
+}
+
+// Kept out of line, since it is the rare case and would double the time to build.
+template <class Space, class V>
+[[gnu::noinline]] void direction_per_element(const Space& space, const Work<V>& work,
+                                             const Job& job, const Schedule& schedule) {
+  Rules<Space, PerElement<Space>>{space, PerElement<Space>(space), work, job, schedule}.direction();
+  space.map(work.d, [d = work.d, most = Space::splat(job.longest)](auto at) {
+    return at(d) > most ? most : at(d) < -most ? -most : at(d);
+  });
 }
 
 // From work.x and the Euclidean gradient to work.y and new slots. Answers zero for the good points.
@@ -62,10 +73,7 @@ V step(const Space& space, Work<V>& work, const Job& job, const Schedule& schedu
     return V{};
   }
   if (job.per_element) {
-    Rules<Space, PerElement<Space>>{space, PerElement<Space>(space), work, job, schedule}.direction();
-    space.map(work.d, [d = work.d, most = Space::splat(job.longest)](auto at) {
-      return at(d) > most ? most : at(d) < -most ? -most : at(d);
-    });
+    direction_per_element(space, work, job, schedule);
     geometry.to_tangent(work.d);
   } else {
     Rules<Space, PerPoint<Space>>{space, PerPoint<Space>(space), work, job, schedule}.direction();
@@ -89,10 +97,11 @@ V step(const Space& space, Work<V>& work, const Job& job, const Schedule& schedu
   return verdict;
 }
 
-// Steps `space.count` points of a member, from the point `first` on. Writes only the good ones.
+// Steps `space.count` points of a member, from the point `first` on. Writes only the good ones,
+// and answers with a bit for each of the others.
 template <template <class> class Geometry, class Space, class V>
-V step_group(const Space& space, V* memory, const Job& job, const Schedule& schedule, Index member,
-             Index first) {
+[[gnu::flatten]] unsigned step_group(const Space& space, V* memory, const Job& job,
+                                     const Schedule& schedule, Index member, Index first) {
   using T = typename Space::T;
   Work<V> work(memory, space.footprint());
   const Index whole = 1 + job.vectors + (job.per_element ? job.moments : 0);
@@ -104,26 +113,41 @@ V step_group(const Space& space, V* memory, const Job& job, const Schedule& sche
     const Index stride = i < whole ? job.point_stride : 1;
     return static_cast<T*>(table[i * job.members + member]) + first * stride;
   };
-  space.load(work.g, place(job.gradients, 0), job);
-  for (Index i = 0; i < whole; ++i) space.load(i ? slot(i) : work.x, place(job.source, i), job);
+  const auto load = [&](V* a, const T* from) {
+    space.load(a, from, job);
+    // The next group's, which can arrive while this one is worked on.
+    const Index ahead = std::min<Index>(job.points - first - space.count, space.count);
+    const T* next = from + space.count * (ahead ? job.point_stride : 0);
+    const Index entries =
+        job.point_stride > 1 ? std::min<Index>(ahead * job.point_stride, 2048) : 0;
+    for (Index i = 0; i < entries; i += 64 / sizeof(T)) __builtin_prefetch(next + i);
+  };
+  load(work.g, place(job.gradients, 0));
+  for (Index i = 0; i < whole; ++i) load(i ? slot(i) : work.x, place(job.source, i));
+  const bool full = space.count == Space::kWidth;
   for (Index i = whole; i < all; ++i) {
-    *slot(i) = V{};
-    std::copy_n(place(job.source, i), space.count, reinterpret_cast<T*>(slot(i)));
+    const T* from = place(job.source, i);
+    *slot(i) = full ? Space::read(from) : V{};
+    if (!full) std::copy_n(from, space.count, reinterpret_cast<T*>(slot(i)));
   }
   const V verdict = step<Geometry>(space, work, job, schedule);
-  for (Index i = 0; i < all; ++i) {
+  unsigned good = 0;
+  for (int k = 0; k < Space::kWidth; ++k) good |= (verdict[k] == 0 ? 1U : 0U) << k;
+  const unsigned present = (1U << space.count) - 1;
+  good &= present;
+  for (Index i = 0; i < whole; ++i)
+    space.store(place(job.target, i), i ? slot(i) : work.y, job, good);
+  for (Index i = whole; i < all; ++i) {
     T* to = place(job.target, i);
-    const V* from = i ? slot(i) : work.y;
+    if (full && good == present) {
+      Space::write(to, *slot(i));
+      continue;
+    }
     for (int k = 0; k < space.count; ++k) {
-      if (verdict[k] != 0) continue;
-      if (i < whole) {
-        space.store(to + k * job.point_stride, from, job, k);
-      } else {
-        to[k] = (*from)[k];
-      }
+      if (good >> k & 1) to[k] = (*slot(i))[k];
     }
   }
-  return verdict;
+  return present & ~good;
 }
 
 template <template <class> class Geometry, class Space>
@@ -141,10 +165,10 @@ Index step_all(const Space& prototype, const Job& job) {
       for (Index group = std::max<Index>(begin - member * groups, 0); group < stop; ++group) {
         const Index first = group * capacity;
         space.count = static_cast<int>(std::min(capacity, job.points - first));
-        const V verdict = memory ? step_group<Geometry>(space, memory, job, schedule, member, first)
-                                 : Space::nan();
-        for (int k = 0; k < space.count; ++k) {
-          if (verdict[k] == 0) continue;
+        const unsigned bad =
+            memory ? step_group<Geometry>(space, memory, job, schedule, member, first) : ~0U;
+        for (int k = 0; bad && k < space.count; ++k) {
+          if ((bad >> k & 1) == 0) continue;
           ++left;
           if (job.left) job.left[member * job.points + first + k] = 1;
         }
@@ -168,10 +192,11 @@ Index step_as(const Job& job) {
     }
   }
   const Lanes<T, 1> lanes(entries);
+  const bool small = entries <= 80;
   if (job.shape == Shape::sphere) {
-    return entries < 16 ? step_all<Sphere>(lanes, job) : step_all<Sphere>(rows, job);
+    return small ? step_all<Sphere>(lanes, job) : step_all<Sphere>(rows, job);
   }
-  return entries < 16 ? step_all<Hyperbolic>(lanes, job) : step_all<Hyperbolic>(rows, job);
+  return small ? step_all<Hyperbolic>(lanes, job) : step_all<Hyperbolic>(rows, job);
 }
 
 template <class T>
@@ -181,11 +206,7 @@ bool all_finite(const T* a, Index size) {
   V sums[4] = {};
   Index i = 0;
   for (; i + kBlock <= size; i += kBlock) {
-    for (int j = 0; j < 4; ++j) {
-      V entries;
-      std::memcpy(&entries, a + i + j * Simd<T>::kWidth, sizeof entries);
-      sums[j] += 0 * entries;
-    }
+    for (Index j = 0; j < 4; ++j) sums[j] += 0 * Simd<T>::read(a + i + j * Simd<T>::kWidth);
   }
   T total = Simd<T>::total(sums[0] + sums[1] + sums[2] + sums[3]);
   for (; i < size; ++i) total += 0 * a[i];
@@ -206,6 +227,26 @@ bool gradients_are_finite(const Job& job) {
     }
   });
   return finite;
+}
+
+void work_on_pairs(const PairsJob& job) {
+  const bool small = job.problems * job.pairs * job.width < kLeastShared;
+  in_parallel(job.problems, small ? 1 : job.threads, [&](Index begin, Index end) {
+    for (Index i = begin; i < end; ++i) {
+      const Memory memory(job, i);
+      const auto row = [&](int operand, Index size) {
+        return static_cast<double*>(job.operands[operand]) + i * size;
+      };
+      if (job.task == Task::reduce) {
+        memory.reduce(row(0, job.width), row(1, job.pairs));
+      } else if (job.task == Task::expand) {
+        memory.expand(row(0, job.width), row(1, job.pairs));
+      } else if (static_cast<const std::uint8_t*>(job.operands[2])[i]) {
+        memory.learn(row(0, job.width), row(1, job.width), row(3, job.width),
+                     static_cast<Index*>(job.operands[4])[i]);
+      }
+    }
+  });
 }
 
 }  // namespace
@@ -232,7 +273,9 @@ Index manopt_gradients_are_finite(const Job* job) {
                         : manopt::gradients_are_finite<float>(*job);
 }
 
-Index manopt_job_size() { return sizeof(Job); }
+void manopt_pairs(const manopt::PairsJob* job) { manopt::work_on_pairs(*job); }
+
+Index manopt_job_size() { return sizeof(Job) + sizeof(manopt::PairsJob); }
 
 Index manopt_shares_threads() { return manopt::torch_pool() != nullptr; }
 

@@ -11,10 +11,11 @@ namespace manopt {
 
 // Second moments with one number a point, which is a tensor of one entry.
 template <class Space>
-struct PerPoint : Lanes<typename Space::T, 1> {
+struct PerPoint : Lanes<typename Space::T, 1, Space::kBytes> {
   using V = typename Space::V;
   const Space& space;
-  explicit PerPoint(const Space& space) : Lanes<typename Space::T, 1>(1), space(space) {}
+  explicit PerPoint(const Space& space)
+      : Lanes<typename Space::T, 1, Space::kBytes>(1), space(space) {}
   void square_of(V* out, const V* a) const { *out = dot(space, a, a); }
   V spread(const V* moment) const { return *moment; }
 };

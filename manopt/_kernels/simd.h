@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #ifndef MANOPT_VECTOR_BYTES
 #if defined(__AVX512F__)
@@ -17,16 +18,36 @@
 
 namespace manopt {
 
+// A loop that is written out. Arrays that only such loops index stay in registers.
+template <int kCount, class Action>
+[[gnu::always_inline]] inline void repeat(Action action) {
+  if constexpr (kCount > 0) {
+    repeat<kCount - 1>(action);
+    action(kCount - 1);
+  }
+}
+
+// Neither compiler takes a dependent vector_size in an alias.
+// NOLINTBEGIN(modernize-use-using)
 template <class T, int kBytes>
 struct VectorOf {
-  // Neither compiler takes a dependent vector_size in an alias.
-  typedef T Type __attribute__((vector_size(kBytes)));  // NOLINT(modernize-use-using)
+  typedef T Type __attribute__((vector_size(kBytes)));
+  typedef T Unaligned __attribute__((vector_size(kBytes), aligned(sizeof(T))));
 };
+// NOLINTEND(modernize-use-using)
 
-template <class T>
+template <class T, int kSize = MANOPT_VECTOR_BYTES>
 struct Simd {
-  using V = typename VectorOf<T, MANOPT_VECTOR_BYTES>::Type;
-  static constexpr int kWidth = MANOPT_VECTOR_BYTES / sizeof(T);
+  using V = typename VectorOf<T, kSize>::Type;
+  static constexpr int kBytes = kSize;
+  static constexpr int kWidth = kSize / sizeof(T);
+
+  static V read(const T* a) {
+    return *reinterpret_cast<const typename VectorOf<T, kSize>::Unaligned*>(a);
+  }
+  static void write(T* a, V value) {
+    *reinterpret_cast<typename VectorOf<T, kSize>::Unaligned*>(a) = value;
+  }
 
   static V splat(double a) { return static_cast<T>(a) - V{}; }
   static V nan() { return splat(std::numeric_limits<double>::quiet_NaN()); }
@@ -41,15 +62,44 @@ struct Simd {
     return weight < static_cast<T>(0.5) ? a + weight * (b - a) : b - (b - a) * (1 - weight);
   }
 
-  template <int kBytes = MANOPT_VECTOR_BYTES>
-  static T total(typename VectorOf<T, kBytes>::Type a) {
-    if constexpr (kBytes == 2 * sizeof(T)) {
+  static T total(V a) {
+    if constexpr (kWidth == 2) {
       return a[0] + a[1];
     } else {
-      typename VectorOf<T, kBytes / 2>::Type halves[2];
-      std::memcpy(halves, &a, kBytes);
-      return total<kBytes / 2>(halves[0] + halves[1]);
+      typename Simd<T, kSize / 2>::V halves[2];
+      std::memcpy(halves, &a, kSize);
+      return Simd<T, kSize / 2>::total(halves[0] + halves[1]);
     }
+  }
+
+  // Exchanges the blocks off the diagonal, then those within each block, and so on.
+  template <int kBlock = kWidth / 2>
+  [[gnu::always_inline]] static void transpose(V* rows) {
+    for (int i = 0; i < kWidth; ++i) {
+      if ((i & kBlock) == 0) {
+        exchange<kBlock>(rows[i], rows[i + kBlock], std::make_index_sequence<kWidth>());
+      }
+    }
+    if constexpr (kBlock > 1) transpose<kBlock / 2>(rows);
+  }
+
+ private:
+  template <int kBlock, std::size_t... kLane>
+  [[gnu::always_inline]] static void exchange(V& upper, V& lower,
+                                              std::index_sequence<kLane...> /*lanes*/) {
+    const V a = upper;
+    const V b = lower;
+    upper = shuffled<(kLane & kBlock ? kWidth + kLane - kBlock : kLane)...>(a, b);
+    lower = shuffled<(kLane & kBlock ? kWidth + kLane : kLane + kBlock)...>(a, b);
+  }
+
+  template <int... kFrom>
+  static V shuffled(V a, V b) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kFrom...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){kFrom...});
+#endif
   }
 };
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._gradient import as_point_gradient, filled
 from .._start import label
+from ..manifolds._host import can_look
 from ..manifolds._inputs import as_tensor, in_field
 from ..manifolds._torch import gradients
 from ..manifolds.base import Point
@@ -89,6 +90,8 @@ class Sample(NamedTuple):
 
     def where(self, mask: Tensor, other: "Sample") -> "Sample":
         """This sample for the problems in `mask`, and `other` for the rest."""
+        if can_look(mask) and mask.all() and self.x.shape == other.x.shape:
+            return self
         return Sample(*(torch.where(mask, a, b) for a, b in zip(self, other, strict=True)))
 
     @classmethod

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels import Kernel, select
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import on_host
 from ..manifolds._inputs import real_dtype
@@ -137,11 +138,34 @@ class Space:
     def _unweighted(self, v: Tensor) -> Tensor:
         return v if self.weights is None else v / self.weights
 
+    def _natively(self, operation: str, x: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """The operation by a kernel, if one takes it."""
+        tracked = x.requires_grad or v.requires_grad
+        if tracked or not (self.simple and x.shape == v.shape == self.start.shape):
+            return None
+        x, v = x.to(dtype).contiguous(), v.to(dtype)
+        if (operation, dtype) not in self._kernels:
+            self._kernels[operation, dtype] = select(self.leaves[0], operation, self.split(x)[0])
+        kernel = self._kernels[operation, dtype]
+        new = kernel and kernel.apply([x], v)
+        return new[0] if new else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_kernels"}
+
+    @functools.cached_property
+    def _kernels(self) -> dict[tuple[str, torch.dtype], Kernel | None]:
+        return {}
+
     def tangent(self, x: Tensor, a: Tensor) -> Tensor:
-        return self._vector("to_tangent", x, a)
+        v = self._natively("to_tangent", x, a, self.wide)
+        return self._vector("to_tangent", x, a) if v is None else v
 
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        return self._unweighted(self._vector("riemannian_gradient", x, egrad))
+        v = self._natively(
+            "to_tangent", x, egrad, self.wide
+        )  # A kernel's metric is the ambient one.
+        return self._unweighted(self._vector("riemannian_gradient", x, egrad) if v is None else v)
 
     def hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
         return self._unweighted(self._vector("riemannian_hessian", x, egrad, ehess_v, v))
@@ -151,7 +175,8 @@ class Space:
             return self.join(
                 self.each(lambda leaf, *a: leaf._retract_within(*a, _LONGEST_STEP), x, v)
             )
-        return self.join(self.each("retract", x, v))
+        y = self._natively("retract", x, v, self.dtype)
+        return self.join(self.each("retract", x, v)) if y is None else y
 
     def toward(self, x: Tensor, y: Tensor) -> Tensor:
         return self._vector(lambda leaf, *a: leaf._toward(*a), x, y)

@@ -22,6 +22,11 @@ class Variables:
         flags = space.each(lambda leaf, x: _spread(x, leaf._flat_entries(x)), space.start)
         #: The entries that range over a line.
         self.flat = space.join(flags) > 0
+        #: False if the manifold itself says that none does.
+        self.any_flat = any(
+            leaf._flat_entries(x) is not False
+            for leaf, x in zip(space.leaves, space.split(space.start), strict=True)
+        )
         self._sized: tuple[Tensor, Tensor] | None = None
         self._most = space.column(math.inf)
         #: The least size of an entry in flat space.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..manifolds._host import can_look
 from ..manifolds._inputs import integer, number
 from ._objective import Sample
 from .problem import Problem
@@ -38,12 +39,9 @@ class LineSearch:
         Returns the new sample, and the multiple of `d` that led there: zero where none was found.
         """
         noise, longest = problem.noise(here), problem.longest_step(here.x, d)
-        # A leap of many times the size that the start suggests tends to land on a far plateau.
-        sizes = here.x.abs().maximum((here.x - problem.start).abs())
-        leaps = (d.abs() / sizes).where(
-            problem.flat_entries & (problem.start != 0) & (d != 0), torch.nan
-        )
-        t = t.fmin(longest).fmin(-1 / (-leaps).nanmedian(-1, keepdim=True).values)
+        t = t.fmin(longest)
+        if problem._variables.any_flat:
+            t = t.fmin(_longest_leap(problem, here.x, d))
         searching = active & (slope < 0)
         best, taken = here, torch.zeros_like(t)
         # The bracket: `low` is short of a minimum, and `high` past it.
@@ -63,6 +61,8 @@ class LineSearch:
                 spent = (t >= longest) | (rise - low_rise > 0.1 * (t - low) * new_slope)
                 flatter = new_slope.abs() <= -self.curvature * slope
                 done = done & (flatter | (fell & spent & (new_slope < 0)))
+            if can_look(done) and done.all():
+                return trial, t
             # A true decrease is kept, in case no step turns out to meet both conditions.
             keep = done | (searching & fell & (trial.cost < best.cost))
             best, taken = trial.where(keep, best), t.where(keep, taken)
@@ -81,6 +81,13 @@ class LineSearch:
             beyond = (slope / (slope - low_slope)).where(low_slope > slope, 10).clamp(1.2, 10)
             t = torch.where(high.isinf(), longest.fmin(low * beyond), low + inside * (high - low))
         return best, taken
+
+
+def _longest_leap(problem: Problem, x: Tensor, d: Tensor) -> Tensor:
+    """A leap of many times the size that the start suggests tends to land on a far plateau."""
+    sizes = x.abs().maximum((x - problem.start).abs())
+    counted = problem.flat_entries & (problem.start != 0) & (d != 0)
+    return -1 / (-(d.abs() / sizes).where(counted, torch.nan)).nanmedian(-1, keepdim=True).values
 
 
 def _interpolate(width: Tensor, rise: Tensor, left: Tensor, right: Tensor, noise: Tensor) -> Tensor:

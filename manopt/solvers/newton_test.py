@@ -106,8 +106,11 @@ class NewtonTest(Stopping):
         """Note the last iteration, and mark as due the problems that it no longer improved."""
         record, here, last = state.record, state.here, state.record.last
         stepped, tol = problem.iterations > record.iterations, _tol(problem)
-        gain = problem.inner(last.x, last.grad, problem.toward(last.x, here.x)).abs() / 2
-        moved = ((here.x - last.x).abs() > 2 * problem.eps * last.x.abs()).any(-1, keepdim=True)
+        # A tangent vector sees only the tangent part of a step in the surrounding space.
+        chord = here.x.to(last.grad) - last.x
+        step = chord if problem.ambient_metric else problem.toward(last.x, here.x)
+        gain = problem.inner(last.x, last.grad, step).abs() / 2
+        moved = (chord.abs() > 2 * problem.eps * last.x.abs()).any(-1, keepdim=True)
         record.total = record.total + gain.where(stepped & moved, 0)
         share = min(100 * tol, math.sqrt(tol)) ** 2  # The last gain overstates what is left.
         small = (max(share, problem.eps / 2) * here.cost.abs()).minimum(

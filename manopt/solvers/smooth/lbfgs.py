@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..._kernels import select_pairs
+from ..._kernels._pairs import Pairs
 from ...manifolds._inputs import integer
 from .._objective import Sample
 from ..line_search import LineSearch
@@ -28,6 +30,8 @@ class _State(State):
     #: The place of the next pair, and the y of the last one that was kept, or zeros.
     slot: Tensor
     newest: Tensor
+    #: What takes the place of the formulas for the pairs, if anything.
+    kernel: Pairs | None
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,9 @@ class LBFGS(Solver):
         m = self.memory or (20 if problem.ambient_metric or width <= 10_000 else 4)
         m = min(m, width)
         steps, changes = here.grad.new_zeros(2, count, m, width)
-        slot, newest = problem.column(0).long(), torch.zeros_like(here.grad)
-        return _State(here, steps, changes, steps.new_zeros(count, m, m), slot, newest)
+        slot, newest = problem.column(0).long(), here.grad.new_zeros(count, width)
+        pairs = steps, changes, steps.new_zeros(count, m, m)
+        return _State(here, *pairs, slot, newest, select_pairs(problem.manifold, *pairs))
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
         here = state.here
@@ -70,13 +75,20 @@ class LBFGS(Solver):
             state.steps, state.changes = vectors[:, :m], vectors[:, m : 2 * m]
             s, y, state.newest = vectors[:, -3], new.grad - vectors[:, -2], vectors[:, -1]
         state.here, state.exhausted = new, t == 0
-        self._learn(problem, state, s, y, active & (t > 0))
+        if state.kernel:
+            state.kernel.learn(s, y, active & (t > 0), state.newest, state.slot)
+        else:
+            self._learn(problem, state, s, y, active & (t > 0))
         return state
 
     def _inverse_hessian(self, problem: Problem, state: _State, g: Tensor) -> Tensor:
         x, y = state.here.x, state.newest
         square = problem.inner(x, y, problem.precondition(x, y))
         gamma = (1 / square).where(square > 0, 1)
+        if state.kernel:
+            alpha, rest = state.kernel.reduce(g)
+            r = gamma * problem.precondition(x, rest)
+            return problem.to_tangent(x, state.kernel.expand(r, alpha))
         alpha = _against(problem, x, g, state.steps) @ state.inverse.mT
         r = gamma * problem.precondition(x, g - (alpha @ state.changes)[:, 0])
         weights = (alpha - _against(problem, x, r, state.changes)) @ state.inverse
