@@ -6,6 +6,8 @@ from importlib.metadata import version
 
 import torch
 
+import manopt
+
 from . import (
     accuracy,
     convergence,
@@ -24,7 +26,7 @@ from . import (
 
 SPEEDS = {
     "S1": lambda key, *rest: pca_loop.run(*rest),
-    **dict.fromkeys(single_steps.WORKLOADS, single_steps.run),
+    **dict.fromkeys(single_steps.WORKLOADS | single_steps.SHAPES, single_steps.run),
     **dict.fromkeys(solves.PROBLEMS, solves.run),
     **dict.fromkeys(curved_steps.WORKLOADS, curved_steps.run),
     "M1": lambda key, *rest: means.run(*rest),
@@ -46,10 +48,11 @@ def lines(table, keys, device, rounds):
         for key in keys:
             yield from SPEEDS[key](key, device, rounds)
     elif table in ("convergence", "scaling"):
-        module, kinds = (convergence, "S") if table == "convergence" else (scaling, "ST")
+        module = convergence if table == "convergence" else scaling
+        known = [key for key in scaling.LARGER if module is scaling or key[0] == "S"]
         yield module.HEADER
         for key in keys:
-            yield from module.run(key, device) if key[0] in kinds else ()
+            yield from module.run(key, device) if key in known else ()
     elif table in ("accuracy", "evaluations"):
         yield from (accuracy if table == "accuracy" else evaluations).run()
     else:
@@ -73,6 +76,7 @@ def main():
             parser.error("--device cuda needs a GPU and a build of torch with CUDA")
         hardware = torch.cuda.get_device_name(args.device)
     peers = ("torch", "geoopt", "pogo-torch", "pymanopt", "pyriemann")
+    manopt.show_config()
     print(f"{hardware}; {', '.join(f'{name} {version(name)}' for name in peers)}\n")
     for line in lines(args.table or "speed", args.only, args.device, args.rounds):
         print(line, flush=True)

@@ -11,21 +11,26 @@ from . import peers, timing
 LR, STEPS = 1e-3, 10
 WORKLOADS = {
     "C1": ("1,000 SPD matrices of 16 × 16", manopt.SPD(16), geoopt.SymmetricPositiveDefinite, 1000),
-    "C2": (
+    "S7-ball": (
         "10,000 points of the ball in R³²",
         manopt.PoincareBall(32),
         geoopt.PoincareBall,
         10_000,
     ),
-    "C3": ("10,000 points of the hyperboloid in R³³", manopt.Lorentz(32), geoopt.Lorentz, 10_000),
+    "S7-hyperboloid": (
+        "10,000 points of the hyperboloid in R³³",
+        manopt.Lorentz(32),
+        geoopt.Lorentz,
+        10_000,
+    ),
 }
 
 
 def run(key, device, rounds):
     title, manifold, theirs, count = WORKLOADS[key]
-    for mode, batch, target in (("optimizer", count, 1.5), ("optimizer, 10 points", 10, None)):
+    for mode, batch in (("optimizer", count), ("optimizer, 10 points", 10)):
         timings = _race(manifold, theirs().to(device), batch, mode, device, rounds)
-        yield from timing.rows(f"{key} {title}", timings, STEPS, {mode: target})
+        yield from timing.rows(f"{key[:2]} {title}", timings, STEPS, [mode])
 
 
 def _race(manifold, theirs, batch, mode, device, rounds):

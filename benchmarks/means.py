@@ -54,4 +54,4 @@ def run(device, rounds):
         norm = gradient_and_spread(torch.as_tensor(mean).cpu().numpy(), arrays)[0]
         timing.require(norm <= TOL, f"{name} ends with a gradient norm of {norm:.1e}")
     title = f"M1 `frechet_mean`, {count} covariances, {n} × {n}"
-    return timing.rows(title, timings, 1, {"eager": 1})
+    return timing.rows(title, timings, 1, ["eager"])

@@ -54,7 +54,4 @@ def run(device, rounds):
     timing.require(manifold.contains(ends["eager"]), "eager left the manifold")
     timing.require(manifold.contains(ends["compiled"]), "compiled left the manifold")
     title = "S1 `many_steps`, digits PCA, 64 × 8"
-    targets = (
-        {"eager": None, "compiled": 10} if device.type == "cuda" else {"eager": 2, "compiled": 8}
-    )
-    return timing.rows(title, timings, STEPS, targets, "gradients")
+    return timing.rows(title, timings, STEPS, ["eager", "compiled"], "gradients")

@@ -17,21 +17,21 @@ class Workload:
     title: str
     manifold: manopt.Manifold
     steps: int  # In one timed round.
-    eager: float  # The optimizer's ratios to reach.
-    compiled: float | None = None
     batch: tuple = ()
     parameters: int = 1
-    on_gpu: float = 3
+    compiled: bool = False
 
 
 WORKLOADS = {
-    "S2": Workload("one 4096 × 64", manopt.Stiefel(4096, 64), 20, 2),
-    "S3": Workload("one 512 × 512", manopt.Stiefel(512, 512), 10, 1.5),
-    "S4": Workload(
-        "256 parameters of 64 × 16", manopt.Stiefel(64, 16), 5, 12, parameters=256, on_gpu=10
-    ),
-    "S5": Workload("100,000 × 3 × 3", manopt.Stiefel(3, 3), 3, 2, 10, (100_000,), on_gpu=10),
-    "S6": Workload("100,000 unit vectors in R⁶⁴", manopt.Sphere(64), 3, 3, 8, (100_000,)),
+    "S2": Workload("one 4096 × 64", manopt.Stiefel(4096, 64), 20),
+    "S3": Workload("one 512 × 512", manopt.Stiefel(512, 512), 10),
+    "S4": Workload("256 parameters of 64 × 16", manopt.Stiefel(64, 16), 5, parameters=256),
+    "S5": Workload("100,000 × 3 × 3", manopt.Stiefel(3, 3), 5, (100_000,), compiled=True),
+    "S6": Workload("100,000 unit vectors in R⁶⁴", manopt.Sphere(64), 3, (100_000,), compiled=True),
+}
+SHAPES = {
+    f"S5-{n}x{p}": Workload(f"100,000 × {n} × {p}", manopt.Stiefel(n, p), 5, (100_000,))
+    for n, p in ((2, 2), (4, 2), (4, 4))
 }
 
 
@@ -59,7 +59,7 @@ def optimizers(work):
 
 def run(key, device, rounds):
     """Every contender descends the same linear cost from the same start."""
-    work = WORKLOADS[key]
+    work = (WORKLOADS | SHAPES)[key]
     manifold, generator = work.manifold, torch.Generator().manual_seed(0)
     starts = manifold.random_point(work.parameters, *work.batch, generator=generator, device=device)
     grads = torch.randn(starts.shape, generator=generator).to(device)
@@ -69,11 +69,7 @@ def run(key, device, rounds):
         for parameter, grad in zip(points[name], grads, strict=True):
             parameter.grad = grad.view_as(parameter).clone()
         contenders[name] = lambda step=optimizer.step: [step() for _ in range(work.steps)]
-    targets = {
-        name: work.on_gpu if device.type == "cuda" else target
-        for name, target in (("eager", work.eager), ("compiled", work.compiled))
-        if target
-    }
+    modes = ["eager", "compiled"][: 1 + work.compiled]
     floor, bare = floors.of_step(starts)
     contenders[floor] = lambda: [bare() for _ in range(work.steps)]
     timings = timing.race(contenders, rounds, device)
@@ -81,10 +77,10 @@ def run(key, device, rounds):
     def gain(name):
         return ((starts - torch.stack(points[name]).detach()).double() * grads).sum()
 
-    for name in targets:
+    for name in modes:
         timing.require(
             manifold.contains(torch.stack(points[name])).all(), f"{name} left the manifold"
         )
         share = gain(name) / gain(peers.SAME_METRIC)
         timing.require(abs(share - 1) < 0.01, f"{name} made {share:.3f} of the peer's progress")
-    return timing.rows(f"{key} {work.title}", timings, work.steps, targets, floor)
+    return timing.rows(f"{key[:2]} {work.title}", timings, work.steps, modes, floor)

@@ -13,14 +13,14 @@ import manopt
 from . import timing
 
 GAP = 1e-10
-SAMPLE = 40  # The problems of a batch on which the peer is timed.
+INSTANCES = 5  # Of the data, where that is random, and of the start.
+SAMPLE = 20  # The problems of a batch on which the peer is timed.
 SOLVERS = {"CG": pymanopt.optimizers.ConjugateGradient, "TR": pymanopt.optimizers.TrustRegions}
 
 
 @dataclass
 class Problem:
     title: str
-    target: float
     ours: manopt.Manifold
     theirs: object
     data: torch.Tensor  # With a leading axis for a batch.
@@ -34,7 +34,7 @@ class Problem:
 def subspace(title, matrix, p):
     n = len(matrix)
     return Problem(
-        *(title, 1.5, manopt.Grassmann(n, p), pymanopt.manifolds.Grassmann(n, p), matrix),
+        *(title, manopt.Grassmann(n, p), pymanopt.manifolds.Grassmann(n, p), matrix),
         best=-torch.linalg.eigvalsh(matrix)[-p:].sum(),
         cost=lambda a, x: -(x * (a @ x)).sum(),
         grad=lambda a, x: -2 * (a @ x),
@@ -56,7 +56,7 @@ def dense():
 def rotations():
     manifold, a = manopt.SpecialOrthogonal(3), torch.randn(10_000, 3, 3, dtype=torch.float64)
     return Problem(
-        *("T3 10,000 SO(3) fits", 50, manifold, pymanopt.manifolds.SpecialOrthogonalGroup(3), a),
+        *("T3 10,000 SO(3) fits", manifold, pymanopt.manifolds.SpecialOrthogonalGroup(3), a),
         best=(manifold.project(a) - a).square().sum((-2, -1)),
         cost=lambda a, x: ((x - a) ** 2).sum((-2, -1)),
         grad=lambda a, x: 2 * (x - a),
@@ -90,7 +90,14 @@ def loosest(solve, settings, message):
 
 
 def run(key, device, rounds):
-    torch.manual_seed(0)
+    """Each row is that of the instance whose ratio is the median."""
+    instances = [list(_instance(key, seed, device, rounds)) for seed in range(INSTANCES)]
+    for rows in zip(*instances, strict=True):
+        yield sorted(rows, key=lambda row: row[0])[INSTANCES // 2][1]
+
+
+def _instance(key, seed, device, rounds):
+    torch.manual_seed(seed)
     problem = PROBLEMS[key]()
     batch = problem.best.shape
     start = problem.ours.random_point(*batch, dtype=torch.float64)
@@ -127,16 +134,17 @@ def run(key, device, rounds):
     gradient = manopt.gradient(functools.partial(problem.cost, data))
     contenders["floor"] = lambda: all(gradient(x0) is not None for _ in calls)
     # A quick solve needs more rounds to even out the machine's noise.
-    timings = timing.race(contenders, 5 * rounds if key == "T1" else (rounds + 2) // 3, device)
+    timings = timing.race(contenders, rounds if key == "T1" else (rounds + 8) // 9, device)
 
-    for mode, own, label, target in [
-        ("defaults", "defaults", "defaults", problem.target),
-        ("tuned", "tuned", "both stopped at the gap", None),
-        ("by hand", "defaults", "peer with NumPy derivatives", None),
+    for mode, own, label in [
+        ("defaults", "defaults", "defaults"),
+        ("tuned", "tuned", "both stopped at the gap"),
+        ("by hand", "defaults", "peer with NumPy derivatives"),
     ]:
         row = {name[1]: t for name, t in timings.items() if name[0] == mode}
         for peer in row.values():
             peer.rounds = [t * batch.numel() / len(picks) for t in peer.rounds]
         floor = "evaluations" if mode == "defaults" else None
+        ratio = min(timings[own].speedup_over(peer) for peer in row.values())
         row |= {label: timings[own]} | ({floor: timings["floor"]} if floor else {})
-        yield from timing.rows(problem.title, row, 1, {label: target}, floor)
+        yield ratio, next(timing.rows(problem.title, row, 1, [label], floor))

@@ -19,16 +19,15 @@ optimizer = manopt.optim.RiemannianAdam([dict(params=[x], manifold=M)], compile=
 LOOP = """
 import manopt
 M, a = manopt.Stiefel(64, 8), torch.randn(64, 64, device=device)
-arguments = 0.03, 20, lambda x: a @ x, M.random_point(device=device)
+arguments = 0.03, 20, manopt.gradient(lambda x: (x * (a @ x)).sum()), M.random_point(device=device)
 """
 JOBS = {
     "torch alone, compiling `x + 1`": (
         "",
         "torch.compile(lambda x: x + 1)(torch.ones(99, device=device))",
     ),
-    "S1": (LOOP, "manopt.Adam(M).many_steps(*arguments, compile=True)"),
-    "S5": (STEP.format("Stiefel(3, 3)"), "optimizer.step()"),
-    "S6": (STEP.format("Sphere(64)"), "optimizer.step()"),
+    "S1 with `manopt.gradient`": (LOOP, "manopt.Adam(M).many_steps(*arguments, compile=True)"),
+    "SPD(3), a batch in an optimizer": (STEP.format("SPD(3)"), "optimizer.step()"),
 }
 
 

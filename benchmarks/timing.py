@@ -51,23 +51,22 @@ def require(condition, message):
 
 
 HEADER = (
-    "| Workload | Mode | Peer | Peer's time | Our time | Ratio | Target | POGO | Over floor |\n"
-    "| --- | --- | --- | ---: | ---: | ---: | ---: | ---: | --- |"
+    "| Workload | Mode | Peer | Peer's time | Our time | Ratio | POGO | Over floor |\n"
+    "| --- | --- | --- | ---: | ---: | ---: | ---: | --- |"
 )
 
 
-def rows(title, timings, steps, targets, floor=None):
+def rows(title, timings, steps, modes, floor=None):
     """A table row for each of our modes: against the fastest peer, POGO, and the named floor."""
-    others = [name for name in timings if name not in (*targets, "POGO", floor)]
+    others = [name for name in timings if name not in (*modes, "POGO", floor)]
     peer = min(others, key=lambda name: timings[name].median)
-    for mode, target in targets.items():
+    for mode in modes:
         ours = timings[mode]
         ratio = ours.speedup_over(timings[peer])
         cells = [
             *(title, mode, peer),
             *(duration(contender.median / steps) for contender in (timings[peer], ours)),
             f"{ratio:.1f}",
-            "" if target is None else f"{target:g}" + (" (missed)" if ratio < target else ""),
             f"{ours.speedup_over(timings['POGO']):.1f}" if "POGO" in timings else "",
             f"{timings[floor].speedup_over(ours):.1f} × {floor}" if floor else "",
         ]

@@ -34,6 +34,4 @@ def run(device, rounds):
         timings = timing.race({"torch": their_run, mode: our_run}, rounds, device)
         agree = all(torch.allclose(a, b, atol=1e-5) for a, b in zip(first, second, strict=True))
         timing.require(agree, f"{mode} differs from torch's")
-        yield from timing.rows(
-            "U unconstrained transformer, 4.7M weights", timings, STEPS, {mode: None}
-        )
+        yield from timing.rows("U unconstrained transformer, 4.7M weights", timings, STEPS, [mode])

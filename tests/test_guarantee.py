@@ -306,3 +306,16 @@ def test_what_a_user_adds_to_an_optimizer_is_left_alone():
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step()
     assert (weight.item(), optimizer.state["count"]) == (pytest.approx(-1), 3)
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16])
+def test_a_curvature_that_would_overflow_its_points_is_held(kind, either_path):
+    layer, c = nn.Embedding(1, 2, dtype=kind), manopt.Curvature()
+    layer.weight.data = torch.tensor([[0.5, 0]], dtype=kind)
+    manopt.nn.constrain(layer, "weight", PoincareBall(2, c))
+    c.log_c.grad, optimizer = torch.tensor(200.0), RiemannianSGD(layer, 1.0)
+    failing_step(optimizer, "log c must be")
+    assert (c.log_c.item(), layer.weight[0, 0].item()) == (0, 0.5)
+    c.log_c.grad = torch.tensor(2 * math.log(2))
+    optimizer.step()
+    assert layer.weight[0, 0].item() == pytest.approx(1)

@@ -62,6 +62,7 @@ manifolds = st.one_of(
     sizes.map(lambda n: Sphere(n + 1)),
     frames.map(lambda a: Stiefel(sum(a) + (sum(a) == 1), a[1])),
     frames.map(lambda a: Grassmann(sum(a) + 1, a[1])),
+    st.sampled_from([Stiefel(513, 33), Grassmann(2100, 9)]),
     st.integers(2, 18).map(SpecialOrthogonal),
     st.builds(PoincareBall, sizes, st.sampled_from([1.0, 0.3])),
     st.builds(Lorentz, sizes, st.sampled_from([1.0, 2.5, manopt.Curvature(0.4)])),
@@ -149,6 +150,7 @@ def test_a_stepper_steps_as_on_the_plain_path(build, manifold, rule, batch, dtyp
     [
         lambda: manopt.nn.orthogonal(nn.Linear(21, 5), scale=2.5),
         lambda: manopt.nn.orthogonal(nn.Linear(4, 3)),
+        lambda: manopt.nn.orthogonal(nn.Linear(600, 29)),
         lambda: manopt.nn.orthogonal(nn.Conv1d(2, 9, 3)),
         lambda: manopt.nn.unit_norm(nn.Linear(19, 3), dim=0),
         lambda: manopt.nn.unit_norm(nn.Linear(19, 37), dim=0),
@@ -229,7 +231,8 @@ def threads(count):
 
 @every_build
 @pytest.mark.parametrize(
-    ("manifold", "batch"), [(Stiefel(3, 3), 1001), (Stiefel(30, 7), 37), (Lorentz(32), 333)]
+    ("manifold", "batch"),
+    [(Stiefel(3, 3), 1001), (Stiefel(30, 7), 37), (Stiefel(700, 30), 3), (Lorentz(32), 333)],
 )
 def test_neither_threads_nor_neighbours_change_a_bit(build, manifold, batch):
     with using(build) as left:
@@ -415,3 +418,32 @@ def test_a_solve_takes_the_plain_paths_iterates(build, manifold, batch, operatio
 def test_a_recorder_that_has_used_a_kernel_can_be_copied():
     recorder = manopt.Recorder(torch.sum, Sphere(3), torch.eye(3)[0])
     same(copy.deepcopy(recorder).history.cost, recorder.history.cost)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_traced_step_is_recorded_in_torch():
+    stepper, (x, y, g) = manopt.GradientDescent(Sphere(4)), Sphere(4).random_point(3)
+    traced = torch.jit.trace(lambda x: stepper.step(0.1, x, g)[0], x, check_trace=False)
+    close(traced(y), Sphere(4).retract(y, -0.1 * Sphere(4).to_tangent(y, g)), 1e-6)
+
+
+def test_gradients_that_are_weights_of_other_groups():
+    def run():
+        torch.manual_seed(0)
+        a, b = (nn.Parameter(x.clone()) for x in Sphere(4).random_point(2))
+        a.grad, b.grad = b.detach(), a.detach()
+        RiemannianSGD([{"params": [w], "manifold": Sphere(4)} for w in (a, b)], 0.3).step()
+        return a, b
+
+    assert agree(BUILDS[-1], run, 1e-6) == [0, 0]
+
+
+def test_a_point_is_left_after_a_step_under_inference_mode():
+    (weight,), optimizer = trained(Sphere(2), 2, steps=1)
+    optimizer.param_groups[0]["eps"], before = 1e-7, weight.detach().clone()
+    with torch.inference_mode():
+        optimizer.step()
+    weight.grad[0] = 1e30
+    with using(BUILDS[-1]), pytest.raises(manopt.NonFiniteError, match="was held"):
+        optimizer.step()
+    assert (weight != before).all()

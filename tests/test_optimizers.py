@@ -380,3 +380,24 @@ def test_repeated_sparse_rows_of_bfloat16_are_summed_in_float32():
     table(torch.zeros(2048, dtype=torch.long)).sum().backward()
     RiemannianSGD(table, 1.0).step()
     assert table.weight[0] == -2048
+
+
+@pytest.mark.parametrize("make", OURS.values())
+def test_autograd_hears_of_a_step_on_a_plain_weight(make):
+    weight = nn.Parameter(torch.ones(3))
+    (loss := weight.square().sum()).backward(retain_graph=True)
+    make([weight]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_gradients_that_a_fused_kernel_would_misread():
+    weights = [nn.Parameter(torch.ones(2)) for _ in range(2)]
+    weights[0].grad_dtype = F64
+    weights[0].grad = torch.ones(2, dtype=F64)
+    weights[1].grad = torch.full((2,), -1j).conj().imag
+    (optimizer := RiemannianSGD(weights, 0.25)).step()
+    same(torch.cat(weights).data, torch.full((4,), 0.75))
+    weights[1].data = torch.ones(5000)
+    with pytest.raises(ValueError, match=r"must have its shape \(5000,\), got \(2,\)"):
+        optimizer.step()

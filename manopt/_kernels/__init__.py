@@ -35,8 +35,9 @@ _SHAPES: dict[type, int] = {
     Lorentz: 4,
 }
 _RULES = ("descent", "momentum", "rmsprop", "adam", "to_tangent", "retract")
-# One thread steps a point. Past these sizes BLAS, on all threads, is quicker.
-_MOST_COLUMNS, _MOST_ENTRIES, _MOST_MULTIPLICATIONS = 64, 2**18, 2**21
+# Past these sizes BLAS is quicker, and a thread would keep much memory. A tall frame's sums in
+# `tall.h` also count on the first.
+_MOST_COLUMNS, _MOST_ENTRIES = 64, 2**20
 _TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -62,7 +63,7 @@ def select(manifold: Manifold, rule: Any, points: Tensor) -> "Kernel | None":
         return None
     rank = len(manifold.shape)
     rows, columns = (1, *manifold.shape)[-2:]
-    large = rank == 2 and (columns > _MOST_COLUMNS or rows * columns**2 > _MOST_MULTIPLICATIONS)
+    large = rank == 2 and columns > _MOST_COLUMNS
     if large or rows * columns > _MOST_ENTRIES or points.shape[-rank:] != manifold.shape:
         return None
     if isinstance(rule, str):
@@ -98,21 +99,32 @@ def select(manifold: Manifold, rule: Any, points: Tensor) -> "Kernel | None":
     return Kernel(_library.active, job, (*recipe.vectors, *recipe.moments), manifold)
 
 
-def select_pairs(
-    manifold: Manifold, steps: Tensor, changes: Tensor, inverse: Tensor
-) -> Pairs | None:
-    """The same for the pairs of L-BFGS, which need the plain inner product."""
-    plain = all(leaf._ambient_metric for _, leaf in leaves_of(manifold))
-    fits = takes(steps) and steps.shape[1] <= MOST_PAIRS and steps[0].numel() <= MOST_ENTRIES
-    if not (_library.active and plain and fits and set(leaf_weights(manifold)) == {1}):
+def select_pairs(manifold: Manifold, *memory: Tensor) -> Pairs | None:
+    """The same for the S, Y, R⁻¹, newest y and slot of L-BFGS, under the plain inner product."""
+    count, m, width = memory[0].shape
+    if not (_library.active and takes(memory[0])) or m > MOST_PAIRS or m * width > MOST_ENTRIES:
         return None
-    return Pairs(_library.active, steps, changes, inverse)
+    shapes = [(count, m, width), (count, m, width), (count, m, m), (count, width), (count, 1)]
+    expected = [*zip(shapes, [torch.float64] * 4 + [torch.int64], strict=True)]
+    fits = [(a.shape, a.dtype) for a in memory if a.is_cpu and a.is_contiguous()] == expected
+    plain = all(leaf._ambient_metric for _, leaf in leaves_of(manifold))
+    return (
+        Pairs(_library.active, *memory)
+        if fits and plain and set(leaf_weights(manifold)) == {1}
+        else None
+    )
 
 
 def takes(a: Tensor) -> bool:
     """Whether `a` is ordinary memory that holds its values, in a dtype that the kernels have."""
     ordinary = can_look(a) and type(a) in _TYPES and a.layout is torch.strided and not a.is_neg()
-    return ordinary and a.dtype in RADIUS and a.data_ptr() != 0 and a.numel() > 0
+    return (
+        ordinary
+        and not torch.jit.is_tracing()
+        and a.dtype in RADIUS
+        and a.data_ptr() != 0
+        and a.numel() > 0
+    )
 
 
 def _is_built_in(manifold: Manifold) -> bool:

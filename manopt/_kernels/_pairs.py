@@ -12,11 +12,11 @@ MOST_PAIRS, MOST_ENTRIES = 64, 2**16
 
 
 class Pairs:
-    """Works on S, Y and R⁻¹ where they lie: contiguous, and in float64."""
+    """Works on the tensors of `select_pairs` where they lie."""
 
-    def __init__(self, library: Library, steps: Tensor, changes: Tensor, inverse: Tensor) -> None:
-        self.library, self.tensors = library, (steps, changes, inverse)
-        self.job = PairsJob(*steps.shape, *map(Tensor.data_ptr, self.tensors))
+    def __init__(self, library: Library, *memory: Tensor) -> None:
+        self.library, self.tensors = library, memory
+        self.job = PairsJob(*memory[0].shape, *map(Tensor.data_ptr, memory[:3]))
 
     def reduce(self, g: Tensor) -> tuple[Tensor, Tensor]:
         """α = R⁻¹Sᵀg, and g − Yα."""
@@ -29,8 +29,9 @@ class Pairs:
         self._run(1, r := self._own(r), alpha)
         return r
 
-    def learn(self, s: Tensor, y: Tensor, mask: Tensor, newest: Tensor, slot: Tensor) -> None:
-        """Keep the pairs in `mask` that have positive curvature, and update the last two."""
+    def learn(self, s: Tensor, y: Tensor, mask: Tensor) -> None:
+        """Keep the pairs in `mask` that have positive curvature."""
+        newest, slot = self.tensors[3:]
         mask = mask.expand_as(slot).to(torch.bool).contiguous()
         self._run(2, self._own(s), self._own(y), mask, newest, slot)
 

@@ -130,7 +130,8 @@ template <template <class> class Geometry, class Space, class V>
     *slot(i) = full ? Space::read(from) : V{};
     if (!full) std::copy_n(from, space.count, reinterpret_cast<T*>(slot(i)));
   }
-  const V verdict = step<Geometry>(space, work, job, schedule);
+  // Not const: under its sanitizer, GCC 12 takes the wrong lane of a const vector.
+  V verdict = step<Geometry>(space, work, job, schedule);
   unsigned good = 0;
   for (int k = 0; k < Space::kWidth; ++k) good |= (verdict[k] == 0 ? 1U : 0U) << k;
   const unsigned present = (1U << space.count) - 1;
@@ -156,9 +157,12 @@ Index step_all(const Space& prototype, const Job& job) {
   const Index capacity = prototype.capacity();
   const Index groups = (job.points + capacity - 1) / capacity;
   std::atomic<Index> left{0};
-  in_parallel(job.members * groups, threads_for(job), [&](Index begin, Index end) {
+  constexpr bool kTall = std::is_same_v<Space, Tall<typename Space::T>>;
+  in_parallel(job.members * groups, kTall ? 1 : threads_for(job), [&](Index begin, Index end) {
     Space space = prototype;
-    auto* memory = static_cast<V*>(scratch(sizeof(V) * Work<V>::kTensors * space.footprint()));
+    const Index used = Work<V>::kTensors * space.footprint();
+    auto* memory = static_cast<V*>(scratch(sizeof(V) * (used + space.footprint())));
+    if constexpr (kTall) space.partial = memory ? memory + used : nullptr;
     for (Index member = begin / groups; member * groups < end; ++member) {
       const Schedule schedule(job, 1 + (job.counts ? *job.counts[member] : job.count));
       const Index stop = std::min(end - member * groups, groups);
@@ -183,6 +187,9 @@ Index step_as(const Job& job) {
   const Rows<T> rows(job.rows, job.columns);
   const Index entries = job.rows * job.columns;
   if (job.shape == Shape::stiefel || job.shape == Shape::grassmann) {
+    if (job.rows >= 512 && entries >= kLeastShared) {
+      return step_all<Frames>(Tall<T>(job.rows, job.columns, job.threads), job);
+    }
     switch (job.rows <= 8 ? job.columns : 0) {
       case 1: return step_all<Frames>(Lanes<T, 1>(job.rows), job);
       case 2: return step_all<Frames>(Lanes<T, 2>(job.rows), job);

@@ -89,9 +89,13 @@ struct Rows : Simd<Real> {
                            b + r * span};
         multiply(columns, part, [=](Index i, V value) { out[i] = r ? out[i] + value : value; });
       }
-      T* diagonal = reinterpret_cast<T*>(out);
-      for (Index i = 0; shift != 0 && i < columns; ++i) diagonal[i * pitch + i] -= shift;
+      shift_diagonal(out, shift);
     }
+  }
+
+  void shift_diagonal(V* s, T shift) const {
+    T* own = reinterpret_cast<T*>(s);
+    for (Index i = 0; shift != 0 && i < columns; ++i) own[i * span * kWidth + i] -= shift;
   }
 
   void symmetrize(V* out, const V* s, T sign) const {

@@ -1,6 +1,6 @@
-// Two ways to hold a group of points in the cache, behind one small algebra.
+// Three ways to hold a group of points in the cache, behind one small algebra.
 //
-// In both, a `V*` is one tensor of the group, and a `V` is a number for each point, a lane each.
+// In all, a `V*` is one tensor of the group, and a `V` is a number for each point, a lane each.
 // A formula is a function of `at`, which gives either kind at the entries being worked on. No lane
 // affects another, so a point's result does not depend on its group.
 #pragma once
@@ -8,6 +8,7 @@
 #include "job.h"
 #include "lanes.h"
 #include "rows.h"
+#include "tall.h"
 
 namespace manopt {
 

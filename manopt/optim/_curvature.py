@@ -11,11 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._constraint import Constraint
 from .._records import with_curvature
 from .._sparse import touched_rows
+from ..manifolds import Euclidean
+from ..manifolds._inputs import working_dtype
 from ..manifolds._linalg.products import widen
 from ..steppers._step import reconciled
 from ._member import Member
+
+
+class _LogCurvature(Euclidean, reference=True):
+    """The values of log c under which the squares of all points in range fit into float32."""
+
+    def __repr__(self) -> str:
+        return "a learned Curvature"
+
+    def _defect(self, x: Tensor) -> Tensor:
+        return torch.where(x.abs() <= 50, 0.0, torch.inf)
+
+    def _limit(self, dtype: torch.dtype) -> str:
+        return "log c must be between −50 and 50"
+
+
+LOG_CURVATURE = Constraint(_LogCurvature(), 0)
 
 
 @contextlib.contextmanager
@@ -69,7 +88,7 @@ def _outward(weight: Tensor) -> Tensor:
 
 def _rescale(member: Member, factor: Tensor) -> None:
     weight, master = member.weight, member.state.get("master")
-    value = weight if master is None else reconciled(master, weight)
+    value = weight.to(working_dtype(weight.dtype)) if master is None else reconciled(master, weight)
     factor = factor.to(value.device)
     # A step that was refused changes nothing, not even a weight that is off its manifold.
     scaled = torch.where(

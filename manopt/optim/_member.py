@@ -36,6 +36,8 @@ class Member:
         complex = weight.is_complex() and not self.pairs
         #: The constraint, or for a weight that has none that each entry is a point of a line.
         self.layout = constraint or _FLAT[complex]
+        #: Whether every finite value is in its range.
+        self.free = constraint is None
         #: Whether the weight was seen on its manifold.
         self.admitted = constraint is None
         self.mesh = weight.device_mesh if is_sharded(weight) else None  # type: ignore[attr-defined]

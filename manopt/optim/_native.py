@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,8 +37,8 @@ class Bound:
         for name in ("source", "target"):
             kernel.bind_addresses(name, self.addresses[: -len(members)])
         kernel.bind_addresses("counts", self.addresses[-len(members) :])
-        self.left = torch.zeros(len(members), kernel.job.points, dtype=torch.bool, device="cpu")
-        kernel.job.left = self.left.data_ptr()
+        self.left = np.zeros((len(members), kernel.job.points), bool)
+        kernel.job.left = self.left.ctypes.data
         self.form = [*map(_FORM, self.weights)]
         self.grad_form = [(*form[:-1], Tensor) for form in self.form]
         self.versions = versions_of(self.weights)
@@ -66,13 +67,12 @@ class Bound:
             return False
         if any(map(Tensor.is_neg, grads)) or not all(map(Tensor.is_contiguous, grads)):
             grads = [grad.resolve_neg().contiguous() for grad in grads]
-        addresses = [*map(Tensor.data_ptr, grads)]
-        if not self.written.isdisjoint(addresses):
-            grads = [grad.clone() for grad in grads]
-            addresses = [*map(Tensor.data_ptr, grads)]
-        self.grads = grads
-        self.kernel.bind_addresses("gradients", addresses)
-        return 0 not in addresses
+        self.take(grads)
+        return 0 not in self.read
+
+    def take(self, grads: list[Tensor]) -> None:
+        self.grads, self.read = grads, [*map(Tensor.data_ptr, grads)]
+        self.kernel.bind_addresses("gradients", self.read)
 
     def step(self, lr: float, factor: float) -> Member | None:
         """Step in place, on `factor` times the gradients. Names a member with a point held back."""
@@ -81,8 +81,8 @@ class Bound:
         left = self.kernel.run()
         torch.autograd.graph.increment_version(self.tensors)
         if left:
-            masks = self.left.clone()
-            self.left.zero_()
+            masks = torch.from_numpy(self.left.copy())
+            self.left.fill(False)
             for i in masks.any(1).nonzero().flatten().tolist():
                 if not _finish(self.members[i], masks[i], lr, self.grads[i], factor):
                     held = held or self.members[i]
@@ -93,6 +93,14 @@ class Bound:
         """Tell the members what their weights were like after the last step."""
         for member, *stamp in zip(self.members, self.versions, self.addresses, strict=False):
             member.stamp = tuple(stamp)
+
+
+def keep_apart(bound: list[Bound]) -> None:
+    """Copy the gradients that are themselves a weight or a slot, before any of those changes."""
+    written = bound[0].written if len(bound) == 1 else set().union(*(kin.written for kin in bound))
+    for kin in bound:
+        if not written.isdisjoint(kin.read):
+            kin.take([grad.clone() for grad in kin.grads])
 
 
 def _finish(member: Member, left: Tensor, lr: float, grad: Tensor, factor: float) -> bool:

@@ -82,6 +82,8 @@ class Preset(RiemannianOptimizer):
             )
             for weight, master in halves:
                 weight.copy_(master)
+            if fused:  # Such a kernel does not tell autograd that it writes.
+                torch.autograd.graph.increment_version([member.weight for member in members])
 
         return kernel
 
@@ -100,4 +102,5 @@ def _operand(member: Member, a: Tensor) -> Tensor:
 
 def _strided_like(grad: Tensor, weight: Tensor) -> Tensor:
     """A fused kernel reads plain memory."""
-    return grad if grad.stride() == weight.stride() else torch.empty_like(weight).copy_(grad)
+    alike = grad.stride() == weight.stride() and grad.dtype is weight.dtype and not grad.is_neg()
+    return grad if alike else torch.empty_like(weight).copy_(grad)

@@ -10,6 +10,7 @@ from .._records import Found, Record, find, homes, require_agreement
 from .._shards import local
 from ..manifolds._host import has_values
 from ..manifolds.hyperbolic.curvature import Curvature
+from ._curvature import LOG_CURVATURE
 from ._member import Member
 from ._native import Plan
 
@@ -92,6 +93,9 @@ class Registry:
                 member.admitted = old.admitted
             elif old:  # Momentum under another constraint means nothing under this one.
                 state.pop(member.weight, None)
+        for member in members:
+            if member.weight in self.curvatures and member.free:
+                member.layout, member.free = LOG_CURVATURE, False
         return self.groups
 
     def _name(self, options: dict[str, Any], index: int, i: int) -> str:

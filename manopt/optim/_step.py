@@ -17,7 +17,7 @@ from ..steppers._state import read_rate
 from ._batches import sorted_into_batches
 from ._guard import Failures
 from ._member import Member
-from ._native import Bound
+from ._native import Bound, keep_apart
 from ._update import Update
 
 #: Steps unconstrained members in place, given their gradients, the rate, and perhaps a flag on the
@@ -66,6 +66,11 @@ class _Work:
         rest = []
         for member in group.rest:
             weight: Any = member.weight
+            if weight.grad.shape != weight.shape:
+                raise ValueError(
+                    f"the gradient of {member.name} must have its shape {tuple(weight.shape)}, "
+                    f"got {tuple(weight.grad.shape)}"
+                )
             if self.kernel and _suits_kernel(member):
                 grad = (
                     weight.grad if member.mesh is None else local(placed_like(weight.grad, weight))
@@ -106,6 +111,7 @@ def take_step(
             member.admit()
     for kin in bound:
         kin.admitted = True
+    keep_apart(bound)
 
     def agreed(*flags: Any) -> list[Any]:
         """Each flag as all processes have it: a bool if the host may look."""
@@ -204,7 +210,12 @@ def _on(device: torch.device, flag: Verdict) -> Verdict:
 def _suits_kernel(member: Member) -> bool:
     weight: Any = member.weight
     ordinary = member.dense and weight.grad.layout == torch.strided and not weight.is_meta
-    return bool(ordinary and member.constraint is None and weight.dtype != torch.float16)
+    return bool(
+        ordinary
+        and member.free
+        and weight.dtype != torch.float16
+        and not (weight.is_neg() or weight.is_conj())
+    )
 
 
 def _has_finite_square(grad: Tensor) -> bool:

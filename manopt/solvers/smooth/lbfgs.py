@@ -30,8 +30,6 @@ class _State(State):
     #: The place of the next pair, and the y of the last one that was kept, or zeros.
     slot: Tensor
     newest: Tensor
-    #: What takes the place of the formulas for the pairs, if anything.
-    kernel: Pairs | None
 
 
 @dataclass(frozen=True)
@@ -55,12 +53,13 @@ class LBFGS(Solver):
         m = min(m, width)
         steps, changes = here.grad.new_zeros(2, count, m, width)
         slot, newest = problem.column(0).long(), here.grad.new_zeros(count, width)
-        pairs = steps, changes, steps.new_zeros(count, m, m)
-        return _State(here, *pairs, slot, newest, select_pairs(problem.manifold, *pairs))
+        return _State(here, steps, changes, steps.new_zeros(count, m, m), slot, newest)
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
         here = state.here
-        d = -self._inverse_hessian(problem, state, here.grad)
+        memory = state.steps, state.changes, state.inverse, state.newest, state.slot
+        kernel = select_pairs(problem.manifold, *memory)
+        d = -self._inverse_hessian(problem, state, here.grad, kernel)
         slope = problem.inner(here.x, here.grad, d)
         new, t = self.line_search(problem, here, d, slope, problem.column(1), active)
         if problem.ambient_metric:
@@ -75,20 +74,22 @@ class LBFGS(Solver):
             state.steps, state.changes = vectors[:, :m], vectors[:, m : 2 * m]
             s, y, state.newest = vectors[:, -3], new.grad - vectors[:, -2], vectors[:, -1]
         state.here, state.exhausted = new, t == 0
-        if state.kernel:
-            state.kernel.learn(s, y, active & (t > 0), state.newest, state.slot)
+        if kernel:
+            kernel.learn(s, y, active & (t > 0))
         else:
             self._learn(problem, state, s, y, active & (t > 0))
         return state
 
-    def _inverse_hessian(self, problem: Problem, state: _State, g: Tensor) -> Tensor:
+    def _inverse_hessian(
+        self, problem: Problem, state: _State, g: Tensor, kernel: Pairs | None
+    ) -> Tensor:
         x, y = state.here.x, state.newest
         square = problem.inner(x, y, problem.precondition(x, y))
         gamma = (1 / square).where(square > 0, 1)
-        if state.kernel:
-            alpha, rest = state.kernel.reduce(g)
+        if kernel:
+            alpha, rest = kernel.reduce(g)
             r = gamma * problem.precondition(x, rest)
-            return problem.to_tangent(x, state.kernel.expand(r, alpha))
+            return problem.to_tangent(x, kernel.expand(r, alpha))
         alpha = _against(problem, x, g, state.steps) @ state.inverse.mT
         r = gamma * problem.precondition(x, g - (alpha @ state.changes)[:, 0])
         weights = (alpha - _against(problem, x, r, state.changes)) @ state.inverse
