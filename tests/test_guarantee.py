@@ -319,3 +319,15 @@ def test_a_curvature_that_would_overflow_its_points_is_held(kind, either_path):
     c.log_c.grad = torch.tensor(2 * math.log(2))
     optimizer.step()
     assert layer.weight[0, 0].item() == pytest.approx(1)
+
+
+def test_a_master_copy_follows_the_curvature_even_if_its_weight_sits_out_after_loading():
+    layer, c = nn.Embedding(1, 2, dtype=torch.bfloat16), manopt.Curvature()
+    layer.weight.data = torch.tensor([[0.5, 0]], dtype=torch.bfloat16)
+    manopt.nn.constrain(layer, "weight", PoincareBall(2, c))
+    layer.weight.grad, optimizer = torch.zeros_like(layer.weight), RiemannianSGD(layer, 1.0)
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    layer.weight.grad, c.log_c.grad = None, torch.tensor(2e-4)
+    optimizer.step()
+    assert optimizer.state[layer.weight]["master"][0, 0].item() == pytest.approx(0.50005)

@@ -104,7 +104,7 @@ memories = st.sampled_from(["dense", "gaps", "offset", "negated"])
 @settings(max_examples=150)
 @given(manifolds, st.sampled_from(OPTIMIZERS), batches, st.integers(1, 3), dtypes, memories)
 def test_an_optimizer_steps_as_on_the_plain_path(build, manifold, kind, batch, count, dtype, how):
-    make, options = kind
+    (make, options), entries = kind, math.prod(manifold.shape)
     if not manifold._ambient_metric:
         options = {name: value for name, value in options.items() if value != "element"}
 
@@ -114,9 +114,11 @@ def test_an_optimizer_steps_as_on_the_plain_path(build, manifold, kind, batch, c
         weights = [nn.Parameter(scattered(x.contiguous(), "offset")) for x in starts]
         optimizer = make([{"params": weights, "manifold": manifold}], **options)
         for i, lr in enumerate([0.01, 0.0, 0.3, 0.05]):
-            optimizer.param_groups[0]["lr"] = lr
+            optimizer.param_groups[0]["lr"] = (
+                lr / entries**0.5 if "second_moment" in options else lr
+            )
             for weight in weights:
-                grad = torch.randn_like(weight) / math.sqrt(math.prod(manifold.shape))
+                grad = torch.randn_like(weight) / entries**0.5
                 weight.grad = None if i == 1 and weight is weights[0] else scattered(grad, how)
             optimizer.step()
         return [w.data for w in weights], optimizer.state_dict()["state"]

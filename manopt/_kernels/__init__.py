@@ -117,14 +117,10 @@ def select_pairs(manifold: Manifold, *memory: Tensor) -> Pairs | None:
 
 def takes(a: Tensor) -> bool:
     """Whether `a` is ordinary memory that holds its values, in a dtype that the kernels have."""
-    ordinary = can_look(a) and type(a) in _TYPES and a.layout is torch.strided and not a.is_neg()
-    return (
-        ordinary
-        and not torch.jit.is_tracing()
-        and a.dtype in RADIUS
-        and a.data_ptr() != 0
-        and a.numel() > 0
-    )
+    if not can_look(a) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    ordinary = type(a) in _TYPES and a.layout is torch.strided and not a.is_neg()
+    return ordinary and a.dtype in RADIUS and a.data_ptr() != 0 and a.numel() > 0
 
 
 def _is_built_in(manifold: Manifold) -> bool:

@@ -38,7 +38,9 @@ LOG_CURVATURE = Constraint(_LogCurvature(), 0)
 
 
 @contextlib.contextmanager
-def following(curvatures: dict[Tensor, list[Member]], stepped: list[Member]) -> Iterator[None]:
+def following(
+    curvatures: dict[Tensor, list[Member]], stepped: list[Member], state: dict[Tensor, Any]
+) -> Iterator[None]:
     """A context for one step of the members `stepped`."""
     moving = {c: points for c, points in curvatures.items() if c.grad is not None}
     for log_c, points in moving.items():
@@ -53,7 +55,11 @@ def following(curvatures: dict[Tensor, list[Member]], stepped: list[Member]) -> 
         for log_c, (old, grad) in before.items():
             log_c.grad = grad
             for member in moving[log_c]:
-                _rescale(member, ((widen(old) - widen(log_c)) / 2).exp())
+                _rescale(
+                    member,
+                    state.get(member.weight, {}).get("master"),
+                    ((widen(old) - widen(log_c)) / 2).exp(),
+                )
 
 
 def _require_together(log_c: Tensor, points: list[Member], stepped: list[Member]) -> None:
@@ -86,8 +92,8 @@ def _outward(weight: Tensor) -> Tensor:
     return (widen(grad) * weight).sum()
 
 
-def _rescale(member: Member, factor: Tensor) -> None:
-    weight, master = member.weight, member.state.get("master")
+def _rescale(member: Member, master: Tensor | None, factor: Tensor) -> None:
+    weight = member.weight
     value = weight.to(working_dtype(weight.dtype)) if master is None else reconciled(master, weight)
     factor = factor.to(value.device)
     # A step that was refused changes nothing, not even a weight that is off its manifold.

@@ -144,7 +144,9 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
                         )
                     )
             if groups:
-                curved = registry.curvatures and following(registry.curvatures, members_of(groups))
+                curved = registry.curvatures and following(
+                    registry.curvatures, members_of(groups), self.state
+                )
                 with curved or contextlib.nullcontext():
                     take_step(groups, scaler, self.__failures, self.__compiler or updated, fresh)
 
