@@ -449,3 +449,30 @@ def test_a_point_is_left_after_a_step_under_inference_mode():
     with using(BUILDS[-1]), pytest.raises(manopt.NonFiniteError, match="was held"):
         optimizer.step()
     assert (weight != before).all()
+
+
+@every_build
+@pytest.mark.parametrize("manifold", [Stiefel(3, 2), Stiefel(20, 6), Sphere(90)], ids=repr)
+@pytest.mark.parametrize("order", ["reversed", "batch last"])
+def test_weights_in_another_order_are_stepped_together(build, manifold, order):
+    def run():
+        torch.manual_seed(0)
+        x = manifold.random_point(2, 5, dtype=F64)
+        flip = (lambda a: a.mT) if order == "reversed" else (lambda a: a.transpose(0, -1))
+        weights = [nn.Parameter(flip(flip(a).contiguous())) for a in x]
+        optimizer = RiemannianAdam([{"params": weights, "manifold": manifold}], 0.1)
+        for like in (x[0], weights[0].data):
+            for weight in weights:
+                weight.grad = torch.empty_like(like).copy_(torch.randn(like.shape))
+            optimizer.step()
+        return weights, optimizer.state_dict()["state"]
+
+    assert agree(build, run, 1e-11) == [0, 0]
+
+
+def test_state_that_was_refused_is_refused_again():
+    _, optimizer = trained(Sphere(90), 3)
+    optimizer.param_groups[0]["second_moment"] = "element"
+    for _ in range(2):
+        with pytest.raises(ValueError, match="belongs to another shape"):
+            optimizer.step()

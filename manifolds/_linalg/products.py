@@ -133,7 +133,8 @@ def all_finite(a: Tensor) -> bool:
 
 def longest(a: Tensor) -> float:
     """The largest Frobenius norm in a batch of matrices. This waits for the device."""
-    return length(a, 2).max().item() if a.numel() else 0.0
+    sizes = length(a, 2)
+    return (sizes.max() if sizes.ndim else sizes).item() if a.numel() else 0.0
 
 
 def identity(like: Tensor) -> Tensor:

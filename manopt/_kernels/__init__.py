@@ -59,7 +59,7 @@ def select(manifold: Manifold, rule: Any, points: Tensor) -> "Kernel | None":
 
     `rule` is a stepper, or the name of one operation: "to_tangent" or "retract".
     """
-    if not (takes(points) and _library.active and _is_built_in(manifold)):
+    if not (_library.active and takes(points) and _is_built_in(manifold)):
         return None
     rank = len(manifold.shape)
     rows, columns = (1, *manifold.shape)[-2:]

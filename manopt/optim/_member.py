@@ -13,7 +13,8 @@ from .._start import admit_tensor
 from ..manifolds import Euclidean
 from ..manifolds._inputs import HALF, working_dtype
 from ..manifolds._torch import versions_of
-from ..steppers._step import POINT, RECODED, Form, Step, mark, mark_of
+from ..steppers._marks import mark, mark_of
+from ..steppers._step import POINT, RECODED, Form, Step
 
 
 class Member:
@@ -54,7 +55,7 @@ class Member:
         if same and (step is self.step or self._outline(step) == self._outline(self.step)):
             self.step = step
             return
-        self.step = step
+        self.step, self._prepared_for = step, None
         weight, layout, geometry = self.weight, self.layout, mark_of(state.get("step"))
         if self.constraint:
             layout.check(weight, self.name)
@@ -62,9 +63,9 @@ class Member:
             self.view(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
         )
         self.forms, self.points = step.forms(points), points
-        free = any(form.kind == "shared" for form in self.forms.values())
+        shared = any(form.kind == "shared" for form in self.forms.values())
         #: Whether the rule may be given any batch of its points.
-        self.divisible = step.promises.pointwise and not free
+        self.divisible = step.promises.pointwise and not shared
         self.cut = cuts(weight, layout.axes if self.divisible else range(weight.ndim))
         self.keys = {name: self.torch_keys.get(name, name) for name in self.forms}
         held = [key for key in self.keys.values() if state.get(key) is not None]
@@ -103,10 +104,7 @@ class Member:
 
     def _situation(self, state: dict[str, Any]) -> list[Any]:
         tensors = [self.weight, *map(state.get, self.keys.values())]
-        forms = [
-            isinstance(a, Tensor) and (a.dtype, a.device, a.shape, a.stride()) for a in tensors
-        ]
-        return forms
+        return [isinstance(a, Tensor) and (a.dtype, a.device, a.shape, a.stride()) for a in tensors]
 
     def _outline(self, step: Step) -> tuple[Any, ...]:
         """All of a step that the state depends on."""
@@ -115,12 +113,11 @@ class Member:
     def kernel(self) -> Kernel | None:
         """What steps the weight where it lies."""
         weight = self.weight
-        if (
-            not (self.constraint and takes(weight) and weight.is_contiguous())
-            or weight.is_inference()
-        ):
+        if not (self.constraint and takes(weight) and self.dense) or weight.is_inference():
             return None
-        return self.step.kernel(self.layout.arrange(weight.detach()), self.forms)
+        points = self.layout.arrange(weight.detach())
+        in_place = points.data_ptr() == weight.data_ptr()
+        return self.step.kernel(points, self.forms) if in_place else None
 
     def edited(self) -> bool:
         """Whether the weight is known to have been written to since its last good step."""

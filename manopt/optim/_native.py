@@ -33,6 +33,7 @@ class Bound:
         # These keep the memory alive, so that an address which is unchanged is still safe to use.
         self.anchors = [a.detach() for a in self.tensors]
         self.addresses = [*map(Tensor.data_ptr, self.tensors)]
+        self.strides = [*map(Tensor.stride, self.tensors)]
         self.written = set(self.addresses)
         for name in ("source", "target"):
             kernel.bind_addresses(name, self.addresses[: -len(members)])
@@ -56,7 +57,7 @@ class Bound:
             and all(map(operator.is_, self._tensors(), self.tensors))
             and [*map(Tensor.data_ptr, self.tensors)] == self.addresses
             and [*map(_FORM, weights)] == self.form
-            and all(map(Tensor.is_contiguous, self.tensors))
+            and [*map(Tensor.stride, self.tensors)] == self.strides
             and versions_of(weights) == self.versions
             and self.read_gradients()
         )
@@ -65,8 +66,8 @@ class Bound:
         grads = [*map(_GRAD, self.weights)]
         if any(grad is None for grad in grads) or [*map(_FORM, grads)] != self.grad_form:
             return False
-        if any(map(Tensor.is_neg, grads)) or not all(map(Tensor.is_contiguous, grads)):
-            grads = [grad.resolve_neg().contiguous() for grad in grads]
+        if any(map(Tensor.is_neg, grads)) or {*map(Tensor.stride, grads)} != {self.strides[0]}:
+            grads = [torch.empty_like(self.anchors[0]).copy_(grad) for grad in grads]
         self.take(grads)
         return 0 not in self.read
 
@@ -144,7 +145,8 @@ class Plan:
         alike: dict[Any, list[Member]] = {}
         for member in filter(_may_bind, active):
             weight = member.weight
-            alike.setdefault((member.step, weight.shape, weight.dtype), []).append(member)
+            form = (member.step, weight.shape, weight.stride(), weight.dtype)
+            alike.setdefault(form, []).append(member)
         for kin in alike.values():
             kernel = kin[0].kernel()
             if kernel and (bound := Bound(kin, kernel)).read_gradients():

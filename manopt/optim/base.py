@@ -15,8 +15,8 @@ from ..manifolds._inputs import choice, flag, number
 from ..manifolds._motion import Scalar
 from ..manifolds._torch import Unscaling, never_compiled
 from ..steppers import Stepper
+from ..steppers._marks import mark, mark_of
 from ..steppers._state import require_count
-from ..steppers._step import mark, mark_of
 from ._batches import Batch, Gathered
 from ._curvature import following
 from ._guard import Failures
@@ -44,7 +44,6 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
     `nonfinite` says whether a failed step raises or is counted, and `compile` compiles the steps.
     """
 
-    # Private names here are mangled or prefixed, to leave the ordinary ones to subclasses.
     _torch_keys: ClassVar[dict[str, str]] = {}
     #: Options that tell this optimizer's groups from those of others; by default, the rule's.
     _telling: ClassVar[tuple[str, ...]] = ()
@@ -59,6 +58,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         compile: bool = False,
         **options: Any,
     ) -> None:
+        # Attributes are mangled or prefixed, to leave the ordinary names to subclasses.
         if not self._telling:
             options.setdefault("decoupled_weight_decay", False)
         self.__steps = Steps(rule, {"lr": lr, **options})
@@ -134,15 +134,11 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             for index, plan in enumerate(registry.current(self.param_groups, self.state)):
                 options = self.param_groups[index]
                 edition = self.__steps.follow(index, options)
-                bound, rest = plan.split(
-                    edition, self.state, functools.partial(self.__prepare, index)
-                )
+                prepare = functools.partial(self.__prepare, index)
+                bound, rest = plan.split(edition, self.state, prepare)
                 if bound or rest:
-                    groups.append(
-                        Group(
-                            bound, rest, options | self.__steps.taken_over, self._torch_kernel_for
-                        )
-                    )
+                    options = options | self.__steps.taken_over
+                    groups.append(Group(bound, rest, options, self._torch_kernel_for))
             if groups:
                 curved = registry.curvatures and following(
                     registry.curvatures, members_of(groups), self.state
@@ -155,9 +151,8 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         """Project the constrained parameters and their momentum, as geoopt's optimizers do."""
         for index, plan in enumerate(self._manopt_registry.current(self.param_groups, self.state)):
             self.__steps.follow(index, self.param_groups[index])
-            self.__prepare(
-                index, members := [member for member in plan.members if member.constraint]
-            )
+            members = [member for member in plan.members if member.constraint]
+            self.__prepare(index, members)
             for member in members:
                 batch = (Gathered if member.cut else Batch)([member])
                 update = Update(member.step, member.layout, member.forms)
@@ -226,7 +221,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             **self._manopt_registry.known(),
         }
         # A preset's class knows its rule.
-        rule = {} if hasattr(self, "_rule") else {"recipe": (self.__steps.rule, self.__steps.given)}
+        rule = {} if self._telling else {"recipe": (self.__steps.rule, self.__steps.given)}
         return {**super().__getstate__(), "_settings": settings | rule}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -44,11 +44,8 @@ def run(
         with progress_bar(len(steps), progress) as report:
             native = NativeRun.of(whole, start)
             # Compiling beats a kernel only where autograd's own overhead is most of the step.
-            if (
-                compile
-                and steps
-                and (native is None or (not callback and is_call_bound(problem, start)))
-            ):
+            pays = native is None or (callback is None and is_call_bound(problem, start))
+            if compile and steps and pays:
                 loop.compiled = Compiled(problem, start)
                 # A callback may change what the next gradient or rate is, so nothing runs ahead.
                 if callback is None:

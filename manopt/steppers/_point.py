@@ -14,8 +14,9 @@ from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 from ..manifolds.product import leaf_weights, leaves_of, unflatten
 from ._commit import Verdict, both, commit, finite, throughout
+from ._marks import mark
 from ._rule import Rule, State
-from ._step import POINT, Step, mark
+from ._step import POINT, Step
 
 
 class Iterate(NamedTuple):
@@ -67,7 +68,9 @@ class PointStep:
             good = good if g is None else both(good, finite(g))
         if good is not True and can_look(good) and not good:
             return old, good  # A user's geometry may refuse NaN.
-        xs, state = [*old.xs], {**old.state, "step": old.state["step"] + 1}
+        xs, state = [*old.xs], dict(old.state)
+        if self.manifold._composite:  # Else the one factor's count is the whole's.
+            state["step"] = state["step"] + 1
         for i, (step, _, prefix) in enumerate(self.factors):
             if grads[i] is None:
                 continue
@@ -77,6 +80,8 @@ class PointStep:
             new, fine = step.propose(lr, tensors, grads[i], forms, reach)
             xs[i], good = new[POINT], both(good, throughout(fine))
             state.update({prefix + name: new[name] for name in names})
+        if good is True:
+            return Iterate(xs, state), good
         pairs = zip(xs, old.xs, strict=True)
         xs = [commit(good, {POINT: y}, {POINT: x})[POINT] for y, x in pairs]
         return Iterate(xs, commit(good, state, old.state)), good

@@ -14,9 +14,10 @@ from ..manifolds._inputs import HALF, as_tensor, number, refuse_masked
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 from ..manifolds.product import flatten
+from ._marks import mark_of
 from ._point import PointStep
 from ._rule import State
-from ._step import RECODED, Form, mark_of
+from ._step import RECODED, Form
 
 # Steps taken; steps dropped with nonfinite="skip"; steps dropped whose error is yet to be raised.
 _COUNTERS = ("step", "skipped", "pending")

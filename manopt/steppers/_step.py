@@ -14,8 +14,8 @@ from ..manifolds._host import can_look, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
 from ..manifolds._linalg.products import dot
 from ..manifolds._motion import Scalar
-from ..manifolds.geoopt import Geoopt
 from ._commit import Verdict, both, finite
+from ._marks import geometry_of
 from ._rule import Context, Promises, Rule, Slot, State
 
 #: A step reads and writes a dict of tensors: the point under this name, its count of steps as
@@ -66,7 +66,7 @@ class Step:
         self.projects = own_coordinates and not (flat and not manifold._replaced)
         self.motion = manifold._motion(own_coordinates)
         #: What a state must have been made for.
-        self.geometry = _geometry(manifold, self.motion.coordinates)
+        self.geometry = geometry_of(manifold, self.motion.coordinates)
         #: Whether a state of format 1 has its vectors in the point's coordinates, unlike this step.
         self.recodes = bool(manifold._replaced and self.motion.coordinates)
 
@@ -129,14 +129,13 @@ class Step:
             return None
         job = kernel.job
         kinds = ["tangent"] * job.vectors + ["moment"] * job.moments
-        if {k: form.kind for k, form in forms.items()} != dict(
-            zip(kernel.slots, kinds, strict=True)
-        ):
+        if {(k, form.kind) for k, form in forms.items()} != {
+            *zip(kernel.slots, kinds, strict=True)
+        }:
             return None
         job.gradient_factor, job.scale, job.longest = self.unit, self.scale, self.longest
-        setattr(
-            job, "decoupled_decay" if self.decoupled else "coupled_decay", self.decay * self.unit
-        )
+        decay = self.decay * self.unit
+        job.coupled_decay, job.decoupled_decay = (0, decay) if self.decoupled else (decay, 0)
         return kernel
 
     def _by_kernel(
@@ -148,11 +147,8 @@ class Step:
             return None
         kernel.job.lr, kernel.job.count = lr * self.unit / self.scale, count.item()
         new = kernel.apply([x, *(old[name] for name in kernel.slots)], egrad)
-        return (
-            None
-            if new is None
-            else dict(zip((POINT, *kernel.slots), new, strict=True)) | {"step": count + 1}
-        )
+        names = (POINT, *kernel.slots, "step")
+        return dict(zip(names, (*new, count + 1), strict=True)) if new else None
 
     def _move(
         self,
@@ -247,17 +243,6 @@ class Step:
         return tensors | vectors | self._stored(y, tensors[POINT].dtype)
 
 
-def mark(count: Tensor, geometry: str) -> None:
-    """Note on a state's count what the state is for. Unlike a key, this changes no format."""
-    if not torch.compiler.is_compiling():
-        count.geometry = geometry  # type: ignore[attr-defined]
-
-
-def mark_of(count: Any) -> str | None:
-    """That note, which saving and deep copies keep, and which arithmetic drops."""
-    return None if torch.compiler.is_compiling() else getattr(count, "geometry", None)
-
-
 def reconciled(master: Tensor, x: Tensor) -> Tensor:
     """The float32 copy of the half-precision `x`, in which steps too small for `x` add up.
 
@@ -283,14 +268,3 @@ def _copy(a: Tensor) -> Tensor:
 
 def _square(g: Tensor) -> Tensor:
     return dot(g, g, 0)
-
-
-def _geometry(manifold: Manifold, coordinates: str) -> str:
-    """A name that subclasses share, and that the options which keep a state's meaning leave out."""
-    kind: type = manifold._reference_class
-    if kind is Manifold:
-        kind = next(base for base in type(manifold).__mro__ if Manifold in base.__bases__)
-    name = repr(manifold) if isinstance(manifold, Geoopt) else kind.__name__
-    metric = getattr(manifold, "metric", "") if kind is manifold._reference_class else ""
-    details = [metric and f"{metric} metric", coordinates and f"{coordinates} coordinates"]
-    return ", ".join(filter(None, [name, *details]))
