@@ -476,3 +476,15 @@ def test_state_that_was_refused_is_refused_again():
     for _ in range(2):
         with pytest.raises(ValueError, match="belongs to another shape"):
             optimizer.step()
+
+
+@every_build
+@pytest.mark.parametrize(
+    "manifold", [Sphere(10**6), Stiefel(10**6, 1), Stiefel(16_001, 1)], ids=repr
+)
+def test_a_long_sum_of_equal_entries_keeps_its_digits(build, manifold):
+    x = manifold.project(torch.ones(manifold.shape))
+    with using(build) as left:
+        y, _ = manopt.GradientDescent(manifold).step(0.1, x, 0 * x)
+    assert left == [0]
+    assert y.double().norm().item() == pytest.approx(1, abs=2e-6)

@@ -42,7 +42,8 @@ from manopt import (
 SMOOTH = ["lbfgs", "cg", "gradient-descent", "trust-regions"]
 DIRECT = ["nelder-mead", "particle-swarm"]
 with_gradients = pytest.mark.parametrize("method", SMOOTH)
-every_method = pytest.mark.parametrize("method", SMOOTH + DIRECT)
+SWARM = pytest.param("particle-swarm", marks=pytest.mark.slow)
+every_method = pytest.mark.parametrize("method", [*SMOOTH, "nelder-mead", SWARM])
 
 SPHERE, DIAGONAL = Sphere(4), torch.tensor([1.0, 2, 4, 7], dtype=F64)
 START, BOTTOM = torch.full((4,), 0.5, dtype=F64), torch.eye(4, dtype=F64)[0]

@@ -58,10 +58,13 @@ struct Rows : Simd<Real> {
     T totals[kWidth] = {};
     for (int k = 0; k < count; ++k) {
       V total{};
+      V excess{};  // Of the total, by Kahan's compensation.
       for (Index i = k * size, end = i + size; i < end;) {
         V part{};
         for (const Index stop = std::min(i + kTerms, end); i < stop; ++i) part += formula(At{i, k});
-        total += part;
+        const V next = total + (part - excess);
+        excess = (next - total) - (part - excess);
+        total = next;
       }
       totals[k] = Simd<T>::total(total);
     }

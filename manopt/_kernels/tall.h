@@ -9,7 +9,7 @@
 
 namespace manopt {
 
-// The blocks are fixed, and their sums added in order, so that the threads change no bit.
+// The blocks are fixed, and their sums added in a fixed order, so that the threads change no bit.
 template <class Real>
 struct Tall : Rows<Real> {
   using Block = Rows<Real>;
@@ -35,9 +35,8 @@ struct Tall : Rows<Real> {
     each_block([&](const Block& block, Index number, Index at) {
       partial[number] = block.sum([&](At own) { return formula(At{at + own.i, 0}); });
     });
-    V total{};
-    for (Index number = 0; number < blocks(); ++number) total += partial[number];
-    return total;
+    add_up(1);
+    return *partial;
   }
 
   void gram(V* out, const V* a, const V* b, T shift) const {
@@ -45,10 +44,8 @@ struct Tall : Rows<Real> {
     each_block([&](const Block& block, Index number, Index at) {
       block.gram(partial + number * each, a + at, b + at, 0);
     });
+    add_up(each);
     std::copy_n(partial, each, out);
-    for (Index number = 1; number < blocks(); ++number) {
-      for (Index i = 0; i < each; ++i) out[i] += partial[number * each + i];
-    }
     this->shift_diagonal(out, shift);
   }
 
@@ -72,6 +69,17 @@ struct Tall : Rows<Real> {
 
  private:
   Index blocks() const { return (rows + kTerms - 1) / kTerms; }
+
+  // Sums the blocks' parts, of `each` vectors, into the first: in pairs, so that rounding stays
+  // small.
+  void add_up(Index each) const {
+    for (Index gap = 1; gap < blocks(); gap *= 2) {
+      for (Index number = 0; number + gap < blocks(); number += 2 * gap) {
+        V* into = partial + number * each;
+        for (Index i = 0; i < each; ++i) into[i] += into[gap * each + i];
+      }
+    }
+  }
 
   // `action` gets a block, its number, and where it begins in a tensor.
   template <class Action>
