@@ -246,6 +246,7 @@ ends = [stepper.many_steps(0.1, 5, torch.exp, x, compile=c)[0] for c in (True, F
 assert torch.equal(*ends)
 """
     env = {**os.environ, "CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    env["MANOPT_KERNELS"] = "0"  # A native kernel would need no compiler.
     done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("the steps run eagerly") == 1

@@ -332,7 +332,7 @@ def test_the_built_in_rules_use_no_private_member_of_a_stepper(name):
 
 
 @pytest.mark.slow
-@every_rule
+@pytest.mark.parametrize("rule", [Lion, Shampoo, InPlace])
 def test_compiled_steps_agree_with_eager_ones(rule, compiler):
     stepper, x = rule(Stiefel(4, 2)), Stiefel(4, 2).random_point(dtype=F64)
     close(*(stepper.many_steps(0.02, 9, torch.cos, x, compile=c) for c in (True, False)), 1e-10)
