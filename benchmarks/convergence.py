@@ -19,6 +19,8 @@ HEADER = (
 
 
 def run(key, device):
+    if not peers.geoopt:
+        raise ModuleNotFoundError(name="geoopt")
     results = _pca(device) if key == "S1" else _nearest_point(single_steps.WORKLOADS[key], device)
     geoopt = min(result for name, result in results.items() if name.startswith("geoopt"))
     for mode, (seconds, steps) in results.items():
@@ -68,7 +70,7 @@ def _nearest_point(work, device):
         return x - target.view_as(x)
 
     results = {}
-    for name, build in single_steps.optimizers(work).items():
+    for name, build in single_steps.optimizers(work, device).items():
         parameters, optimizer = build(starts, 0.0)
         for parameter in parameters:  # A step to warm up, and to compile.
             parameter.grad = torch.ones_like(parameter)

@@ -1,6 +1,5 @@
 """One Adam step on the manifolds with a metric of their own, beside geoopt."""
 
-import geoopt
 import torch
 
 import manopt
@@ -10,17 +9,17 @@ from . import peers, timing
 
 LR, STEPS = 1e-3, 10
 WORKLOADS = {
-    "C1": ("1,000 SPD matrices of 16 × 16", manopt.SPD(16), geoopt.SymmetricPositiveDefinite, 1000),
+    "C1": ("1,000 SPD matrices of 16 × 16", manopt.SPD(16), "SymmetricPositiveDefinite", 1000),
     "S7-ball": (
         "10,000 points of the ball in R³²",
         manopt.PoincareBall(32),
-        geoopt.PoincareBall,
+        "PoincareBall",
         10_000,
     ),
     "S7-hyperboloid": (
         "10,000 points of the hyperboloid in R³³",
         manopt.Lorentz(32),
-        geoopt.Lorentz,
+        "Lorentz",
         10_000,
     ),
 }
@@ -29,7 +28,7 @@ WORKLOADS = {
 def run(key, device, rounds):
     title, manifold, theirs, count = WORKLOADS[key]
     for mode, batch in (("optimizer", count), ("optimizer, 10 points", 10)):
-        timings = _race(manifold, theirs().to(device), batch, mode, device, rounds)
+        timings = _race(manifold, theirs, batch, mode, device, rounds)
         yield from timing.rows(f"{key[:2]} {title}", timings, STEPS, [mode])
 
 
@@ -38,20 +37,21 @@ def _race(manifold, theirs, batch, mode, device, rounds):
     start = manifold.random_point(batch, generator=generator, device=device)
     grad = torch.randn(start.shape, generator=generator).to(device)
     ours = torch.nn.Parameter(start.clone())
-    (peer,), peer_optimizer = peers.geoopt_adam([start], theirs, LR)
     optimizer = RiemannianAdam([{"params": [ours], "manifold": manifold}], LR)
+    if peers.geoopt:
+        variant = getattr(peers.geoopt, theirs)().to(device)
+        (peer,), peer_optimizer = peers.geoopt_adam([start], variant, LR)
 
     def steps(weight, stepping):
         for _ in range(STEPS):
             weight.grad = grad.clone()  # geoopt overwrites a part of it on the hyperboloid.
             stepping.step()
 
-    contenders = {
-        "geoopt": lambda: steps(peer, peer_optimizer),
-        mode: lambda: steps(ours, optimizer),
-    }
+    contenders = {"geoopt": lambda: steps(peer, peer_optimizer)} if peers.geoopt else {}
+    contenders[mode] = lambda: steps(ours, optimizer)
     timings = timing.race(contenders, rounds, device)
-    gains = [((start - x.detach()).double() * grad).sum() for x in (ours, peer)]
     timing.require(manifold.contains(ours).all(), "the optimizer left the manifold")
-    timing.require(abs(gains[0] / gains[1] - 1) < 0.01, "its progress differs from the peer's")
+    if peers.geoopt:
+        share = timing.progress(start, ours, grad) / timing.progress(start, peer, grad)
+        timing.require(abs(share - 1) < 0.01, "its progress differs from the peer's")
     return timings

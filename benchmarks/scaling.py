@@ -49,6 +49,7 @@ def _measure(key, large, device):
     torch.manual_seed(0)
     _job(key if key[0] == "T" or key == "S1" else "S4", None, device)()  # Loads what is lazy.
     job, times = _job(key, large, device), []
+    timing.wait(device)
     before = _peak(device, reset=True)
     for _ in range(3 if key[0] == "T" else 7):
         began = time.perf_counter()

@@ -1,5 +1,6 @@
 """One Adam step on large points and large batches."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -43,13 +44,14 @@ def ours(manifold, starts, lr, compile):
     return parameters, RiemannianAdam([group], lr, compile=compile)
 
 
-def optimizers(work):
+def optimizers(work, device):
     """For each contender, a function from the starts and rate to its parameters and optimizer."""
+    looped = 0 if device.type == "cpu" else math.prod(work.batch)
     builders = {
         name: lambda starts, lr, variant=variant: peers.geoopt_adam(starts, variant, lr)
-        for name, variant in peers.geoopt_manifolds(work.manifold).items()
+        for name, variant in peers.geoopt_manifolds(work.manifold, looped).items()
     }
-    if isinstance(work.manifold, manopt.Stiefel):
+    if peers.pogo and isinstance(work.manifold, manopt.Stiefel):
         builders["POGO"] = peers.pogo_adam
     builders["eager"] = lambda starts, lr: ours(work.manifold, starts, lr, False)
     if work.compiled:
@@ -64,23 +66,32 @@ def run(key, device, rounds):
     starts = manifold.random_point(work.parameters, *work.batch, generator=generator, device=device)
     grads = torch.randn(starts.shape, generator=generator).to(device)
     contenders, points = {}, {}
-    for name, build in optimizers(work).items():
-        points[name], optimizer = build(starts, LR)
-        for parameter, grad in zip(points[name], grads, strict=True):
-            parameter.grad = grad.view_as(parameter).clone()
-        contenders[name] = lambda step=optimizer.step: [step() for _ in range(work.steps)]
+
+    def enter(parameters, optimizer):
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = grad.view_as(parameter).to(parameter.device, copy=True)
+        return parameters, lambda: [optimizer.step() for _ in range(work.steps)]
+
+    for name, build in optimizers(work, device).items():
+        points[name], contenders[name] = enter(*build(starts, LR))
     modes = ["eager", "compiled"][: 1 + work.compiled]
     floor, bare = floors.of_step(starts)
     contenders[floor] = lambda: [bare() for _ in range(work.steps)]
     timings = timing.race(contenders, rounds, device)
+    reference = peers.SAME_METRIC
+    if reference not in points:
+        reference = "the CPU"
+        points[reference], one_round = enter(*ours(manifold, starts.cpu(), LR, False))
+        for _ in range(1 + rounds):
+            one_round()
 
     def gain(name):
-        return ((starts - torch.stack(points[name]).detach()).double() * grads).sum()
+        return timing.progress(starts, torch.stack(points[name]), grads)
 
     for name in modes:
         timing.require(
             manifold.contains(torch.stack(points[name])).all(), f"{name} left the manifold"
         )
-        share = gain(name) / gain(peers.SAME_METRIC)
-        timing.require(abs(share - 1) < 0.01, f"{name} made {share:.3f} of the peer's progress")
+        share = gain(name) / gain(reference)
+        timing.require(abs(share - 1) < 0.01, f"{name} made {share:.3f} of {reference}'s progress")
     return timing.rows(f"{key[:2]} {work.title}", timings, work.steps, modes, floor)

@@ -47,7 +47,8 @@ def run(device):
     def compiled(job, cache):
         # torch keeps its precompiled headers in the temporary folder, whatever the cache.
         setup = f"device = {str(device)!r}\n{job[0]}"
-        return seconds(setup, job[1], TMPDIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
+        wait = "" if device.type == "cpu" else "\ntorch.accelerator.synchronize(device)"
+        return seconds(setup + wait, job[1] + wait, TMPDIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
 
     with tempfile.TemporaryDirectory() as shared:
         for name, job in JOBS.items():

@@ -44,6 +44,11 @@ def wait(device):
         torch.accelerator.synchronize(device)
 
 
+def progress(start, end, grad):
+    """How far the linear cost with this gradient has fallen."""
+    return ((start.cpu() - end.detach().cpu()).double() * grad.cpu()).sum()
+
+
 def require(condition, message):
     """A time counts only with a right result."""
     if not condition:
@@ -59,14 +64,14 @@ HEADER = (
 def rows(title, timings, steps, modes, floor=None):
     """A table row for each of our modes: against the fastest peer, POGO, and the named floor."""
     others = [name for name in timings if name not in (*modes, "POGO", floor)]
-    peer = min(others, key=lambda name: timings[name].median)
+    peer = min(others, key=lambda name: timings[name].median, default=None)
     for mode in modes:
         ours = timings[mode]
-        ratio = ours.speedup_over(timings[peer])
         cells = [
-            *(title, mode, peer),
-            *(duration(contender.median / steps) for contender in (timings[peer], ours)),
-            f"{ratio:.1f}",
+            *(title, mode, peer or ""),
+            duration(timings[peer].median / steps) if peer else "",
+            duration(ours.median / steps),
+            f"{ours.speedup_over(timings[peer]):.1f}" if peer else "",
             f"{ours.speedup_over(timings['POGO']):.1f}" if "POGO" in timings else "",
             f"{timings[floor].speedup_over(ours):.1f} × {floor}" if floor else "",
         ]
