@@ -16,6 +16,13 @@ HALF = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64, *HALF)
 _REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 COMPLEX = tuple(_REAL)
+# Tests name the CPU here, to run the code for such a device.
+WITHOUT_DOUBLE = ("mps",)
+
+
+def has_double(a: Tensor) -> bool:
+    """Whether the device of `a` has double precision."""
+    return a.device.type not in WITHOUT_DOUBLE
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -5,6 +5,8 @@ geoopt is never imported here: whoever holds one of its objects has imported it 
 
 import math
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ._inputs import in_field, integer
+from ._linalg.factorisations import matrix_rank
 from ._linalg.products import add_product, gram, plus_adjoint
 from ._motion import Motion
 from ._operations import missing
@@ -69,7 +72,7 @@ class Geoopt(Manifold):
             )
         else:
             gradients = self.riemannian_gradient(x, basis)
-        return int(torch.linalg.matrix_rank(gradients.flatten(1), rtol=1e-4))
+        return matrix_rank(gradients.flatten(1), rtol=1e-4)
 
     @property
     def constant_norm(self) -> bool:  # type: ignore[override]
@@ -143,11 +146,7 @@ class Geoopt(Manifold):
                 *batch, generator=generator, dtype=dtype, device=device
             )
             return noise
-        # geoopt takes no generator, so ours seeds a fork of the global one.
-        with torch.random.fork_rng(enabled=generator is not None):
-            if generator is not None:
-                seed = torch.randint(2**62, (), generator=generator, device=generator.device)
-                torch.manual_seed(int(seed))
+        with nullcontext() if generator is None else _seeded(drawing, generator):
             x: Tensor = drawing.random(*batch, *self.shape)
         # Drawn in geoopt's own dtype, and projected again in ours.
         x = x.detach().as_subclass(Tensor).to(device, dtype and in_field(dtype, self._complex))
@@ -201,6 +200,25 @@ class _GeooptMotion(Motion):
         moves = [self.wrapped.retr_transp(x, step, v) for v in vectors]
         y = moves[0][0] if moves else self.wrapped.retr(x, step)
         return y.to(x.dtype), [carried.to(x.dtype) for _, carried in moves]
+
+
+@contextmanager
+def _seeded(manifold: Any, generator: torch.Generator) -> Iterator[None]:
+    """geoopt takes no generator, so ours seeds a fork of the global ones that it may draw from.
+
+    No other device is touched: a plain `fork_rng` starts every GPU, and `manual_seed` seeds each.
+    """
+    seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
+    held = {a.device for a in (*manifold.parameters(), *manifold.buffers())}
+    with ExitStack() as forks:
+        forks.enter_context(torch.random.fork_rng([]))
+        torch.default_generator.manual_seed(seed)
+        for device in held | {torch.get_default_device()}:
+            if device.type not in ("cpu", "meta"):
+                forks.enter_context(torch.random.fork_rng([device], device_type=device.type))
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
+        yield
 
 
 def _unscaled(manifold: Any) -> Any:
