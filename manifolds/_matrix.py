@@ -71,7 +71,7 @@ def read_matrix(name: str, value: Any, complex: bool) -> Tensor:
     if isinstance(value, Matrix):
         value = value._entries
     if isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex()):
-        value = value.double()
+        value = value.cpu().double()
     require_field(name, holds_complex(value), complex)
     matrix = as_tensor(name, value, complex=holds_complex(value))
     if matrix.requires_grad:

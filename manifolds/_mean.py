@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from ._host import has_values
-from ._inputs import as_tensor, as_tensors, no_autocast, per_point, tolerance, working_dtype
+from ._inputs import (
+    as_tensor,
+    as_tensors,
+    has_double,
+    no_autocast,
+    per_point,
+    tolerance,
+    working_dtype,
+)
 from ._linalg.autograd import first_order_only
 from ._linalg.krylov import conjugate_gradients
 from ._linalg.products import dot, widen
@@ -20,7 +28,8 @@ def frechet_mean(
 ) -> Tensor:
     """The mean of the points along the first axis of `given`, found in double precision."""
     (points,) = as_tensors(manifold, ["points"], [given])
-    dtype, batch = points.dtype, points.shape[: points.ndim - len(manifold.shape)]
+    dtype, device = points.dtype, points.device
+    batch = points.shape[: points.ndim - len(manifold.shape)]
     if not batch or not batch[0]:
         raise ValueError(
             f"points must hold one or more points of {manifold!r} along its first axis, "
@@ -30,6 +39,8 @@ def frechet_mean(
         raise RuntimeError("frechet_mean reads values to stop, so it cannot be traced or vmapped")
     if tol is None:
         tol = max(torch.finfo(working_dtype(dtype)).eps, 1e-12)
+    if not has_double(points):
+        points, weights = points.cpu(), weights.cpu() if isinstance(weights, Tensor) else weights
     with no_autocast(points):
         _require_points(manifold, points)
         points = widen(points)
@@ -44,7 +55,7 @@ def frechet_mean(
         else:
             x = _curved_mean(manifold, torch.where(flat, 0, points), weights, tol, most)
             x = torch.where(flat, _average(manifold, points, weights), x)
-    return x.to(dtype)
+    return x.to(dtype).to(device)
 
 
 def _average(manifold: Geometry, points: Tensor, weights: Tensor) -> Tensor:

@@ -54,7 +54,8 @@ def convergence(
     for name, history in histories.items():
         values = getattr(history, y).double()
         if optimum is not None:
-            best = torch.as_tensor(optimum, dtype=torch.float64).detach().cpu()
+            given = optimum.detach().cpu() if isinstance(optimum, Tensor) else optimum
+            best = torch.as_tensor(given, dtype=torch.float64)
             # Hitting it exactly would leave a hole in the curve.
             values = (
                 (values - best).abs().maximum(torch.finfo(history.cost.dtype).eps / 2 * best.abs())

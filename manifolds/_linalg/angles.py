@@ -10,9 +10,10 @@ from torch import Tensor
 
 from .._torch import never_compiled
 from .autograd import apply, first_order_only
+from .factorisations import eigh
 from .products import gram, identity, matmul, skew, sym
 from .small_rotations import small_exp, small_log
-from .spectral import ScalarFunction, eigh, exponential, from_eigen, in_eigenbasis
+from .spectral import ScalarFunction, exponential, from_eigen, in_eigenbasis
 
 # At δ from a half turn the formula by cosines errs by eps / δ², so closer ones take a Schur form.
 _HALF_TURN_COSINE = -math.cos(0.05)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._host import can_look
+from .factorisations import eigh, svd
 from .products import largest, matmul, sym
-from .spectral import LOG, Spectrum, eigh
+from .spectral import LOG, Spectrum
 
 # `eigh` loses as many digits of the smallest eigenvalue as the condition number has. Past this one
 # the SVD of a factor takes over, which costs three times as much and loses half as many.
@@ -65,5 +66,5 @@ def logarithm(
 
 def _singular(a: Tensor) -> tuple[Tensor, Tensor]:
     finite = largest(a, 2).isfinite()
-    left, values, _ = torch.linalg.svd(torch.where(finite[..., None, None], a, 0))
+    left, values, _ = svd(torch.where(finite[..., None, None], a, 0))
     return torch.where(finite.unsqueeze(-1), values, math.nan), left

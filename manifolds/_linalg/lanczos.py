@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .factorisations import eigh
+
 # About the chance that a random start hides a negative eigenvalue.
 _RISK = 1e-5
 
@@ -36,7 +38,7 @@ def least_eigenpair(
         betas.append(inner(image, image).sqrt())
         alpha, beta = torch.stack(alphas, -1), torch.stack(betas, -1)
         lower = alpha.diag_embed() + beta[..., :-1].diag_embed(-1)
-        values, vectors = torch.linalg.eigh(lower.nan_to_num(0, 0, 0))
+        values, vectors = eigh(lower.nan_to_num(0, 0, 0))
         least, weights = values[..., 0] + 0 * betas[-1], vectors[..., 0].movedim(-1, 0)
         value = torch.where(done, value, least)
         vector = torch.where(done[axes], vector, (weights[axes] * basis).sum(0))

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .autograd import apply
+from .factorisations import eigh
 from .products import gram, matmul
-from .spectral import eigh, in_eigenbasis
+from .spectral import in_eigenbasis
 
 
 def lyapunov(p: Tensor, c: Tensor) -> Tensor:

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._host import on_host
 from .._inputs import tolerance
 from .autograd import apply
+from .factorisations import qr, svd, svdvals
+from .householder import householder_q
 from .lyapunov import lyapunov
 from .newton_schulz import newton_schulz_step
 from .products import add_product, gram, largest, matmul, skew, sym
@@ -29,7 +32,7 @@ class _Polar(torch.autograd.Function):
 
     @staticmethod
     def forward(a: Tensor, proper: bool) -> Tensor:
-        u, _, vh = torch.linalg.svd(a, full_matrices=False)
+        u, _, vh = svd(a)
         if proper:
             u = orient(u, torch.linalg.slogdet(vh).sign)
         return newton_schulz_step(matmul(u, vh))  # The SVD's rounding grows with the size.
@@ -55,7 +58,10 @@ class _Polar(torch.autograd.Function):
 
 def q_factor(a: Tensor) -> Tensor:
     """The Q of the QR factorisation whose R has a positive diagonal."""
-    q, r = torch.linalg.qr(a)
+    # On CUDA torch loops over the matrices, so take the loop that is shorter.
+    if not on_host(a) and math.prod(a.shape[:-2]) > min(a.shape[-2:]):
+        return householder_q(a)
+    q, r = qr(a)
     diagonal = r.detach().diagonal(dim1=-2, dim2=-1).unsqueeze(-2)
     signed: Tensor = q * torch.where(diagonal == 0, 1, diagonal / diagonal.abs())
     return signed
@@ -63,7 +69,7 @@ def q_factor(a: Tensor) -> Tensor:
 
 def of_full_rank(a: Tensor) -> Tensor:
     """`a`, its singular values raised by a sliver of the largest if the least is only rounding."""
-    values = torch.linalg.svdvals(a.detach().nan_to_num(0, 0, 0)).unsqueeze(-2)
+    values = svdvals(a.detach().nan_to_num(0, 0, 0)).unsqueeze(-2)
     least, most = values[..., -1:], values[..., :1]
     short = least <= torch.finfo(a.dtype).eps * most
     lift = torch.where(most > 0, tolerance(a.dtype) * most, 1)

@@ -8,14 +8,8 @@ import torch
 from torch import Tensor
 
 from .autograd import NO_SECOND, apply
-from .products import gram, identity, largest, matmul, sym
-
-
-def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
-    """`torch.linalg.eigh`, but a matrix that is not finite gets NaN values and spoils no other."""
-    finite = largest(a, 2, keepdim=True).isfinite()
-    values, vectors = torch.linalg.eigh(torch.where(finite, a, 0))
-    return torch.where(finite[..., 0], values, math.nan), vectors
+from .factorisations import eigh, matrix_exp
+from .products import gram, identity, matmul, sym
 
 
 def from_eigen(values: Tensor, vectors: Tensor) -> Tensor:
@@ -32,8 +26,7 @@ def exponential(a: Tensor) -> Tensor:
     """The exponential of a matrix whose trace has no real part."""
     # For one matrix with a norm near 0.04, torch picks a polynomial that errs by 1e-11 in float64.
     # The shift keeps the norm at 1 or more.
-    shifted: Tensor = torch.linalg.matrix_exp(a + identity(a))
-    return shifted / math.e
+    return matrix_exp(a + identity(a)) / math.e
 
 
 class ScalarFunction:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._image import Image
 from .._large_matrix import is_large, read_large
 from .._linalg.definite import cholesky, divide
+from .._linalg.factorisations import eigh
 from .._linalg.products import largest, length, sym, widen
 from .._matrix import Matrix, read_matrix, require_hermitian
 from .._operations import use_variant
@@ -51,7 +52,7 @@ def _read_dense(given: Any, n: int, complex: bool) -> tuple[Matrix, Matrix]:
     matrix = sym(widen(matrix))
     root = cholesky(matrix)
     if not root.isfinite().all():
-        least = torch.linalg.eigvalsh(matrix)[0].item()
+        least = eigh(matrix)[0][0].item()
         raise ValueError(f"B must be positive definite, but has the eigenvalue {least:.3g}")
     return Matrix(matrix), Matrix(root)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._linalg.angles import dexp_weights, reweighted, rotation_exp, rotation_log
 from .._linalg.autograd import apply, first_order_only, zero_where_equal
 from .._linalg.krylov import conjugate_gradients
-from .._linalg.polar import orient, polar
+from .._linalg.polar import orient, polar, q_factor
 from .._linalg.products import add_product, dot, gram, identity, length, matmul, skew
 from ._base import Frames, flow
 
@@ -92,7 +92,8 @@ def _tangent(a: Tensor) -> Tensor:
 
 def _first_guess(target: Tensor) -> Tensor:
     p, real = target.shape[-1], not target.is_complex()
-    rotation = torch.cat([target, torch.linalg.qr(target, mode="complete").Q[..., p:]], -1)
+    square = torch.nn.functional.pad(target, (0, target.shape[-2] - p))
+    rotation = torch.cat([target, q_factor(square)[..., p:]], -1)
     rest = (orient(rotation) if real else rotation)[..., p:]
     rest = matmul(rest, polar(rest[..., p:, :].mH, proper=real))
     for _ in range(_GUESSES):

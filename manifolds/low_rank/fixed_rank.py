@@ -11,6 +11,7 @@ from torch import Tensor
 from .._framed import Framed
 from .._host import can_look
 from .._inputs import as_tensor, as_tensors, check_sizes, no_autocast, refuse_masked, working_dtype
+from .._linalg.factorisations import matrix_rank, svd
 from .._linalg.polar import of_full_rank, polar, q_factor
 from .._linalg.products import (
     across,
@@ -105,7 +106,7 @@ class FixedRank(Framed[Factors], reference=True):
         Like that, it has no gradient where singular values repeat.
         """
         a = _matrices("a", a, (self.m, self.n))
-        u, values, vh = torch.linalg.svd(widen(a), full_matrices=False)
+        u, values, vh = svd(widen(a))
         left = (u * values.unsqueeze(-2))[..., : self.rank]
         return self.from_factors(left.to(a.dtype), vh.mT[..., : self.rank].to(a.dtype))
 
@@ -217,7 +218,7 @@ class FixedRank(Framed[Factors], reference=True):
         singular = s[~_invertible(s)]
         if not len(singular):
             return ""
-        rank = int(torch.linalg.matrix_rank(widen(singular[0])))
+        rank = matrix_rank(widen(singular[0]))
         return f"it has rank {rank}, not {self.rank} ({self._limit(x.dtype)})"
 
     def _limit(self, dtype: torch.dtype) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._inputs import Field, as_tensors, check_sizes, like_point
 from .._linalg.autograd import zero_where_equal
+from .._linalg.factorisations import matrix_rank
 from .._linalg.lyapunov import lyapunov
 from .._linalg.polar import of_full_rank, polar
 from .._linalg.products import add_product, dot, gram, identity, largest, matmul, skew, widen
@@ -101,7 +102,7 @@ class _Factors(Manifold):
             return ""
         # `project` alone is no cure: its sliver is so near a saddle that a solver stops there.
         return (
-            f"it has rank {int(torch.linalg.matrix_rank(widen(stuck[0])))}, not {self.rank}, and "
+            f"it has rank {matrix_rank(widen(stuck[0]))}, not {self.rank}, and "
             "no gradient can move its column of zeros. For the rank to grow, first add noise: "
             "x = x + 0.01 * x.abs().max() * torch.randn_like(x)"
         )

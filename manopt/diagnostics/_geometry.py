@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._start import as_manifold
 from ..manifolds import Manifold
+from ..manifolds._linalg.factorisations import matrix_rank
 from ..manifolds.base import Device, Point
 from ..manifolds.product import flatten
 from ..solvers._objective import Functions
@@ -57,7 +58,7 @@ class _Probe:
         self._same("to_tangent leaves a tangent alone", space.tangent(x, self.v), self.v)
         if space.width <= _MOST_ENTRIES:
             spanning = space.tangent(x, space.noise(self.generator, space.width + 8))[:, 0]
-            rank = int(torch.linalg.matrix_rank(spanning.nan_to_num(), atol=1e-8, rtol=1e-8))
+            rank = matrix_rank(spanning.nan_to_num(), atol=1e-8, rtol=1e-8)
             self.residuals["dim is the rank of to_tangent"] = abs(rank - space.manifold.dim)
 
     def metric(self) -> None:

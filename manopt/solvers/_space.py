@@ -16,7 +16,8 @@ from torch import Tensor
 from .._kernels import Kernel, select
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import on_host
-from ..manifolds._inputs import real_dtype
+from ..manifolds._inputs import has_double, real_dtype
+from ..manifolds._linalg.factorisations import matrix_rank
 from ..manifolds._linalg.products import widen
 from ..manifolds.base import Point
 from ..manifolds.product import leaf_weights, leaves_of, unflatten
@@ -35,6 +36,12 @@ class Space:
         batch: tuple[int, ...],
         single: bool = False,
     ) -> None:
+        if not has_double(tensors[0]):
+            device = tensors[0].device.type
+            raise TypeError(
+                f"solvers and checks compute in float64, which the device {device!r} lacks; keep "
+                f"the point on the CPU, and give the cost as lambda x: cost(x.to({device!r})).cpu()"
+            )
         self.manifold, self.batch, self.count = manifold, batch, math.prod(batch)
         self.leaves = [leaf for _, leaf in leaves_of(manifold)]
         self.shapes = [tuple(tensor.shape) for tensor in tensors]
@@ -66,9 +73,7 @@ class Space:
         """The dimension of one problem. A wrapped manifold may not know it, so it is measured."""
         if not self.plain and self.count and 0 < self.width <= 2000:
             spanning = self.tangent(self.start, self.noise(fixed_generator(), self.width + 8))
-            return int(
-                torch.linalg.matrix_rank(spanning[:, 0].nan_to_num(), atol=10 * self.eps**0.5)
-            )
+            return matrix_rank(spanning[:, 0].nan_to_num(), atol=10 * self.eps**0.5)
         return sum(
             leaf.dim * math.prod(shape[len(self.batch) : len(shape) - len(leaf.shape)])
             for leaf, shape in zip(self.leaves, self.shapes, strict=True)

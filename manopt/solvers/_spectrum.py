@@ -9,6 +9,7 @@ from torch import Tensor
 from .._start import as_manifold
 from ..manifolds import Manifold
 from ..manifolds._inputs import integer, no_autocast
+from ..manifolds._linalg.factorisations import eigh
 from ..manifolds.base import Point
 from ._hessian import Hessian, Operator
 from ._objective import Functions, Objective, Sample
@@ -91,7 +92,7 @@ def _ritz_values(space: Space, hessian: Operator, k: int | None, accuracy: Tenso
         skew, scale = (a.abs().amax((-2, -1)) for a in (projected - projected.mT, projected))
         if ((skew > 0.05 * scale) & (accuracy[:, 0] > space.eps)).any():
             raise ValueError(_ROUGH)
-        values, vectors = torch.linalg.eigh((projected + projected.mT) / 2)
+        values, vectors = eigh((projected + projected.mT) / 2)
         if k is None or room == space.dim:
             return values if k is None else _ends(values, k)
         block = [_remainder(space, basis, v) for v in block]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..manifolds import Manifold
+from ..manifolds._linalg.factorisations import eigh
 from ._space import Space, fixed_generator, magnitude
 
 
@@ -125,9 +126,7 @@ class Variables:
         spanning = space.tangent(x, axes.expand(-1, space.count, -1)).transpose(0, 1)
         # Unequal weights keep the eigenvalues apart, so that no eigenvector mixes variables.
         weighted = spanning * torch.linspace(1, 2, space.width).to(spanning).unsqueeze(-1)
-        vectors: Tensor = torch.linalg.eigh(
-            (spanning.mT @ weighted).nan_to_num(0, 0, 0)
-        ).eigenvectors
+        _, vectors = eigh((spanning.mT @ weighted).nan_to_num(0, 0, 0))
         return vectors[..., space.width - space.dim :].permute(2, 0, 1)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ...manifolds._linalg.factorisations import eigh
 from .._objective import Sample
 from ..problem import Problem
 from ._search import try_points
@@ -34,7 +35,7 @@ class Model:
         for _ in range(4 * patience):
             rise = self._noise(mask) * problem.eps ** (-1 / 3)
             gradient, hessian = self._fit(rise, mask)
-            values, vectors = torch.linalg.eigh(hessian)
+            values, vectors = eigh(hessian)
             turned = torch.einsum("cij,icw->jcw", vectors, self.frame)
             values, slopes = values.T.unsqueeze(-1), (gradient @ vectors).permute(2, 0, 1)
             curvatures = values.abs().maximum(problem.eps ** (1 / 3) * values.abs().amax(0))
