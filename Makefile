@@ -2,10 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
+TRITON := 3.7.1
 KERNELS := $(wildcard manopt/_kernels/*.h manopt/_kernels/*.cpp)
 SANITIZED := $(patsubst %,build/sanitized/_bytes%.abi3.so,16 32 64)
 
-.PHONY: demo notebook docs test test-slow test-kernels test-gpu lint benchmark
+.PHONY: demo notebook docs test test-slow test-kernels test-gpu triton lint benchmark
 
 demo: .venv/has-examples
 	$(BIN)/python examples/pca.py
@@ -43,6 +44,15 @@ build/sanitized/_bytes%.abi3.so: $(KERNELS)
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this needs a CUDA device'"
 	$(PYTHON) -m pytest -q -k cuda
+
+# Compiles the steps for a GPU and reads the kernels, which needs no card.
+triton: .venv/has-dev build/triton-$(TRITON)/installed
+	PYTHONPATH=build/triton-$(TRITON) $(BIN)/python -m benchmarks.triton_kernels
+
+# Outside .venv, so that the tests run as they do for a user who has no Triton.
+build/triton-%/installed: | .venv/has-dev
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) triton==$*
+	touch $@
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
