@@ -40,10 +40,11 @@ build/sanitized/_bytes%.abi3.so: $(KERNELS)
 	$(CXX) -std=c++17 -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -Wno-psabi \
 	-march=native -DMANOPT_VECTOR_BYTES=$* -fPIC -shared -pthread manopt/_kernels/kernels.cpp -o $@ -ldl
 
-# With the torch that is installed, since .venv may hold a build without CUDA.
+# With the torch that is installed, since .venv may hold a build without CUDA. Most of the time is
+# Python's, so the workers share the card well.
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this needs a CUDA device'"
-	$(PYTHON) -m pytest -q -k cuda
+	$(PYTHON) -m pytest -q -n 8 -k cuda -m "not slow"
 
 # Compiles the steps for a GPU and reads the kernels, which needs no card.
 triton: .venv/has-dev build/triton-$(TRITON)/installed

@@ -31,9 +31,10 @@ OTHERS = {
     "memory": "a million steps",
     "evaluations": "the evaluations that solves take",
     "accuracy": "the errors of distances",
+    "dispatches": "the operations of an optimizer's step on an accelerator",
     "host_reads": "how often solves would wait for an accelerator",
 }
-ON_THE_CPU = ("evaluations", "accuracy", "host_reads")
+ON_THE_CPU = ("evaluations", "accuracy", "dispatches", "host_reads")
 ACCELERATOR_SECONDS = 180
 
 

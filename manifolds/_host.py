@@ -1,5 +1,8 @@
 """When Python may look at the values in a tensor."""
 
+from collections.abc import Collection
+
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling as is_compiling
 
@@ -7,11 +10,26 @@ from ._torch import is_stand_in, transforms_active
 
 # Tests switch this off, to run the code for accelerators on real values.
 CPU_IS_HOST = True
+# Each reads a value, a solver's status or the size of its result.
+_WAITING = frozenset(
+    (
+        *("local_scalar_dense", "equal", "nonzero", "masked_select", "coalesce"),
+        *("unique2", "unique_dim", "unique_consecutive", "bincount"),
+        *("linalg_check_errors", "linalg_eigh", "linalg_eig", "linalg_eigvals", "linalg_svd"),
+        *("linalg_pinv", "linalg_lstsq", "linalg_matrix_exp"),
+    )
+)
 
 
 def on_host(a: Tensor) -> bool:
     """Whether `a` lives where reading it stalls nothing."""
     return a.is_cpu and CPU_IS_HOST
+
+
+def is_capturing(a: Tensor) -> bool:
+    """Whether operations on `a` are being recorded into a CUDA graph, and not run."""
+    cuda = torch.cuda
+    return not on_host(a) and cuda.is_initialized() and cuda.is_current_stream_capturing()
 
 
 def is_traced(a: Tensor) -> bool:
@@ -27,3 +45,9 @@ def has_values(a: Tensor) -> bool:
 def can_look(a: Tensor) -> bool:
     """Whether `a` can be read without stalling a device or breaking a graph."""
     return CPU_IS_HOST and a.is_cpu and has_values(a)
+
+
+def waiting(operations: Collection[str]) -> list[str]:
+    """Those of these ATen operations that make the host wait for a device, as no CUDA graph may."""
+    names = {name.split(".")[1].lstrip("_") for name in operations if name.startswith("aten.")}
+    return sorted(names & _WAITING)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from ._host import can_look
-from ._inputs import HALF, as_tensors, no_autocast
+from ._inputs import HALF, as_tensors, has_double, no_autocast
 from ._linalg.products import all_finite
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Gives = Literal["vector", "point", "nearest point", "number"]
+# These owe their digits to double precision, so a device that lacks it hands them to the CPU.
+_IN_DOUBLE = ("exp", "log", "dist", "parallel_transport", "mobius_add")
 
 
 class Declaration(NamedTuple):
@@ -134,8 +136,11 @@ def _with_checks(
             raise ValueError(f"{names[0]} must be finite to be projected, but holds NaN or inf")
         if first.dtype in HALF:
             tensors = [tensor.float() for tensor in tensors]
+        moved = name in _IN_DOUBLE and not (has_double(first) or self._replaced)
+        tensors = [tensor.cpu() for tensor in tensors] if moved else tensors
         with no_autocast(first):
             result = formula(self, *tensors, *args[arity:], **kwargs)
+        result = result.to(first.device) if moved else result
         limit = can_look(first) and self._limit(tensors[0].dtype)
         if limit and not all_finite(result) and all(map(all_finite, tensors)):
             raise ValueError(

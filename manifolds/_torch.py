@@ -33,6 +33,11 @@ _run_backward = _find("torch.autograd.graph", "_engine_run_backward")
 _foreach_copy = _find("torch", "_foreach_copy_")
 _foreach_add = _find("torch", "_foreach_add_")
 _foreach_norm = _find("torch", "_foreach_norm")
+_foreach_div = _find("torch", "_foreach_div")
+_dispatch_mode = _find("torch.utils._python_dispatch", "TorchDispatchMode")
+_frame_callback = _find("torch._C._dynamo.eval_frame", "get_eval_frame_callback")
+_raw_indices = getattr(Tensor, "_indices", None)
+_raw_values = getattr(Tensor, "_values", None)
 _linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 _version = operator.attrgetter("_version")
 _member_dicts = ("_parameters", "_modules")
@@ -88,6 +93,18 @@ def never_compiled(function: Function) -> Function:
     return wrapped
 
 
+def enclosing_backend() -> Any:
+    """The backend of the `torch.compile` that this runs under; torch's default if it won't say."""
+    backend = _frame_callback and _frame_callback()
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return backend or "inductor"
+
+
+if _disable:  # Traced, it would find nothing; `never_compiled` would hide the backend from it.
+    enclosing_backend = _disable(enclosing_backend, recursive=False)
+
+
 def onednn_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for float32 matrices on the CPU, without a derivative."""
     product: Tensor = _linear(a, b.T.contiguous(), None, "none", [], "") if _linear else a @ b
@@ -124,10 +141,22 @@ def add_to_each(targets: Sequence[Tensor], amount: Tensor) -> None:
             target.add_(amount)
 
 
+def quotients(tensors: Sequence[Tensor], divisor: Tensor | float) -> list[Tensor]:
+    return list(_foreach_div(tensors, divisor)) if _foreach_div else [a / divisor for a in tensors]
+
+
 def norm_of_each(tensors: Sequence[Tensor], order: float) -> Tensor:
     if _foreach_norm:
         return torch.stack(_foreach_norm(tensors, order))
     return torch.stack([torch.linalg.vector_norm(a, order) for a in tensors])
+
+
+def entries(a: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse tensor, perhaps with repeats: merging those waits."""
+    if _raw_indices and _raw_values:
+        return _raw_indices(a), _raw_values(a)
+    merged = a.coalesce()
+    return merged.indices(), merged.values()
 
 
 def versions_of(tensors: Sequence[Tensor]) -> list[Any]:
@@ -212,3 +241,49 @@ def refusing_impurity(graph: Any, inputs: Any) -> Any:
 
     lower = _find("torch._dynamo.backends.common", "aot_autograd")
     return lower(fw_compiler=inspect, keep_inference_input_mutations=True)(graph, inputs)
+
+
+class _Outlined(Exception):
+    """Ends a compilation before anything has run."""
+
+
+def outline(
+    compile: Callable[[Any], Callable[..., Any]], *arguments: Any
+) -> tuple[set[str], list[Any]] | None:
+    """The operations that a function traces to, and its graph's inputs; None if there's no telling.
+
+    `compile` gives it for a backend. The function is not run.
+    """
+    seen: list[tuple[set[str], list[Any]]] = []
+
+    def backend(graph: Any, inputs: list[Any]) -> Any:
+        def inspect(lowered: torch.fx.GraphModule, _: Any) -> Any:
+            seen.append(({str(node.target) for node in lowered.graph.nodes}, list(inputs)))
+            raise _Outlined
+
+        lower = _find("torch._dynamo.backends.common", "aot_autograd")
+        return lower(fw_compiler=inspect)(graph, inputs)
+
+    with contextlib.suppress(Exception):
+        compile(backend)(*arguments)
+    return seen[0] if seen else None
+
+
+@contextlib.contextmanager
+def dispatched() -> Iterator[set[str]]:
+    """Collects the names of the operations that run within it; none if torch has no way to."""
+    names: set[str] = set()
+
+    def dispatch(_: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        names.add(str(op))
+        return op(*args, **(kwargs or {}))
+
+    mode = _dispatch_mode and type("Names", (_dispatch_mode,), {"__torch_dispatch__": dispatch})
+    with mode() if mode else contextlib.nullcontext():
+        yield names
+
+
+def mark_static(a: Tensor) -> None:
+    """Let a CUDA graph read `a` where it lies. Otherwise it is copied for each replay."""
+    if mark := _find("torch._dynamo", "mark_static_address"):
+        mark(a, guard=False)

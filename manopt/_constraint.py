@@ -75,6 +75,8 @@ class Constraint:
         """The inverse of `arrange`, for a tensor that had this shape."""
         if isinstance(self.layout, int):
             return a.movedim(-1, self.layout)
+        if self.layout == "plain":
+            return a
         return (a.mT if self.layout == "rows" else a).reshape(shape)
 
     def to_points(self, weight: Tensor) -> Tensor:

@@ -3,10 +3,13 @@
 import functools
 import types
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from .manifolds._torch import compiled
+from torch import Tensor
+
+from .manifolds._host import waiting
+from .manifolds._torch import compiled, mark_static, outline
 
 NO_COMPLEX_KERNELS = "torch generates no kernels for complex numbers"
 _GRAPHS = "triton.cudagraphs"
@@ -18,6 +21,24 @@ class Program:
     def __init__(self, function: Callable[..., Any], **how: Any) -> None:
         self._source, self._how, self._function = function, how, _compiled(function, how)
         self.failed, self.window = False, 8
+
+    def prepare_graph(self, *arguments: Any) -> None:
+        """Decide whether to record a CUDA graph, and have it read captured data where that lies.
+
+        A capture that fails may leave torch's generator unusable, so it will not do to try.
+        """
+        options = self._how.get("options", {})
+        if not options.get(_GRAPHS):
+            return
+        found = outline(lambda backend: _compiled(self._source, {"backend": backend}), *arguments)
+        if found is None or waiting(found[0]):
+            self._how = {"options": {**options, _GRAPHS: False}}
+            self._function = _compiled(self._source, self._how)
+            return
+        own = {id(a) for a in _tensors(arguments)}
+        for a in _tensors(found[1]):
+            if id(a) not in own:
+                mark_static(a)
 
     def __call__(self, *arguments: Any) -> Any:
         options = self._how.get("options", {})
@@ -35,6 +56,14 @@ class Program:
                 stacklevel=2,
             )
             return result
+
+
+def _tensors(tree: Any) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, (tuple, list, dict)):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from _tensors(branch)
 
 
 def _compiled(function: Callable[..., Any], how: dict[str, Any]) -> Callable[..., Any]:

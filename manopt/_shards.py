@@ -21,6 +21,8 @@ def cuts(a: Any, axes: Collection[int]) -> bool:
 
 def local(a: Any) -> Tensor:
     """This process's part of `a`, as a plain tensor that shares its memory."""
+    if type(a) is Tensor and not a.requires_grad:
+        return a
     part: Tensor = a.detach()
     if type(part) is Tensor:
         return part

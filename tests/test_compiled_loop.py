@@ -67,7 +67,8 @@ def test_compiles_once_for_all_rates_lengths_and_captured_data(graphs, calls, ei
     for steps, rate, a in [(3, 0.1, A), (30, schedules.cosine(0.2, 30), 2 * A), (9, 0.01, -A)]:
         run = (rate, steps, lambda x, a=a: a @ x, START)
         close(Adam(Sphere(6)).many_steps(*run, compile=True), STEPPER.many_steps(*run))
-    assert len(graphs) == 1
+    # An accelerator plans its retraction by the rate, and these are in three classes.
+    assert len(graphs) == (3 if either_path == "blind" else 1)
     assert set(calls) == {"fused"}
 
 

@@ -105,3 +105,21 @@ def test_graphs_replay_and_overwrite_no_point(fused, compiler):
 
     close(run(True), run(False), 1e-9)
     assert any(get_manager(start.device.index).roots.values()), "no graph was recorded"
+
+
+@pytest.mark.parametrize("manifold", [manopt.Sphere(5), manopt.SPD(3, metric="log-euclidean")])
+def test_a_gradient_with_a_graph_of_its_own_and_a_step_that_can_have_none(manifold, compiler):
+    start, stepper = manifold.random_point(dtype=F64, device="cuda"), manopt.Adam(manifold)
+    gradient = torch.compile(lambda x: x.sin(), mode="reduce-overhead")
+    actual = stepper.many_steps(0.01, 9, gradient, start, callback=lambda *_: None, compile=True)
+    close(actual, stepper.many_steps(0.01, 9, torch.sin, start), 1e-9)
+    assert torch.randn(2, device="cuda").isfinite().all()  # A failed capture would break this.
+
+
+def test_a_compiled_sphere_step_in_float32_is_judged_finite(compiler):
+    start, stepper = (
+        manopt.Sphere(50).random_point(9, device="cuda"),
+        manopt.Adam(manopt.Sphere(50)),
+    )
+    run = (0.01, 9, lambda x: 3 * x.sin(), start)
+    close(stepper.many_steps(*run, compile=True), stepper.many_steps(*run), 1e-4)

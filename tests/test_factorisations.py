@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 import manopt
 from benchmarks import host_reads, peers, single_steps, timing
 from benchmarks.__main__ import default_rows, jobs, print_parts
+from benchmarks.dispatches import Operations
 from manopt.manifolds import _inputs
 from manopt.manifolds._linalg import factorisations
 from manopt.manifolds._linalg.polar import q_factor
@@ -200,6 +201,22 @@ def test_mps_factorises_on_the_cpu_in_double_precision(name, dtype, like_mps):
 def test_mps_finds_a_rank_on_the_cpu_in_double_precision(like_mps):
     assert factorisations.matrix_rank(torch.tensor([1, 1e-10, 0]).diag()) == 2
     assert len(like_mps) == 1
+
+
+def test_mps_measures_distances_on_the_cpu(like_mps):
+    x, y = torch.tensor([[0.0, 0], [0.5, 0]])
+    close(manopt.PoincareBall(2).dist(x, y), torch.tensor(3.0).log(), 1e-6)
+    same(like_mps, [x, y])
+
+
+def test_mps_steps_without_double_precision(like_mps, blind):
+    manifold = manopt.Stiefel(5, 2)
+    x = manifold.random_point()
+    with Operations() as seen:
+        y, _ = manopt.Momentum(manifold).step(30.0, x, x.sin())
+    assert "linalg_cholesky_ex" not in seen.names
+    u, _, vh = torch.linalg.svd(x - 30 * manifold.to_tangent(x, x.sin()), full_matrices=False)
+    close(y, u @ vh, 1e-5)
 
 
 def test_mps_finds_a_mean_on_the_cpu(like_mps):

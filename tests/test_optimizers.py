@@ -14,7 +14,7 @@ from torch.optim import SGD, Adam, RMSprop
 
 import manopt
 from manopt import Euclidean, Grassmann, Sphere, Stiefel
-from manopt.optim import RiemannianAdam, RiemannianRMSprop, RiemannianSGD, base
+from manopt.optim import RiemannianAdam, RiemannianRMSprop, RiemannianSGD, _step
 
 OURS = {SGD: RiemannianSGD, RMSprop: RiemannianRMSprop, Adam: RiemannianAdam}
 OPTIONS = [
@@ -120,8 +120,8 @@ def test_each_parameter_follows_the_stepper(
 
 
 def test_parameters_of_one_shape_are_one_update(plain, monkeypatch):
-    shapes, update = [], base.updated
-    monkeypatch.setattr(base, "updated", lambda *a: shapes.append(a[3].shape) or update(*a))
+    shapes, update = [], _step.updated
+    monkeypatch.setattr(_step, "updated", lambda *a: shapes.append(a[3].shape) or update(*a))
     layers = nn.ModuleList(manopt.nn.orthogonal(nn.Linear(4, 9)) for _ in range(12))
     sum(layer(torch.ones(4)).square().sum() for layer in layers).backward()
     RiemannianAdam(layers).step()
@@ -288,7 +288,6 @@ def group(**options):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: RiemannianAdam(group(), capturable=True), ValueError, "capturable=True"),
         (lambda: RiemannianSGD(group(differentiable=True)), ValueError, "differentiable=True"),
         (
             lambda: RiemannianAdam(group(), fused=True, foreach=True),

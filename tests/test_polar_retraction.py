@@ -79,6 +79,19 @@ def test_a_huge_step_of_rank_one_stays_on_the_manifold(retraction, length, dtype
         assert manifold.contains(manifold.retract(x, length * rank_one_step(x)))
 
 
+@pytest.mark.parametrize("field", ["real", "complex"])
+@pytest.mark.parametrize("shape", [(520, 512), (520, 513), (2, 1), (3, 3)])
+def test_steps_of_unknown_length_at_each_width(shape, field, blind):
+    manifold = Stiefel(*shape, field=field)
+    x = manifold.random_point()
+    v = 50 * manifold.random_tangent(x)
+    with Record() as record:
+        y, _ = manopt.GradientDescent(manifold).step(1.0, x, -v)
+    u, _, vh = torch.linalg.svd((x + v).cdouble(), full_matrices=False)
+    close(y.cdouble(), u @ vh, 2e-5)
+    assert record.used("cholesky") == (shape[1] <= 512)
+
+
 def test_a_step_too_long_for_an_accelerator_is_an_error(blind):
     stepper = manopt.GradientDescent(Stiefel(12, 4))
     x = stepper.manifold.random_point()
@@ -103,7 +116,9 @@ def test_an_ordinary_step_factorises_nothing(make, shape, either_path):
     x, state = stepper.step(0.01, x, torch.randn(shape))
     with Record() as ordinary:
         stepper.step(0.02, x, torch.randn(shape), state)
-    assert not ordinary.used("svd", "_qr", "eig", "_solve", "cholesky")
+    assert not ordinary.used("svd", "_qr", "eig")
+    if either_path == "host" or stepper._whole.reaches(0.02, [x])[0] < 0.1:
+        assert not ordinary.used("_solve", "cholesky")
     with Record() as projection:
         stepper.manifold.project(x)
     assert projection.used("svd")

@@ -18,7 +18,7 @@ from torch import nn
 
 import manopt
 from manopt import Euclidean, NonFiniteError, Slot, Sphere, Stiefel
-from manopt.optim import RiemannianOptimizer, base
+from manopt.optim import RiemannianOptimizer, _step
 
 every_rule = pytest.mark.parametrize("rule", RULES)
 SINGLE = [m for m in MANIFOLDS if parts(m) == [m]]
@@ -106,8 +106,8 @@ def test_an_optimizer_steps_each_weight_as_the_stepper_would(rule, manifold, bat
 
 
 def test_only_a_pointwise_rule_is_stacked(monkeypatch):
-    shapes, update = [], base.updated
-    monkeypatch.setattr(base, "updated", lambda *a: shapes.append(a[3].shape) or update(*a))
+    shapes, update = [], _step.updated
+    monkeypatch.setattr(_step, "updated", lambda *a: shapes.append(a[3].shape) or update(*a))
     weights = [nn.Parameter(torch.ones(3)) for _ in range(2)]
     for weight in weights:
         weight.grad = torch.ones(3)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._host import on_host
 from .._inputs import has_double, like_point
-from .products import largest, widen
+from .products import doubled, largest
 
 # cuSOLVER refuses a batch of about 32,000 matrices, and counts the bytes of one in 32 bits.
 _MOST_MATRICES, _MOST_ENTRIES = 2**13, 2**26
@@ -45,13 +45,13 @@ def matrix_exp(a: Tensor) -> Tensor:
 
 def matrix_rank(a: Tensor, **tolerances: float) -> int:
     """The rank of one matrix, by torch's `atol` and `rtol`."""
-    return int(torch.linalg.matrix_rank(a if has_double(a) else widen(a.cpu()), **tolerances))
+    return int(torch.linalg.matrix_rank(a if has_double(a) else doubled(a.cpu()), **tolerances))
 
 
 def _run(routine: Callable[[Tensor], Sequence[Tensor]], a: Tensor) -> Sequence[Tensor]:
     """The results of `routine`: on the CPU if the device lacks it, and in pieces if need be."""
     if not has_double(a):  # MPS, which has none of these routines either.
-        return [like_point(result, a).to(a.device) for result in routine(widen(a.cpu()))]
+        return [like_point(result, a).to(a.device) for result in routine(doubled(a.cpu()))]
     if on_host(a):
         return routine(a)
     batch, entries = a.shape[:-2], max(a.shape[-2] * a.shape[-1], 1)

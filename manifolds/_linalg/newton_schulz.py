@@ -1,8 +1,9 @@
-"""The polar factor of x + v, for orthonormal x and tangent v, by matrix products alone.
+"""The polar factor of x + v, for orthonormal x and tangent v, by matrix products.
 
 The iteration y ← y − c·y(yᴴy − I) changes only the singular values, by σ ← σ(1 − c(σ² − 1)). With
 c = 1/2 it is Newton–Schulz, and converges quadratically to 1. Those of x + v lie in some [1, s].
 For large s, c = 1/(s² + s) holds 1 fixed and sends s to 1, which shrinks the interval 2.6-fold.
+Where s may be large and cannot be read, the iteration starts from y(yᴴy)^(−1/2), roughly computed.
 
 The "defect" below is the Frobenius norm of yᴴy − I, a bound on every |σ² − 1|.
 """
@@ -14,10 +15,11 @@ import torch
 from torch import Tensor
 
 from .._host import has_values, on_host
-from .._inputs import tolerance
-from .products import add_product, gram_defect, length, longest
+from .._inputs import has_double, tolerance
+from .inverse_root import inverse_root
+from .products import add_product, gram, gram_defect, length, longest, matmul, widen
 
-# The longest step that is retracted where no value can be read. It takes 16 iterations or so.
+# The longest step that is retracted where no value can be read.
 LONGEST_BLIND_STEP = 1e4
 # The reach of code that has an exact path to fall back on. A tangent step adds only the square of
 # its length to the defect, so this serves tangent steps up to length 0.4.
@@ -25,6 +27,10 @@ SHORT_REACH = 0.075
 # Past this defect (a step of length 10) the SVD costs less than the iterations.
 _LARGEST_ITERATED_DEFECT = 100.0
 _MOST_ITERATIONS = 12
+# A longer plan takes more calls than `inverse_root`, which leaves a defect below the second number.
+_MOST_PLANNED, _ROOT_DEFECT = 5, 2e-4
+# Past this size, torch's batched triangular solve on CUDA waits for the host or loops on it.
+_WIDEST_ROOT = 512
 
 
 def orthonormalize(y: Tensor, exact: Callable[[Tensor], Tensor], reach: float | None) -> Tensor:
@@ -43,16 +49,16 @@ def orthonormalize(y: Tensor, exact: Callable[[Tensor], Tensor], reach: float | 
         if not torch.compiler.is_compiling() or y.requires_grad:
             return exact(y)
         y = y.contiguous()  # The compiler hands a branch its operands so.
-        q, converged = _planned(y, SHORT_REACH)
+        q, failed = _planned(y, SHORT_REACH)
         chosen: Tensor = torch.cond(
-            converged.all(),
-            lambda q, y: q.clone(memory_format=torch.contiguous_format),
+            (failed | q.isnan()).any(),
             lambda q, y: exact(y).contiguous(),
+            lambda q, y: q.clone(memory_format=torch.contiguous_format),
             (q, y),
         )
         return chosen
-    q, converged = _planned(y, LONGEST_BLIND_STEP if reach is None else reach)
-    return torch.where(converged, q, math.nan)
+    q, failed = _planned(y, LONGEST_BLIND_STEP if reach is None else reach)
+    return q.masked_fill(failed, math.nan)
 
 
 def newton_schulz_step(y: Tensor) -> Tensor:
@@ -75,16 +81,21 @@ def iterate(y: Tensor) -> Tensor | None:
 
 
 def _planned(y: Tensor, reach: float) -> tuple[Tensor, Tensor]:
-    """A number of iterations fixed by `reach`, and for each matrix whether they were enough."""
-    goal = _last_defect(y)
-    limit = (1 + min(reach, LONGEST_BLIND_STEP)) ** 2 - 1 + tolerance(y.dtype) * y.shape[-1]
+    """Work that is fixed by `reach`, and for each finite result whether that was too little."""
+    goal, columns = _last_defect(y), y.shape[-1]
+    limit = (1 + min(reach, LONGEST_BLIND_STEP)) ** 2 - 1 + tolerance(y.dtype) * columns
+    plan = _plan(limit, goal)
+    if len(plan) > _MOST_PLANNED and columns <= _WIDEST_ROOT and has_double(y):
+        wide = widen(y)  # The Gram matrix squares the condition number.
+        y, limit = matmul(wide, inverse_root(gram(wide, wide))).to(y.dtype), goal + _ROOT_DEFECT
+        plan = _plan(_ROOT_DEFECT, goal)
     errors = []
-    for c in _plan(limit, goal):
+    for c in plan:
         errors.append(gram_defect(y))
         y = add_product(y, y, errors[-1], -c)
-    # The first test matters too: a singular value past the limit could converge to −1.
-    first, last = length(errors[0], 2, keepdim=True), length(errors[-1], 2, keepdim=True)
-    return y, (first <= limit) & (last <= goal)
+    # A singular value past the limit could converge to −1. Below 1/2, the limit bounds them all.
+    failed = length(errors[0], 2, keepdim=True) > limit
+    return y, failed if limit < 0.5 else failed | (length(errors[-1], 2, keepdim=True) > goal)
 
 
 def _plan(defect: float, goal: float) -> list[float]:

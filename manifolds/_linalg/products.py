@@ -13,10 +13,13 @@ from torch.backends.cpu import get_cpu_capability
 from torch.compiler import is_dynamo_compiling as is_compiling
 
 from .._host import can_look, is_traced, on_host
+from .._inputs import has_double
 from .._torch import onednn_product, products_lose_digits
 
 # Below this many multiplications a matrix, a fused loop beats a call into BLAS.
 _FUSED_PRODUCT = 8192
+# On an accelerator, only matrices that fill a sliver of one of cuBLAS's tiles.
+_FUSED_ON_DEVICE = 64
 # torch's norm sums in one running total, whose error grows with the count; its `sum` does not.
 _LONGEST_PLAIN_NORM = 4096
 # The most rows whose Gram matrix is taken in one product.
@@ -56,7 +59,10 @@ def largest(a: Tensor, rank: int, keepdim: bool = False) -> Tensor:
     """The largest magnitude among the entries of each point."""
     if not rank or 0 in a.shape[-rank:]:
         return length(a, rank, keepdim)
-    return a.abs().amax(_axes(rank), keepdim=keepdim)
+    if on_host(a):  # Where the norm below, though one call, is not vectorised.
+        return a.abs().amax(_axes(rank), keepdim=keepdim)
+    size: Tensor = torch.linalg.vector_norm(a, math.inf, _axes(rank), keepdim)
+    return size
 
 
 def safe_length(a: Tensor, rank: int) -> Tensor:
@@ -154,7 +160,11 @@ def skew(a: Tensor) -> Tensor:
 
 def widen(a: Tensor) -> Tensor:
     """`a` in double precision, on the devices that have it."""
-    return a if a.device.type == "mps" else a.to(torch.promote_types(a.dtype, torch.float64))
+    return doubled(a) if has_double(a) else a
+
+
+def doubled(a: Tensor) -> Tensor:
+    return a.to(torch.complex128 if a.is_complex() else torch.float64)
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
@@ -174,7 +184,8 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
 
 
 def _worth_fusing(a: Tensor, b: Tensor) -> bool:
-    return on_host(a) and a.shape[-2] * a.shape[-1] * b.shape[-1] <= _FUSED_PRODUCT
+    most = _FUSED_PRODUCT if on_host(a) else _FUSED_ON_DEVICE
+    return a.shape[-2] * a.shape[-1] * b.shape[-1] <= most
 
 
 def _would_lose_digits(a: Tensor) -> bool:

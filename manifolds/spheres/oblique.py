@@ -50,6 +50,10 @@ class _Spheres(Manifold):
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return self._each("parallel_transport", x, y, v)
 
+    def _retract_within(self, x: Tensor, v: Tensor, reach: float | None) -> Tensor:
+        x, v = self._vectors(x), self._vectors(v)
+        return self._restore(self._sphere._retract_within(x, v, reach))
+
     def _defect(self, x: Tensor) -> Tensor:
         return largest(self._sphere._defect(self._vectors(x)), 1)
 

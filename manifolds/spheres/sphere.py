@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._host import can_look
+from .._host import can_look, on_host
 from .._inputs import Field, check_sizes, flag, positive
 from .._linalg import series
 from .._linalg.products import largest, length, row_dot
@@ -102,6 +102,13 @@ class Sphere(Manifold, reference=True):
         square = row_dot(u, u) / 4
         cos, sinc = series.cos(square), series.sinc(square)
         return v - row_dot(u, v) * sinc * (cos * x + sinc / 2 * u)
+
+    def _retract_within(self, x: Tensor, v: Tensor, reach: float | None) -> Tensor:
+        if reach is None or on_host(x):
+            return self._unchecked.retract(x, v)
+        y = x + v  # It is no shorter than x, so only a step of unknown length needs scaling.
+        y = y if reach < math.inf else y / largest(y.detach(), 1, keepdim=True)
+        return y / length(y, 1, keepdim=True)
 
     def _defect(self, x: Tensor) -> Tensor:
         return (length(x, 1) - 1).abs()

@@ -1,7 +1,8 @@
 """The tensors that one step works on: a parameter, its shards or rows, or a stack of several."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,20 +10,20 @@ from torch import Tensor
 
 from .._shards import local, part_of, placed_like, whole
 from .._sparse import touched_rows
-from ..manifolds._torch import copy_each
+from ..manifolds._host import can_look
+from ..manifolds._torch import copy_each, norm_of_each
 from ..steppers._rule import State
 from ..steppers._step import POINT
 from ._member import Member
 
 # A parameter with more entries than this gains nothing from a stack.
 _LARGEST_STACKED = 2**20
+# The entries that are laid end to end at one time, which bounds the memory of that copy.
+_LONGEST_RUN = 2**25
 
 
 class Batch:
     """One parameter, or the part of it that this process holds."""
-
-    #: Which rows may move, if not all.
-    touched: Tensor | None = None
 
     def __init__(self, members: list[Member]) -> None:
         self.members, self.first = members, members[0]
@@ -36,6 +37,10 @@ class Batch:
     def gradient(self) -> Tensor:
         """The gradient of what `load` gives."""
         return self.own_gradient
+
+    def touched(self) -> Tensor | None:
+        """Which rows of that may move, if not all."""
+        return None
 
     def load(self) -> State:
         return {name: self.first.view(local(a)) for name, a in self.first.tensors().items()}
@@ -71,6 +76,11 @@ class Rows(Batch):
         self.rows, values = touched_rows(self.first.weight.grad)
         self.own_gradient = self.first.view(values)
 
+    def gradient(self) -> Tensor:
+        rows, values = self.rows, self.own_gradient
+        # Each place of a repeated row takes the same step.
+        return values if can_look(rows) else values[torch.searchsorted(rows, rows)]
+
     def load(self) -> State:
         return {name: a if name == "step" else a[self.rows] for name, a in super().load().items()}
 
@@ -86,10 +96,13 @@ class MaskedRows(Rows):
     """The same for a rule that must see the whole tensor."""
 
     def gradient(self) -> Tensor:
-        weight, values = Batch.load(self)[POINT], self.own_gradient
-        mask = weight.new_zeros(len(weight), *[1] * (weight.ndim - 1), dtype=torch.bool)
-        self.touched = mask.index_fill_(0, self.rows, True)
-        return values.new_zeros(weight.shape).index_copy_(0, self.rows, values)
+        values = self.own_gradient
+        whole = values.new_zeros(len(self.first.weight), *values.shape[1:])
+        return whole.index_add_(0, self.rows, values)
+
+    def touched(self) -> Tensor:
+        shape = (len(self.first.weight), *[1] * (self.own_gradient.ndim - 1))
+        return self.rows.new_zeros(shape, dtype=torch.bool).index_fill_(0, self.rows, True)
 
     load, stage = Batch.load, Batch.stage
 
@@ -118,25 +131,84 @@ class Stack(Batch):
         return write
 
 
-def sorted_into_batches(members: list[Member]) -> list[Batch]:
+class Flat(Batch):
+    """Unconstrained parameters of any shapes, end to end. Each entry has its parameter's count."""
+
+    def __init__(self, members: list[Member]) -> None:
+        super().__init__(members)
+        self.sizes = [member.weight.numel() for member in members]
+        self.own_gradient = joined([member.aligned(member.weight.grad) for member in members])
+        self.counts = [member.state["step"] for member in members]
+        tensors = [member.tensors() for member in members]
+        self.columns = {
+            name: [in_memory_order(own[name]) for own in tensors]
+            for name in tensors[0].keys() - {"step"}
+        }
+
+    def load(self) -> State:
+        counts = torch.cat([*map(Tensor.expand, self.counts, self.sizes)])
+        return {"step": counts} | {name: torch.cat(parts) for name, parts in self.columns.items()}
+
+    def stage(self, new: State) -> Callable[[], None]:
+        def write() -> None:
+            for name, column in self.columns.items():
+                copy_each(column, new[name].split(self.sizes))
+            copy_each(self.counts, norm_of_each(new["step"].split(self.sizes), math.inf).unbind())
+
+        return write
+
+
+def in_memory_order(a: Tensor) -> Tensor:
+    """A tensor that has no gaps in memory, as a vector."""
+    return a.as_strided((a.numel(),), (1,))
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([*map(in_memory_order, tensors)])
+
+
+def runs(sizes: list[int]) -> Iterator[slice]:
+    """Cuts tensors of these sizes into runs that are each worth joining."""
+    start = total = 0
+    for i, size in enumerate(sizes):
+        if total and total + size > _LONGEST_RUN:
+            yield slice(start, i)
+            start, total = i, 0
+        total += size
+    yield slice(start, None)
+
+
+def sorted_into_batches(members: list[Member], look: bool) -> list[Batch]:
+    """`look` says that the host may read values."""
     batches: list[Batch] = []
     alike: dict[Any, list[Member]] = {}
     for member in members:
         weight: Any = member.weight
         # A point that spans the rows moves in all of them.
         if weight.grad.layout != torch.strided and 0 not in member.layout.axes:
-            batches.append((Rows if member.divisible else MaskedRows)([member]))
+            apart = member.divisible and (can_look(weight) or member.step.promises.pure)
+            batches.append((Rows if apart else MaskedRows)([member]))
         elif member.cut:
             batches.append(Gathered([member]))
         elif _stacks(member):
-            key = (member.step, weight.shape, weight.dtype, weight.device)
-            alike.setdefault(key, []).append(member)
+            shape = None if not look and _joins(member) else weight.shape
+            alike.setdefault((shape, member.step, weight.dtype, weight.device), []).append(member)
         else:
             batches.append(Batch([member]))
-    return batches + [(Stack if len(kin) > 1 else Batch)(kin) for kin in alike.values()]
+    for (shape, *_), kin in alike.items():
+        if shape is None:
+            parts = [kin[run] for run in runs([member.weight.numel() for member in kin])]
+            batches += [(Flat if len(part) > 1 else Batch)(part) for part in parts]
+        else:
+            batches.append((Stack if len(kin) > 1 else Batch)(kin))
+    return batches
 
 
 def _stacks(member: Member) -> bool:
     weight: Any = member.weight
     small = weight.numel() <= _LARGEST_STACKED and weight.grad.layout == torch.strided
     return bool(small and member.divisible and member.mesh is None and not member.pairs)
+
+
+def _joins(member: Member) -> bool:
+    return member.free and member.dense and member.weight.numel() > 0

@@ -3,10 +3,12 @@
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._errors import MASKED_CAUSES, SKIP_HINT, NonFiniteError, range_of
 from ..manifolds._host import has_values
+from ..steppers._commit import Verdict
 from ..steppers._watch import Watch
 from ._member import Member
 
@@ -18,9 +20,19 @@ class Failures:
 
     def __init__(self, nonfinite: str, count: Any = 0) -> None:
         self.skip, self.warned, self.watch = nonfinite == "skip", False, Watch()
-        # These are tensors once a step on a device has been masked.
-        self.count: Any = count
-        self.held: Any = False
+        #: The failures that the host has seen.
+        self.seen = int(count) if not isinstance(count, Tensor) or has_values(count) else 0
+        # These are changed in place, so that the replay of a CUDA graph keeps them too.
+        #: The masked steps, if they are skipped; and whether none has been worth a report.
+        self.unseen: Tensor | None = None
+        self.fine: Tensor | None = None
+
+    @property
+    def count(self) -> int:
+        """This waits for the device."""
+        if self.fine is None or self.unseen is None or not has_values(self.fine):
+            return self.seen
+        return self.seen + int(self.unseen if self.skip else ~self.fine)
 
     def dropped(self, culprit: Member | None) -> None:
         """The host has seen a gradient that is not finite."""
@@ -38,36 +50,42 @@ class Failures:
         self._count(cause)
         self._warn(cause)
 
-    def masked(self, failed: Tensor, held: Tensor) -> None:
-        """A step that only the device knows about."""
-        self.count = failed.long() + _beside(self.count, failed)
-        if self.skip and not self.warned:
-            self.held = held | _beside(self.held, held)
-        if not self.warned and self.watch.saw(self.held if self.skip else self.count):
-            self.report()
+    def masked(self, unwarned: Verdict, allowed: Verdict, moved: Tensor) -> None:
+        """A step that only the device knows about; whether all `moved` implies the other two."""
+        if self.fine is None or self.unseen is None or self.fine.device != moved.device:
+            self.seen = self.count
+            with torch.inference_mode(False):
+                self.fine, self.unseen = (
+                    torch.ones_like(moved),
+                    torch.zeros_like(moved, dtype=torch.int64),
+                )
+        if self.skip:
+            self.unseen += ~moved if unwarned is True else unwarned > moved
+        if not self.warned:
+            excused = allowed if self.skip else unwarned
+            self.fine &= moved if excused is True else moved >= excused
+            if self.watch.saw(self.fine, False) or (self.seen and not self.skip):
+                self.report()
 
     def report(self) -> None:
         """Raise or warn for masked steps. This waits for the device."""
-        flag = self.held if self.skip else self.count
-        if (isinstance(flag, Tensor) and not has_values(flag)) or not flag:
-            return
-        if self.skip:
-            return self._warn(f"An earlier step would have taken a point out of range. {_HELD}")
-        self.count = 0
-        raise NonFiniteError(
-            f"An earlier step was dropped, or held back a point: {MASKED_CAUSES} {SKIP_HINT}"
-        )
+        masked = self.fine is not None and has_values(self.fine) and not self.fine
+        if self.skip and masked:
+            self._warn(f"An earlier step would have taken a point out of range. {_HELD}")
+        if not self.skip and (masked or self.seen):
+            self.seen = 0
+            if self.fine is not None:
+                self.fine.fill_(True)
+            raise NonFiniteError(
+                f"An earlier step was dropped, or held back a point: {MASKED_CAUSES} {SKIP_HINT}"
+            )
 
     def _count(self, cause: str) -> None:
         if not self.skip:
             raise NonFiniteError(f"{cause} {SKIP_HINT}")
-        self.count = self.count + 1
+        self.seen += 1
 
     def _warn(self, cause: str) -> None:
         if not self.warned:
             self.warned = True
             warnings.warn(f"{cause} optimizer.skipped counts such steps.", stacklevel=2)
-
-
-def _beside(earlier: Any, like: Tensor) -> Any:
-    return earlier.to(like.device) if isinstance(earlier, Tensor) else earlier

@@ -11,6 +11,7 @@ from .._kernels import Kernel, takes
 from .._shards import assign, cuts, is_sharded, local, whole, zeros
 from .._start import admit_tensor
 from ..manifolds import Euclidean
+from ..manifolds._host import has_values, is_capturing
 from ..manifolds._inputs import HALF, working_dtype
 from ..manifolds._torch import versions_of
 from ..steppers._marks import mark, mark_of
@@ -47,6 +48,10 @@ class Member:
         self.keys: dict[str, str] = {}
         self.step: Step
         self.stamp: Any = None
+        #: The steps that were asked of it on an accelerator, which does not say if it took them.
+        self.calls = 0
+        #: Whether its step was seen never to wait for the device.
+        self.capturable = False
         self._prepared_for: Any = None
 
     def prepare(self, state: dict[str, Any], step: Step) -> None:
@@ -55,6 +60,11 @@ class Member:
         if same and (step is self.step or self._outline(step) == self._outline(self.step)):
             self.step = step
             return
+        if is_capturing(self.weight):
+            raise RuntimeError(
+                f"the state of {self.name} cannot be made while a CUDA graph is captured, as each "
+                "replay would make it anew; take a step before capturing, and after loading state"
+            )
         self.step, self._prepared_for = step, None
         weight, layout, geometry = self.weight, self.layout, mark_of(state.get("step"))
         if self.constraint:
@@ -155,8 +165,17 @@ class Member:
     def view(self, a: Tensor) -> Tensor:
         return torch.view_as_real(a.resolve_conj()) if self.pairs and a.is_complex() else a
 
+    def aligned(self, grad: Any) -> Tensor:
+        """`grad` in plain memory, with the strides of the weight."""
+        own: Tensor = self.weight if self.mesh is None else local(self.weight)
+        if grad.stride() == own.stride() and not (grad.is_neg() or grad.is_conj()):
+            return local(grad)
+        return local(torch.empty_like(own, dtype=grad.dtype).copy_(grad))
+
     def admit(self) -> None:
         """Raise if the weight is off its manifold by more than rounding."""
+        if has_values(self.state["step"]):
+            self.calls = int(self.state["step"])
         x = self.layout.to_points(whole(self.weight))
         cure = "manopt.nn.project_(model), or M.project for a bare tensor,"
         nearest = admit_tensor(self.layout.manifold, x, self.name, cure)

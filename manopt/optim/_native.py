@@ -107,7 +107,7 @@ def keep_apart(bound: list[Bound]) -> None:
 def _finish(member: Member, left: Tensor, lr: float, grad: Tensor, factor: float) -> bool:
     """The plain step, for the points that the kernel has left. Could they all take it?"""
     step, layout = member.step, member.layout
-    points = Update(step, layout, member.forms).to_points(Batch([member]).load())
+    points = Update.of(member).to_points(Batch([member]).load())
     count = points.pop("step")
     left = left.view(points[POINT].shape[: points[POINT].ndim - step.rank])
     old = {name: a[left] for name, a in points.items()} | {"step": count}
@@ -128,10 +128,14 @@ class Plan:
         self.edition: Any = None
 
     def split(
-        self, edition: Any, state: dict[Tensor, Any], prepare: Callable[[list[Member]], None]
+        self,
+        edition: Any,
+        state: dict[Tensor, Any],
+        prepare: Callable[[list[Member]], None],
+        bind: bool,
     ) -> tuple[list[Bound], list[Member]]:
-        """The members that have gradients: those for kernels, and the rest. All are prepared."""
-        if edition is self.edition and all(bound.unchanged(state) for bound in self.bound):
+        """The members that have gradients, prepared: any that it may `bind`, and the rest."""
+        if bind and edition is self.edition and all(bound.unchanged(state) for bound in self.bound):
             rest = [member for member in self.others if member.weight.grad is not None]
             if rest:
                 prepare(rest)
@@ -143,7 +147,7 @@ class Plan:
         active = [member for member in self.members if member.weight.grad is not None]
         prepare(active)
         alike: dict[Any, list[Member]] = {}
-        for member in filter(_may_bind, active):
+        for member in filter(_may_bind, active if bind else ()):
             weight = member.weight
             form = (member.step, weight.shape, weight.stride(), weight.dtype)
             alike.setdefault(form, []).append(member)

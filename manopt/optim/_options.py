@@ -16,7 +16,7 @@ from ..steppers._step import Step
 from ._member import Member
 
 # The options that every rule has.
-COMMON = ("lr", "weight_decay", "decoupled_weight_decay", "maximize", "stabilize")
+COMMON = ("lr", "weight_decay", "decoupled_weight_decay", "maximize", "stabilize", "capturable")
 _BOOKKEEPING = ("params", "param_names", "manifold")
 
 
@@ -50,7 +50,7 @@ class Steps:
         }
         self.defaults = {"weight_decay": 0, "maximize": False, "stabilize": None} | known | given
         #: Switches that the rule has a field for, and that the optimizer so leaves off.
-        self.taken_over = {name: None for name in COMMON[2:] if name in named}
+        self.taken_over = {name: None for name in COMMON[2:-1] if name in named}
         self._groups: dict[int, _Built] = {}
         self._warned = False
 

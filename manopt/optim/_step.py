@@ -1,28 +1,26 @@
 """One step of a whole optimizer: check every gradient, propose every update, and write them."""
 
-import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._shards import everywhere, local, placed_like
-from ..manifolds._host import can_look, has_values
+from .._shards import everywhere, local
+from ..manifolds._host import can_look, has_values, is_capturing, waiting
 from ..manifolds._inputs import no_autocast, working_dtype
 from ..manifolds._motion import Scalar
-from ..manifolds._torch import norm_of_each
+from ..manifolds._torch import dispatched
 from ..steppers._commit import Verdict, both, finite, throughout
+from ..steppers._rule import State
 from ..steppers._state import read_rate
-from ._batches import sorted_into_batches
+from ..steppers._step import POINT
+from ._batches import Batch, sorted_into_batches
 from ._guard import Failures
 from ._member import Member
 from ._native import Bound, keep_apart
-from ._update import Update
-
-#: Steps unconstrained members in place, given their gradients, the rate, and perhaps a flag on the
-#: device that calls the step off.
-TorchKernel = Callable[[list[Member], list[Tensor], Any, Tensor | None], None]
+from ._plain import Plain, Scaler, TorchKernel, suits_kernel
+from ._update import Update, updated
 
 
 class Group(NamedTuple):
@@ -31,8 +29,8 @@ class Group(NamedTuple):
     bound: list[Bound]
     rest: list[Member]
     options: dict[str, Any]
-    #: Gives, for the options, the rate and whether the step must be masked, one that may serve.
-    torch_kernel_for: Callable[[dict[str, Any], Scalar, bool], TorchKernel | None]
+    #: Gives one that may serve: for the options, the rate, a weight, and whether to mask the step.
+    torch_kernel_for: Callable[[dict[str, Any], Scalar, Tensor, bool], TorchKernel | None]
 
 
 def members_of(groups: list[Group]) -> list[Member]:
@@ -40,29 +38,16 @@ def members_of(groups: list[Group]) -> list[Member]:
     return [*bound, *(member for group in groups for member in group.rest)]
 
 
-class Scaler(NamedTuple):
-    """What a `GradScaler` has told the optimizer."""
-
-    scale: Tensor | None
-    found_inf: Tensor | None
-
-    def divisor(self) -> float:
-        return 1.0 if self.scale is None else self.scale.item()
-
-    def unscaled(self, grad: Tensor) -> Tensor:
-        grad = grad.to(working_dtype(grad.dtype))
-        return grad if self.scale is None else grad / self.scale.to(grad.device).view(())
-
-
 class _Work:
     """A group's members, sorted into those for kernels and batches of the rest."""
 
     def __init__(self, group: Group, scaler: Scaler, like: Tensor, look: bool) -> None:
-        self.options, self.bound = group.options, group.bound
-        self.lr = read_rate(group.options["lr"], group.rest[0].weight if group.rest else like, "lr")
-        self.kernel = group.rest and group.torch_kernel_for(self.options, self.lr, not look)
-        self.plain: list[Member] = []
-        self.grads: list[Tensor] = []
+        options = group.options
+        self.options, self.bound = options, group.bound
+        like = group.rest[0].weight if group.rest else like
+        self.lr = read_rate(options["lr"], like, "lr")
+        self.kernel: Any = group.rest and group.torch_kernel_for(options, self.lr, like, not look)
+        alike: dict[Any, list[Member]] = {}
         rest = []
         for member in group.rest:
             weight: Any = member.weight
@@ -71,26 +56,23 @@ class _Work:
                     f"the gradient of {member.name} must have its shape {tuple(weight.shape)}, "
                     f"got {tuple(weight.grad.shape)}"
                 )
-            if self.kernel and _suits_kernel(member):
-                grad = (
-                    weight.grad if member.mesh is None else local(placed_like(weight.grad, weight))
-                )
-                grad = scaler.unscaled(member.view(grad))
-                # A kernel holds nothing back, so it gets only what cannot overflow.
-                decayed = [member.view(local(weight))] if self.options["weight_decay"] else []
-                if not look or all(map(_has_finite_square, [grad, *decayed])):
-                    self.plain.append(member)
-                    self.grads.append(grad)
-                    continue
-            rest.append(member)
-        self.batches = sorted_into_batches(rest)
+            if self.kernel and suits_kernel(member, self.lr):
+                alike.setdefault((weight.dtype, weight.device), []).append(member)
+            else:
+                rest.append(member)
+        self.plain = [Plain(kin, self.lr, scaler) for kin in alike.values()]
+        if look:
+            for plain in self.plain:
+                rest += plain.give_up_large(bool(options["weight_decay"]))
+            self.plain = [plain for plain in self.plain if plain.members]
+        self.batches = sorted_into_batches(rest, look)
 
 
 def take_step(
     groups: list[Group],
     scaler: Scaler,
     failures: Failures,
-    updated: Callable[..., Any],
+    compiler: Callable[..., Any] | None,
     fresh: bool,
 ) -> None:
     """`fresh` says that the optimizer had no state before."""
@@ -115,21 +97,23 @@ def take_step(
 
     def agreed(*flags: Any) -> list[Any]:
         """Each flag as all processes have it: a bool if the host may look."""
-        if look and not meshes:
-            return [*map(bool, flags)]
+        if not meshes:
+            return [*map(bool, flags)] if look else [*flags]
         tensors = [like.new_ones((), dtype=torch.bool) if a is True else a for a in flags]
         joint = everywhere(torch.stack([a.to(like.device) for a in tensors]), meshes)
         return joint.tolist() if look else [*joint.unbind()]
 
     # An overflow that a scaler has found is its routine, and no failure.
-    unwarned = True if scaler.found_inf is None else ~scaler.found_inf.any()
-    sound, small = _judge_gradients(works, look, like.device)
-    unwarned, sound, small = agreed(unwarned, sound, small)
+    unwarned: Any = True if scaler.found_inf is None else ~scaler.found_inf.any().to(like.device)
+    sound, safe = _judge_gradients(works, look, like.device)
+    unwarned, sound, safe = agreed(unwarned, sound, safe)
     if look and not (unwarned and sound):
         return failures.dropped(_culprit(members_of(groups))) if unwarned else None
     allowed = both(unwarned, sound)
     with no_autocast(like):
-        writes, moved, culprit, error = _propose(works, scaler, allowed, updated, look, like.device)
+        writes, moved, culprit, error = _propose(
+            works, scaler, allowed, compiler, look, like.device
+        )
         if meshes and look and not agreed(torch.tensor(error is None, device="cpu"))[0]:
             error = error or RuntimeError("the step raised in another process, and changed nothing")
         if error:
@@ -139,42 +123,43 @@ def take_step(
                 factor = (-1 if work.options["maximize"] else 1) / scaler.divisor()
                 if held := kin.step(float(work.lr), factor):
                     culprit, moved = culprit or held, like.new_zeros((), dtype=torch.bool)
-        (moved,) = agreed(both(moved, small))
+        # The verdict of a batch counts in that the step was allowed.
+        safe = both(allowed, safe) if any(work.plain for work in works) or meshes else True
+        (moved,) = agreed(both(moved, safe))
         for write in writes:
             write()
+        off = None if look or safe is True else (~safe).float()
         for work in works:
-            if work.kernel and work.plain:
-                work.kernel(work.plain, work.grads, work.lr, None if look else ~(allowed & small))
+            for plain in work.plain:
+                plain.step(work.kernel, off)
     if not look or moved:
         for member in members:
             member.stamp = member.constraint and member.current_stamp()
     if not look:
-        failures.masked(unwarned & ~(sound & moved), allowed & ~moved)
+        failures.masked(unwarned, allowed, moved)
     elif not moved:
         failures.held_back(culprit)
 
 
 def _judge_gradients(works: list[_Work], look: bool, device: Any) -> tuple[Verdict, Verdict]:
-    """Whether all are finite, and whether those for kernels also have finite squares."""
+    """Whether all are finite, and whether torch's kernels can take theirs without overflow."""
     sound: Verdict = True
+    safe: Verdict = True
     for work in works:
         if not all(kin.kernel.gradients_are_finite() for kin in work.bound):
             sound = torch.tensor(False, device=device)
         for batch in work.batches:
             sound = both(sound, _on(device, finite(batch.own_gradient)))
-    unseen = [] if look else [grad for work in works for grad in work.grads if grad.numel()]
-    if not unseen:
-        return sound, True
-    sizes = norm_of_each(unseen, math.inf)
-    limit = min(torch.finfo(grad.dtype).max for grad in unseen) ** 0.5 / 2
-    return both(sound, finite(sizes)), (sizes < limit).all()
+        for plain in [] if look else work.plain:
+            sound, safe = map(both, (sound, safe), plain.judge())
+    return sound, safe
 
 
 def _propose(
     works: list[_Work],
     scaler: Scaler,
     allowed: Verdict,
-    updated: Callable[..., Any],
+    compiler: Callable[..., Any] | None,
     look: bool,
     device: torch.device,
 ) -> tuple[list[Callable[[], None]], Verdict, Member | None, Exception | None]:
@@ -183,14 +168,10 @@ def _propose(
     moved: Verdict = True
     for work in works:
         for batch in work.batches:
-            member, old, grad = batch.first, batch.load(), scaler.unscaled(batch.gradient())
-            update = Update(
-                member.step, member.layout, member.forms, any(m.edited() for m in batch.members)
-            )
-            grad = -grad if work.options["maximize"] else grad
-            every = work.options["stabilize"]
+            member, old, grad = batch.first, batch.load(), batch.gradient()
+            (grad,) = scaler.unscaled([grad.to(working_dtype(grad.dtype))])
             try:
-                new, good = updated(update, work.lr, old, grad, allowed, batch.touched, every)
+                new, good = _updated(work, batch, old, grad, allowed, compiler)
             except Exception as failure:  # Other processes are waiting for the batches to come.
                 new, good, error = old, True, error or failure
             if member.mesh is not None and not member.cut:  # No process knows if any point moved.
@@ -203,25 +184,41 @@ def _propose(
     return writes, moved, culprit, error
 
 
+def _updated(
+    work: _Work,
+    batch: Batch,
+    old: State,
+    grad: Tensor,
+    allowed: Verdict,
+    compiler: Callable[..., Any] | None,
+) -> tuple[State, Verdict]:
+    member, options, every = batch.first, work.options, work.options["stabilize"]
+    edited = any(own.edited() for own in batch.members)
+    update = Update.of(member, edited, member.step.reach(work.lr, old[POINT]))
+    eager = not (can_look(grad) or is_capturing(grad))
+    if eager:
+        for own in batch.members:
+            own.calls += 1
+        # Asking the device whether it is time would wait for it; a graph must project regardless.
+        every = 1 if every and any(own.calls % every == 0 for own in batch.members) else None
+    grad = -grad if options["maximize"] else grad
+    arguments = (update, work.lr, old, grad, allowed, batch.touched())
+    if not (eager and options.get("capturable")) or member.capturable:
+        return (compiler or updated)(*arguments, every)
+    with dispatched() as operations:  # A capture that fails may leave the device unusable.
+        result = updated(*arguments, every or options["stabilize"])
+    if waits := waiting(operations):
+        raise ValueError(
+            f"capturable=True needs a step that never waits for the device, but that of "
+            f"{member.name} on {member.layout.manifold!r} does, in {' and '.join(waits)}; step it "
+            "by another optimizer, outside the graph"
+        )
+    member.capturable = True
+    return result
+
+
 def _on(device: torch.device, flag: Verdict) -> Verdict:
     return flag if flag is True else flag.to(device)
-
-
-def _suits_kernel(member: Member) -> bool:
-    weight: Any = member.weight
-    ordinary = member.dense and weight.grad.layout == torch.strided and not weight.is_meta
-    return bool(
-        ordinary
-        and member.free
-        and weight.dtype != torch.float16
-        and not (weight.is_neg() or weight.is_conj())
-    )
-
-
-def _has_finite_square(grad: Tensor) -> bool:
-    in_order = grad if grad.is_contiguous() else grad.permute(grad.dim_order())
-    flat = in_order.reshape(-1)
-    return math.isfinite(torch.dot(flat, flat).item())
 
 
 def _culprit(members: list[Member]) -> Member | None:
@@ -240,7 +237,8 @@ def _only_creates_state(works: list[_Work], meshes: Collection[Any]) -> bool:
     """
     if any(work.lr != 0 for work in works):
         return False
-    grads = [g for work in works for g in (*work.grads, *(b.own_gradient for b in work.batches))]
+    grads = [batch.own_gradient for work in works for batch in work.batches]
     grads += [g for work in works for kin in work.bound for g in kin.grads]
+    grads += [g for work in works for plain in work.plain for g in plain.grads]
     idle = not any(grad.any() for grad in grads)
     return bool(everywhere(torch.tensor(idle, device="cpu"), meshes))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._constraint import Constraint
-from .._programs import NO_COMPLEX_KERNELS, program, warn_not_compiled
+from .._programs import NO_COMPLEX_KERNELS, Program, program, warn_not_compiled
 from ..manifolds._host import can_look
 from ..manifolds._inputs import per_point
 from ..manifolds._motion import Scalar
@@ -13,6 +13,7 @@ from ..steppers._commit import Verdict, both, commit
 from ..steppers._rule import State
 from ..steppers._state import rate_tensor
 from ..steppers._step import POINT, Form, Step
+from ._member import Member
 
 
 class Update(NamedTuple):
@@ -21,6 +22,12 @@ class Update(NamedTuple):
     forms: dict[str, Form]
     #: Whether the weight may have been taken off its manifold.
     edited: bool = False
+    #: How long a step the retraction is planned for, where it cannot look.
+    reach: float | None = None
+
+    @classmethod
+    def of(cls, member: Member, edited: bool = False, reach: float | None = None) -> "Update":
+        return cls(member.step, member.layout, member.forms, edited, reach)
 
     def to_points(self, tensors: State) -> State:
         points = {k: self.layout.arrange(a) if self._follows(k) else a for k, a in tensors.items()}
@@ -30,7 +37,7 @@ class Update(NamedTuple):
 
     def to_weights(self, points: State, like: State) -> State:
         return {
-            k: self.layout.restore(a, like[k].shape) if self._follows(k) else a.view(like[k].shape)
+            k: self.layout.restore(a, like[k].shape) if self._follows(k) else a.view_as(like[k])
             for k, a in points.items()
         }
 
@@ -51,15 +58,15 @@ def updated(
     touched: Tensor | None,
     stabilize: int | None,
 ) -> tuple[State, Verdict]:
-    """The tensors after a step, if it is `allowed`; and which points were not held back."""
-    step, layout, forms, edited = update
+    """The tensors after a step, if it is `allowed`; and which points took it, or had no need to."""
+    step, layout, forms, edited, reach = update
     old = update.to_points(tensors)
     rows = None if touched is None else layout.arrange(touched)
-    new, good = step.propose(lr, old, layout.arrange(grad), forms, decaying=rows)
+    new, good = step.propose(lr, old, layout.arrange(grad), forms, reach, rows)
     if edited and not step.manifold._replaced:  # A retraction brings back much, but no reflection.
         inside = step.manifold.contains(new[POINT] / layout.scale)
         good = both(good, per_point(step.manifold, inside))
-    moves = both(good, allowed)
+    moves = good = both(good, allowed)
     if rows is not None:
         moves, good = both(moves, rows), True if good is True else good | ~rows
     new = commit(
@@ -74,10 +81,11 @@ def updated(
 
 
 class Compiler:
-    """Runs `updated` compiled. If that fails, it warns once and leaves it be."""
+    """Runs `updated` compiled, by `backend` or torch's. If that fails, it warns once and stops."""
 
-    def __init__(self) -> None:
-        self.works = True
+    def __init__(self, backend: Any = None) -> None:
+        self.works, self.backend = True, backend
+        self.programs: dict[Any, Program] = {}
 
     def __call__(
         self, update: Update, lr: Scalar, tensors: State, grad: Tensor, *rest: Any
@@ -85,13 +93,9 @@ class Compiler:
         cause: Exception | str = NO_COMPLEX_KERNELS
         if self.works and not (grad.is_meta or grad.is_complex()):
             rule, form = update.step.rule, (grad.shape, tensors[POINT].dtype, grad.device)
-            key: Any = (repr(update.layout), type(rule), *form)
-            compiled = program(updated, key)
+            key: Any = (repr(update.layout), type(rule), update.reach, *form)
             try:
-                result: tuple[State, Verdict] = compiled(
-                    update, rate_tensor(lr, grad), tensors, grad, *rest
-                )
-                return result
+                return self._run(key, update, rate_tensor(lr, grad), tensors, grad, *rest)
             except Exception as error:
                 cause = error
         result = updated(update, lr, tensors, grad, *rest)  # An error of the rule's own comes here.
@@ -99,3 +103,15 @@ class Compiler:
             self.works = grad.is_complex()
             warn_not_compiled(cause, stacklevel=8)
         return result
+
+    def _run(self, key: Any, *arguments: Any) -> tuple[State, Verdict]:
+        if self.backend is None:
+            result: tuple[State, Verdict] = program(updated, key)(*arguments)
+            return result
+        if key not in self.programs:
+            self.programs[key] = Program(updated, backend=self.backend)
+        new, good = self.programs[key](*arguments)
+        if not new[POINT].is_cuda:
+            return new, good
+        # The caller's backend may replay CUDA graphs, and the next would overwrite these.
+        return {name: a.clone() for name, a in new.items()}, good if good is True else good.clone()

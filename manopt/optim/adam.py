@@ -9,7 +9,8 @@ from ..manifolds import Manifold
 from ..steppers import Adam
 from ..steppers._rule import SecondMoment
 from ..steppers._step import POINT
-from ._preset import Call, Preset, check_torch_options
+from ._plain import Call
+from ._preset import Preset, check_torch_options, kernel_choice
 from .base import NonFinite, Params
 
 
@@ -88,8 +89,6 @@ class RiemannianAdam(Preset):
             lr=call.lr,
             beta1=float(options["betas"][0]),
             beta2=float(options["betas"][1]),
-            foreach=options["foreach"],
-            fused=call.fused or options["fused"],
-            found_inf=call.found_inf,
+            **kernel_choice(options, call),
             **{name: options[name] for name in shared},
         )

@@ -13,7 +13,7 @@ from .._records import OPTIMIZERS
 from ..manifolds._host import has_values
 from ..manifolds._inputs import choice, flag, number
 from ..manifolds._motion import Scalar
-from ..manifolds._torch import Unscaling, never_compiled
+from ..manifolds._torch import Unscaling, enclosing_backend, never_compiled
 from ..steppers import Stepper
 from ..steppers._marks import mark, mark_of
 from ..steppers._state import require_count
@@ -22,9 +22,10 @@ from ._curvature import following
 from ._guard import Failures
 from ._member import Member
 from ._options import COMMON, Steps
+from ._plain import Scaler, TorchKernel
 from ._registry import Registry
-from ._step import Group, Scaler, TorchKernel, members_of, take_step
-from ._update import Compiler, Update, updated
+from ._step import Group, members_of, take_step
+from ._update import Compiler, Update
 
 Params: TypeAlias = (
     torch.nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -40,7 +41,8 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
     `options` are those of each group, where a scheduler may change them.
 
     Every rule also gets `weight_decay`, `decoupled_weight_decay` and `maximize` as in torch's Adam,
-    and `stabilize=k`, which projects onto a manifold that is not built in every k steps.
+    `stabilize=k`, which projects onto a manifold that is not built in every k steps, and
+    `capturable=True`, which checks that the step can be recorded into a CUDA graph.
     `nonfinite` says whether a failed step raises or is counted, and `compile` compiles the steps.
     """
 
@@ -74,6 +76,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         choice("nonfinite", nonfinite, ("raise", "skip"))
         self.__failures = Failures(nonfinite, failures)
         self.__compiler = Compiler() if flag("compile", compile) else None
+        self.__traced: Compiler | None = None
         self._manopt_registry = Registry(self._torch_keys, **known)
 
     @property
@@ -112,30 +115,33 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. `closure` evaluates the loss and its gradients; its result is returned."""
-        loss = None
+        loss, backend = None, enclosing_backend() if torch.compiler.is_compiling() else None
         # A `GradScaler` sets these for its step, and after an error would leave them to the next.
         told = vars(self)
         try:
             if closure is not None:
                 with torch.enable_grad():
                     loss = closure()
-            self.__take_step(Scaler(told.get("grad_scale"), told.get("found_inf")))
+            self.__take_step(Scaler(told.get("grad_scale"), told.get("found_inf")), backend)
         except BaseException:
             told.pop("grad_scale", None)
             told.pop("found_inf", None)
             raise
         return loss
 
-    # Traced, the bookkeeping would be compiled again and again; `compile=True` compiles the rest.
+    # Traced, the bookkeeping would be compiled again and again. The `backend` gets the arithmetic.
     @never_compiled
-    def __take_step(self, scaler: Scaler) -> None:
+    def __take_step(self, scaler: Scaler, backend: Any) -> None:
+        if backend is not None and (self.__traced is None or self.__traced.backend is not backend):
+            self.__traced = Compiler(backend)
+        compiler = self.__compiler if backend is None else self.__traced
         fresh, groups, registry = not self.state, [], self._manopt_registry
         with torch.no_grad():
             for index, plan in enumerate(registry.current(self.param_groups, self.state)):
                 options = self.param_groups[index]
                 edition = self.__steps.follow(index, options)
                 prepare = functools.partial(self.__prepare, index)
-                bound, rest = plan.split(edition, self.state, prepare)
+                bound, rest = plan.split(edition, self.state, prepare, backend is None)
                 if bound or rest:
                     options = options | self.__steps.taken_over
                     groups.append(Group(bound, rest, options, self._torch_kernel_for))
@@ -144,7 +150,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
                     registry.curvatures, members_of(groups), self.state
                 )
                 with curved or contextlib.nullcontext():
-                    take_step(groups, scaler, self.__failures, self.__compiler or updated, fresh)
+                    take_step(groups, scaler, self.__failures, compiler, fresh)
 
     @torch.no_grad()
     def stabilize(self) -> None:
@@ -155,7 +161,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             self.__prepare(index, members)
             for member in members:
                 batch = (Gathered if member.cut else Batch)([member])
-                update = Update(member.step, member.layout, member.forms)
+                update = Update.of(member)
                 batch.stage(update.stabilized(batch.load()))()
 
     def __prepare(self, index: int, members: list[Member]) -> None:
@@ -164,7 +170,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             member.prepare(self.state[member.weight], step)
 
     def _torch_kernel_for(
-        self, options: dict[str, Any], lr: Scalar, masked: bool
+        self, options: dict[str, Any], lr: Scalar, like: Tensor, masked: bool
     ) -> TorchKernel | None:
         return None
 

@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._inputs import number
+from ..manifolds._torch import quotients
 from ..steppers import Context, RMSProp, Slot, declare
 from ..steppers._rule import SecondMoment, State
 from ..steppers._step import POINT
-from ._preset import Call, Preset, check_torch_options
+from ._plain import Call
+from ._preset import Preset, check_torch_options
 from .base import NonFinite, Params
 
 
@@ -107,7 +110,12 @@ class RiemannianRMSprop(Preset):
             compile=compile,
         )
 
+    def _can_mask(self, options: dict[str, Any], like: Tensor) -> bool:
+        return not (options["momentum"] or options["centered"])
+
     def _kernel(self, options: dict[str, Any], call: Call) -> None:
+        if call.found_inf is not None:
+            return _as_fused_adam(options, call)
         shared = ("alpha", "eps", "weight_decay", "momentum", "centered", "foreach", "maximize")
         rmsprop(
             call.column(POINT),
@@ -119,3 +127,24 @@ class RiemannianRMSprop(Preset):
             lr=call.lr,
             **{name: options[name] for name in shared},
         )
+
+
+def _as_fused_adam(options: dict[str, Any], call: Call) -> None:
+    """Torch has no fused RMSprop; but that is Adam with β₁ = 0, long after its start."""
+    late = call.column("step")[0].new_full((), 1e30)
+    adam(
+        call.column(POINT),
+        call.grads,
+        quotients(call.grads, 1.0),  # Any finite first moment will do, and is overwritten.
+        call.column("square_average"),
+        [],
+        [late] * len(call.grads),
+        lr=call.lr,
+        beta1=0.0,
+        beta2=float(options["alpha"]),
+        amsgrad=False,
+        fused=True,
+        found_inf=call.found_inf,
+        **{name: options[name] for name in ("eps", "weight_decay", "maximize")},
+    )
+    call.count_step()

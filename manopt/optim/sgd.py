@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
 from ..manifolds import Manifold
-from ..manifolds._torch import add_to_each
 from ..steppers import GradientDescent, Momentum, Stepper
 from ..steppers._step import POINT
-from ._preset import Call, Preset, check_torch_options
+from ._plain import Call
+from ._preset import Preset, check_torch_options, kernel_choice
 from .base import NonFinite, Params
 
 
@@ -47,6 +46,7 @@ class RiemannianSGD(Preset):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        capturable: bool = False,
         stabilize: int | None = None,
         nonfinite: NonFinite = "raise",
         compile: bool = False,
@@ -63,6 +63,7 @@ class RiemannianSGD(Preset):
             foreach=foreach,
             differentiable=differentiable,
             fused=fused,
+            capturable=capturable,
             stabilize=stabilize,
             nonfinite=nonfinite,
             compile=compile,
@@ -84,13 +85,11 @@ class RiemannianSGD(Preset):
                 lr=call.lr,
                 dampening=dampening,
                 weight_decay=float(options["weight_decay"]),
-                foreach=options["foreach"],
-                fused=call.fused or options["fused"],
-                found_inf=call.found_inf,
+                **kernel_choice(options, call),
                 **{name: options[name] for name in ("momentum", "nesterov", "maximize")},
             )
-        one = torch.ones_like(steps[0], device="cpu")
-        add_to_each(steps, one if call.found_inf is None else 1 - call.found_inf)
+        call.count_step()
 
-    def _can_mask(self, options: dict[str, Any]) -> bool:
-        return super()._can_mask(options) and not options["dampening"]
+    def _can_mask(self, options: dict[str, Any], like: Tensor) -> bool:
+        # Only the device knows which step is the first, and torch has no such kernel for meta.
+        return super()._can_mask(options, like) and not (options["dampening"] or like.is_meta)

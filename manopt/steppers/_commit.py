@@ -1,5 +1,6 @@
 """Verdicts on a step, and the one way to accept or hold back its result."""
 
+import functools
 import math
 from collections.abc import Collection
 from typing import Literal, TypeAlias
@@ -7,7 +8,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from ..manifolds._host import can_look
+from ..manifolds._host import can_look, is_traced, on_host
 from ..manifolds._linalg.products import all_finite, largest
 from ._rule import State
 
@@ -22,7 +23,12 @@ def commit(good: Verdict, new: State, old: State, shared: Collection[str] = ()) 
     """
     if good is True or not good.numel():
         return new
-    moved = good.sum_to_size(old["step"].shape) > 0 if shared and good.ndim else good
+    moved = good
+    if shared and good.ndim and good.shape != (count := old["step"]).shape:
+        if count.ndim:
+            moved = good.sum_to_size(count.shape) > 0
+        else:
+            moved = good.view(()) if good.numel() == 1 else good.any()
     return {
         name: a if a is old[name] else torch.where(moved if name in shared else good, a, old[name])
         for name, a in new.items()
@@ -36,9 +42,22 @@ def finite(a: Tensor, rank: int | None = None) -> Verdict:
     return largest(a, a.ndim if rank is None else rank, keepdim=rank is not None) < math.inf
 
 
+def finite_together(tensors: list[Tensor], rank: int) -> Verdict:
+    """Whether each point is finite in all these tensors, which have one batch."""
+    if on_host(tensors[0]) or len(tensors) == 1 or is_traced(tensors[0]):
+        return functools.reduce(both, [finite(a, rank) for a in tensors])
+    # One copy costs an accelerator less than a test of each.
+    if rank != 1:
+        tensors = [a.flatten(-rank) if rank else a.unsqueeze(-1) for a in tensors]
+    good = largest(torch.cat(tensors, -1), 1, keepdim=True) < math.inf
+    return good if rank == 1 else good.view(good.shape[:-1] + (1,) * rank)
+
+
 def both(first: Verdict, second: Verdict) -> Verdict:
     return second if first is True else first if second is True else first & second
 
 
 def throughout(good: Verdict) -> Verdict:
-    return good if good is True or not good.ndim else good.all()
+    if good is True or not good.ndim:
+        return good
+    return good.view(()) if good.numel() == 1 else good.all()

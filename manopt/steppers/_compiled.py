@@ -17,7 +17,7 @@ from ..manifolds._host import can_look, on_host
 from ..manifolds._linalg.newton_schulz import SHORT_REACH
 from ..manifolds._motion import Scalar
 from ..manifolds._torch import is_pure
-from ._point import Iterate, PointStep
+from ._point import Iterate, PointStep, Reaches
 from ._problem import Problem
 from ._state import rate_dtype, rate_tensor
 
@@ -40,7 +40,7 @@ class Compiled:
 
     def __init__(self, problem: Problem, start: Iterate) -> None:
         self.problem, self.like = problem, start.xs[0]
-        options: dict[str, Any] = {"triton.cudagraphs": True} if self.like.is_cuda else {}
+        options: dict[str, Any] = {"triton.cudagraphs": True} if _has_graphs(self.like) else {}
         key = (repr(problem.whole.rule), *((x.shape, x.dtype, x.device) for x in start.xs))
         if on_host(self.like) and sum(x.numel() for x in start.xs) < _SMALL:
             options["cpp.threads"] = 1
@@ -52,6 +52,7 @@ class Compiled:
         self._probe = functools.partial(program, _gradients, (key, _source(problem.grad_function)))
         self._start: Iterate | None = _contiguous(start)
         self._works = not self.like.is_meta
+        self._prepared: set[Program] = set()
         if any(x.is_complex() for x in start.xs):
             self._works = False
             warn_not_compiled(NO_COMPLEX_KERNELS, stacklevel=4)
@@ -83,10 +84,16 @@ class Compiled:
         apart = ("skipped", "pending")
         carried = Iterate(now.xs, {k: v for k, v in now.state.items() if k not in apart})
         new, good = _contiguous(carried), self.like.new_ones((), dtype=torch.bool)
+        if on_host(self.like):
+            reaches: Reaches = (SHORT_REACH,) * len(now.xs)
+        else:
+            unknown = next((rate for rate in rates if isinstance(rate, Tensor)), None)
+            reaches = self.problem.whole.reaches(max(rates) if unknown is None else unknown, now.xs)
         try:
             with torch.no_grad():
                 for chunk in padded.view(-1, width).unbind():
-                    xs, state, good = self._call(self._fused, self.problem, chunk, *new, good)
+                    given = (self.problem, reaches, chunk, *new, good)
+                    xs, state, good = self._call(self._fused, *given)
                     new = Iterate(xs, state)
         except Exception:
             self._fused.failed = True
@@ -97,13 +104,14 @@ class Compiled:
         """The next iterate, or None if the eager step should be taken instead."""
         if not self._works:
             return None
-        grads = [None if g is None else g.contiguous() for g in grads]
-        lr = rate_tensor(lr, self.like)
+        # A gradient may be the output of a CUDA graph of its own, which our step's would overwrite.
+        own = _copy if _has_graphs(self.like) else Tensor.contiguous
+        grads[:] = [None if g is None else own(g) for g in grads]
+        whole = self.problem.whole
+        given = (whole, whole.reaches(lr, now.xs), rate_tensor(lr, self.like), *_contiguous(now))
         try:
             with torch.no_grad():
-                xs, state, _ = self._call(
-                    self._single, self.problem.whole, lr, *_contiguous(now), grads
-                )
+                xs, state, _ = self._call(self._single, *given, grads)
         except Exception as error:
             self._works = False
             warn_not_compiled(error, stacklevel=6)
@@ -112,8 +120,11 @@ class Compiled:
         return None if can_look(self.like) and state["pending"] else Iterate(xs, state)
 
     def _call(self, chosen: Program, *arguments: Any) -> Any:
-        if not self.like.is_cuda:
+        if not _has_graphs(self.like):
             return chosen(*arguments)
+        if chosen not in self._prepared:
+            self._prepared.add(chosen)
+            chosen.prepare_graph(*arguments)
         # The next replay of a CUDA graph overwrites its outputs, which the caller may keep.
         torch.compiler.cudagraph_mark_step_begin()
         return _copies(*chosen(*arguments))
@@ -127,19 +138,29 @@ class Compiled:
         return torch.tensor(rates, dtype=dtype, device=device)
 
 
-def _fused_step(problem: Problem, lr: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
+def _has_graphs(like: Tensor) -> bool:
+    return like.is_cuda
+
+
+def _fused_step(
+    problem: Problem, reaches: Reaches, lr: Tensor, xs: Any, state: Any, good: Tensor
+) -> Any:
     grads = problem.gradients(xs)
-    new, fine = problem.whole.advance(lr, Iterate(xs, state), grads, good, SHORT_REACH)
+    new, fine = problem.whole.advance(lr, Iterate(xs, state), grads, good, reaches)
     return new.xs, new.state, fine
 
 
-def _unrolled_steps(problem: Problem, rates: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
+def _unrolled_steps(
+    problem: Problem, reaches: Reaches, rates: Tensor, xs: Any, state: Any, good: Tensor
+) -> Any:
     for lr in rates.unbind():
-        xs, state, good = _fused_step(problem, lr, xs, state, good)
+        xs, state, good = _fused_step(problem, reaches, lr, xs, state, good)
     return xs, state, good
 
 
-def _looped_steps(problem: Problem, rates: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
+def _looped_steps(
+    problem: Problem, reaches: Reaches, rates: Tensor, xs: Any, state: Any, good: Tensor
+) -> Any:
     count = (rates >= 0).sum()
 
     def more(i: Tensor, xs: Any, state: Any, good: Tensor) -> Tensor:
@@ -147,19 +168,24 @@ def _looped_steps(problem: Problem, rates: Tensor, xs: Any, state: Any, good: Te
 
     def step(i: Tensor, xs: Any, state: Any, good: Tensor) -> Any:
         lr = rates.index_select(0, i.view(1)).view(())
-        return i + 1, *_copies(*_fused_step(problem, lr, xs, state, good))
+        return i + 1, *_copies(*_fused_step(problem, reaches, lr, xs, state, good))
 
     return torch.while_loop(more, step, (torch.zeros_like(count), xs, state, good))[1:]
 
 
+def _copy(a: Tensor) -> Tensor:
+    return a.clone(memory_format=torch.contiguous_format)
+
+
 def _copies(xs: list[Tensor], state: dict[str, Tensor], flag: Tensor) -> Any:
-    copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
-    return [copy(x) for x in xs], {name: copy(value) for name, value in state.items()}, copy(flag)
+    return [_copy(x) for x in xs], {name: _copy(a) for name, a in state.items()}, _copy(flag)
 
 
-def _single_step(whole: PointStep, lr: Tensor, xs: Any, state: Any, grads: list[Any]) -> Any:
+def _single_step(
+    whole: PointStep, reaches: Reaches, lr: Tensor, xs: Any, state: Any, grads: list[Any]
+) -> Any:
     allowed = state["pending"] == 0
-    new = whole.take(lr, Iterate(xs, state), grads, allowed)
+    new = whole.take(lr, Iterate(xs, state), grads, allowed, reaches)
     return new.xs, new.state, allowed
 
 

@@ -1,6 +1,6 @@
 """A step of a whole point, taken entirely or not at all."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from ._commit import Verdict, both, commit, finite, throughout
 from ._marks import mark
 from ._rule import Rule, State
 from ._step import POINT, Step
+
+#: For each factor, the longest step that its retraction is planned for; None to look at the step.
+Reaches: TypeAlias = tuple[float | None, ...]
 
 
 class Iterate(NamedTuple):
@@ -61,7 +64,7 @@ class PointStep:
         old: Iterate,
         grads: list[Any],
         good: Verdict = True,
-        reach: float | None = None,
+        reaches: Reaches | None = None,
     ) -> tuple[Iterate, Verdict]:
         """The next iterate if all is `good` so far and the step is too, else `old`; and which."""
         for g in grads:
@@ -77,7 +80,7 @@ class PointStep:
             forms = step.forms(xs[i])
             names = ["step", *forms, *["master"] * (xs[i].dtype in HALF)]
             tensors = {POINT: xs[i]} | {name: old.state[prefix + name] for name in names}
-            new, fine = step.propose(lr, tensors, grads[i], forms, reach)
+            new, fine = step.propose(lr, tensors, grads[i], forms, reaches[i] if reaches else None)
             xs[i], good = new[POINT], both(good, throughout(fine))
             state.update({prefix + name: new[name] for name in names})
         if good is True:
@@ -86,9 +89,19 @@ class PointStep:
         xs = [commit(good, {POINT: y}, {POINT: x})[POINT] for y, x in pairs]
         return Iterate(xs, commit(good, state, old.state)), good
 
-    def take(self, lr: Scalar, old: Iterate, grads: list[Any], good: Verdict = True) -> Iterate:
+    def reaches(self, lr: Scalar, xs: list[Tensor]) -> Reaches:
+        return tuple(factor.step.reach(lr, x) for factor, x in zip(self.factors, xs, strict=True))
+
+    def take(
+        self,
+        lr: Scalar,
+        old: Iterate,
+        grads: list[Any],
+        good: Verdict = True,
+        reaches: Reaches | None = None,
+    ) -> Iterate:
         """`advance`, and raise or count a bad step. Where nothing can be read, it is pending."""
-        new, good = self.advance(lr, old, grads, good)
+        new, good = self.advance(lr, old, grads, good, reaches)
         if good is True:
             return new
         skip = self.rule.nonfinite == "skip"

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._gradient import as_point_gradient
 from .._start import label
 from ..manifolds._host import can_look
-from ..manifolds._inputs import HALF, as_tensor, number, refuse_masked
+from ..manifolds._inputs import HALF, as_tensor, has_double, number, refuse_masked
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 from ..manifolds.product import flatten
@@ -148,4 +148,4 @@ def rate_tensor(lr: Scalar, x: Tensor) -> Tensor:
 
 
 def rate_dtype(x: Tensor) -> torch.dtype:
-    return torch.float32 if x.device.type == "mps" else torch.float64
+    return torch.float64 if has_double(x) else torch.float32

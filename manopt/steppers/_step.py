@@ -14,7 +14,7 @@ from ..manifolds._host import can_look, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
 from ..manifolds._linalg.products import dot
 from ..manifolds._motion import Scalar
-from ._commit import Verdict, both, finite
+from ._commit import Verdict, both, finite, finite_together
 from ._marks import geometry_of
 from ._rule import Context, Promises, Rule, Slot, State
 
@@ -24,6 +24,8 @@ POINT = ""
 #: A key in the state of a step that `recodes`, which format 1 lacks.
 RECODED = "recoded"
 _RESERVED = (POINT, "step", "master", "skipped", "pending", RECODED)
+# A step's bound is rounded up to one of these, so that compiled code has few variants.
+_REACHES = (0.0075, 0.075, 0.75)
 
 
 class Form(NamedTuple):
@@ -110,7 +112,7 @@ class Step:
         with torch.no_grad(), no_autocast(stored):
             x = self._points(old)
             new = {"step": old["step"] + 1}
-            reach = self._reach(lr, stored) if reach is None and not on_host(x) else reach
+            reach = self.reach(lr, stored) if reach is None else reach
             lr = lr.to(real_dtype(x)) if isinstance(lr, Tensor) else lr
             slots = {name: old[name] for name in forms}
             count = new["step"].to(real_dtype(x))
@@ -199,24 +201,28 @@ class Step:
             return d / (d.abs() / self.longest).clamp_min(1)
         return d.clamp(-self.longest, self.longest)
 
-    def _reach(self, lr: Scalar, stored: Tensor) -> float:
-        """A bound on the step that the host knows without asking the device."""
+    def reach(self, lr: Scalar, stored: Tensor) -> float | None:
+        """On an accelerator, a bound on the step that the host knows without asking."""
+        if on_host(stored):
+            return None
         if isinstance(lr, Tensor) or self.longest == math.inf:
             return math.inf
         size = math.prod(stored.shape[stored.ndim - self.rank :]) if self.per_element else 1
         reach: float = lr * self.unit / self.scale * self.longest * math.sqrt(size)
         if stored.dtype in HALF and stored.ndim:  # Its rounding may have left the manifold.
             reach += torch.finfo(stored.dtype).eps * math.sqrt(stored.shape[-1])
-        return reach
+        return next((rung for rung in _REACHES if reach <= rung), math.inf)
 
     def _judge(self, x: Tensor, new: State, forms: dict[str, Form]) -> Verdict:
         """Which points are finite with all their slots, and in their manifold's range."""
         y = new[POINT]
-        good = finite(y, self.rank)
-        if good is not True and not self.rank:
-            good = good | (y == x)  # A mask of −inf stays as it is.
+        own = [new[name] for name, form in forms.items() if form.kind != "shared"]
+        good = finite_together([y, *own] if self.rank else [y], self.rank)
+        if not self.rank:
+            good = good if good is True else good | (y == x)  # A mask of −inf stays as it is.
+            good = both(good, finite_together(own, 0)) if own else good
         for name, form in forms.items():
-            good = both(good, finite(new[name], None if form.kind == "shared" else self.rank))
+            good = both(good, finite(new[name])) if form.kind == "shared" else good
         if self.manifold._limit(working_dtype(y.dtype)):
             inside = self.manifold.contains(y)
             if not (can_look(inside) and inside.all()):

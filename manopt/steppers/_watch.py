@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..manifolds._host import is_capturing
+
 
 class Watch:
     """Copies a flag to the host in the background; a later call finds it there."""
@@ -13,8 +15,8 @@ class Watch:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Watch, ()
 
-    def saw(self, flag: Tensor) -> bool:
-        """Whether a flag given to an earlier call has arrived set. Starts to fetch this one."""
+    def saw(self, flag: Tensor, value: bool = True) -> bool:
+        """Whether an earlier call's flag has arrived as `value`. Starts to fetch this one."""
         if torch.compiler.is_compiling() or not _can_fetch(flag):
             return False
         seen, in_flight = False, self._in_flight
@@ -22,13 +24,13 @@ class Watch:
             copy, arrival = in_flight
             if not arrival.query():
                 return False
-            seen = bool(copy)
+            seen = bool(copy) is value
         self._in_flight = _fetch(flag)
         return seen
 
 
 def _can_fetch(flag: Tensor) -> bool:
-    return flag.is_cuda and not torch.cuda.is_current_stream_capturing()
+    return flag.is_cuda and not is_capturing(flag)
 
 
 def _fetch(flag: Tensor) -> tuple[Tensor, torch.cuda.Event]:

@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from ..manifolds._host import can_look
 from ..manifolds._inputs import choice, flag, number
 from ._rule import Context, SecondMoment, Slot, State, declare
 from .base import Stepper
@@ -60,12 +59,11 @@ class Adam(Stepper):
         new = {"first_moment": m, "second_moment": v}
         if self.amsgrad:
             v = new["max_second_moment"] = torch.maximum(state["max_second_moment"], v)
-        bias1, bias2 = (_one_minus_power(beta, context.step) for beta in self.betas)
-        return m / ((v.sqrt() + self.eps * bias2**0.5) * (bias1 / bias2**0.5)), new
+        m, v = _unbiased(m, beta1, context.step), _unbiased(v, beta2, context.step)
+        return m / (v.sqrt() + self.eps), new
 
 
-def _one_minus_power(beta: float, count: Tensor) -> Tensor | float:
-    """1 − beta**count, which written so would lose half of float32's digits."""
-    log = math.log(beta) if beta else -math.inf
-    known = not count.ndim and can_look(count)
-    return -math.expm1(count.item() * log) if known else -torch.expm1(count * log)
+def _unbiased(average: Tensor, beta: float, count: Tensor) -> Tensor:
+    """`average / (1 − beta**count)`, which written so would lose half of float32's digits."""
+    odds = torch.expm1(count * (-math.log(beta) if beta else math.inf))
+    return torch.addcdiv(average, average, odds)

@@ -34,6 +34,6 @@ class Momentum(Stepper):
 
     @declare(pointwise=True, coordinate_free=True, pure=True)
     def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
-        share = 1 - self.dampening * (context.step.clamp_max(2) - 1)
-        v = torch.add(share * g, state["velocity"], alpha=self.momentum)
+        damped = (1 - self.dampening * (context.step.clamp_max(2) - 1)) * g if self.dampening else g
+        v = torch.add(damped, state["velocity"], alpha=self.momentum)
         return torch.add(g, v, alpha=self.momentum) if self.nesterov else v, {"velocity": v}
