@@ -97,6 +97,8 @@ def pretended():
         # Constants are folded on real tensors, of which only the values are kept.
         patch.object(Folder, "__init__", _on_host(Folder.__init__)),
         patch.object(Folder, "run", _on_host(Folder.run)),
+        # A table of constants is copied to the card once, while compiling.
+        patch.object(GraphLowering, "constant_name", lambda _, name, device: name),
         patch.object(GraphLowering, "save_output_code", leave),
         config.patch(compile_threads=1, fx_graph_cache=False, use_static_cuda_launcher=False),
         config.patch(shape_padding=False),  # Inductor would decide by timing products on the card.
