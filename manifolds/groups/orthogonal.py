@@ -11,6 +11,12 @@ from .._inputs import Field
 from .._linalg.newton_schulz import newton_schulz_step
 from .._linalg.polar import orient, polar
 from .._linalg.products import identity, matmul
+from .._linalg.skew_coordinates import (
+    skew_coordinates,
+    skew_hermitian_coordinates,
+    skew_hermitian_matrix,
+    skew_matrix,
+)
 from ..frames.stiefel import StiefelGeometry, sign
 
 
@@ -31,6 +37,12 @@ class _Square(StiefelGeometry, Group):
 
     def _inverse(self, x: Tensor) -> Tensor:
         return x.mH.clone(memory_format=torch.contiguous_format)
+
+    def _hat(self, coordinates: Tensor) -> Tensor:
+        return (skew_hermitian_matrix if self._complex else skew_matrix)(coordinates, self.n)
+
+    def _vee(self, v: Tensor) -> Tensor:
+        return (skew_hermitian_coordinates if self._complex else skew_coordinates)(v)
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._group import Group
 from .._inputs import check_sizes
 from .._linalg.products import gram, identity, largest, matmul, safe_length
+from .._linalg.skew_coordinates import skew_coordinates, skew_matrix
 from ..base import Manifold
 from ..euclidean import Euclidean
 from .orthogonal import SpecialOrthogonal
@@ -94,6 +95,14 @@ class SpecialEuclidean(Group, reference=True):
     def _inverse(self, x: Tensor) -> Tensor:
         rotation, translation = _split(x)
         return _point(rotation.mT, -gram(rotation, translation))
+
+    def _hat(self, coordinates: Tensor) -> Tensor:
+        turn, shift = coordinates.split([self.dim - self.n, self.n], -1)
+        return _vector(skew_matrix(turn, self.n), shift.unsqueeze(-1))
+
+    def _vee(self, v: Tensor) -> Tensor:
+        turn, shift = _split(v)
+        return torch.cat([skew_coordinates(turn), shift.squeeze(-1)], -1)
 
     def _defect(self, x: Tensor) -> Tensor:
         rotation, translation = self._each("_defect", x)

@@ -126,3 +126,9 @@ class ComplexCircle(_Spheres, Group, reference=True):
 
     def _inverse(self, x: Tensor) -> Tensor:
         return x.conj().resolve_conj()
+
+    def _hat(self, coordinates: Tensor) -> Tensor:
+        return 1j * coordinates
+
+    def _vee(self, v: Tensor) -> Tensor:
+        return v.imag.clone()
