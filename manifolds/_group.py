@@ -29,6 +29,19 @@ class Group(Manifold):
         """The point that composes with `x` to the identity."""
         return self._inverse(x)
 
+    @operation(1)
+    def group_exp(self, v: Tensor) -> Tensor:
+        """The group's exponential of `v`, a tangent vector at the identity.
+
+        On a matrix group it is the matrix exponential.
+        """
+        return self._group_exp(v)
+
+    @operation(1)
+    def group_log(self, x: Tensor) -> Tensor:
+        """The inverse of `group_exp` that turns by no more than π. A reflection has none."""
+        return self._group_log(x)
+
     def hat(self, coordinates: Tensor) -> Tensor:
         """The element of the Lie algebra, a tangent vector at the identity, with `dim` coordinates.
 
@@ -56,6 +69,12 @@ class Group(Manifold):
         raise NotImplementedError
 
     def _inverse(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _group_exp(self, v: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _group_log(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _hat(self, coordinates: Tensor) -> Tensor:

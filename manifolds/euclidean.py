@@ -92,5 +92,11 @@ class Euclidean(Linear, AnyShape, Group, reference=True):
     def _inverse(self, x: Tensor) -> Tensor:
         return -x
 
+    def _group_exp(self, v: Tensor) -> Tensor:
+        return v
+
+    def _group_log(self, x: Tensor) -> Tensor:
+        return x
+
     def _defect(self, x: Tensor) -> Tensor:
         return torch.where(largest(x, len(self.shape)).isfinite(), 0.0, math.inf)

@@ -11,7 +11,7 @@ def skew_matrix(coordinates: Tensor, n: int) -> Tensor:
     if n == 3:
         x, y, z = coordinates.unbind(-1)
         zero = torch.zeros_like(x)
-        half = torch.stack([zero, zero, y, z, zero, zero, zero, x, zero], -1).unflatten(-1, (3, 3))
+        half = torch.stack([zero, zero, y, z, zero, zero, zero, x, zero], -1).view(*x.shape, 3, 3)
     else:
         half = _lower_triangle(coordinates, n)
     return half - half.mT

@@ -69,6 +69,12 @@ class Positive(Framed[Tensor], AnyShape, Group, reference=True):
     def _inverse(self, x: Tensor) -> Tensor:
         return self._held(1 / x)
 
+    def _group_exp(self, v: Tensor) -> Tensor:
+        return self._held(v.exp())
+
+    def _group_log(self, x: Tensor) -> Tensor:
+        return self._held(x).log()
+
     def _draw(self, noise: Tensor) -> Tensor:
         return (noise / 2).exp()
 

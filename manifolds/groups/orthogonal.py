@@ -1,5 +1,6 @@
 """The orthogonal and unitary groups, and the rotations."""
 
+import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from .._group import Group
+from .._host import can_look
 from .._inputs import Field
 from .._linalg.newton_schulz import newton_schulz_step
 from .._linalg.polar import orient, polar
-from .._linalg.products import identity, matmul
+from .._linalg.products import identity, matmul, skew
+from .._linalg.screws import screw_exp, screw_log
 from .._linalg.skew_coordinates import (
     skew_coordinates,
     skew_hermitian_coordinates,
@@ -38,6 +41,12 @@ class _Square(StiefelGeometry, Group):
     def _inverse(self, x: Tensor) -> Tensor:
         return x.mH.clone(memory_format=torch.contiguous_format)
 
+    def _group_exp(self, v: Tensor) -> Tensor:
+        return screw_exp(skew(v))[0]
+
+    def _group_log(self, x: Tensor) -> Tensor:
+        return screw_log(x)[0]
+
     def _hat(self, coordinates: Tensor) -> Tensor:
         return (skew_hermitian_matrix if self._complex else skew_matrix)(coordinates, self.n)
 
@@ -51,6 +60,16 @@ class Orthogonal(_Square, reference=True):
 
     Rotations and reflections are separate components, and steps stay in the one they start in.
     """
+
+    def _group_log(self, x: Tensor) -> Tensor:
+        reflects = (sign(x) < 0)[..., None, None]
+        if can_look(x) and reflects.any():
+            raise ValueError(
+                f"group_log on {self!r} needs a rotation, but x holds a reflection "
+                "(determinant −1), which has no logarithm"
+            )
+        rotation = torch.where(reflects, identity(x), x)
+        return super()._group_log(rotation).masked_fill(reflects, math.nan)
 
 
 @dataclass(frozen=True, repr=False)

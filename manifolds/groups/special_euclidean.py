@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .._group import Group
 from .._inputs import check_sizes
-from .._linalg.products import gram, identity, largest, matmul, safe_length
+from .._linalg.products import gram, identity, largest, matmul, safe_length, skew
+from .._linalg.screws import screw_exp, screw_log
 from .._linalg.skew_coordinates import skew_coordinates, skew_matrix
 from ..base import Manifold
 from ..euclidean import Euclidean
@@ -21,7 +22,7 @@ class SpecialEuclidean(Group, reference=True):
     """The rigid motions SE(n), as (n + 1) × (n + 1) matrices [R t; 0 1].
 
     The metric is that of the entries, so along a geodesic R turns and t moves in a straight line.
-    `exp` is that geodesic, and not the screw motion of the matrix exponential.
+    `exp` is that geodesic; the screw motion of the matrix exponential is `group_exp`.
     """
 
     n: int
@@ -95,6 +96,13 @@ class SpecialEuclidean(Group, reference=True):
     def _inverse(self, x: Tensor) -> Tensor:
         rotation, translation = _split(x)
         return _point(rotation.mT, -gram(rotation, translation))
+
+    def _group_exp(self, v: Tensor) -> Tensor:
+        turn, shift = _split(v)
+        return _point(*screw_exp(skew(turn), shift))
+
+    def _group_log(self, x: Tensor) -> Tensor:
+        return _vector(*screw_log(*_split(x)))
 
     def _hat(self, coordinates: Tensor) -> Tensor:
         turn, shift = coordinates.split([self.dim - self.n, self.n], -1)

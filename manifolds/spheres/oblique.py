@@ -127,6 +127,12 @@ class ComplexCircle(_Spheres, Group, reference=True):
     def _inverse(self, x: Tensor) -> Tensor:
         return x.conj().resolve_conj()
 
+    def _group_exp(self, v: Tensor) -> Tensor:
+        return self._hat(v.imag).exp()
+
+    def _group_log(self, x: Tensor) -> Tensor:
+        return self._hat(x.imag.atan2(x.real))
+
     def _hat(self, coordinates: Tensor) -> Tensor:
         return 1j * coordinates
 
