@@ -32,6 +32,7 @@ STEPS = [
     (Adam(manopt.SpecialOrthogonal(3)), (4096,)),
     (Adam(manopt.SpecialEuclidean(3)), (4096,)),
     (Adam(manopt.SPD(16)), (64,)),
+    (Adam(manopt.SPD(16, metric="log-euclidean")), (64,)),
     (Adam(manopt.Positive(64)), (4096,)),
     (Adam(manopt.PoincareBall(16)), (4096,)),
     (Adam(manopt.Lorentz(16)), (4096,)),

@@ -85,7 +85,7 @@ def test_betas_that_keep_changing_end_the_compiling(traced):
         optimizer.param_groups[0]["betas"] = (beta, 0.999)
         optimizer.step()
     optimizer.param_groups[0]["betas"] = (0.7, 0.999)
-    with torch._dynamo.config.patch(recompile_limit=2), pytest.warns(match="run eagerly"):
+    with torch._dynamo.config.patch(recompile_limit=2), pytest.warns(match="eagerly.*betas"):
         optimizer.step()
     assert (len(traced), optimizer.state[x]["step"]) == (2, 3)
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -94,7 +95,8 @@ def test_a_bad_gradient_or_rate_moves_nothing(rule, options, kernel, precision, 
     params, lr = weights(precision, device), torch.tensor(0.1, dtype=F64, device=device)
     optimizer = getattr(manopt.optim, f"Riemannian{rule}")(params, lr, **options)
     run(optimizer, params, precision)
-    del params[3]  # An empty weight has no point that could be held.
+    if bad != "gradient":
+        del params[3]  # An empty weight has no point that a rate could spoil.
     before = copy.deepcopy([(a.detach(), optimizer.state[a]) for a in params])
     params[0].grad.fill_(math.nan) if bad == "gradient" else lr.fill_(bad)
     optimizer.step()
@@ -115,6 +117,54 @@ def test_an_edit_through_data_outlives_the_master_copy(precision, device, blind,
     optimizer.step()
     optimizer.check()
     close(master, expected, 1e-6)
+
+
+@pytest.mark.parametrize(("start", "lr"), [(-math.inf, 0.1), (1.0, torch.tensor(100.0))])
+def test_weight_decay_makes_no_nan(start, lr, device, blind):
+    x = nn.Parameter(torch.tensor([1, start], device=device))
+    x.grad, optimizer = (
+        torch.zeros_like(x),
+        RiemannianSGD([x], lr, weight_decay=1, nonfinite="skip"),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(30):
+            optimizer.step()
+        assert optimizer.skipped
+    assert not x.isnan().any()
+
+
+@pytest.mark.parametrize("factor", [0.99, -1])
+def test_an_edited_weight_is_repaired_or_stays_refused(factor, device, blind):
+    manifold = manopt.SpecialOrthogonal(3)
+    x = nn.Parameter(manifold.random_point(device=device))
+    optimizer = RiemannianAdam([{"params": [x], "manifold": manifold}], nonfinite="skip")
+    x.grad = torch.randn_like(x)
+    optimizer.step()
+    x.detach().mul_(factor)
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(3):
+            optimizer.step()
+        assert (optimizer.skipped, manifold.contains(x)) == (
+            (3, False) if factor < 0 else (0, True)
+        )
+
+
+@pytest.mark.parametrize("rule", dispatches.RULES)
+def test_plain_weights_step_on_the_meta_device(rule):
+    layer = nn.Linear(2, 3, device="meta")
+    dispatches.with_gradients([*layer.parameters()])
+    optimizer = getattr(manopt.optim, f"Riemannian{rule}")(layer, 0.1)
+    for lr in (0.1, torch.ones((), device="meta")):
+        optimizer.param_groups[0]["lr"] = lr
+        assert not waits(operations(optimizer.step))
+
+
+def test_tensors_as_options_are_read_once(device, blind):
+    params, number = weights(F64, device), torch.tensor(0.5, device=device)
+    options = {"betas": (number, number), "weight_decay": number}
+    assert not waits(run(RiemannianAdam(params, **options), params, F64))
+    with pytest.raises(ValueError, match="give betas as numbers"):
+        RiemannianAdam(params, capturable=True, **options)
 
 
 def products(step):

@@ -168,8 +168,8 @@ def test_compiling_the_step_gives_it_to_that_backend(lowered, device, either_pat
         layers = [manopt.nn.orthogonal(nn.Linear(4, 4, dtype=F64)) for _ in range(2)]
         model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 3, dtype=F64)).to(device)
         optimizer = RiemannianAdam(model, 0.01)
-        step = torch.compile(optimizer.step, backend=lowered) if compile else None
         for lr in (0.01, 0.008, 0.005):
+            step = torch.compile(optimizer.step, backend=lowered) if compile else None
             optimizer.param_groups[0]["lr"] = lr
             train(model, optimizer, 1, step=step)
         return dict(model.state_dict())

@@ -47,6 +47,9 @@ def _stack(a: Any, axis: int | None, size: int) -> Any:
 
 def with_value(formula: Tensor, value: Tensor) -> Tensor:
     """`value`, a more accurate result of `formula`, with the derivatives of `formula`."""
+    if torch.compiler.is_compiling() and not torch.is_grad_enabled():
+        # A fused multiply-add could leave a residue of the difference below.
+        return value.where(formula.isfinite(), torch.nan)
     return value.detach() + (formula - formula.detach())
 
 

@@ -16,6 +16,12 @@ from ..manifolds._inputs import HALF, working_dtype
 from ..manifolds._torch import versions_of
 from ..steppers._marks import mark, mark_of
 from ..steppers._step import POINT, RECODED, Form, Step
+from ..steppers._watch import Watch
+
+WARM_UP = (
+    "state cannot be made or checked while a CUDA graph is captured, as each replay would do so "
+    "anew; take a step before capturing, and after loading state"
+)
 
 
 class Member:
@@ -48,6 +54,8 @@ class Member:
         self.keys: dict[str, str] = {}
         self.step: Step
         self.stamp: Any = None
+        #: After an edit on an accelerator, what waits to hear of a good step.
+        self.doubt: Watch | None = None
         #: The steps that were asked of it on an accelerator, which does not say if it took them.
         self.calls = 0
         #: Whether its step was seen never to wait for the device.
@@ -61,10 +69,7 @@ class Member:
             self.step = step
             return
         if is_capturing(self.weight):
-            raise RuntimeError(
-                f"the state of {self.name} cannot be made while a CUDA graph is captured, as each "
-                "replay would make it anew; take a step before capturing, and after loading state"
-            )
+            raise RuntimeError(WARM_UP)
         self.step, self._prepared_for = step, None
         weight, layout, geometry = self.weight, self.layout, mark_of(state.get("step"))
         if self.constraint:

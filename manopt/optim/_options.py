@@ -24,6 +24,8 @@ class _Built(NamedTuple):
     options: dict[str, Any]
     snapshot: list[Any]
     steps: dict[int, tuple[Constraint, Step]]
+    #: The options that torch lets be tensors, read once: on a device, that waits.
+    numbers: dict[str, Any]
 
 
 class Steps:
@@ -59,18 +61,30 @@ class Steps:
         if self._open:
             self.own += [k for k in group if k not in (*self.own, *COMMON, *_BOOKKEEPING)]
 
-    def follow(self, index: int, group: dict[str, Any]) -> object:
+    def follow(self, index: int, group: dict[str, Any]) -> _Built:
         """Read the options of the group `index`. The answer is another object if they changed."""
         built = self._groups.get(index)
         if built is None or built.snapshot != [_as_now(group.get(k)) for k in built.options]:
             names = [*self.own, *(name for name in COMMON[1:] if name in self.defaults)]
             options = {name: group[name] for name in names if name in group}
-            built = self._groups[index] = _Built(options, [*map(_as_now, options.values())], {})
+            tensors = {
+                k: options[k] for k in ("betas", "weight_decay") if _has_tensor(options.get(k))
+            }
+            if tensors and options.get("capturable"):
+                raise ValueError(
+                    f"with capturable=True, give {next(iter(tensors))} as numbers: a graph follows "
+                    "the changes of no tensor but lr"
+                )
+            numbers = {
+                k: [*map(float, a)] if k == "betas" else float(a) for k, a in tensors.items()
+            }
+            built = _Built(options, [*map(_as_now, options.values())], {}, numbers)
+            self._groups[index] = built
         return built
 
     def of(self, index: int, members: list[Member]) -> list[Step]:
         """The step of each member of that group. Equal constraints share one."""
-        options, _, steps = self._groups[index]
+        options, _, steps, _ = self._groups[index]
         for layout in (member.layout for member in members if id(member.layout) not in steps):
             twin = next((step for other, step in steps.values() if other == layout), None)
             steps[id(layout)] = layout, twin or self._build(layout, options)
@@ -94,6 +108,12 @@ class Steps:
             raise TypeError(f"rule must build a manopt.Stepper, got a {type(rule).__name__}")
         decay = decay or rule.weight_decay
         return Step(rule, manifold, decay, scale=layout.scale, decoupled=decoupled)
+
+
+def _has_tensor(value: Any) -> bool:
+    return any(
+        isinstance(a, Tensor) for a in (value if isinstance(value, (tuple, list)) else [value])
+    )
 
 
 def _as_now(value: Any) -> Any:

@@ -97,11 +97,11 @@ class Plain:
             column[:] = [a for a, fit in zip(column, fits, strict=True) if fit]  # type: ignore[misc]
         return large
 
-    def judge(self) -> tuple[Tensor, Tensor]:
+    def judge(self, decay: float) -> tuple[Tensor, Tensor]:
         """On the device: whether the gradients are finite, and whether the kernel is safe."""
-        grads = [grad for grad in self.grads if grad.numel()] or [self.grads[0].new_zeros(1)]
-        size = norm_of_each(grads, math.inf).max()
-        safe = size < torch.finfo(size.dtype).max ** 0.5 / 2
+        size = _largest(self.grads)
+        pull = size + decay * _largest([own[POINT] for own in self.tensors]) if decay else size
+        safe = pull < torch.finfo(size.dtype).max ** 0.5 / 2
         if isinstance(self.lr, Tensor):
             safe = safe & (self.lr.clamp(0, _FASTEST) == self.lr)
         return size < math.inf, safe
@@ -117,6 +117,12 @@ class Plain:
             copy_each(weights, masters)
         # A fused kernel does not tell autograd that it writes.
         torch.autograd.graph.increment_version([member.weight for member in self.members])
+
+
+def _largest(tensors: list[Tensor]) -> Tensor:
+    return norm_of_each(
+        [a for a in tensors if a.numel()] or [tensors[0].new_zeros(1)], math.inf
+    ).max()
 
 
 def _operand(member: Member, a: Tensor) -> Tensor:

@@ -34,7 +34,10 @@ class Preset(RiemannianOptimizer):
         self, options: dict[str, Any], lr: Scalar, like: Tensor, masked: bool
     ) -> TorchKernel | None:
         # Past these bounds a weight could overflow, or be divided by zero, which no kernel notices.
-        tame = isinstance(lr, Tensor) or (lr < 1e6 and lr * options["weight_decay"] <= 1)
+        if isinstance(lr, Tensor):  # Its value is judged on the device.
+            tame = not like.is_meta
+        else:
+            tame = lr < 1e6 and lr * options["weight_decay"] <= 1
         if (
             not tame
             or ("eps" in self.defaults and options["eps"] < 1e-30)

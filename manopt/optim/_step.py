@@ -1,5 +1,6 @@
 """One step of a whole optimizer: check every gradient, propose every update, and write them."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from ..steppers._commit import Verdict, both, finite, throughout
 from ..steppers._rule import State
 from ..steppers._state import read_rate
 from ..steppers._step import POINT
-from ._batches import Batch, sorted_into_batches
+from ..steppers._watch import Watch
+from ._batches import Batch, Rows, sorted_into_batches
 from ._guard import Failures
-from ._member import Member
+from ._member import WARM_UP, Member
 from ._native import Bound, keep_apart
 from ._plain import Plain, Scaler, TorchKernel, suits_kernel
 from ._update import Update, updated
@@ -88,6 +90,8 @@ def take_step(
     works = [_Work(group, scaler, like, look) for group in groups]
     if fresh and has_values(like) and _only_creates_state(works, meshes):
         return
+    if is_capturing(like) and (failures.fine is None or not all(m.admitted for m in members)):
+        raise RuntimeError(WARM_UP)
     for member in members if all(kin.admitted for kin in bound) else members_of(groups):
         if not member.admitted:
             member.admit()
@@ -151,7 +155,7 @@ def _judge_gradients(works: list[_Work], look: bool, device: Any) -> tuple[Verdi
         for batch in work.batches:
             sound = both(sound, _on(device, finite(batch.own_gradient)))
         for plain in [] if look else work.plain:
-            sound, safe = map(both, (sound, safe), plain.judge())
+            sound, safe = map(both, (sound, safe), plain.judge(work.options["weight_decay"]))
     return sound, safe
 
 
@@ -193,9 +197,13 @@ def _updated(
     compiler: Callable[..., Any] | None,
 ) -> tuple[State, Verdict]:
     member, options, every = batch.first, work.options, work.options["stabilize"]
-    edited = any(own.edited() for own in batch.members)
-    update = Update.of(member, edited, member.step.reach(work.lr, old[POINT]))
+    reach, edited = member.step.reach(work.lr, old[POINT]), any(m.edited() for m in batch.members)
     eager = not (can_look(grad) or is_capturing(grad))
+    if reach is not None:
+        for own in batch.members:
+            own.doubt = Watch() if own.edited() else own.doubt
+        edited = any(own.doubt for own in batch.members)
+    update = Update.of(member, edited, math.inf if reach is not None and edited else reach)
     if eager:
         for own in batch.members:
             own.calls += 1
@@ -204,9 +212,18 @@ def _updated(
     grad = -grad if options["maximize"] else grad
     arguments = (update, work.lr, old, grad, allowed, batch.touched())
     if not (eager and options.get("capturable")) or member.capturable:
-        return (compiler or updated)(*arguments, every)
+        new, good = (compiler or updated)(*arguments, every)
+    else:
+        new, good = _updated_without_waiting(member, *arguments, every or options["stabilize"])
+    if edited and good is not True and not isinstance(batch, Rows):
+        for own in batch.members:
+            own.doubt = None if own.doubt and own.doubt.saw(good.all()) else own.doubt
+    return new, good
+
+
+def _updated_without_waiting(member: Member, *arguments: Any) -> tuple[State, Verdict]:
     with dispatched() as operations:  # A capture that fails may leave the device unusable.
-        result = updated(*arguments, every or options["stabilize"])
+        result = updated(*arguments)
     if waits := waiting(operations):
         raise ValueError(
             f"capturable=True needs a step that never waits for the device, but that of "

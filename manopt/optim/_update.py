@@ -72,6 +72,8 @@ def updated(
     new = commit(
         moves, new, old, ["step", *(name for name, form in forms.items() if form.kind == "shared")]
     )
+    if moves is not True and not moves.numel():  # No point has carried the verdict.
+        new["step"] = old["step"] + allowed
     # The built-in retractions repair rounding at every step.
     if stabilize and step.manifold._replaced:
         due = new["step"] % stabilize == 0
@@ -97,7 +99,10 @@ class Compiler:
             try:
                 return self._run(key, update, rate_tensor(lr, grad), tensors, grad, *rest)
             except Exception as error:
-                cause = error
+                worn = "RecompileLimit" in type(error).__name__
+                cause = (
+                    "an option such as betas or momentum has changed too often" if worn else error
+                )
         result = updated(update, lr, tensors, grad, *rest)  # An error of the rule's own comes here.
         if self.works and not grad.is_meta:
             self.works = grad.is_complex()

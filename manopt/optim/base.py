@@ -76,7 +76,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         choice("nonfinite", nonfinite, ("raise", "skip"))
         self.__failures = Failures(nonfinite, failures)
         self.__compiler = Compiler() if flag("compile", compile) else None
-        self.__traced: Compiler | None = None
+        self.__traced: list[Compiler] = []
         self._manopt_registry = Registry(self._torch_keys, **known)
 
     @property
@@ -132,9 +132,11 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
     # Traced, the bookkeeping would be compiled again and again. The `backend` gets the arithmetic.
     @never_compiled
     def __take_step(self, scaler: Scaler, backend: Any) -> None:
-        if backend is not None and (self.__traced is None or self.__traced.backend is not backend):
-            self.__traced = Compiler(backend)
-        compiler = self.__compiler if backend is None else self.__traced
+        compiler = self.__compiler
+        if backend is not None:  # Backends compare by value, but cannot be hashed.
+            if not any(known.backend == backend for known in self.__traced):
+                self.__traced.append(Compiler(backend))
+            compiler = next(known for known in self.__traced if known.backend == backend)
         fresh, groups, registry = not self.state, [], self._manopt_registry
         with torch.no_grad():
             for index, plan in enumerate(registry.current(self.param_groups, self.state)):
@@ -143,7 +145,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
                 prepare = functools.partial(self.__prepare, index)
                 bound, rest = plan.split(edition, self.state, prepare, backend is None)
                 if bound or rest:
-                    options = options | self.__steps.taken_over
+                    options = options | edition.numbers | self.__steps.taken_over
                     groups.append(Group(bound, rest, options, self._torch_kernel_for))
             if groups:
                 curved = registry.curvatures and following(
@@ -196,6 +198,8 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
 
         # Hooks, so that those of the user run before and after, as torch promises.
         with (
+            # Newer releases of torch warn of the rounding that `restore` undoes.
+            getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(),
             self.register_load_state_dict_pre_hook(examine),
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
