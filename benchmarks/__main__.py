@@ -8,6 +8,7 @@ import platform
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import torch
 
@@ -20,6 +21,7 @@ SPEEDS = {
     "S1": "pca_loop",
     **dict.fromkeys(single_steps.WORKLOADS | single_steps.SHAPES, "single_steps"),
     **dict.fromkeys(("T1", "T2", "T3"), "solves"),
+    **dict.fromkeys(("L1", "L2", "L3"), "least_squares"),
     **dict.fromkeys(curved_steps.WORKLOADS, "curved_steps"),
     "M1": "means",
     "U": "unconstrained",
@@ -43,23 +45,27 @@ def module(name):
 
 
 def default_rows(device):
-    """An accelerator gets none that wait for pymanopt, and those that compile come last."""
+    """An accelerator gets none that wait for a peer on the CPU, and those that compile come last."""
     if device.type == "cpu":
         return list(SPEEDS)
     compiling = ["S6", "S5", "S1"]
-    return [key for key in SPEEDS if SPEEDS[key] != "solves" and key not in compiling] + compiling
+    return [key for key in SPEEDS if key[0] not in "TL" and key not in compiling] + compiling
 
 
-def jobs(table, keys, device, rounds):
+def jobs(table, keys, device, rounds, data=None):
     """The header of a table, and by name a function that gives each part's lines."""
 
     def part(name, *arguments):
         return lambda: module(name).run(*arguments)
 
+    def files(key):
+        return [data] * (key[0] == "L")
+
     if table == "speed":
         alone = ("S1", "M1", "U")
         return timing.HEADER, {
-            key: part(SPEEDS[key], *[key] * (key not in alone), device, rounds) for key in keys
+            key: part(SPEEDS[key], *[key] * (key not in alone), device, rounds, *files(key))
+            for key in keys
         }
     if table in ("convergence", "scaling"):
         known = [key for key in scaling.LARGER if table == "scaling" or key[0] == "S"]
@@ -107,6 +113,9 @@ def main():
             flag, dest="table", action="store_const", const=name, help=f"measure {what}"
         )
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument(
+        "--data", type=Path, help="a folder with sphere2500.g2o and problem-49-7776-pre.txt"
+    )
     parser.add_argument("--rounds", type=int, help="timed rounds: 9, or 3 on an accelerator")
     parser.add_argument(
         "--seconds",
@@ -125,7 +134,8 @@ def main():
     manopt.show_config()
     print(f"{hardware}; {peers.versions()}\n")
     keys = args.only or (list(SPEEDS) if args.table else default_rows(device))
-    header, parts = jobs(args.table or "speed", keys, device, args.rounds or (9 if on_cpu else 3))
+    rounds = args.rounds or (9 if on_cpu else 3)
+    header, parts = jobs(args.table or "speed", keys, device, rounds, args.data)
     if header:
         print(header, flush=True)
     seconds = (0 if on_cpu else ACCELERATOR_SECONDS) if args.seconds is None else args.seconds

@@ -1,4 +1,4 @@
-"""`minimize` on NIST's certified nonlinear regressions, as plain sums of squares.
+"""NIST's certified nonlinear regressions, by `least_squares` or as plain costs of `minimize`.
 
 Run `python -m benchmarks.nist FOLDER`, with the .dat files of the Statistical Reference Datasets.
 """
@@ -16,7 +16,7 @@ NAMES = {name: getattr(torch, name) for name in ("exp", "log", "sin", "cos", "ar
 
 
 def read(path):
-    """The sum of squares, the two starts, the certified parameters and the certified sum."""
+    """The residuals, the two starts, and the certified parameters, deviations and sum."""
     text = path.read_text("ascii")
     model = re.search(r"^ *((?:y|log\[y\]) +=.*?)\+ +e\s", text, re.MULTILINE | re.DOTALL)[1]
     left, right = " ".join(model.replace("[", "(").replace("]", ")").split()).split("=")
@@ -25,33 +25,43 @@ def read(path):
     data = dict(zip(header.split(), torch.from_numpy(np.loadtxt(rows)).T, strict=True))
     table = torch.from_numpy(np.loadtxt(re.findall(r"^ *b\d+ += (.*)", text, re.MULTILINE)))
 
-    def cost(b):
+    def residuals(b):
         parameters = {f"b{i}": value for i, value in enumerate(b, 1)}
-        return eval(residual, NAMES | data | parameters).square().sum()
+        return eval(residual, NAMES | data | parameters)
 
     least = float(re.search(r"Residual Sum of Squares: +(\S+)", text)[1])
-    return cost, table[:, :2].T, table[:, 2], least
+    return residuals, table[:, :2].T, table[:, 2], table[:, 3], least
+
+
+def digits(found, certified):
+    return -(found / certified - 1).abs().max().log10().item()
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.nist", description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--method", default="lbfgs")
+    parser.add_argument("--method", help="a method of minimize, in place of least_squares")
     args = parser.parse_args()
     fits = solved = elsewhere = 0
+    wanted = 4 if args.method else 6
     for path in sorted(args.folder.glob("*.dat")):
-        cost, starts, certified, least = read(path)
+        residuals, starts, certified, deviations, least = read(path)
         for i, start in enumerate(starts, 1):
-            result = manopt.minimize(cost, manopt.Euclidean(len(start)), start, method=args.method)
-            digits = -(result.x / certified - 1).abs().max().log10().item()
-            higher = result.cost > least * (1 + 1e-6) + 1e-20
-            fits, solved = fits + 1, solved + (digits >= 4)
-            elsewhere += bool(result.success and higher)
+            space, spread = manopt.Euclidean(len(start)), ""
+            if args.method:
+                result = manopt.minimize(
+                    lambda b, f=residuals: f(b).square().sum(), space, start, method=args.method
+                )
+            elif (result := manopt.least_squares(residuals, space, start)).success:
+                spread = f"deviations {digits(result.covariance().diag().sqrt(), deviations):.1f}"
+            square, found = residuals(result.x).square().sum(), digits(result.x, certified)
+            fits, solved = fits + 1, solved + (found >= wanted)
+            elsewhere += bool(result.success and square > least * (1 + 1e-6) + 1e-20)
             print(
-                f"{path.stem:<9} start {i}  {result.status.name:<14} {digits:5.1f} digits  "
-                f"cost {result.cost / least:<10.8g} of the least  {result.iterations} iterations"
+                f"{path.stem:<9} start {i}  {result.status.name:<14} {found:5.1f} digits  "
+                f"cost {square / least:<10.8g} of the least  {result.iterations} iterations  {spread}"
             )
-    print(f"{solved} of {fits} reach four digits; {elsewhere} report success at a higher cost")
+    print(f"{solved} of {fits} reach {wanted} digits; {elsewhere} report success at a higher cost")
 
 
 if __name__ == "__main__":

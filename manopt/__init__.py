@@ -1,6 +1,6 @@
 """Optimization on Riemannian manifolds, built on PyTorch."""
 
-from . import _compat, manifolds, nn, optim, plot, schedules
+from . import _compat, losses, manifolds, nn, optim, plot, schedules
 from ._about import show_config
 from ._checkpoint import load, save
 from ._errors import NonFiniteError
@@ -36,7 +36,7 @@ from .manifolds import (
     Unitary,
     from_geoopt,
 )
-from .solvers import Problem, Result, Solver, Status, hessian_spectrum, minimize
+from .solvers import Problem, Residuals, Result, Solver, Status, hessian_spectrum, least_squares, minimize
 from .steppers import Adam, GradientDescent, Momentum, RMSProp, Slot, Stepper
 
 _compat.restore_names()
@@ -68,6 +68,7 @@ __all__ = [
     "Product",
     "RMSProp",
     "Recorder",
+    "Residuals",
     "Result",
     "Simplex",
     "SkewSymmetric",
@@ -88,7 +89,9 @@ __all__ = [
     "from_geoopt",
     "gradient",
     "hessian_spectrum",
+    "least_squares",
     "load",
+    "losses",
     "manifolds",
     "minimize",
     "nn",

@@ -7,6 +7,7 @@ from ._truncated_cg import truncated_cg
 from .direct.nelder_mead import NelderMead
 from .direct.particle_swarm import ParticleSwarm
 from .direct.quadratic_test import QuadraticTest
+from .squares import LeastSquaresResult, Residuals, least_squares
 from .line_search import LineSearch
 from .newton_test import NewtonTest
 from .problem import Problem
@@ -23,12 +24,14 @@ __all__ = [
     "ConjugateGradient",
     "Evaluations",
     "History",
+    "LeastSquaresResult",
     "LineSearch",
     "NelderMead",
     "NewtonTest",
     "ParticleSwarm",
     "Problem",
     "QuadraticTest",
+    "Residuals",
     "Result",
     "Sample",
     "Solver",
@@ -39,6 +42,7 @@ __all__ = [
     "TrustRegions",
     "Verdict",
     "hessian_spectrum",
+    "least_squares",
     "minimize",
     "truncated_cg",
 ]

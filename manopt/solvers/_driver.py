@@ -1,5 +1,7 @@
 """The loop that every solver runs under."""
 
+import contextlib
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._looping import is_true, progress_bar
+from ..manifolds._inputs import integer, number
 from ..manifolds.base import Point
 from ..manifolds.product import unflatten
 from ._objective import Sample
@@ -24,6 +27,11 @@ class Limits(NamedTuple):
     #: Readings of `time.perf_counter`.
     began: float
     deadline: float
+
+    @classmethod
+    def read(cls, default: int, most: int | None, seconds: float | None, began: float) -> "Limits":
+        deadline = math.inf if seconds is None else began + number("max_time", seconds)
+        return cls(integer("max_iterations", default if most is None else most, 0), began, deadline)
 
 
 class Ending(NamedTuple):
@@ -210,3 +218,19 @@ class Run:
         times = [self.times[i] for i in rows.amax(1).tolist()] if len(last) else self.times[:1]
         costs, norms = costs.gather(0, rows), norms.gather(0, rows)
         return Ending(self.here.x, self.status, iterations, costs, norms, times)
+
+
+def descend(run: Run, best: Ending | None, callback: Callback | None, progress: bool) -> Ending:
+    """Solve `run`, and merge it into the best so far."""
+
+    def merged() -> Ending:
+        return run.ending() if best is None else best.or_better(run.ending())
+
+    try:
+        run.solve(callback, progress)
+    except BaseException as error:
+        result = merged().result(run.problem)
+        with contextlib.suppress(AttributeError):
+            error.x, error.result = result.x, result  # type: ignore[attr-defined]
+        raise
+    return merged()

@@ -14,22 +14,27 @@ from torch import Tensor
 from ..manifolds._inputs import no_autocast
 from ..manifolds._linalg.autograd import first_order_only
 from ._equilibration import equilibrate
-from ._hessian import Hessian
+from ._hessian import Hessian, Operator
 from ._space import magnitude
 from ._truncated_cg import Solution, truncated_cg
 from .problem import Problem
 from .result import Result
 
-_WHY = "minimize(differentiable=True) has no second derivative"
+_WHY = "a solve with differentiable=True has no second derivative"
 
 
-def attach_gradients(problem: Problem, x: Tensor, result: Result) -> Result:
-    """`result`, with `x` and `cost` joined to the graph of whatever the cost depends on."""
+def attach_gradients(
+    problem: Problem, x: Tensor, result: Result, precondition: Operator | None = None
+) -> Result:
+    """`result`, with `x` and `cost` joined to the graph of whatever the cost depends on.
+
+    Entries of `x` that the space holds still may have a graph of their own.
+    """
     objective, space = problem._objective, problem._space
     functions = objective.functions
     if any(leaf._is_learned() for leaf in space.leaves):
         raise ValueError("differentiable=True cannot follow a manifold whose constraint is learned")
-    inverse = _InverseHessian(problem, x, result.success.reshape(-1, 1))
+    inverse = _InverseHessian(problem, x.detach(), result.success.reshape(-1, 1), precondition)
     if functions.differenced or (functions.automatic and not inverse.twice_differentiable):
         raise ValueError(
             "differentiable=True needs a cost that autograd can differentiate twice, or a grad= "
@@ -56,7 +61,9 @@ def attach_gradients(problem: Problem, x: Tensor, result: Result) -> Result:
 
 
 class _InverseHessian:
-    def __init__(self, problem: Problem, x: Tensor, reached: Tensor) -> None:
+    def __init__(
+        self, problem: Problem, x: Tensor, reached: Tensor, precondition: Operator | None
+    ) -> None:
         self.problem, self.here, self.reached = problem, problem.sample(x), reached
         objective, space = problem._objective, problem._space
         functions, variables, here = objective.functions, objective.variables, self.here
@@ -76,9 +83,14 @@ class _InverseHessian:
         )
         self.accuracy = space.eps ** torch.where(hessian.exact, 3 / 4, 1 / 2).to(space.wide)
         self.least = self.accuracy.clamp_min(max(space.eps ** (2 / 3), 10 * (problem.tol or 0)))
+        self.precondition = precondition or (lambda v: v / hessian.curvature)
+        if precondition:  # It hides small curvatures from the iterations.
+            self.least = space.column(0)
         # From a generic right-hand side, CG cannot converge without meeting any flat direction.
         b = self.curvature.sqrt() * variables.directions(x, 1)
-        self.isolated = self.solve(b, reached, self.accuracy.clamp_min(1e-6)).solved
+        found = self.solve(b, reached, self.accuracy.clamp_min(1e-6))
+        square = problem.inner(x, found.step, self.curvature * found.step)
+        self.isolated = found.solved & (problem.inner(x, found.step, b) > self.accuracy * square)
 
     def solve(self, b: Tensor, mask: Tensor, goal: Tensor) -> Solution:
         problem = Problem(self.problem._objective)  # One without a deadline.
@@ -91,7 +103,7 @@ class _InverseHessian:
             goal=goal,
             max_products=100 + 10 * b.shape[-1],
             least=self.least,
-            precondition=lambda v: v / self.curvature,
+            precondition=self.precondition,
         )
 
     def trouble(self, used: Tensor, need_isolation: bool = True) -> str:
@@ -103,7 +115,8 @@ class _InverseHessian:
         if need_isolation and (loose := used & ~self.isolated).any():
             return (
                 f"The optimum is not isolated{_where(loose)}: the Hessian is singular or "
-                "indefinite. Remove the cost's symmetry, as with Grassmann in place of Stiefel"
+                "indefinite. Remove the cost's symmetry, as with Grassmann in place of Stiefel, or "
+                "with fixed= in least_squares"
             )
         return ""
 
@@ -122,7 +135,7 @@ class _Solution(torch.autograd.Function):
         return x.clone()
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, Tensor, None]:
         inverse: _InverseHessian = ctx.inverse
         problem, here, space = inverse.problem, inverse.here, inverse.problem._space
         used = cotangent.ne(0).any(-1, keepdim=True)
@@ -131,18 +144,15 @@ class _Solution(torch.autograd.Function):
             if inverse.live and not problem.cost(here.x).allclose(
                 here.cost, 100 * space.eps, 0, equal_nan=True
             ):
-                raise RuntimeError("the cost's data changed between minimize and backward")
+                raise RuntimeError("the cost's data changed between the solve and backward")
             step = torch.zeros_like(cotangent)
             if space.count and space.most_dim:
                 # Scaled, so that the squares of a tiny cotangent do not underflow.
                 size = magnitude(cotangent)
                 b = space.gradient(here.x, cotangent / size)
                 step = (inverse.solve(b, used, inverse.accuracy).step * size).to(cotangent)
-        return (
-            first_order_only(-step, torch.cat([ctx.saved_tensors[0], cotangent]), _WHY),
-            None,
-            None,
-        )
+        inputs = torch.cat([ctx.saved_tensors[0], cotangent])
+        return first_order_only(-step, inputs, _WHY), cotangent, None
 
 
 class _Envelope(torch.autograd.Function):

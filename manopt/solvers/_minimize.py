@@ -1,7 +1,5 @@
 """The entry point."""
 
-import contextlib
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +8,19 @@ import torch
 
 from .._start import as_manifold
 from ..manifolds import Manifold
-from ..manifolds._inputs import choice, integer, no_autocast, number
+from ..manifolds._inputs import choice, no_autocast
 from ..manifolds.base import Device, Point
-from ._driver import Callback, Ending, Limits, Run
+from ._driver import Ending, Limits, Run, descend
 from ._implicit import attach_gradients
 from ._objective import Functions, Objective, Sample
-from ._setup import given_start, one_in_each_component, random_start, require_independence, space_of
+from ._setup import (
+    given_start,
+    one_in_each_component,
+    random_start,
+    read_tolerances,
+    require_independence,
+    space_of,
+)
 from .direct.nelder_mead import NelderMead
 from .direct.particle_swarm import ParticleSwarm
 from .problem import Problem
@@ -86,11 +91,8 @@ def minimize(
     for name, given in (*needs.items(), ("differentiable", differentiable or None)):
         if given is not None and not solver.uses_gradient:
             raise ValueError(f"method={method!r} uses no gradient, so it takes no {name}=")
-    tol = None if tol is None else number("tol", tol, below=1)
-    gtol = None if gtol is None else number("gtol", gtol)
-    most = solver.max_iterations if max_iterations is None else max_iterations
-    deadline = math.inf if max_time is None else began + number("max_time", max_time)
-    limits = Limits(integer("max_iterations", most, 0), began, deadline)
+    tol, gtol = read_tolerances(tol, gtol)
+    limits = Limits.read(solver.max_iterations, max_iterations, max_time, began)
     differentiable = differentiable and torch.is_grad_enabled()
 
     with torch.inference_mode(False), torch.no_grad():
@@ -113,10 +115,10 @@ def minimize(
                     gtol=gtol,
                     preconditioner=preconditioner,
                     generator=generator,
-                    deadline=deadline,
+                    deadline=limits.deadline,
                 )
                 run = Run(solver, problem, _first_sample(objective, solver), limits)
-                best = _descend(run, best, callback, progress)
+                best = descend(run, best, callback, progress)
                 if (best.status == Status.STOPPED).any():
                     break
             assert best is not None
@@ -151,19 +153,3 @@ def _first_sample(objective: Objective, solver: Solver) -> Sample:
     first = objective.sample(x)
     require_independence(objective, first)
     return first
-
-
-def _descend(run: Run, best: Ending | None, callback: Callback | None, progress: bool) -> Ending:
-    """Solve `run`, and merge it into the best so far."""
-
-    def merged() -> Ending:
-        return run.ending() if best is None else best.or_better(run.ending())
-
-    try:
-        run.solve(callback, progress)
-    except BaseException as error:
-        result = merged().result(run.problem)
-        with contextlib.suppress(AttributeError):
-            error.x, error.result = result.x, result  # type: ignore[attr-defined]
-        raise
-    return merged()

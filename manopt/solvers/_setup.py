@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._start import admit, label, read_point
 from ..manifolds import Manifold
-from ..manifolds._inputs import COMPLEX, choice, in_field, real_dtype
+from ..manifolds._inputs import COMPLEX, choice, in_field, number, real_dtype
 from ..manifolds.base import Device, Point
 from ..manifolds.product import flatten, leaves_of, unflatten
 from ._objective import Functions, Objective, Sample
@@ -17,6 +17,11 @@ from ._space import Space, dot, magnitude
 _DTYPES = (torch.float32, torch.float64)
 # With no start given, every connected component is searched, up to this many.
 _MOST_COMPONENTS = 16
+
+
+def read_tolerances(tol: float | None, gtol: float | None) -> tuple[float | None, float | None]:
+    tol = None if tol is None else number("tol", tol, below=1)
+    return tol, None if gtol is None else number("gtol", gtol)
 
 
 def given_start(

@@ -105,7 +105,7 @@ class NewtonTest(Stopping):
     def _follow(self, problem: Problem, state: State) -> None:
         """Note the last iteration, and mark as due the problems that it no longer improved."""
         record, here, last = state.record, state.here, state.record.last
-        stepped, tol = problem.iterations > record.iterations, _tol(problem)
+        stepped, tol = problem.iterations > record.iterations, tolerance(problem)
         # A tangent vector sees only the tangent part of a step in the surrounding space.
         chord = here.x.to(last.grad) - last.x
         step = chord if problem.ambient_metric else problem.toward(last.x, here.x)
@@ -135,7 +135,7 @@ class NewtonTest(Stopping):
     def _test(
         self, problem: Problem, record: _Record, here: Sample, due: Tensor
     ) -> tuple[Tensor, Tensor, Sample]:
-        tol, fresh = _tol(problem), problem.iterations == 0
+        tol, fresh = tolerance(problem), problem.iterations == 0
         # A start that is already stationary has told nothing about the cost, and may be a saddle.
         spare = self.spare_products + problem.iterations / 32 + 50 * fresh
         probe = Probe(problem, here, due, tol, _looser(tol), record.total, spare)
@@ -167,7 +167,8 @@ class NewtonTest(Stopping):
         return ended, status, better
 
 
-def _tol(problem: Problem) -> float:
+def tolerance(problem: Problem) -> float:
+    """The user's `tol`, or the default; none if `gtol` has replaced that."""
     if problem.tol is not None:
         return problem.tol
     if problem.gtol is not None:

@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
     NON_FINITE = 5
     STALLED = 6
     NO_DIGITS_LEFT = 7
+    DIVERGING = 8
 
     @property
     def success(self) -> bool:
@@ -51,6 +52,11 @@ _MESSAGES = {
         "The cost has no digits left: its rounding hides what moving the point does to it. Take "
         "any large constant out of the cost, or use float64. If it has none, the point is on a "
         "plateau or running away to infinity; try another x0, or add a penalty."
+    ),
+    Status.DIVERGING: (
+        "The cost has settled, but some variables run away to where the residuals no longer depend "
+        "on them, as a landmark does whose rays do not meet. If that is expected, the others are "
+        "good; else add a weak prior on them, or try another x0."
     ),
 }
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...manifolds._inputs import integer
+from .._hessian import Operator
 from .._objective import Sample
 from .._truncated_cg import truncated_cg
 from ..newton_test import NewtonTest
@@ -40,6 +41,11 @@ class TrustRegions(Solver):
         return _State(here, length * (0.25 / problem.extent(here.x, z)).clamp_min(1), length)
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
+        return self._step_with(problem.hessian(state.here), problem, state, active)
+
+    def _step_with(
+        self, hessian: Operator, problem: Problem, state: _State, active: Tensor
+    ) -> _State:
         here, x = state.here, state.here.x
         # Solving more exactly as the gradient shrinks gives fast convergence.
         shrunk = (
@@ -48,7 +54,7 @@ class TrustRegions(Solver):
         found = truncated_cg(
             problem,
             x,
-            problem.hessian(here),
+            hessian,
             -here.grad,
             active,
             goal=shrunk.sqrt().clamp(1e-3, 0.1),

@@ -1,0 +1,181 @@
+"""Coordinates for the tangent vectors of a point, variable by variable."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...manifolds import Manifold, Orthogonal, SpecialEuclidean, SpecialOrthogonal, Unitary
+from ...manifolds._linalg.factorisations import eigh
+from ...manifolds._linalg.products import length, widen
+from ...manifolds.product import leaf_weights
+from .._space import Space
+from ._selection import Layout, is_entrywise
+
+# A variable with more entries than this gets no basis by default.
+MOST_ENTRIES = 600
+
+
+class Part(NamedTuple):
+    """One tensor of a point: so many variables, each with `dim` coordinates and real `entries`."""
+
+    variables: int
+    dim: int
+    entries: int
+
+
+def parts_of(layout: Layout, tensors: list[Tensor]) -> list[Part]:
+    parts = []
+    for number, (leaf, x) in enumerate(zip(layout.leaves, tensors, strict=True)):
+        axes = 0 if is_entrywise(leaf) else len(leaf.shape)
+        entries = math.prod(x.shape[x.ndim - axes :]) * (1 + x.is_complex())
+        dim = entries if is_entrywise(leaf) else _dimension(leaf, x, entries)
+        parts.append(Part(math.prod(layout.axes(number)), dim, entries))
+    return parts
+
+
+def offsets(parts: list[Part]) -> list[int]:
+    """The number of each part's first coordinate."""
+    return [0, *itertools.accumulate(part.variables * part.dim for part in parts[:-1])]
+
+
+def _dimension(leaf: Manifold, x: Tensor, entries: int) -> int:
+    """A wrapped manifold may not know it, so it is measured."""
+    if not leaf._replaced or not x.numel() or entries > MOST_ENTRIES:
+        return leaf.dim
+    one = x.reshape(-1, *x.shape[x.ndim - len(leaf.shape) :])[:1]
+    return Space(leaf, [one], ()).dim
+
+
+class Chart:
+    """A basis for each variable at the points `x`. Coordinates are (problems, size) tensors."""
+
+    def __init__(self, space: Space, parts: list[Part], x: Tensor) -> None:
+        self.space, self.parts, self.x = space, parts, x
+        self.sizes = [part.variables * part.dim for part in parts]
+        self.points = [
+            a.reshape(space.count * part.variables, *a.shape[a.ndim - len(leaf.shape) :])
+            if not is_entrywise(leaf)
+            else a
+            for leaf, part, a in zip(space.leaves, parts, space.split(x), strict=True)
+        ]
+        #: Of shape (problems, variables, dim, entries); None where the entries are coordinates.
+        self.bases = [
+            None
+            if is_entrywise(leaf)
+            else widen(real_rows(_basis(leaf, a, part), 2)).view(space.count, *part)
+            for leaf, part, a in zip(space.leaves, parts, self.points, strict=True)
+        ]
+
+    def rows(self, coordinates: Tensor) -> Tensor:
+        """The tangent vectors that have these coordinates."""
+        pieces = zip(coordinates.split(self.sizes, -1), self.bases, strict=True)
+        return torch.cat([_times(a, basis, False) for a, basis in pieces], -1)
+
+    def slopes(self, egrad: Tensor) -> Tensor:
+        """The derivatives by the coordinates, of a function that has this Euclidean gradient."""
+        pieces = zip(self.space.parts(egrad), self.bases, strict=True)
+        return torch.cat([_times(a, basis, True) for a, basis in pieces], -1)
+
+    def lowered(self, v: Tensor) -> Tensor:
+        """The inner products of the tangent vector `v` with the basis."""
+        space = self.space
+        if space.ambient:
+            return self.slopes(v if space.weights is None else v * space.weights)
+        pieces = []
+        columns = (space.leaves, leaf_weights(space.manifold), self.points, self.bases)
+        for leaf, weight, x, basis, own in zip(*columns, space.parts(v), strict=True):
+            if leaf._ambient_metric or (basis is not None and not basis.numel()):
+                pieces.append(weight * _times(own, basis, True))
+                continue
+            x = x if leaf._replaced else widen(x)
+            if basis is None:
+                unit = leaf._unchecked.riemannian_gradient(x, torch.ones_like(x))
+                pieces.append(weight * own / unit.reshape(own.shape))
+            else:
+                vectors = from_real_rows(basis.flatten(0, 1), x)
+                w = from_real_rows(own.reshape(len(x), 1, -1), x)
+                tensors = torch.broadcast_tensors(x.unsqueeze(1), w, vectors)
+                pieces.append(weight * leaf._unchecked.inner(*tensors).reshape(space.count, -1))
+        return torch.cat(pieces, -1).to(v.dtype)
+
+    def spans(self, entries: Tensor) -> Tensor:
+        """About how far each coordinate goes if the entries change by these positive amounts.
+
+        The entries of a rotation count as changing by 1.
+        """
+        space, pieces = self.space, []
+        columns = (space.leaves, self.points, self.bases, space.parts(entries))
+        for leaf, x, basis, own in zip(*columns, strict=True):
+            if basis is not None:
+                own, sizes = own.unflatten(-1, (-1, 1, basis.shape[-1])), length(basis, 1)
+                if is_matrix_group(leaf):
+                    flat = leaf._flat_entries(x)
+                    own = own.where(flat.flatten(), 1) if isinstance(flat, Tensor) else 1 + 0 * own
+                    own = (basis.abs() * own).sum(-1) / sizes**2
+                else:
+                    own = length(own, 1) / sizes
+            pieces.append(own.flatten(1))
+        return torch.cat(pieces, -1)
+
+    def pooled(self, norms: Tensor) -> Tensor:
+        """`norms`, with one value for all the coordinates of a basis that is arbitrary."""
+        pieces = [*norms.split(self.sizes, -1)]
+        for i, (leaf, part) in enumerate(zip(self.space.leaves, self.parts, strict=True)):
+            if self.sizes[i] and not (is_entrywise(leaf) or is_matrix_group(leaf)):
+                own = pieces[i].unflatten(-1, (-1, part.dim))
+                pieces[i] = (length(own, 1, True) / part.dim**0.5).expand_as(own).flatten(1)
+        return torch.cat(pieces, -1)
+
+
+def real_rows(a: Tensor, axes: int) -> Tensor:
+    """The real numbers that make up `a`, in one axis after its first `axes`."""
+    a = torch.view_as_real(a.resolve_conj()) if a.is_complex() else a
+    return a.reshape(*a.shape[:axes], math.prod(a.shape[axes:]))
+
+
+def from_real_rows(rows: Tensor, like: Tensor, axes: int = 1) -> Tensor:
+    """The inverse of `real_rows`, for a tensor `like` that has so many leading axes."""
+    rows = torch.complex(rows[..., ::2], rows[..., 1::2]) if like.is_complex() else rows
+    return rows.reshape(*rows.shape[:-1], *like.shape[axes:]).to(like.dtype)
+
+
+def _times(a: Tensor, basis: Tensor | None, adjoint: bool) -> Tensor:
+    if basis is None:
+        return a
+    matrix = basis.mT if adjoint else basis
+    return (a.view(*matrix.shape[:2], 1, matrix.shape[2]) @ matrix).flatten(1)
+
+
+def is_matrix_group(leaf: Manifold) -> bool:
+    groups = (SpecialEuclidean, SpecialOrthogonal, Orthogonal, Unitary)
+    return isinstance(leaf, groups) and not leaf._replaced
+
+
+def _basis(leaf: Manifold, x: Tensor, part: Part) -> Tensor:
+    """For each of a stack of points, `dim` tangent vectors.
+
+    On a matrix group they are x·hat(eₖ). Elsewhere they are orthonormal: the map from Euclidean to
+    Riemannian gradients is BBᵀ for any such basis B, which its eigenvectors therefore give.
+    """
+    x = x if leaf._replaced else widen(x)
+    if not (part.dim and len(x)):
+        return x.new_zeros(len(x), part.dim, *x.shape[1:])
+    axes = torch.eye(part.entries, dtype=x.real.dtype, device=x.device)
+    if is_matrix_group(leaf):
+        return x.unsqueeze(1) @ leaf.hat(axes[: part.dim, : part.dim])  # type: ignore[attr-defined,no-any-return]
+    at, vectors = torch.broadcast_tensors(x.unsqueeze(1), from_real_rows(axes, x))
+    motion = leaf._motion(False)
+    # Whitened coordinates spare the square of an ill-conditioned point.
+    white = bool(motion.coordinates) and not (leaf._ambient_metric or leaf._replaced)
+    if white:
+        images = motion.encode(at, motion.decode(at, vectors))
+    else:
+        images = leaf._unchecked.riemannian_gradient(at, vectors)
+    values, directions = eigh(real_rows(images, 2))
+    kept = slice(part.entries - part.dim, None)
+    rows = (directions * values.clamp_min(0).sqrt().unsqueeze(-2))[..., kept].mT
+    basis = from_real_rows(rows, x)
+    return motion.decode(at[:, kept], basis) if white else basis

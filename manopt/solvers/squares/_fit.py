@@ -1,0 +1,140 @@
+"""A sum of squares as a `Problem`, which also has linear models."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...manifolds import Euclidean, SpecialEuclidean
+from ...manifolds._linalg.products import matmul
+from ...manifolds.base import Point
+from ...manifolds.product import flatten
+from .._hessian import Operator
+from .._objective import Functions, Objective, Sample
+from .._space import Space
+from ..problem import Problem
+from ._chart import Chart, Part
+from ._dense import Dense
+from ._evaluation import Evaluation, jacobian
+from ._model import Model
+from ._selection import Layout, spread
+from ._sparse import Algebra, Sparse
+from ._terms import Term
+
+
+class Fit(Problem):
+    def __init__(
+        self,
+        space: Space,
+        terms: list[Term],
+        layout: Layout,
+        parts: list[Part],
+        fixed: list[Tensor],
+        held: list[Tensor],
+    ) -> None:
+        """Of each tensor's variables, the user has `fixed` some, and those in no term are `held` too."""
+        super().__init__(Objective(Functions(functools.partial(_cost, terms)), space))
+        self.terms, self.layout, self.parts, self.fixed = terms, layout, parts, fixed
+        #: Rows that say which coordinates, and which entries, may move.
+        self.free = ~spread(held, [part.dim for part in parts])
+        self.free_entries = ~spread(held, [part.entries for part in parts])
+        self.matrix_free = False
+        #: That of a sparse Jacobian; None for a dense one.
+        self.algebra: Algebra | None = None
+        #: For each term, whether its Jacobian is taken by columns.
+        self.forward = [False] * len(terms)
+        #: The most that the length of each column has been.
+        self.longest = space.column(0)
+        self._latest: tuple[Sample, Model] | None = None
+        self._calibrated = False
+
+    @functools.cached_property
+    def flat(self) -> Problem:
+        """The coordinates as a space of their own, for `truncated_cg`."""
+        size = self.free.shape[-1]
+        space = Space(Euclidean(size), [self.column(0).expand(-1, size)], (self.count,))
+        return Problem(Objective(Functions(torch.sum), space), deadline=self._deadline)
+
+    def residuals(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [term(term.gather(tensors)) for term in self.terms]
+
+    def first_sample(self) -> Sample:
+        evaluation = self.evaluate(self.start)
+        for traced in evaluation.traced:
+            traced.require_independent_rows()
+        if self.matrix_free:
+            return evaluation.sample([traced.pulls(False) for traced in evaluation.traced])
+        return self.linearise(evaluation)[0]
+
+    def evaluate(self, x: Tensor) -> Evaluation:
+        return Evaluation(self.terms, self._space, x, self._objective.functions.calls)
+
+    def linearise(self, evaluation: Evaluation) -> tuple[Sample, Model]:
+        chart, blocks, pulls = Chart(self._space, self.parts, evaluation.x), [], []
+        for i, traced in enumerate(evaluation.traced):
+            pulls.append(traced.pulls(self.forward[i]))
+            block = jacobian(traced, chart, pulls[-1], True) if self.forward[i] else None
+            self.forward[i] = block is not None
+            blocks.append(jacobian(traced, chart, pulls[-1], False) if block is None else block)
+        roots = [None if a.weights is None else a.weights.sqrt() for a in evaluation.traced]
+        residuals = evaluation.residuals(roots)
+        model: Model = (
+            Dense(chart, blocks[0], residuals[0], self.free)  # type: ignore[arg-type]
+            if self.algebra is None
+            else Sparse(chart, blocks, residuals, self.free, self.algebra)  # type: ignore[arg-type]
+        )
+        model.roots, model.count = roots, evaluation.count
+        self._latest = evaluation.sample(pulls), model
+        return self._latest
+
+    def linearised(self, x: Tensor) -> tuple[Sample, Model]:
+        """The same, but at no cost if it is the latest."""
+        if self._latest is not None and self._latest[0].x.equal(x):
+            return self._latest
+        return self.linearise(self.evaluate(x))
+
+    def advance(self, x: Tensor, v: Tensor) -> Tensor:
+        """`retract`, but poses take their screw motion, under which a rigid body stays rigid."""
+        space = self._space
+        screws = [isinstance(a, SpecialEuclidean) and not a._replaced for a in space.leaves]
+        if not any(screws):
+            return self.retract(x, v)
+        points = space.split(x if all(screws) else self.retract(x, v))
+        columns = zip(space.leaves, space.split(x), space.split(v), strict=True)
+        for i, (leaf, a, own) in enumerate(columns):
+            if screws[i]:
+                group: Any = leaf
+                twist = matmul(group._inverse(a), own.to(a))
+                moved = group._compose(a, group._group_exp(twist))
+                points[i] = moved.where(own.ne(0).any((-2, -1), keepdim=True), a)
+        return space.join(points)
+
+    def inverse_at(self, x: Tensor) -> Operator:
+        """About the inverse of JᵀJ, as a function of tangent vectors."""
+        model = self.linearised(x)[1]
+        squares = model.norms.square()
+        damping = (self.eps**0.75 * squares).where(squares > 0, 1)
+        chart, free = model.chart, self.free
+        return lambda v: chart.rows(model.inverse(chart.lowered(v).where(free, 0), damping))
+
+    def precondition(self, x: Tensor, v: Tensor) -> Tensor:
+        """A sparse problem is too large for the general test to do without its Jacobian."""
+        if self.algebra is None:
+            return super().precondition(x, v)
+        return self.to_tangent(x, self.inverse_at(x)(v))
+
+    def _calibrate(self, first: Sample) -> None:
+        """Put off until `prepare_general_test`: the Jacobian gives the variables' scales."""
+
+    def prepare_general_test(self, here: Sample) -> bool:
+        """Returns whether that was still to do."""
+        due, self._calibrated = not self._calibrated, True
+        if due:
+            super()._calibrate(here)
+        return due
+
+
+def _cost(terms: list[Term], x: Point) -> Tensor:
+    tensors = flatten(terms[0].layout.manifold, x, "x")
+    return torch.stack([term.cost(term(term.gather(tensors))) for term in terms]).sum(0)

@@ -1,0 +1,93 @@
+"""Chosen columns of (JᵀJ)⁻¹, for each form that a Jacobian takes.
+
+A column is infinite if the residuals do not bound the variance of its coordinate.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from ...manifolds._linalg.factorisations import svd
+from .._equilibration import equilibrate
+from .._hessian import Operator
+from .._objective import Sample
+from .._truncated_cg import truncated_cg
+from ..problem import Problem
+from ._chart import Chart
+from ._cholesky import Factoriser, NotDefinite
+from ._dense import Dense
+from ._sparse import Sparse, on_tensors
+
+#: From some coordinates to their columns, as (problems, columns, size).
+Columns: TypeAlias = Callable[[Tensor], Tensor]
+
+
+def of_dense(model: Dense) -> tuple[Columns, Tensor]:
+    """By the SVD of R with unit columns; returns the rank too."""
+    norms, eps = model.norms.where(model.norms > 0, 1), model.chart.space.eps
+    _, values, vh = svd((model.r / norms.unsqueeze(-2)).nan_to_num(0, 0, 0))
+    null = (values <= 30 * eps * values[:, :1]).unsqueeze(-1)
+    loose = (vh * null).square().sum(-2) > 100 * eps
+    half = (vh / values.unsqueeze(-1)).where(~null, 0) / norms.unsqueeze(-2)
+
+    def columns(chosen: Tensor) -> Tensor:
+        return (half[..., chosen].mT @ half).where(~loose[:, chosen, None], torch.inf)
+
+    return columns, (~null).sum(-2)
+
+
+def of_sparse(model: Sparse) -> Columns:
+    """From a factorisation that is shifted by a few roundings, so that a free gauge has one.
+
+    The Neumann series undoes the shift. Its second term gives the share of a variance that the
+    shift has held back, which is nearly all of one that has no bound.
+    """
+    squares, pattern = model.norms.square(), model.algebra.pattern
+    least = max(1e-14, (30 * model.chart.space.eps) ** 2)
+    for share in (least, 1e2 * least, 1e4 * least):
+        shift = (share * squares).where(squares > 0, 1)
+        try:
+            solve = model.factorised(Factoriser(pattern.landmarks()), shift)
+            break
+        except NotDefinite:
+            continue
+    else:
+        return lambda chosen: squares.new_full((1, len(chosen), pattern.size), torch.inf)
+
+    def columns(chosen: Tensor) -> Tensor:
+        units = squares.new_zeros(len(chosen), pattern.size).scatter_(1, chosen[:, None], 1)
+        total = term = on_tensors(solve, units)
+        held_back = (shift * total.square()).sum(-1) / (units * total).sum(-1)
+        bounded = (held_back >= 0) & (held_back < 0.01)
+        worst = error = float(held_back.where(bounded, 0).max())
+        while error > 1e-8:
+            term = on_tensors(solve, shift * term)
+            total, error = total + term, error * worst
+        return total.where(bounded.unsqueeze(-1), torch.inf).unsqueeze(0)
+
+    return columns
+
+
+def of_operator(problem: Problem, here: Sample, operator: Operator, chart: Chart) -> Columns:
+    """By conjugate gradients, a solve for each column. The chart's vectors are orthogonal."""
+    ones = problem.column(1).expand(-1, sum(chart.sizes))
+    squares, every = chart.lowered(chart.rows(ones)), here.cost.isfinite()
+    scales = equilibrate(problem._variables, here, operator, problem.column(1), every)
+
+    def column(k: Tensor) -> Tensor:
+        found = truncated_cg(
+            problem,
+            here.x,
+            operator,
+            chart.rows(torch.zeros_like(ones).index_fill_(1, k, 1) / squares),
+            every,
+            goal=problem.eps**0.5,
+            max_products=100 + 10 * here.x.shape[-1],
+            least=problem.eps ** (2 / 3),
+            precondition=lambda v: v / scales,
+        )
+        return (chart.lowered(found.step) / squares).where(found.solved, torch.inf)
+
+    return lambda chosen: torch.stack([column(k) for k in chosen], 1)

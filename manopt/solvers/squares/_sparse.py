@@ -1,0 +1,166 @@
+"""A Jacobian in blocks, whose normal equations are solved by conjugate gradients.
+
+On the host their preconditioner is a factorisation, which is exact when it is new and is kept for
+as long as a few iterations make up for its age. On an accelerator it is the diagonal blocks.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...manifolds._linalg.products import length
+from ...manifolds._linalg.sparse_solves import Map
+from .._hessian import Operator
+from .._truncated_cg import truncated_cg
+from ..problem import Problem
+from ._chart import Chart
+from ._cholesky import Factoriser, NotDefinite
+from ._model import Model, Plan, noise
+from ._pattern import Pattern
+
+# The iterations that an old factorisation is given, and those of a new one, whose shift they undo.
+_WITH_OLD, _WITH_NEW = 8, 200
+
+
+class Sparse(Model):
+    def __init__(
+        self,
+        chart: Chart,
+        blocks: list[Tensor],
+        residuals: list[Tensor],
+        free: Tensor,
+        algebra: "Algebra",
+    ) -> None:
+        self.chart, self.algebra, self.columns = chart, algebra, algebra.pattern.columns
+        if not free.all():
+            pairs = zip(blocks, self.columns, strict=True)
+            blocks = [a.masked_fill_(~free[0][own].unsqueeze(-1), 0) for a, own in pairs]
+        self.blocks = blocks
+        self.gradient = self.adjoint(residuals)
+        self.norms = self._summed([length(a, 1).square() for a in blocks]).sqrt()
+        self.square = _square(residuals)
+        self.least_damping = 1e-4 * algebra.shift
+        self.degenerate = chart.space.column(False)
+
+    def _summed(self, values: list[Tensor]) -> Tensor:
+        total = values[0].new_zeros(self.algebra.pattern.size)
+        for own, a in zip(self.columns, values, strict=True):
+            total.index_add_(0, own.flatten(), a.flatten())
+        return total.unsqueeze(0)
+
+    def _times(self, step: Tensor) -> list[Tensor]:
+        pairs = zip(self.blocks, self.columns, strict=True)
+        return [(step[0][own].unsqueeze(-2) @ a)[:, 0] for a, own in pairs]
+
+    def adjoint(self, vectors: list[Tensor]) -> Tensor:
+        return self._summed([a @ v.unsqueeze(-1) for a, v in zip(self.blocks, vectors, strict=True)])
+
+    def energy(self, step: Tensor) -> Tensor:
+        return _square(self._times(step))
+
+    def random_gradient(self, generator: torch.Generator) -> Tensor:
+        return self.adjoint([noise(a, (len(a), a.shape[-1]), generator) for a in self.blocks])
+
+    def plan(self, damping: Tensor, precise: bool) -> Plan:
+        algebra = self.algebra
+
+        def solve(most: int) -> Plan:
+            found = truncated_cg(
+                algebra.flat,
+                algebra.flat.start,
+                lambda p: self.adjoint(self._times(p)) + damping * p,
+                -self.gradient,
+                algebra.flat.column(True),
+                goal=1e-3 if precise else 1e-2,
+                max_products=most,
+                precondition=algebra.precondition,
+            )
+            return Plan(found.step, found.solved)
+
+        if not algebra.direct:
+            algebra.renew(self, damping)
+            return solve(100 + 4 * algebra.pattern.size if precise else 500)
+        if precise and algebra.serves(damping) and (plan := solve(_WITH_OLD)).solved:
+            return plan
+        algebra.renew(self, damping)
+        return solve(_WITH_NEW)
+
+    def inverse(self, b: Tensor, damping: Tensor) -> Tensor:
+        return self.algebra.precondition(b)
+
+    def factorised(self, factoriser: Factoriser, shift: Tensor) -> Map:
+        """The inverse of JᵀJ with `shift` on its diagonal, on the host."""
+        from scipy import sparse
+
+        structure, size = self.algebra.pattern.structure, self.algebra.pattern.size
+        values = torch.zeros(len(structure.indices), dtype=torch.float64, device="cpu")
+        for a, places in zip(self.blocks, structure.places, strict=True):
+            values.scatter_add_(0, places.flatten(), (a @ a.mT).cpu().flatten())
+        data = values.numpy()
+        data[structure.diagonal] += shift[0].cpu().numpy()
+        return factoriser(sparse.csr_array((data, structure.indices, structure.pointers), (size, size)))
+
+    def block_inverse(self, shift: Tensor) -> Operator:
+        """The inverse of the blocks on the diagonal, one for each node."""
+        pattern, inverses = self.algebra.pattern, []
+        sizes = [nodes.count * nodes.size for nodes in pattern.nodes]
+        totals = [
+            own.view(nodes.count, nodes.size).diag_embed()
+            for nodes, own in zip(pattern.nodes, shift[0].split(sizes), strict=True)
+        ]
+        for term, indices, a in zip(pattern.terms, pattern.indices, self.blocks, strict=True):
+            pieces = a.split([pattern.nodes[slot.leaf].size for slot in term.slots], 1)
+            for slot, index, piece in zip(term.slots, indices, pieces, strict=True):
+                totals[slot.leaf].index_add_(0, index, piece @ piece.mT)
+        for total in totals:
+            eye = torch.eye(total.shape[-1], dtype=total.dtype, device=total.device)
+            root = torch.linalg.cholesky_ex(total).L
+            half = torch.linalg.solve_triangular(root, eye, upper=False)
+            inverses.append(half.mT @ half)
+
+        def inverse(b: Tensor) -> Tensor:
+            pairs = zip(inverses, b[0].split(sizes), strict=True)
+            return torch.cat([(a @ own.view(*a.shape[:2], 1)).view(1, -1) for a, own in pairs], -1)
+
+        return inverse
+
+
+class Algebra:
+    """What the models of one solve share: the pattern, and the latest preconditioner."""
+
+    def __init__(self, pattern: Pattern, flat: Problem, direct: bool, eps: float) -> None:
+        self.pattern, self.flat, self.direct = pattern, flat, direct
+        self.factoriser = Factoriser(pattern.landmarks() if direct else None)
+        #: The share of the diagonal that is added to it, so that a free gauge can be factorised.
+        self.shift = eps**0.75
+        self.precondition: Callable[[Tensor], Tensor] = torch.clone
+        self._damping: Tensor | None = None
+
+    def serves(self, damping: Tensor) -> bool:
+        """Whether the preconditioner was made for about this damping, or for less."""
+        return self._damping is not None and bool((self._damping <= 1e3 * damping + self._floor).all())
+
+    def renew(self, model: Sparse, damping: Tensor) -> None:
+        squares = model.norms.square()
+        self._damping, self._floor = damping, 1e3 * self.shift * squares
+        if not self.direct:
+            self.precondition = model.block_inverse(damping + self.shift * squares)
+            return
+        self.precondition = lambda b: torch.full_like(b, torch.nan)  # Frees the old factors.
+        for share in (1, 1e3, 1e6):
+            try:
+                solve = model.factorised(self.factoriser, damping + share * self.shift * squares)
+            except NotDefinite:
+                continue
+            self.precondition = lambda b, solve=solve: on_tensors(solve, b)  # type: ignore[misc]
+            return
+
+
+def on_tensors(solve: Map, rows: Tensor) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(solve(rows.T.cpu().numpy()).T)).to(rows)
+
+
+def _square(vectors: list[Tensor]) -> Tensor:
+    return torch.stack([v.square().sum() for v in vectors]).sum().view(1, 1)
