@@ -45,7 +45,7 @@ def module(name):
 
 
 def default_rows(device):
-    """An accelerator gets none that wait for a peer on the CPU, and those that compile come last."""
+    """An accelerator gets none that wait for a slow peer, and those that compile come last."""
     if device.type == "cpu":
         return list(SPEEDS)
     compiling = ["S6", "S5", "S1"]

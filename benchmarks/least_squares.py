@@ -19,7 +19,10 @@ SAMPLE = 200  # The fits on which the peer is timed.
 
 
 def pose_graph(path, device, rounds):
-    """The peer's graph is built before its clock starts; ours is analysed within our time."""
+    """The peer's graph is built before its clock starts; ours is analysed within our time.
+
+    The peer gets the loosest power of ten as tolerance that reaches the gap.
+    """
     import gtsam
 
     graph = read_g2o(path)
@@ -31,18 +34,26 @@ def pose_graph(path, device, rounds):
         factors.add(gtsam.FrobeniusBetweenFactorPose3(i, j, gtsam.Pose3(motion), noise))
     graph = type(graph)(*(a.to(device) for a in graph))
 
-    def theirs():
-        end = gtsam.LevenbergMarquardtOptimizer(factors, values).optimize()
-        timing.require(abs(2 * factors.error(end) / SPHERE - 1) < 1e-6, "gtsam misses the optimum")
+    def gap(tol):
+        options = gtsam.LevenbergMarquardtParams()
+        options.setRelativeErrorTol(tol)
+        options.setAbsoluteErrorTol(tol)
+        end = gtsam.LevenbergMarquardtOptimizer(factors, values, options).optimize()
+        return abs(factors.error(end) / least - 1)
 
     def ours():
         result = manopt.least_squares(graph.residuals(), manopt.SpecialEuclidean(3), graph.poses)
         timing.require(result.success and abs(2 * result.cost / SPHERE - 1) < 1e-8, result)
+        return result.cost.item()
 
-    modes = {"defaults": mock.patch.object(_cholesky, "has_cholmod", lambda: False)(ours)}
+    least = ours()
+    tol = timing.loosest(gap, [10.0**-k for k in range(5, 11)], "gtsam misses the gap")
+    modes = {
+        "defaults": mock.patch.object(_cholesky, "has_cholmod", mock.Mock(return_value=False))(ours)
+    }
     if _cholesky.has_cholmod() and device.type == "cpu":
         modes["extra `sparse`"] = ours
-    timings = timing.race({"gtsam": theirs, **modes}, rounds, device)
+    timings = timing.race({"gtsam": lambda: gap(tol), **modes}, rounds, device)
     return timing.rows("L1 pose graph sphere2500", timings, 1, list(modes))
 
 
@@ -87,7 +98,7 @@ def bundle_adjustment(path, device, rounds):
 
 
 def curve_fits(device, rounds):
-    """Decays with an offset, at 50 noisy times each. The peer is given its Jacobian."""
+    """Decays with an offset, at 50 noisy times each."""
     torch.manual_seed(0)
     t, count = torch.linspace(0, 4, 50, dtype=torch.float64), 10_000
     truth = 0.5 + 1.5 * torch.rand(count, 3, dtype=torch.float64)
@@ -103,7 +114,7 @@ def curve_fits(device, rounds):
         decay = np.exp(-b[1] * t)
         return np.stack([decay, -b[0] * t * decay, np.ones_like(t)], 1)
 
-    def theirs(method):
+    def theirs(method, jacobian):
         costs[method] = [
             scipy.optimize.least_squares(
                 lambda b, y: b[0] * np.exp(-b[1] * t) + b[2] - y,
@@ -119,7 +130,10 @@ def curve_fits(device, rounds):
         gap = result.cost[:SAMPLE].cpu() / torch.tensor(costs["lm"]) - 1
         timing.require(result.success.all() and gap.max() < 1e-10, result)
 
-    peers = {"SciPy, defaults": lambda: theirs("trf"), "SciPy, MINPACK": lambda: theirs("lm")}
+    peers = {
+        "SciPy": lambda: theirs("trf", "2-point"),
+        "SciPy's MINPACK, given the Jacobian": lambda: theirs("lm", jacobian),
+    }
     timings = timing.race({**peers, "defaults": ours}, rounds, device)
     for name in peers:
         timings[name].rounds = [seconds * count / SAMPLE for seconds in timings[name].rounds]

@@ -53,13 +53,13 @@ def main():
                     lambda b, f=residuals: f(b).square().sum(), space, start, method=args.method
                 )
             elif (result := manopt.least_squares(residuals, space, start)).success:
-                spread = f"deviations {digits(result.covariance().diag().sqrt(), deviations):.1f}"
+                spread = f"  deviations {digits(result.covariance().diag().sqrt(), deviations):.1f}"
             square, found = residuals(result.x).square().sum(), digits(result.x, certified)
             fits, solved = fits + 1, solved + (found >= wanted)
             elsewhere += bool(result.success and square > least * (1 + 1e-6) + 1e-20)
             print(
                 f"{path.stem:<9} start {i}  {result.status.name:<14} {found:5.1f} digits  "
-                f"cost {square / least:<10.8g} of the least  {result.iterations} iterations  {spread}"
+                f"cost {square / least:<10.8g} of the least  {result.iterations} iterations{spread}"
             )
     print(f"{solved} of {fits} reach {wanted} digits; {elsewhere} report success at a higher cost")
 

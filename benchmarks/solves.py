@@ -12,7 +12,6 @@ import manopt
 
 from . import timing
 
-GAP = 1e-10
 INSTANCES = 5  # Of the data, where that is random, and of the start.
 SAMPLE = 20  # The problems of a batch on which the peer is timed.
 SOLVERS = {"CG": pymanopt.optimizers.ConjugateGradient, "TR": pymanopt.optimizers.TrustRegions}
@@ -82,13 +81,6 @@ def peer_problem(problem, data, by_hand):
     )
 
 
-def loosest(solve, settings, message):
-    """The first setting at which `solve` reaches the gap."""
-    setting = next((s for s in settings if solve(s) <= GAP), None)
-    timing.require(setting is not None, message)
-    return setting
-
-
 def run(key, device, rounds):
     """Each row is that of the instance whose ratio is the median."""
     instances = [list(_instance(key, seed, device, rounds)) for seed in range(INSTANCES)]
@@ -118,15 +110,18 @@ def _instance(key, seed, device, rounds):
             gaps.append(abs(end.cost / problem.best[i] - 1))
         return max(gaps)
 
-    timing.require(ours() <= GAP, "minimize misses the gap")
+    timing.require(ours() <= timing.GAP, "minimize misses the gap")
     tolerances = [10.0**-k for k in range(1, 11)]
-    contenders = {"defaults": ours, "tuned": functools.partial(ours, loosest(ours, tolerances, ""))}
+    contenders = {
+        "defaults": ours,
+        "tuned": functools.partial(ours, timing.loosest(ours, tolerances, "")),
+    }
     for name, solver in SOLVERS.items():
         for mode, by_hand in (("defaults", False), ("tuned", False), ("by hand", True)):
             solve = functools.partial(theirs, solver, by_hand)
             if mode == "tuned":
                 solve = functools.partial(
-                    solve, loosest(solve, tolerances, f"{name} misses the gap")
+                    solve, timing.loosest(solve, tolerances, f"{name} misses the gap")
                 )
             contenders[mode, f"pymanopt {name}"] = solve
     calls = []

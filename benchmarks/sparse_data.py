@@ -32,7 +32,9 @@ class Graph(NamedTuple):
 
 def _poses(values, n):
     matrices = np.tile(np.eye(n + 1), (len(values), 1, 1))
-    turns = Rotation.from_quat(values[:, 3:7]) if n == 3 else Rotation.from_euler("z", values[:, 2:3])
+    turns = (
+        Rotation.from_quat(values[:, 3:7]) if n == 3 else Rotation.from_euler("z", values[:, 2:3])
+    )
     matrices[:, :n, :n], matrices[:, :n, n] = turns.as_matrix()[:, :n, :n], values[:, :n]
     return torch.from_numpy(matrices)
 
@@ -58,7 +60,7 @@ def read_g2o(path):
 
 
 class Bundle(NamedTuple):
-    """Cameras (a rotation vector, a shift, a focal length and two distortions), and what they see."""
+    """Cameras (rotation vector, shift, focal length and two distortions), and what they see."""
 
     cameras: torch.Tensor
     points: torch.Tensor
@@ -75,7 +77,10 @@ class Bundle(NamedTuple):
             seen = (turn * point.unsqueeze(1)).sum(-1) + rest[:, :3]
             p = -seen[:, :2] / seen[:, 2:]
             square = p.square().sum(-1, keepdim=True)
-            return rest[:, 3:4] * (1 + square * (rest[:, 4:5] + square * rest[:, 5:])) * p - self.pixels
+            return (
+                rest[:, 3:4] * (1 + square * (rest[:, 4:5] + square * rest[:, 5:])) * p
+                - self.pixels
+            )
 
         camera = manopt.Product((rotations, manopt.Euclidean(6)))
         turns = rotations.group_exp(rotations.hat(self.cameras[:, :3]))

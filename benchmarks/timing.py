@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+#: The relative error of the cost that a solve must reach.
+GAP = 1e-10
+
 
 @dataclass
 class Timing:
@@ -53,6 +56,13 @@ def require(condition, message):
     """A time counts only with a right result."""
     if not condition:
         raise SystemExit(f"wrong result: {message}")
+
+
+def loosest(solve, settings, message):
+    """The first setting at which `solve` reaches the gap."""
+    setting = next((s for s in settings if solve(s) <= GAP), None)
+    require(setting is not None, message)
+    return setting
 
 
 HEADER = (

@@ -36,7 +36,16 @@ from .manifolds import (
     Unitary,
     from_geoopt,
 )
-from .solvers import Problem, Residuals, Result, Solver, Status, hessian_spectrum, least_squares, minimize
+from .solvers import (
+    Problem,
+    Residuals,
+    Result,
+    Solver,
+    Status,
+    hessian_spectrum,
+    least_squares,
+    minimize,
+)
 from .steppers import Adam, GradientDescent, Momentum, RMSProp, Slot, Stepper
 
 _compat.restore_names()

@@ -20,7 +20,17 @@ import manopt
 
 HERE = Path(__file__).parent
 NAMES = HERE / "public_names.txt"
-MODULES = ["manifolds", "nn", "optim", "plot", "schedules", "solvers", "steppers", "diagnostics"]
+MODULES = [
+    "losses",
+    "manifolds",
+    "nn",
+    "optim",
+    "plot",
+    "schedules",
+    "solvers",
+    "steppers",
+    "diagnostics",
+]
 BUILT_BY_US = (manopt.Status, manopt.NonFiniteError, manopt.Problem)
 
 

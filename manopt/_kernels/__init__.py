@@ -25,6 +25,7 @@ from ..manifolds.product import leaf_weights, leaves_of
 from . import _library
 from ._library import Job
 from ._pairs import MOST_ENTRIES, MOST_PAIRS, Pairs
+from ._triangles import MOST_NUMBERS, Triangles
 
 # The numbers of `job.h`.
 _SHAPES: dict[type, int] = {
@@ -113,6 +114,13 @@ def select_pairs(manifold: Manifold, *memory: Tensor) -> Pairs | None:
         if fits and plain and set(leaf_weights(manifold)) == {1}
         else None
     )
+
+
+def select_triangles(column: Tensor, columns: int) -> Triangles | None:
+    """The same for a batch of matrices with so many columns, each a row of one like `column`."""
+    small = columns <= _library.MOST_COLUMNS and columns * column.shape[-1] <= MOST_NUMBERS
+    fits = small and column.dtype == torch.float64 and column.is_cpu and takes(column)
+    return Triangles(_library.active) if _library.active and fits else None
 
 
 def takes(a: Tensor) -> bool:

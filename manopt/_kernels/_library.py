@@ -39,6 +39,20 @@ class PairsJob(ctypes.Structure):
     )
 
 
+#: As in `job.h`.
+MOST_COLUMNS = 33
+
+
+class TrianglesJob(ctypes.Structure):
+    """As in `job.h`."""
+
+    _fields_ = (
+        *_fields(ctypes.c_int64, "problems columns rows stage threads"),
+        *_fields(ctypes.c_void_p, "result"),
+        ("operands", ctypes.c_size_t * MOST_COLUMNS),
+    )
+
+
 class Library(NamedTuple):
     """A build's entry points, which take the address of a job and release the GIL."""
 
@@ -46,6 +60,7 @@ class Library(NamedTuple):
     step: Any
     gradients_are_finite: Any
     pairs: Any
+    triangles: Any
     processor_level: int
     shares_threads: bool
 
@@ -53,9 +68,10 @@ class Library(NamedTuple):
 def load(name: str, folder: Path = Path(__file__).parent) -> Library:
     """Raises `OSError` if that build is absent or stale."""
     built = ctypes.CDLL(str(folder / f"_{name}.abi3.so"))
-    if built.manopt_job_size() != ctypes.sizeof(Job) + ctypes.sizeof(PairsJob):
+    if built.manopt_job_size() != sum(map(ctypes.sizeof, (Job, PairsJob, TrianglesJob))):
         raise OSError(f"the {name} kernels were built from another version; install again")
-    entries = built.manopt_step, built.manopt_gradients_are_finite, built.manopt_pairs
+    names = "step", "gradients_are_finite", "pairs", "triangles"
+    entries: Any = [getattr(built, f"manopt_{entry}") for entry in names]
     for entry in entries:
         entry.argtypes, entry.restype = [ctypes.c_void_p], ctypes.c_int64
     level, shares = built.manopt_processor_level(), bool(built.manopt_shares_threads())

@@ -68,4 +68,18 @@ struct PairsJob {
   void* operands[5];  // In the order of `_pairs.py`.
 };
 
+constexpr Index kMostColumns = 33;
+
+enum class Stage : Index { factorise, damp, solve, solve_twice };
+
+struct TrianglesJob {
+  Index problems;
+  Index columns;
+  Index rows;
+  Stage stage;
+  Index threads;
+  double* result;
+  const double* operands[kMostColumns];
+};
+
 }  // namespace manopt

@@ -13,6 +13,7 @@
 #include "rules.h"
 #include "spaces.h"
 #include "threads.h"
+#include "triangles.h"
 
 namespace manopt {
 namespace {
@@ -256,6 +257,22 @@ void work_on_pairs(const PairsJob& job) {
   });
 }
 
+void work_on_triangles(const TrianglesJob& job) {
+  const bool small = job.problems * job.columns * (job.columns + job.rows) < kLeastShared;
+  in_parallel(job.problems, small ? 1 : job.threads, [&](Index begin, Index end) {
+    Triangles triangles(job);
+    for (Index i = begin; i < end; ++i) {
+      if (job.stage == Stage::factorise) {
+        triangles.factorise(i);
+      } else if (job.stage == Stage::damp) {
+        triangles.damp(i);
+      } else {
+        triangles.solve(i, job.stage == Stage::solve_twice);
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace manopt
 
@@ -282,7 +299,11 @@ Index manopt_gradients_are_finite(const Job* job) {
 
 void manopt_pairs(const manopt::PairsJob* job) { manopt::work_on_pairs(*job); }
 
-Index manopt_job_size() { return sizeof(Job) + sizeof(manopt::PairsJob); }
+void manopt_triangles(const manopt::TrianglesJob* job) { manopt::work_on_triangles(*job); }
+
+Index manopt_job_size() {
+  return sizeof(Job) + sizeof(manopt::PairsJob) + sizeof(manopt::TrianglesJob);
+}
 
 Index manopt_shares_threads() { return manopt::torch_pool() != nullptr; }
 

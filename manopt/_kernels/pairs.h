@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "blas.h"
 #include "job.h"
-#include "simd.h"
 
 namespace manopt {
 
@@ -23,7 +23,7 @@ class Memory {
     double along[kMostPairs];
     for (Index i = 0; i < m; ++i) along[i] = dot(steps + i * n, g, n);
     for (Index i = 0; i < m; ++i) alpha[i] = dot(inverse + i * m, along, m);
-    for (Index i = 0; i < m; ++i) add(g, -alpha[i], changes + i * n, n);
+    for (Index i = 0; i < m; ++i) add_multiple(g, -alpha[i], changes + i * n, n);
   }
 
   // r ← r + SR⁻ᵀ(α − Yᵀr).
@@ -31,9 +31,9 @@ class Memory {
     double weights[kMostPairs];
     std::fill_n(weights, m, 0.0);
     for (Index i = 0; i < m; ++i) {
-      add(weights, alpha[i] - dot(changes + i * n, r, n), inverse + i * m, m);
+      add_multiple(weights, alpha[i] - dot(changes + i * n, r, n), inverse + i * m, m);
     }
-    for (Index i = 0; i < m; ++i) add(r, weights[i], steps + i * n, n);
+    for (Index i = 0; i < m; ++i) add_multiple(r, weights[i], steps + i * n, n);
   }
 
   // Puts the pair in `slot`, and its scaled y in `newest`; unless its curvature is not positive.
@@ -54,30 +54,11 @@ class Memory {
   }
 
  private:
-  using Vectors = Simd<double, std::min(MANOPT_VECTOR_BYTES, 32)>;
-  static constexpr Index kWidth = Vectors::kWidth;
   Index m;
   Index n;
   double* steps;
   double* changes;
   double* inverse;
-
-  static double dot(const double* a, const double* b, Index size) {
-    Vectors::V part{};
-    Index i = 0;
-    for (; i + kWidth <= size; i += kWidth) part += Vectors::read(a + i) * Vectors::read(b + i);
-    double total = Vectors::total(part);
-    for (; i < size; ++i) total += a[i] * b[i];
-    return total;
-  }
-
-  static void add(double* to, double factor, const double* a, Index size) {
-    Index i = 0;
-    for (; i + kWidth <= size; i += kWidth) {
-      Vectors::write(to + i, Vectors::read(to + i) + factor * Vectors::read(a + i));
-    }
-    for (; i < size; ++i) to[i] += factor * a[i];
-  }
 };
 
 }  // namespace manopt

@@ -7,7 +7,6 @@ from ._truncated_cg import truncated_cg
 from .direct.nelder_mead import NelderMead
 from .direct.particle_swarm import ParticleSwarm
 from .direct.quadratic_test import QuadraticTest
-from .squares import LeastSquaresResult, Residuals, least_squares
 from .line_search import LineSearch
 from .newton_test import NewtonTest
 from .problem import Problem
@@ -17,6 +16,7 @@ from .smooth.gradient_descent import SteepestDescent
 from .smooth.lbfgs import LBFGS
 from .smooth.trust_regions import TrustRegions
 from .solver import Solver
+from .squares import LeastSquaresResult, Residuals, least_squares
 from .stopping import State, Stopping, Verdict
 
 __all__ = [

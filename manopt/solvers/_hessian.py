@@ -81,6 +81,11 @@ class Hessian:
 
         return product
 
+    def trust_autograd(self) -> None:
+        """Spare the first comparison with differences."""
+        if self.by_formula and not self._checked:
+            self.exact, self._all, self._any, self._checked = self.space.column(True), *[True] * 3
+
     def _measure_coarseness(self, x: Tensor) -> None:
         """Far out in hyperbolic space, say, one rounding is a long way, so steps are longer."""
         if not self.space.ambient:

@@ -238,7 +238,10 @@ def dot(u: Tensor, v: Tensor) -> Tensor:
         u, v = widen(u), widen(v)
     if u.ndim == 2 and v.ndim == 3:  # Without a temporary as large as the stack.
         return torch.bmm(u.unsqueeze(1), v.permute(1, 2, 0)).permute(2, 0, 1)
-    return (u * v).sum(-1, keepdim=True)
+    products = u * v
+    if products.shape[-1] <= 16 and products.numel() > 2048 and products.is_cpu:
+        return products @ products.new_ones(products.shape[-1], 1)  # Torch sums short rows slowly.
+    return products.sum(-1, keepdim=True)
 
 
 def magnitude(v: Tensor) -> Tensor:

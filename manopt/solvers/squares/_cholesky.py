@@ -29,7 +29,8 @@ class Factoriser:
     """
 
     def __init__(self, landmarks: Nodes | None = None) -> None:
-        self.landmarks, self.analysis = landmarks, None
+        self.landmarks = landmarks
+        self.analysis: Any = None
         self.reduced = Factoriser() if landmarks else None
 
     def __call__(self, matrix: Any) -> Map:
@@ -39,14 +40,14 @@ class Factoriser:
         if 8 * matrix.nnz > size * size:
             return _dense(matrix.toarray())
         matrix.sort_indices()
-        known: Any = self.analysis
+        known = self.analysis
         if known is None or not all(map(np.array_equal, known.pattern, _pattern(matrix))):
             known = self.analysis = (_Cholmod if has_cholmod() else _SuperLU)(matrix)
         inverse: Map = known.factorise(matrix)
         return inverse
 
     def _by_schur_complement(self, matrix: Any, nodes: Nodes) -> Map:
-        """With the landmarks' blocks C = LLᵀ and Z = L⁻¹E, the complement of [A Eᵀ; E C] is A − ZᵀZ."""
+        """That of the landmarks' blocks C = LLᵀ in [A Eᵀ; E C] is A − ZᵀZ, for Z = L⁻¹E."""
         from scipy import sparse
 
         assert self.reduced is not None
@@ -113,7 +114,9 @@ class _Cholmod:
         self.cholmod = importlib.import_module("cvxopt.cholmod")
         columns = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
         self.lower = np.flatnonzero(matrix.indices >= columns)
-        where = (self.cvxopt.matrix(a[self.lower].astype(np.int64)) for a in (matrix.indices, columns))
+        where = (
+            self.cvxopt.matrix(a[self.lower].astype(np.int64)) for a in (matrix.indices, columns)
+        )
         self.matrix = self.cvxopt.spmatrix(1.0, *where, matrix.shape)
         self.factors = self.cholmod.symbolic(self.matrix)
 

@@ -28,7 +28,12 @@ class Covariance:
     """It calls none of the user's functions again, since their data may have changed."""
 
     def __init__(self, fit: Fit, x: Tensor) -> None:
-        self.layout, self.space, self.fixed, self.parts = fit.layout, fit._space, fit.fixed, fit.parts
+        self.layout, self.space, self.fixed, self.parts = (
+            fit.layout,
+            fit._space,
+            fit.fixed,
+            fit.parts,
+        )
         self.problem = Problem(fit._objective)
         if fit.matrix_free:
             self.parts = [p._replace(dim=p.dim * (p.entries <= MOST_ENTRIES)) for p in fit.parts]
@@ -61,12 +66,16 @@ class Covariance:
                 columns = _inverse.of_sparse(model)
         return chart, columns, (square / (count - rank)).where(count > rank, torch.inf)
 
-    def __call__(self, variables: tuple[Any, ...], scaled: bool, joint: bool, reached: Tensor) -> Tensor:
+    def __call__(
+        self, variables: tuple[Any, ...], scaled: bool, joint: bool, reached: Tensor
+    ) -> Tensor:
         if not joint and len(variables) > 1:
             raise ValueError(f"joint=False takes one selection of variables, got {len(variables)}")
         pieces = self._pieces(variables or (None,), joint)
         if not reached.all():
-            warnings.warn("the solve did not converge, so this is no optimum's covariance", stacklevel=3)
+            warnings.warn(
+                "the solve did not converge, so this is no optimum's covariance", stacklevel=3
+            )
         with torch.inference_mode(False), torch.no_grad(), no_autocast(self.space.start):
             blocks = self._blocks(pieces, joint)
             unbounded = ~blocks.isfinite().flatten(1).all(-1)
@@ -82,7 +91,9 @@ class Covariance:
             unbounded = unbounded | variance.isinf().flatten()
             if unbounded.any():
                 warnings.warn(f"in {unbounded.sum()} problems, {_UNBOUNDED}", stacklevel=3)
-            blocks = (variance * (blocks + blocks.mT) / 2).where(~unbounded.view(-1, 1, 1, 1), torch.inf)
+            blocks = (variance * (blocks + blocks.mT) / 2).where(
+                ~unbounded.view(-1, 1, 1, 1), torch.inf
+            )
         shape = blocks.shape[1 + joint :]
         return blocks.reshape(*self.space.batch, *shape).to(real_dtype(self.space.start))
 
@@ -96,7 +107,13 @@ class Covariance:
             if selection.index is None and not joint:
                 selection = layout.along_first_axis("variables", selection)
             index = selection.index
-            rows = 1 if index is None else int(index.sum()) if index.dtype == torch.bool else index.numel()
+            rows = (
+                1
+                if index is None
+                else int(index.sum())
+                if index.dtype == torch.bool
+                else index.numel()
+            )
             for leaf in selection.leaves:
                 if self.without_basis[leaf]:
                     raise ValueError(
@@ -106,7 +123,11 @@ class Covariance:
                 own = layout.variables(selection, leaf)
                 own = own.view(rows, own.numel() // max(rows, 1))
                 ranks = first + torch.arange(rows, device=own.device).unsqueeze(-1).expand_as(own)
-                pieces.append((leaf, own.view(1, -1), ranks.flatten()) if joint else (leaf, own, own.new_zeros(own.shape[1])))
+                pieces.append(
+                    (leaf, own.view(1, -1), ranks.flatten())
+                    if joint
+                    else (leaf, own, own.new_zeros(own.shape[1]))
+                )
             first += rows
         return pieces
 
@@ -132,7 +153,7 @@ class Covariance:
         return blocks.view(len(blocks), count, n, n).masked_fill_(fixed[wanted].unsqueeze(-2), 0)
 
     def _in_entries(self, blocks: Tensor, pieces: list[tuple[int, Tensor, Tensor]]) -> Tensor:
-        """From the coordinates of bases that are arbitrary to entries; and into the user's order."""
+        """From the coordinates of arbitrary bases to entries, and into the user's order."""
         chart, sizes = self._source[0], [a.shape[1] * self.parts[leaf].dim for leaf, a, _ in pieces]
         for _ in range(2):
             converted, keys = [], []

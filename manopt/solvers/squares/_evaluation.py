@@ -41,6 +41,10 @@ class Traced:
             weights = weights.expand(self.value.shape).repeat_interleave(2, -1)
         return self._rows(weights)
 
+    @functools.cached_property
+    def roots(self) -> Tensor | None:
+        return None if self.weights is None else self.weights.sqrt()
+
     def weighed(self, a: Tensor) -> Tensor:
         return a if self.weights is None else self.weights * a
 
@@ -96,8 +100,12 @@ class Traced:
         count, generator = len(self.output), fixed_generator()
         if count < 2:
             return
-        seed = (1 + torch.rand(self.output.shape, generator=generator, device="cpu")).to(self.output)
-        shares = (2 ** (torch.randperm(count, generator=generator, device="cpu") % 7)).to(seed)[:, None]
+        seed = (1 + torch.rand(self.output.shape, generator=generator, device="cpu")).to(
+            self.output
+        )
+        shares = (2 ** (torch.randperm(count, generator=generator, device="cpu") % 7)).to(seed)[
+            :, None
+        ]
         plain, scaled = (torch.cat(self.backward(a), -1) for a in (seed, shares * seed))
         sizes, eps = length(plain, 1), torch.finfo(seed.dtype).eps
         if (length(scaled / shares - plain, 1) > eps**0.5 * (sizes + sizes.nanmedian())).any():
@@ -121,7 +129,9 @@ class Evaluation:
 
     def square(self) -> Tensor:
         """The sum of the weighted squares."""
-        rows = [dot(a.residuals, a.weighed(a.residuals)).view(self.space.count, -1) for a in self.traced]
+        rows = [
+            dot(a.residuals, a.weighed(a.residuals)).view(self.space.count, -1) for a in self.traced
+        ]
         return torch.cat(rows, -1).sum(-1, keepdim=True)
 
     def residuals(self, factors: list[Tensor | None]) -> list[Tensor]:
@@ -165,7 +175,7 @@ class Evaluation:
 def slot_bases(traced: Traced, chart: Chart) -> list[Tensor | None]:
     """For each input, the bases of its variables: (rows, variables, dim, entries), or None."""
     bases = []
-    for (leaf, index), a in zip(traced.term.slots, traced.inputs, strict=True):
+    for leaf, index in traced.term.slots:
         basis = chart.bases[leaf]
         if basis is not None and index is not None:
             rows = traced.term.layout.axes(leaf)[0]
@@ -174,34 +184,31 @@ def slot_bases(traced: Traced, chart: Chart) -> list[Tensor | None]:
     return bases
 
 
-def jacobian(traced: Traced, chart: Chart, pulls: list[Tensor], forward: bool) -> Tensor | None:
-    """The columns of each row's Jacobian by its inputs' coordinates: (rows, columns, residuals).
+def by_columns(traced: Traced, chart: Chart, pulls: list[Tensor]) -> list[Tensor] | None:
+    """The weighted Jacobian by its inputs' coordinates, in a pass for each.
 
-    It takes a pass for each column if `forward`, and else one for each residual. Forward mode needs
-    a second derivative of autograd's, and the answer is None if that is missing or wrong.
+    That needs a second derivative of autograd's, and the answer is None if it has none.
     """
-    bases, (rows, k) = slot_bases(traced, chart), traced.output.shape
-    if forward:
-        try:
-            images = [traced.forward(vectors) for vectors in _axes(pulls, bases)]
-        except (RuntimeError, NotImplementedError):
-            return None
-        columns = torch.stack(images, 1).double()
-    else:
-        seeds = torch.eye(k, dtype=traced.output.dtype, device=traced.output.device)
-        passes = zip(*(traced.backward(seed.expand(rows, k)) for seed in seeds), strict=True)
-        columns = _in_coordinates([torch.stack(own, -1) for own in passes], bases)
-    # Both ways take the rows to be independent, which the gradient checks.
-    seed = traced.weighed(traced.residuals).double().unsqueeze(-1)
-    slopes = _in_coordinates([a.unsqueeze(-1) for a in pulls], bases)
-    sizes, eps = length(columns, 1, True) * length(seed, 2, True), chart.space.eps
-    allowed = eps**0.5 * sizes + 100 * eps * length(torch.cat(pulls, -1), 1)[:, None, None]
-    wrong = ~((columns @ seed - slopes).abs() <= allowed) & slopes.isfinite()
-    if wrong.any():
-        traced.require_independent_rows()
-        if forward:
-            return None
-    return columns if traced.weights is None else columns * traced.weights.sqrt().unsqueeze(1)
+    try:
+        images = [traced.forward(vectors) for vectors in _axes(pulls, slot_bases(traced, chart))]
+    except (RuntimeError, NotImplementedError):
+        return None
+    return [a.double() if traced.roots is None else a.double() * traced.roots for a in images]
+
+
+def by_residuals(traced: Traced, chart: Chart) -> Tensor:
+    """The same, of shape (rows, columns, residuals), in a pass for each residual of a row."""
+    (rows, k), pieces = traced.output.shape, []
+    seeds = torch.eye(k, dtype=traced.output.dtype, device=traced.output.device)
+    passes = [traced.backward(seed.expand(rows, k)) for seed in seeds]
+    for i, (given, basis) in enumerate(zip(traced.inputs, slot_bases(traced, chart), strict=True)):
+        own = [a[i] for a in passes] or [traced._rows(given.detach())]
+        a = torch.stack(own, 1)[:, :k].double().mT
+        if basis is not None:
+            a = (basis @ a.unflatten(1, (basis.shape[1], basis.shape[3]))).flatten(1, 2)
+        pieces.append(a)
+    columns = torch.cat(pieces, 1)
+    return columns if traced.roots is None else columns.mul_(traced.roots.unsqueeze(1))
 
 
 def _axes(pulls: list[Tensor], bases: list[Tensor | None]) -> Any:
@@ -213,14 +220,3 @@ def _axes(pulls: list[Tensor], bases: list[Tensor | None]) -> Any:
                 change = torch.zeros_like(pull).view(len(pull), variables, -1)
                 change[:, variable] = 1 if basis is None else basis[:, variable, axis]
                 yield [change.flatten(1) if j == i else None for j in range(len(pulls))]
-
-
-def _in_coordinates(blocks: list[Tensor], bases: list[Tensor | None]) -> Tensor:
-    """From derivatives by each input's entries, of shape (rows, entries, k)."""
-    pieces = [
-        a.double()
-        if basis is None
-        else (basis @ a.double().unflatten(1, (basis.shape[1], basis.shape[3]))).flatten(1, 2)
-        for a, basis in zip(blocks, bases, strict=True)
-    ]
-    return torch.cat(pieces, 1)

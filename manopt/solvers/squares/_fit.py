@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...manifolds import Euclidean, SpecialEuclidean
-from ...manifolds._linalg.products import matmul
+from ...manifolds._linalg.products import length, matmul
 from ...manifolds.base import Point
 from ...manifolds.product import flatten
 from .._hessian import Operator
@@ -16,7 +16,7 @@ from .._space import Space
 from ..problem import Problem
 from ._chart import Chart, Part
 from ._dense import Dense
-from ._evaluation import Evaluation, jacobian
+from ._evaluation import Evaluation, by_columns, by_residuals
 from ._model import Model
 from ._selection import Layout, spread
 from ._sparse import Algebra, Sparse
@@ -33,7 +33,7 @@ class Fit(Problem):
         fixed: list[Tensor],
         held: list[Tensor],
     ) -> None:
-        """Of each tensor's variables, the user has `fixed` some, and those in no term are `held` too."""
+        """The variables that are `held` are those that the user has `fixed`, or put in no term."""
         super().__init__(Objective(Functions(functools.partial(_cost, terms)), space))
         self.terms, self.layout, self.parts, self.fixed = terms, layout, parts, fixed
         #: Rows that say which coordinates, and which entries, may move.
@@ -74,19 +74,34 @@ class Fit(Problem):
         chart, blocks, pulls = Chart(self._space, self.parts, evaluation.x), [], []
         for i, traced in enumerate(evaluation.traced):
             pulls.append(traced.pulls(self.forward[i]))
-            block = jacobian(traced, chart, pulls[-1], True) if self.forward[i] else None
-            self.forward[i] = block is not None
-            blocks.append(jacobian(traced, chart, pulls[-1], False) if block is None else block)
-        roots = [None if a.weights is None else a.weights.sqrt() for a in evaluation.traced]
-        residuals = evaluation.residuals(roots)
-        model: Model = (
-            Dense(chart, blocks[0], residuals[0], self.free)  # type: ignore[arg-type]
-            if self.algebra is None
-            else Sparse(chart, blocks, residuals, self.free, self.algebra)  # type: ignore[arg-type]
-        )
+            columns = by_columns(traced, chart, pulls[-1]) if self.forward[i] else None
+            self.forward[i] = bool(columns)
+            blocks.append(columns or by_residuals(traced, chart))
+        roots = [traced.roots for traced in evaluation.traced]
+        residuals, sample = evaluation.residuals(roots), evaluation.sample(pulls)
+        if self.algebra is None:
+            columns = blocks[0] if isinstance(blocks[0], list) else [*blocks[0].unbind(1)]
+            model: Model = Dense(chart, columns, residuals[0], self.free)
+        else:
+            stacked = [torch.stack(a, 1) if isinstance(a, list) else a for a in blocks]
+            model = Sparse(chart, stacked, residuals, self.free, self.algebra)
         model.roots, model.count = roots, evaluation.count
-        self._latest = evaluation.sample(pulls), model
+        if not self._agree(sample, model):
+            for traced in evaluation.traced:
+                traced.require_independent_rows()
+            if any(self.forward):  # A custom function's second derivative is silently wrong.
+                self.forward = [False] * len(self.terms)
+                return self.linearise(evaluation)
+        self._latest = sample, model
         return self._latest
+
+    def _agree(self, sample: Sample, model: Model) -> bool:
+        """Whether Jᵀr is autograd's gradient, which it is not if rows are mixed."""
+        slopes = model.chart.slopes(sample.egrad)
+        allowed = self.eps**0.5 * model.norms * model.square.sqrt()
+        allowed = allowed + 100 * self.eps * length(sample.egrad, 1, keepdim=True)
+        wrong = ~((model.gradient - slopes).abs() <= allowed) & self.free
+        return not (wrong.any() and (wrong & slopes.isfinite()).any())
 
     def linearised(self, x: Tensor) -> tuple[Sample, Model]:
         """The same, but at no cost if it is the latest."""

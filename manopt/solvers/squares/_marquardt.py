@@ -60,7 +60,8 @@ class LevenbergMarquardt(Solver):
             graph = algebra.direct and not algebra.factoriser.landmarks
             damping = problem.column(_FIRST_OF_GRAPH if graph else _FIRST_WITH_LANDMARKS)
         plan = model.plan(scales.damping(damping), False)
-        return _State(here, model, scales, plan, model.promised(plan.step), damping)
+        promised = model.promised(plan.step)
+        return _State(here, model, scales, plan, promised, problem.column(False), damping)
 
     def step(self, problem: Any, state: _State, active: Tensor) -> _State:
         fit: Fit = problem
@@ -73,7 +74,9 @@ class LevenbergMarquardt(Solver):
         late = (state.promised < _ENDGAME * state.model.square) & (after.damping <= state.damping)
         if (late := late & active & (found.damping == state.damping)).any():
             x = found.sample.x
-            grad, before = fit.transport(here.x, x, torch.stack([here.grad, planned]).where(late, 0))
+            grad, before = fit.transport(
+                here.x, x, torch.stack([here.grad, planned]).where(late, 0)
+            )
             now = found.model.chart.rows(after.plan.step)
             pair = Pair(-fit.toward(x, here.x), found.sample.grad - grad, before - now)
             after.pairs = without([*without(state.pairs, found.misled), pair][-MOST_PAIRS:], ~late)
@@ -132,12 +135,16 @@ def _search(fit: Fit, state: _State, move: Tensor, secant: Tensor, active: Tenso
 def _planned(fit: Fit, state: _State, found: _Found, damping: Tensor) -> _State:
     model, scales = found.model, Scales.of(fit, found.model, state.scales)
     precise = bool((state.promised < 0.1 * state.model.square).all())
-    plan = model.plan(scales.damping(damping), precise)
+    diagonal, least = scales.damping(damping), scales.damping(0)
+    plan = model.plan(diagonal, precise)
     promised = model.promised(plan.step)
     # A step that only its damping makes negligible proves nothing.
-    held_back = scales.negligible(plan.step, promised) & (damping > fit.eps**2)
+    undamped = (diagonal <= 2 * least).all(-1, keepdim=True) & precise
+    held_back = scales.negligible(plan.step, promised) & ~undamped
     if held_back.any():
         damping = damping.where(~held_back, fit.eps**2)
         plan = model.plan(scales.damping(damping), True)
         promised = model.promised(plan.step)
-    return _State(found.sample, model, scales, plan, promised, damping, exhausted=found.exhausted)
+    after = _State(found.sample, model, scales, plan, promised, undamped | held_back, damping)
+    after.exhausted = found.exhausted
+    return after

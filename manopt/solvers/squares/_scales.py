@@ -43,7 +43,9 @@ class Scales(NamedTuple):
         ranges = chart.spans(travel.maximum(size.clamp_max(1).where(fit.flat_entries, size)))
         resolution = eps * chart.spans(size)
         floor = length(model.norms * resolution, 1, keepdim=True)
-        distance = share * ranges + 4 * (resolution + floor / lengths)
+        # The last step is taken too, which squares the error and spares a large problem one more.
+        way = max(share, min(30 * share, 3e-4)) if fit.algebra else share
+        distance = way * ranges + 4 * (resolution + floor / lengths)
         decrease = share**2 * model.square / 2 + 8 * floor**2
         # A cost that tends to zero never reaches its rounding.
         vanished = share**6 * dot(lengths * ranges, longest * ranges)
@@ -67,6 +69,7 @@ class Scales(NamedTuple):
 class Linearised(State):
     model: Model
     scales: Scales
-    #: The next step, and the decrease that it promises.
+    #: The next step, the decrease that it promises, and whether it is Gauss–Newton's.
     plan: Plan
     promised: Tensor
+    undamped: Tensor

@@ -18,7 +18,7 @@ class Selection(NamedTuple):
     manifold: Manifold
     leaves: list[int]
     #: Along the first axis of each, past those of the problems; None for all of it.
-    index: Tensor | None
+    index: Tensor | None  # type: ignore[assignment]
 
 
 def is_entrywise(leaf: Manifold) -> bool:

@@ -50,7 +50,9 @@ def prepare(
     pattern = Pattern(sparse, layout, parts) if sparse else None
     widths = pattern.widths if pattern else [fit.free.shape[-1]]
     # A pass by columns costs about two by residuals, unless those are the many of a dense fit.
-    fit.forward = [(1 + bool(sparse)) * n < a.shape[-1] for n, a in zip(widths, values, strict=True)]
+    fit.forward = [
+        (1 + bool(sparse)) * n < a.shape[-1] for n, a in zip(widths, values, strict=True)
+    ]
     if linear_solver != "direct":
         pairs = zip(widths, values, strict=True)
         numbers = sum(n * a.shape[:-1].numel() * max(n, a.shape[-1]) for n, a in pairs if n > 12)

@@ -55,7 +55,9 @@ class Sparse(Model):
         return [(step[0][own].unsqueeze(-2) @ a)[:, 0] for a, own in pairs]
 
     def adjoint(self, vectors: list[Tensor]) -> Tensor:
-        return self._summed([a @ v.unsqueeze(-1) for a, v in zip(self.blocks, vectors, strict=True)])
+        return self._summed(
+            [a @ v.unsqueeze(-1) for a, v in zip(self.blocks, vectors, strict=True)]
+        )
 
     def energy(self, step: Tensor) -> Tensor:
         return _square(self._times(step))
@@ -73,7 +75,7 @@ class Sparse(Model):
                 lambda p: self.adjoint(self._times(p)) + damping * p,
                 -self.gradient,
                 algebra.flat.column(True),
-                goal=1e-3 if precise else 1e-2,
+                goal=0.03,
                 max_products=most,
                 precondition=algebra.precondition,
             )
@@ -85,6 +87,9 @@ class Sparse(Model):
         if precise and algebra.serves(damping) and (plan := solve(_WITH_OLD)).solved:
             return plan
         algebra.renew(self, damping)
+        if not precise and (damping >= 100 * algebra.shift * self.norms.square()).all():
+            step = algebra.precondition(-self.gradient)
+            return Plan(step, step.isfinite().all(-1, keepdim=True))
         return solve(_WITH_NEW)
 
     def inverse(self, b: Tensor, damping: Tensor) -> Tensor:
@@ -100,7 +105,9 @@ class Sparse(Model):
             values.scatter_add_(0, places.flatten(), (a @ a.mT).cpu().flatten())
         data = values.numpy()
         data[structure.diagonal] += shift[0].cpu().numpy()
-        return factoriser(sparse.csr_array((data, structure.indices, structure.pointers), (size, size)))
+        return factoriser(
+            sparse.csr_array((data, structure.indices, structure.pointers), (size, size))
+        )
 
     def block_inverse(self, shift: Tensor) -> Operator:
         """The inverse of the blocks on the diagonal, one for each node."""
@@ -140,7 +147,9 @@ class Algebra:
 
     def serves(self, damping: Tensor) -> bool:
         """Whether the preconditioner was made for about this damping, or for less."""
-        return self._damping is not None and bool((self._damping <= 1e3 * damping + self._floor).all())
+        return self._damping is not None and bool(
+            (self._damping <= 1e3 * damping + self._floor).all()
+        )
 
     def renew(self, model: Sparse, damping: Tensor) -> None:
         squares = model.norms.square()

@@ -17,7 +17,7 @@ class Slot(NamedTuple):
 
     leaf: int
     #: The row of that tensor for each term. None stands for all of it.
-    index: Tensor | None
+    index: Tensor | None  # type: ignore[assignment]
 
 
 class Term:

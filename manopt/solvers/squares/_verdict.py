@@ -1,7 +1,7 @@
 """When a sum of squares has converged."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class GaussNewtonTest(Stopping):
     this cannot confirm, such as a minimum at which J is singular, is left to `NewtonTest`.
     """
 
-    general: NewtonTest = NewtonTest(spare_products=20)
+    general: NewtonTest = field(default=NewtonTest(spare_products=20))
 
     def start(self, problem: Any, here: Sample) -> _Record:
         zeros, endless = problem.column(0), problem.column(math.inf)
@@ -112,7 +112,8 @@ def _on_plateau(fit: Fit, state: Linearised, mask: Tensor) -> Tensor:
 def _confirmed(fit: Fit, state: Linearised, mask: Tensor) -> tuple[Tensor, Tensor, Sample]:
     """Which problems in `mask` are at a minimum, their statuses, and the points after the step."""
     here, model, scales, eps = state.here, state.model, state.scales, fit.eps
-    step, solved = model.plan(scales.damping(0), True)
+    known = (state.undamped | ~mask).all()
+    step, solved = state.plan if known else model.plan(scales.damping(0), True)
     promised = model.promised(step)
     rounded = (promised <= eps * model.square + 8 * scales.floor**2) & (
         step.abs() <= 1e-3 * scales.ranges + scales.distance
@@ -121,11 +122,17 @@ def _confirmed(fit: Fit, state: Linearised, mask: Tensor) -> tuple[Tensor, Tenso
     # A column that has faded away no longer says where its variable belongs.
     faded = (scales.norms < eps**0.5 * scales.longest).any(-1, keepdim=True)
     # Residuals that have vanished are at a minimum whatever the Hessian.
-    exact = mask & solved & near & (model.square <= 2 * scales.decrease) & all(term.loss is None for term in fit.terms)
+    exact = (
+        mask
+        & solved
+        & near
+        & (model.square <= 2 * scales.decrease)
+        & all(term.loss is None for term in fit.terms)
+    )
     mask = mask & solved & (near | rounded) & ~(faded | model.degenerate | exact)
     if mask.any():
         newton, sound = _newton_step(fit, state, step, mask)
-        small = scales.negligible(newton, model.energy(newton) / 2, 30)
+        small = scales.negligible(newton, model.energy(newton) / 2, 10)
         mask = mask & sound & (small | (rounded & ~near))
         step = newton.where(mask & near, step)
     ended, status = mask | exact, torch.where(near, Status.CONVERGED, Status.ROUNDING_FLOOR)
@@ -134,7 +141,9 @@ def _confirmed(fit: Fit, state: Linearised, mask: Tensor) -> tuple[Tensor, Tenso
         return ended, status, here
     move = model.chart.rows(step.where(moving & (scales.norms > 0), 0))
     trial, after = fit.linearise(fit.evaluate(fit.advance(here.x, move).where(moving, here.x)))
-    flatter = length(after.gradient / scales.lengths, 1) <= length(model.gradient / scales.lengths, 1)
+    flatter = length(after.gradient / scales.lengths, 1) <= length(
+        model.gradient / scales.lengths, 1
+    )
     level = trial.cost <= here.cost + fit.noise(here) + scales.floor * model.square.sqrt()
     return ended, status, trial.where(moving & level & flatter.unsqueeze(-1), here)
 
@@ -148,7 +157,11 @@ def _newton_step(fit: Fit, state: Linearised, step: Tensor, mask: Tensor) -> tup
     model, scales, chart = state.model, state.scales, state.model.chart
     least = fit.eps**0.75 * scales.lengths.square()
     damping = scales.damping(0).maximum(least)
-    shift = damping + (model.gradient.abs() / scales.ranges).where(scales.ranges > 0, 0).minimum(1e-3 * scales.lengths.square())
+    shift = damping + (model.gradient.abs() / scales.ranges).where(scales.ranges > 0, 0).minimum(
+        1e-3 * scales.lengths.square()
+    )
+    if all(fit.forward):  # The Jacobian has just been checked, and it took second derivatives.
+        fit._hessian.trust_autograd()
     hessian, generator = fit.hessian(state.here), fixed_generator()
 
     def product(p: Tensor) -> Tensor:
