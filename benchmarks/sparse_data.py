@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.spatial.transform import Rotation
 
 import manopt
+from examples import g2o_files
 
 
 class Graph(NamedTuple):
@@ -30,33 +30,14 @@ class Graph(NamedTuple):
         return manopt.Residuals(chordal, self.i, self.j)
 
 
-def _poses(values, n):
-    matrices = np.tile(np.eye(n + 1), (len(values), 1, 1))
-    turns = (
-        Rotation.from_quat(values[:, 3:7]) if n == 3 else Rotation.from_euler("z", values[:, 2:3])
-    )
-    matrices[:, :n, :n], matrices[:, :n, n] = turns.as_matrix()[:, :n, :n], values[:, :n]
-    return torch.from_numpy(matrices)
-
-
 def read_g2o(path):
-    lines = path.read_text("utf-8").splitlines()
-    vertices, edges = (
-        np.loadtxt([line.split(None, 1)[1] for line in lines if line.startswith(tag)], ndmin=2)
-        for tag in ("VERTEX_SE", "EDGE_SE")
-    )
-    n, dim = (2, 3) if vertices.shape[1] == 4 else (3, 6)
-    information = np.zeros((len(edges), dim, dim))
-    rows, columns = np.triu_indices(dim)
-    information[:, rows, columns] = information[:, columns, rows] = edges[:, -len(rows) :]
+    graph = g2o_files.read_g2o(path)
+    n = graph.poses.shape[-1] - 1
     shift, turn = (
-        torch.from_numpy(np.linalg.inv(information[:, own, own]).trace(0, 1, 2))
-        for own in (slice(n), slice(n, None))
+        graph.information[:, own, own].inverse().diagonal(0, 1, 2).sum(-1)
+        for own in (slice(-n, None), slice(-n))
     )
-    vertices = vertices[vertices[:, 0].argsort()]
-    i, j = torch.from_numpy(np.searchsorted(vertices[:, 0], edges[:, :2])).T
-    kappa = (1.5 if n == 3 else 1) / turn
-    return Graph(_poses(vertices[:, 1:], n), i, j, _poses(edges[:, 2:], n), kappa, n / shift)
+    return Graph(*graph[:4], (1.5 if n == 3 else 1) / turn, n / shift)
 
 
 class Bundle(NamedTuple):

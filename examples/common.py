@@ -40,6 +40,10 @@ def save_plot(path, panels, label):
             axes.semilogy(gaps.clamp_min(1e-16), label=name)
         axes.set(title=title, xlabel="step", ylabel=label)
         axes.legend()
+    save_figure(path, figure)
+
+
+def save_figure(path, figure):
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=120)
     print(f"Saved {path}")

@@ -117,6 +117,56 @@ def test_tree_embedding(example):
     assert hyperbolic > max(0.8, euclidean + 0.1)
 
 
+def test_pose_graph(example):
+    output = example("pose_graph")
+    start, plain, robust = figures(output, "mean distance")
+    assert 5 * robust < start < plain / 5
+    assert output.count("CONVERGED") == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "turn", "weights"),
+    [
+        ("SE2", "0", [1, 2, 3]),
+        pytest.param("SE3:QUAT", "0 0 0 0 1", [1, 2, 3, 4, 5, 6], marks=pytest.mark.slow),
+    ],
+    ids=["2D", "3D"],
+)
+def test_pose_graph_on_a_users_file(example, kind, turn, weights):
+    """Three edges of weight 1 along x share a misclosure of 0.3, which costs 3 · 0.1² / 2."""
+    information = " ".join(map(str, np.diag(weights)[np.triu_indices(len(weights))]))
+    lines = [
+        "# ids in no order",
+        *(f"VERTEX_{kind} {id_} {x} 0 {turn}" for id_, x in [(70, 2), (5, 0), (2**62, 9), (12, 1)]),
+        "",
+        "FIX 12",
+        *(
+            f"EDGE_{kind}\t{ends} {x} 0 {turn} {information}  # measured"
+            for ends, x in [("5 12", 1), ("12 70", 1), ("70 5", -2.3)]
+        ),
+    ]
+    Path("mine.g2o").write_bytes("\r\n".join(lines).encode())
+    output = example("pose_graph", "mine.g2o", "--outliers", 0)
+    assert figures(output, "cost")[:2] == pytest.approx([0.015, 0.015])
+    assert figures(output, "mean distance")[0] == pytest.approx((0.1 + 0.1) / 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("VERTEX_SE2 0 0 0 0", "it has no edges"),
+        ("VERTEX_SE2 0 0 0 0\nEDGE_SE2 0 4 1 0 0 1 0 0 1 0 1", "pose 4 is named, but has no"),
+        ("\nEDGE_SE2 0 1 1 0 0", "line 2: EDGE_SE2 needs 11 finite numbers"),
+        ("VERTEX_XY 0 1 1", "line 1: VERTEX_XY is not one of"),
+    ],
+)
+def test_pose_graph_explains_a_bad_file(example, capsys, text, message):
+    Path("mine.g2o").write_text(text)
+    with pytest.raises(SystemExit):
+        example("pose_graph", "mine.g2o")
+    assert message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual(page, tmp_path, monkeypatch):
     """Blocks share a namespace from the top of the page down, and assert their own results."""
