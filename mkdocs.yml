@@ -42,6 +42,7 @@ nav:
       - steppers.md
       - networks.md
       - solvers.md
+      - least_squares.md
       - extending.md
       - plots.md
       - checkpoints.md
