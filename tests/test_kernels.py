@@ -22,6 +22,7 @@ import manopt
 from manopt import Adam, Grassmann, Lorentz, PoincareBall, SpecialOrthogonal, Sphere, Stiefel
 from manopt._kernels import _library
 from manopt.optim import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
+from manopt.solvers.squares import _triangles
 
 if _library.active is None and os.environ.get("MANOPT_KERNELS") == "0":
     pytest.skip("the kernels are switched off", allow_module_level=True)
@@ -488,3 +489,50 @@ def test_a_long_sum_of_equal_entries_keeps_its_digits(build, manifold):
         y, _ = manopt.GradientDescent(manifold).step(0.1, x, 0 * x)
     assert left == [0]
     assert y.double().norm().item() == pytest.approx(1, abs=2e-6)
+
+
+def triangles_agree(build, run, allowed):
+    """Returns the kernel's result, and how often it ran."""
+    with using(None):
+        expected = run()
+    spy = mock.Mock(wraps=build.triangles)
+    with using(build._replace(triangles=spy)):
+        actual = run()
+    close(actual, expected, allowed, allowed)
+    return actual, spy.call_count
+
+
+@every_build
+@settings(max_examples=25)
+@given(st.sampled_from([1, 3, 70]), st.integers(2, _library.MOST_COLUMNS), sizes, memories)
+def test_triangles_are_those_of_the_plain_path(build, count, k, rows, how):
+    """R is unique only up to the signs of its rows, so RᵀR and the solutions are compared."""
+    torch.manual_seed(0)
+    a, damping = torch.randn(count, k, rows, dtype=F64), 0.5 + torch.rand(count, k - 1, dtype=F64)
+    b = scattered(torch.randn_like(damping), "gaps")
+
+    def run():
+        upper = _triangles.triangle(scattered(a, how).unbind(1))
+        same(upper, upper.triu())
+        damped = _triangles.damped(upper, damping)
+        step = _triangles.solve(damped, damped[:, :-1, -1], twice=False)
+        return upper.mT @ upper, step, _triangles.solve(damped, b, twice=True)
+
+    ours, calls = triangles_agree(build, run, 1e-10)
+    assert calls == 4 - (how == "negated" or k * rows > 2**15)
+    gram = a @ a.mT
+    normal = gram[:, :-1, :-1] + damping.diag_embed()
+    solutions = torch.linalg.solve(normal, torch.stack([gram[:, :-1, -1], b], -1))
+    close(ours, (gram, *solutions.unbind(-1)), 1e-10)
+
+
+@every_build
+def test_a_column_of_zeros_or_nan_stays_in_its_triangle(build):
+    a = torch.randn(40, 3, 9, dtype=F64)
+    a[0, 1], a[1, 0, 0] = 0, math.nan
+    upper, calls = triangles_agree(
+        build, lambda: _triangles.triangle(a.unbind(1)).nan_to_num(7), 1e-12
+    )
+    assert calls == 1
+    assert upper[1, 0, 0] == 7
+    close(upper[0].T @ upper[0], a[0] @ a[0].T)
