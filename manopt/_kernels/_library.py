@@ -70,8 +70,8 @@ def load(name: str, folder: Path = Path(__file__).parent) -> Library:
     built = ctypes.CDLL(str(folder / f"_{name}.abi3.so"))
     if built.manopt_job_size() != sum(map(ctypes.sizeof, (Job, PairsJob, TrianglesJob))):
         raise OSError(f"the {name} kernels were built from another version; install again")
-    names = "step", "gradients_are_finite", "pairs", "triangles"
-    entries: Any = [getattr(built, f"manopt_{entry}") for entry in names]
+    steps = built.manopt_step, built.manopt_gradients_are_finite
+    entries = *steps, built.manopt_pairs, built.manopt_triangles
     for entry in entries:
         entry.argtypes, entry.restype = [ctypes.c_void_p], ctypes.c_int64
     level, shares = built.manopt_processor_level(), bool(built.manopt_shares_threads())

@@ -10,7 +10,7 @@ from .direct.quadratic_test import QuadraticTest
 from .line_search import LineSearch
 from .newton_test import NewtonTest
 from .problem import Problem
-from .result import Evaluations, History, Result, Status
+from .result import Evaluations, History, Multipliers, Result, Status
 from .smooth.conjugate_gradient import ConjugateGradient
 from .smooth.gradient_descent import SteepestDescent
 from .smooth.lbfgs import LBFGS
@@ -26,6 +26,7 @@ __all__ = [
     "History",
     "LeastSquaresResult",
     "LineSearch",
+    "Multipliers",
     "NelderMead",
     "NewtonTest",
     "ParticleSwarm",

@@ -43,6 +43,7 @@ class Ending(NamedTuple):
     costs: Tensor
     norms: Tensor
     times: list[float]
+    notes: Tensor
 
     def or_better(self, other: "Ending") -> "Ending":
         """Each problem from the run that ended lower.
@@ -50,6 +51,8 @@ class Ending(NamedTuple):
         It has succeeded only if neither run was cut short, since that one might have won.
         """
         better = (other.costs[-1] < self.costs[-1]).to(self.x.device).unsqueeze(-1)
+        mine, theirs = (a.status == Status.INFEASIBLE for a in (self, other))
+        better = better.where(mine == theirs, mine) & (other.status != Status.NON_FINITE)
         better |= self.status == Status.NON_FINITE
         won, lost = other.status.where(better, self.status), self.status.where(better, other.status)
         cut_short = (lost >= Status.MAX_ITERATIONS) & (lost <= Status.STOPPED)
@@ -67,13 +70,14 @@ class Ending(NamedTuple):
             costs,
             norms,
             max(self.times, other.times, key=len)[: len(rows)],
+            other.notes.where(better, self.notes),
         )
 
     def result(self, problem: Problem) -> Result:
         space, calls = problem._space, problem._objective.functions.calls
         history = History._of(self.costs, self.norms, self.times, space.dtype, space.batch)
         last = history[-1]
-        return Result(
+        result = Result(
             unflatten(space.manifold, [part.clone() for part in space.split(self.x)]),
             last.cost.to(space.device, copy=True),
             last.grad_norm.to(space.device, copy=True),
@@ -82,6 +86,7 @@ class Ending(NamedTuple):
             history,
             Evaluations(*(calls[name] for name in Evaluations._fields)),
         )
+        return problem._completed(result, self.notes)
 
 
 class Run:
@@ -208,16 +213,16 @@ class Run:
     def ending(self) -> Ending:
         """The rows that a problem sat out are dropped, unless a callback has seen them."""
         costs, norms, stepped = torch.stack(self.rows).cpu().unbind(-1)
-        iterations = self.problem.iterations.long()
+        iterations, notes = self.problem.iterations.long(), self.problem._notes()
         if self.watched:
-            return Ending(self.here.x, self.status, iterations, costs, norms, self.times)
+            return Ending(self.here.x, self.status, iterations, costs, norms, self.times, notes)
         counts = stepped.long().cumsum(0).T.contiguous() - 1
         last = counts[:, -1:]
         wanted = torch.arange(max(last.flatten().tolist(), default=0) + 1, device="cpu")
         rows = torch.searchsorted(counts, wanted.minimum(last)).T
         times = [self.times[i] for i in rows.amax(1).tolist()] if len(last) else self.times[:1]
         costs, norms = costs.gather(0, rows), norms.gather(0, rows)
-        return Ending(self.here.x, self.status, iterations, costs, norms, times)
+        return Ending(self.here.x, self.status, iterations, costs, norms, times, notes)
 
 
 def descend(run: Run, best: Ending | None, callback: Callback | None, progress: bool) -> Ending:

@@ -24,7 +24,11 @@ _WHY = "a solve with differentiable=True has no second derivative"
 
 
 def attach_gradients(
-    problem: Problem, x: Tensor, result: Result, precondition: Operator | None = None
+    problem: Problem,
+    x: Tensor,
+    result: Result,
+    precondition: Operator | None = None,
+    inverse: "InverseHessian | None" = None,
 ) -> Result:
     """`result`, with `x` and `cost` joined to the graph of whatever the cost depends on.
 
@@ -34,7 +38,7 @@ def attach_gradients(
     functions = objective.functions
     if any(leaf._is_learned() for leaf in space.leaves):
         raise ValueError("differentiable=True cannot follow a manifold whose constraint is learned")
-    inverse = _InverseHessian(problem, x.detach(), result.success.reshape(-1, 1), precondition)
+    inverse = inverse or InverseHessian(problem, x.detach(), result, precondition)
     if functions.differenced or (functions.automatic and not inverse.twice_differentiable):
         raise ValueError(
             "differentiable=True needs a cost that autograd can differentiate twice, or a grad= "
@@ -54,16 +58,18 @@ def attach_gradients(
                     "grad(x) depends on no tensor that requires grad, so result.x has no gradient",
                     stacklevel=3,
                 )
-        rows = _Solution.apply(egrad, x, inverse)  # type: ignore[no-untyped-call]
+        rows = _Solution.apply(inverse.conditions(egrad, x), x, inverse)  # type: ignore[no-untyped-call]
         point = space.point(rows)
-        cost = _Envelope.apply(value.to(result.cost), egrad, inverse)  # type: ignore[no-untyped-call]
+        value = result.cost + (value - value.detach()).to(result.cost)
+        cost = _Envelope.apply(value, egrad, inverse)  # type: ignore[no-untyped-call]
     return dataclasses.replace(result, x=point, cost=cost)
 
 
-class _InverseHessian:
+class InverseHessian:
     def __init__(
-        self, problem: Problem, x: Tensor, reached: Tensor, precondition: Operator | None
+        self, problem: Problem, x: Tensor, result: Result, precondition: Operator | None = None
     ) -> None:
+        reached = result.success.reshape(-1, 1)
         self.problem, self.here, self.reached = problem, problem.sample(x), reached
         objective, space = problem._objective, problem._space
         functions, variables, here = objective.functions, objective.variables, self.here
@@ -106,15 +112,23 @@ class _InverseHessian:
             precondition=self.precondition,
         )
 
+    def conditions(self, egrad: Tensor, x: Tensor) -> Tensor:
+        """What stays zero as the data change, with its graph."""
+        return egrad
+
+    def adjoint(self, b: Tensor, mask: Tensor) -> Tensor:
+        """The weights on the `conditions` that undo the tangent vector `b`."""
+        return self.solve(b, mask, self.accuracy).step
+
     def trouble(self, used: Tensor, need_isolation: bool = True) -> str:
         """Why the gradient of some problem in `used` does not exist; empty if all do."""
         if (missed := used & ~self.reached).any():
-            return f"The optimum was not reached{_where(missed)}; see result.message"
+            return f"The optimum was not reached{where(missed)}; see result.message"
         if need_isolation and (rough := used & self.unknown).any():
-            return f"Finite differences do not give the Hessian{_where(rough)}; give hessp="
+            return f"Finite differences do not give the Hessian{where(rough)}; give hessp="
         if need_isolation and (loose := used & ~self.isolated).any():
             return (
-                f"The optimum is not isolated{_where(loose)}: the Hessian is singular or "
+                f"The optimum is not isolated{where(loose)}: the Hessian is singular or "
                 "indefinite. Remove the cost's symmetry, as with Grassmann in place of Stiefel, or "
                 "with fixed= in least_squares"
             )
@@ -129,14 +143,14 @@ class _InverseHessian:
 
 class _Solution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, egrad: Tensor, x: Tensor, inverse: _InverseHessian) -> Tensor:
+    def forward(ctx: Any, egrad: Tensor, x: Tensor, inverse: InverseHessian) -> Tensor:
         ctx.inverse = inverse
         ctx.save_for_backward(egrad)
         return x.clone()
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, Tensor, None]:
-        inverse: _InverseHessian = ctx.inverse
+        inverse: InverseHessian = ctx.inverse
         problem, here, space = inverse.problem, inverse.here, inverse.problem._space
         used = cotangent.ne(0).any(-1, keepdim=True)
         inverse.require(used, need_isolation=True)
@@ -145,13 +159,13 @@ class _Solution(torch.autograd.Function):
                 here.cost, 100 * space.eps, 0, equal_nan=True
             ):
                 raise RuntimeError("the cost's data changed between the solve and backward")
-            step = torch.zeros_like(cotangent)
+            step = torch.zeros_like(ctx.saved_tensors[0])
             if space.count and space.most_dim:
                 # Scaled, so that the squares of a tiny cotangent do not underflow.
                 size = magnitude(cotangent)
                 b = space.gradient(here.x, cotangent / size)
-                step = (inverse.solve(b, used, inverse.accuracy).step * size).to(cotangent)
-        inputs = torch.cat([ctx.saved_tensors[0], cotangent])
+                step = (inverse.adjoint(b, used) * size).to(step)
+        inputs = torch.cat([ctx.saved_tensors[0], cotangent], -1)
         return first_order_only(-step, inputs, _WHY), cotangent, None
 
 
@@ -159,7 +173,7 @@ class _Envelope(torch.autograd.Function):
     """At a minimum, the point's own change does not move the cost to first order."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, egrad: Tensor, inverse: _InverseHessian) -> Tensor:
+    def forward(ctx: Any, value: Tensor, egrad: Tensor, inverse: InverseHessian) -> Tensor:
         ctx.inverse = inverse
         ctx.save_for_backward(egrad)
         return value.clone()
@@ -170,7 +184,7 @@ class _Envelope(torch.autograd.Function):
         return first_order_only(cotangent, ctx.saved_tensors[0], _WHY), None, None
 
 
-def _where(mask: Tensor) -> str:
+def where(mask: Tensor) -> str:
     if len(mask) == 1:
         return ""
     return (

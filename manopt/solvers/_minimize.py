@@ -1,5 +1,6 @@
 """The entry point."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,11 @@ from ._setup import (
     require_independence,
     space_of,
 )
+from ._space import Space
+from .constrained._constraints import Constraints, Given, require_functions
+from .constrained._method import AugmentedLagrangian
+from .constrained._problem import Constrained
+from .constrained._sensitivity import attach_kkt_gradients
 from .direct.nelder_mead import NelderMead
 from .direct.particle_swarm import ParticleSwarm
 from .problem import Problem
@@ -51,6 +57,8 @@ def minimize(
     grad: Callable[[Point], Point] | bool | str | None = None,
     hessp: Callable[[Point, Point], Point] | None = None,
     preconditioner: Callable[[Point, Point], Point] | None = None,
+    equality: Given = None,
+    inequality: Given = None,
     tol: float | None = None,
     gtol: float | None = None,
     max_iterations: int | None = None,
@@ -74,6 +82,9 @@ def minimize(
     `grad="finite-differences"` asks for those. `preconditioner(x, v)` stands for the inverse
     Hessian.
 
+    `equality(x)` is to be zero and `inequality(x)` at most zero, in every entry. `method` then
+    minimises an augmented Lagrangian, and an iteration is one such round.
+
     `tol` is a relative distance, which does not depend on the cost's scale. `gtol` ends a problem
     once its gradient's norm is that small, in place of the default `tol`. `max_time` is in seconds.
     `callback(i, x, entry)` runs after iteration `i`, and stops the solve by returning True. With
@@ -88,9 +99,14 @@ def minimize(
         if not callable(function) and function is not None:
             raise TypeError(f"{name} must be callable, got {type(function).__name__}")
     needs = {"grad": grad, "preconditioner": preconditioner, "gtol": gtol}
+    for name, functions_of_x in (("equality", equality), ("inequality", inequality)):
+        require_functions(name, functions_of_x)
+        needs[name] = functions_of_x
     for name, given in (*needs.items(), ("differentiable", differentiable or None)):
         if given is not None and not solver.uses_gradient:
             raise ValueError(f"method={method!r} uses no gradient, so it takes no {name}=")
+    if constrained := equality is not None or inequality is not None:
+        solver = AugmentedLagrangian(solver)
     tol, gtol = read_tolerances(tol, gtol)
     limits = Limits.read(solver.max_iterations, max_iterations, max_time, began)
     differentiable = differentiable and torch.is_grad_enabled()
@@ -102,6 +118,12 @@ def minimize(
             tensors = [x.clone() for x in given_start(manifold, x0, dtype, device, "x0")]
         with no_autocast(tensors[0]):
             given_space = space_of(functions, manifold, tensors, "x0")
+            kind: Callable[..., Problem] = Problem
+            if constrained:
+                constraints = Constraints(equality, inequality, given_space)
+                kind = functools.partial(Constrained, constraints=constraints)
+                if constraints.single:
+                    given_space = Space(manifold, tensors, given_space.batch, single=True)
             if differentiable and tol is None and gtol is None:
                 tol = 16 * given_space.eps  # An error in the point is one in its derivative too.
             best: Ending | None = None
@@ -109,7 +131,7 @@ def minimize(
                 one_in_each_component(given_space, tensors) if x0 is None else [given_space]
             ):
                 objective = Objective(functions, space)
-                problem = Problem(
+                problem = kind(
                     objective,
                     tol=tol,
                     gtol=gtol,
@@ -117,11 +139,13 @@ def minimize(
                     generator=generator,
                     deadline=limits.deadline,
                 )
-                run = Run(solver, problem, _first_sample(objective, solver), limits)
+                run = Run(solver, problem, problem._first(_first_sample(objective, solver)), limits)
                 best = descend(run, best, callback, progress)
                 if (best.status == Status.STOPPED).any():
                     break
             assert best is not None
+            if differentiable and isinstance(problem, Constrained):
+                return attach_kkt_gradients(problem, best.x, best.notes, best.result(problem))
             if differentiable:
                 return attach_gradients(problem, best.x, best.result(problem))
             return best.result(problem)

@@ -68,7 +68,7 @@ class NewtonTest(Stopping):
             iterations=problem.iterations,
             due=~(extent > 10 * math.sqrt(problem.eps)) | (gain <= problem.noise(here)),
             next_equilibration=problem.column(_FIRST_EQUILIBRATION),
-            total=zeros,
+            total=problem._decrease,
             scale=(gain / extent**2).nan_to_num(0),
             promised=endless,
             extent=endless,

@@ -13,6 +13,7 @@ from ._equilibration import equilibrate
 from ._hessian import Hessian, Operator
 from ._objective import Objective, Sample
 from ._space import dot, magnitude, seeded_from
+from .result import Result
 
 
 class Problem:
@@ -39,6 +40,8 @@ class Problem:
         self._hessian, self._deadline = Hessian(objective), deadline
         self._preconditioner, self._generator = preconditioner, generator
         self._factor = self._measured_noise = self._measured_at = space.column(0)
+        #: How far the cost has fallen in earlier solves that led to this one.
+        self._decrease = space.column(0)
         #: The manifold, and the number of problems.
         self.manifold: Manifold = space.manifold
         self.count = space.count
@@ -158,6 +161,17 @@ class Problem:
     def out_of_time(self) -> bool:
         """Whether `max_time` has passed, for a solver with a long inner loop."""
         return self._deadline < math.inf and time.perf_counter() >= self._deadline
+
+    def _first(self, sample: Sample) -> Sample:
+        """The first sample, from that of the user's cost alone."""
+        return sample
+
+    def _notes(self) -> Tensor:
+        """Rows that belong to the current points, for `_completed`."""
+        return self.column(0)
+
+    def _completed(self, result: Result, notes: Tensor) -> Result:
+        return result
 
     def _calibrate(self, first: Sample) -> None:
         """Scale `precondition` so that its step ends near the minimum along its line."""

@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
     STALLED = 6
     NO_DIGITS_LEFT = 7
     DIVERGING = 8
+    INFEASIBLE = 9
 
     @property
     def success(self) -> bool:
@@ -58,6 +59,11 @@ _MESSAGES = {
         "on them, as a landmark does whose rays do not meet. If that is expected, the others are "
         "good; else add a weak prior on them, or try another x0."
     ),
+    Status.INFEASIBLE: (
+        "No point was found that meets the constraints; x is where they are broken least. Look for "
+        "ones that contradict each other or the manifold, and check the sign: an inequality is "
+        "g(x) <= 0. If they are not convex, another x0 may find one."
+    ),
 }
 
 
@@ -70,6 +76,13 @@ class Evaluations(NamedTuple):
     cost: int
     grad: int
     hessp: int
+
+
+class Multipliers(NamedTuple):
+    """λ and μ ≥ 0 in ∇f + Σ λ∇h + Σ μ∇g = 0, laid out as h(x) and g(x) are; or None."""
+
+    equality: Any
+    inequality: Any
 
 
 class Entry(NamedTuple):
@@ -138,6 +151,11 @@ class Result:
     history: History
     #: None in a result that was stored without them.
     evaluations: Evaluations | None = None
+    #: With constraints: their multipliers, the most by which one is broken, and the largest of
+    #: that, of `grad_norm`, which is then the Lagrangian's, and of |μg|.
+    multipliers: Multipliers | None = None
+    violation: Tensor | None = None
+    kkt_residual: Tensor | None = None
 
     @property
     def success(self) -> Tensor:
@@ -163,6 +181,7 @@ class Result:
             else f"{int(self.success.sum())} of {self.cost.numel()} converged",
             "cost": _costs(self.cost),
             "grad_norm": _span(self.grad_norm, ".2e"),
+            **({} if self.violation is None else {"violation": _span(self.violation, ".2e")}),
             "iterations": _span(self.iterations, "d"),
             "message": self.message,
         }

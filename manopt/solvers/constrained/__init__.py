@@ -1,0 +1,1 @@
+"""Constraints beyond the manifold, by an augmented Lagrangian around any smooth method."""

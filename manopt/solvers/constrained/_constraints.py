@@ -1,0 +1,147 @@
+"""The user's constraints, checked, as one row of values for each problem."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..._gradient import filled
+from ...manifolds._inputs import as_tensor
+from ...manifolds._torch import gradients
+from ...manifolds.base import Point
+from ...manifolds.product import unflatten
+from .._space import Space
+from ..result import Multipliers
+
+Given: TypeAlias = Callable[[Point], Any] | Sequence[Callable[[Point], Any]] | None
+
+
+def require_functions(name: str, given: Any) -> None:
+    listed = given if isinstance(given, (list, tuple)) else [given]
+    if given is not None and not all(map(callable, listed)):
+        raise TypeError(f"{name} must be a function of x, or a list of them, got {given!r:.200}")
+
+
+class _Group:
+    """The equalities or the inequalities. Their values are one tensor, or a list of them."""
+
+    def __init__(self, name: str, given: Given, space: Space) -> None:
+        self.name, self.given, self.space = f"{name}(x)", given, space
+        self.listed, values = self._call(lambda: space.point(space.start))
+        self.shapes = [tuple(a.shape) for a in values]
+        self.sizes = [math.prod(shape[len(space.batch) :]) for shape in self.shapes]
+        self.single = any(a.itemsize < 8 for a in values)
+        for shape in self.shapes:
+            if shape[: len(space.batch)] != space.batch:
+                raise ValueError(
+                    f"{self.name} must begin with the shape {space.batch} of the cost, which "
+                    f"counts independent problems, got {shape}"
+                )
+
+    def _call(self, point: Callable[[], Point]) -> tuple[bool, list[Tensor]]:
+        given = self.given
+        value = given(point()) if callable(given) else [f(point()) for f in given or ()]
+        listed = isinstance(value, (list, tuple))
+        return listed, [self._read(a) for a in (value if listed else [value])]
+
+    def _read(self, value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            return as_tensor(self.name, value).to(self.space.device)
+        if not value.is_floating_point():
+            advice = "give its real and imaginary parts"
+            if not value.is_complex():
+                advice = "write a <= b as a - b, and a == b likewise"
+            raise TypeError(f"{self.name} must be real numbers, got {value.dtype}; {advice}")
+        return value
+
+    def __call__(self, point: Callable[[], Point]) -> list[Tensor]:
+        values, space = self._call(point)[1], self.space
+        if (shapes := [tuple(a.shape) for a in values]) != self.shapes:
+            raise ValueError(f"{self.name} must keep its shapes {self.shapes}, got {shapes}")
+        pairs = zip(values, self.sizes, strict=True)
+        return [a.to(space.device, space.wide).reshape(space.count, n) for a, n in pairs]
+
+    def shaped(self, rows: Tensor) -> Any:
+        """Numbers for the constraints, laid out as their values are."""
+        pairs = zip(rows.split(self.sizes, -1) if self.sizes else (), self.shapes, strict=True)
+        parts = [a.to(self.space.dtype, copy=True).reshape(shape) for a, shape in pairs]
+        return None if self.given is None else parts if self.listed else parts[0]
+
+
+class Constraints:
+    """Rows of values c, of which the `equal` ones must be zero and the others at most that."""
+
+    def __init__(self, equality: Given, inequality: Given, space: Space) -> None:
+        self.space = space
+        self.groups = _Group("equality", equality, space), _Group("inequality", inequality, space)
+        self.counts = [sum(group.sizes) for group in self.groups]
+        self.equal = (torch.arange(sum(self.counts), device=space.device) < self.counts[0])[None]
+        #: Whether some come in float32, which then limits the precision of any point.
+        self.single = any(group.single for group in self.groups)
+
+    def of(self, point: Callable[[], Point]) -> Tensor:
+        parts = [part for group in self.groups for part in group(point)]
+        return parts[0] if len(parts) == 1 else torch.cat([self.space.column(0)[:, :0], *parts], -1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """A function may raise on NaN, so the start stands in for a point that is lost."""
+        kept = x.isfinite().all(-1, keepdim=True)
+        inside = x.where(kept, self.space.start)
+        return self.of(lambda: self.space.point(inside)).where(kept, torch.nan)
+
+    def traced(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Fresh leaves for `x`, and the values with their graph."""
+        space = self.space
+        with torch.enable_grad():
+            leaves = [part.requires_grad_() for part in space.split(x.clone())]
+            return leaves, self.of(lambda: unflatten(space.manifold, [a.clone() for a in leaves]))
+
+    def pull(self, leaves: list[Tensor], values: Tensor, weights: Tensor, graph: bool) -> Tensor:
+        """The Euclidean gradient of Σ weights · values, as rows."""
+        with torch.set_grad_enabled(graph):
+            unused = [None] * len(leaves)
+            grads = gradients(values, weights, leaves, graph) if values.requires_grad else unused
+            return self.space.join(filled(grads, leaves))
+
+    def require_autograd(self) -> None:
+        """Raise unless each function has a gradient, which is that of its own problem alone."""
+        space, advice = self.space, 'write it in torch, or give grad="finite-differences"'
+        leaves = [part.requires_grad_() for part in space.split(space.start.clone())]
+        for group in self.groups:
+            try:
+                with torch.enable_grad():
+                    parts = group(lambda: unflatten(space.manifold, [a.clone() for a in leaves]))
+            except RuntimeError as error:
+                if "numpy()" not in str(error):
+                    raise
+                raise ValueError(f"{group.name} converts x to NumPy; {advice}") from error
+            for part in (a for a in parts if a.numel()):
+                seed = 1 + torch.arange(part.shape[-1]).to(part).sin().expand_as(part) / 2
+                grads = gradients(part, seed, leaves, False) if part.requires_grad else [None]
+                if all(a is None for a in grads):
+                    raise ValueError(
+                        f"{group.name} does not depend on x through torch operations; {advice}"
+                    )
+                shares = (2 ** (torch.arange(space.count) % 7)).to(part).unsqueeze(-1)
+                plain, scaled = (self.pull(leaves, part, a, False) for a in (seed, shares * seed))
+                error = (scaled / shares - plain).norm(dim=-1)
+                if (error > space.eps**0.5 * plain.norm(dim=-1)).any():
+                    raise ValueError(
+                        f"each problem's part of {group.name} must depend on its own point alone; "
+                        "sum the cost if a constraint joins the problems into one"
+                    )
+
+    def excess(self, values: Tensor) -> Tensor:
+        """The values that break their constraints, and zero for the others."""
+        return values.where(self.equal, values.clamp_min(0))
+
+    def multipliers(self, rows: Tensor) -> Multipliers:
+        pairs = zip(self.groups, rows.split(self.counts, -1), strict=True)
+        return Multipliers(*(group.shaped(own) for group, own in pairs))
+
+
+def largest(rows: Tensor) -> Tensor:
+    """The greatest magnitude in each row, or zero if it is empty."""
+    return torch.nn.functional.pad(rows.abs(), (0, 1)).amax(-1, keepdim=True)

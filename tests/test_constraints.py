@@ -1,0 +1,375 @@
+"""`minimize` with `equality=` and `inequality=`."""
+
+import math
+import pickle
+
+import numpy as np
+import pytest
+import scipy.optimize
+import torch
+from hock_schittkowski import PROBLEMS
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import F64, MANIFOLDS, close, invariants, over
+
+import manopt
+from manopt import Euclidean, Product, Sphere, Status, Stiefel, minimize
+
+slow = pytest.mark.slow
+
+
+def tensor(*values):
+    return torch.tensor(values, dtype=F64)
+
+
+def solve_numbered(number, **options):
+    problem = PROBLEMS[number]
+    cost, h, g = problem.functions()
+    space, start = Euclidean(len(problem.start)), tensor(*problem.start)
+    return minimize(cost, space, start, equality=h, inequality=g, **options)
+
+
+def require_kkt(result, cost, h, g, manifold):
+    """By autograd, apart from the solver."""
+    x = result.x.clone().requires_grad_()
+    (egrad,) = torch.autograd.grad(total := cost(x), x, retain_graph=True)
+    for function, multipliers in zip((h, g), result.multipliers, strict=True):
+        if function:
+            total = total + (multipliers * function(x)).sum()
+    residual = manifold.to_tangent(result.x, torch.autograd.grad(total, x)[0])
+    assert residual.norm() <= 1e-7 * (1 + egrad.norm())
+    close(residual.norm(), result.grad_norm, 1e-12 * (1 + egrad.norm().item()))
+    assert h is None or h(x).abs().max() <= result.violation <= 1e-8
+    if g:
+        assert g(x).max() <= result.violation <= 1e-8
+        assert (result.multipliers.inequality >= 0).all()
+        assert (result.multipliers.inequality * g(x)).abs().max() <= result.kkt_residual
+
+
+@pytest.mark.parametrize(
+    "method", ["lbfgs", *(pytest.param(name, marks=slow) for name in ("cg", "trust-regions"))]
+)
+@pytest.mark.parametrize(
+    "number", [pytest.param(n, marks=[slow] * (n not in (7, 19, 37, 71))) for n in PROBLEMS]
+)
+def test_hock_and_schittkowski(number, method):
+    result, problem = solve_numbered(number, method=method), PROBLEMS[number]
+    assert result.success, result
+    assert result.cost.item() == pytest.approx(problem.least, rel=1e-8, abs=1e-9)
+    require_kkt(result, *problem.functions(), Euclidean(len(problem.start)))
+
+
+def test_multipliers_are_those_of_trust_constr():
+    cost, h, g = PROBLEMS[71].functions()
+
+    def on_arrays(function):
+        return lambda x: function(torch.tensor(x)).numpy()
+
+    limits = [
+        scipy.optimize.NonlinearConstraint(on_arrays(f), low, 0, "3-point")
+        for f, low in ((h, 0), (g, -np.inf))
+    ]
+    theirs = scipy.optimize.minimize(
+        *(on_arrays(cost), PROBLEMS[71].start),
+        method="trust-constr",
+        constraints=limits,
+        options={"gtol": 1e-7},
+    )
+    ours = solve_numbered(71)
+    close(ours.x, torch.tensor(theirs.x), 1e-4)
+    close(list(ours.multipliers), [*map(torch.tensor, theirs.v)], 1e-4)
+
+
+def test_non_negative_pca_is_that_of_slsqp(device):
+    data = torch.randn(60, 12, dtype=F64) + 0.5 * torch.randn(12, dtype=F64)
+    c, start = data.T @ data / 60, torch.ones(12, dtype=F64) / 12**0.5
+    there = c.to(device)
+    ours = minimize(lambda x: -x @ there @ x, Sphere(12), start.to(device), inequality=torch.neg)
+    theirs = scipy.optimize.minimize(
+        *(lambda x: -x @ c.numpy() @ x, start.numpy()),
+        method="SLSQP",
+        bounds=[(0, None)] * 12,
+        constraints={"type": "eq", "fun": lambda x: x @ x - 1},
+        tol=1e-14,
+    )
+    assert ours.success
+    assert (theirs.x < 1e-12).any()
+    close(ours.x.cpu(), torch.tensor(theirs.x), 1e-6)
+
+
+@slow
+def test_a_batch_of_projections_onto_the_simplex(either_path, dtype):
+    a = torch.randn(3, 5, 6, dtype=dtype)
+    result = minimize(
+        lambda x: (x - a).square().sum(-1) / 2,
+        Euclidean(6),
+        equality=lambda x: x.sum(-1) - 1,
+        inequality=torch.neg,
+        dtype=dtype,
+    )
+    sums = (a.sort(descending=True).values.cumsum(-1) - 1) / torch.arange(1, 7)
+    level, allowed = sums.amax(-1), 1e-8 if dtype == F64 else 1e-4
+    assert result.success.all()
+    close(result.x, (a - level[..., None]).clamp_min(0), allowed)
+    close(result.multipliers.equality, level, allowed)
+    close(result.multipliers.inequality, (level[..., None] - a).clamp_min(0), allowed)
+
+
+@slow
+def test_thousands_of_bounds():
+    a, b = torch.randn(2500, 2000, dtype=F64), torch.randn(2500, dtype=F64)
+    result = minimize(lambda x: (a @ x - b).square().sum(), Euclidean(2000), inequality=torch.neg)
+    assert result.success
+    assert result.violation <= 1e-8
+    exact, free = torch.zeros_like(result.x), result.x > 1e-8
+    exact[free] = torch.linalg.lstsq(a[:, free], b).solution
+    slopes = 2 * a.T @ (a @ exact - b)
+    assert slopes.min() > -1e-9  # So that is the minimum.
+    close(result.x, exact, 1e-8)
+    close(result.multipliers.inequality, slopes, 1e-5)
+
+
+@settings(max_examples=6)
+@given(st.integers(0, 10**6), st.integers(-6, 6), st.sampled_from([0, 1e4]))
+def test_units_origins_and_rotations_change_nothing(seed, exponent, origin):
+    """The nearest point to `a` of a ball that is cut by a plane, with each said twice."""
+    torch.manual_seed(seed)
+    turn, scales = (
+        Stiefel(4, 4).random_point(dtype=F64),
+        10.0 ** torch.randint(-6, 3, (4,)).double(),
+    )
+    a = torch.cat([torch.randn(1, dtype=F64), 3 * Sphere(3).random_point(dtype=F64)])
+
+    def own(x):
+        return turn @ (x - origin)
+
+    result = minimize(
+        lambda x: 10.0**exponent * (own(x) - a).square().sum(),
+        *(Euclidean(4), origin + 3 * torch.randn(4, dtype=F64)),
+        equality=lambda x: scales[:2] * (own(x)[0] - 0.6),
+        inequality=lambda x: scales[2:] * (own(x).square().sum() - 1),
+    )
+    assert result.success, result
+    close(own(result.x), torch.cat([tensor(0.6), 0.8 * a[1:] / 3]), 1e-8)
+
+
+@slow
+@over([m for m in MANIFOLDS if m.shape != () and m.dim > 1])
+def test_a_level_set_on_every_manifold(manifold):
+    """The constraint holds at the cost's only zero, and so must not keep the solve from that."""
+    target = manifold.random_point(dtype=F64)
+    wanted = torch.cat(invariants(manifold, target))
+    normal, shift = torch.randn_like(wanted), 0.01 * torch.randn_like(wanted)
+
+    def offset(x):
+        return torch.cat(invariants(manifold, x)) - wanted
+
+    result = minimize(
+        lambda x: (offset(x) - shift).square().sum(),
+        *(manifold, target),
+        equality=lambda x: normal @ offset(x),
+    )
+    multiplier = result.multipliers.equality
+    relaxed = minimize(
+        lambda x: (offset(x) - shift).square().sum() + multiplier * (normal @ offset(x)),
+        *(manifold, target),
+    )
+    assert result.success, result
+    assert result.violation <= 1e-8
+    close(offset(result.x), offset(relaxed.x), 1e-6)
+
+
+IMPOSSIBLE = {
+    "bounds": (Euclidean(2), None, lambda x: [x[0], 1 - x[0]], 0.5),
+    "narrowly": (Euclidean(2), None, lambda x: [x[0], 2e-5 - x[0]], 1e-5),
+    "off the sphere": (Sphere(3), lambda x: x[0] - 2, None, 1),
+    "no real root": (Euclidean(2), lambda x: x @ x + 1, None, 1),
+    "constant": (Sphere(3), lambda x: x @ x, None, 1),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[slow] * (n != "bounds")) for n in IMPOSSIBLE]
+)
+def test_an_impossible_problem(name):
+    manifold, h, g, least = IMPOSSIBLE[name]
+    result = minimize(
+        lambda x: (x - 0.3).square().sum(), manifold, equality=h, inequality=g, dtype=F64
+    )
+    assert result.status == Status.INFEASIBLE
+    assert not result.success
+    assert result.violation.item() == pytest.approx(least, rel=1e-3)
+
+
+def test_one_impossible_problem_leaves_the_rest_of_its_batch():
+    heights = tensor(0.6, 2, math.nan, -1e-3)
+    result = minimize(
+        lambda x: x[..., 1],
+        Sphere(3),
+        Sphere(3).random_point(4, dtype=F64),
+        equality=lambda x: x[..., 0] - heights,
+    )
+    assert result.status.tolist()[1:3] == [Status.INFEASIBLE, Status.NON_FINITE]
+    assert result.success.tolist() == [True, False, False, True]
+    close(result.cost[[0, 3]], -(1 - heights[[0, 3]] ** 2).sqrt(), 1e-9)
+
+
+def test_a_start_on_a_plateau_of_the_violation():
+    a = tensor(1, 2, 2) / 3
+    result = minimize(lambda x: -((a @ x) ** 2), Sphere(3), -a, inequality=torch.neg)
+    assert result.success
+    close(result.x, a, 1e-8)
+
+
+def test_the_feasible_component_wins():
+    result = minimize(
+        lambda q: -q.trace(), manopt.Orthogonal(2), equality=lambda q: q.det() + 1, dtype=F64
+    )
+    assert result.success
+    close(result.x.det(), tensor(-1)[0])
+
+
+@slow
+def test_a_cusp_is_no_false_success():
+    """Hock and Schittkowski's 13, whose solution (1, 0) has no multipliers."""
+    result = minimize(
+        lambda x: (x[0] - 2) ** 2 + x[1] ** 2,
+        *(Euclidean(2), tensor(-2, -2)),
+        inequality=lambda x: [x[1] - (1 - x[0]) ** 3, -x],
+    )
+    assert result.status != Status.INFEASIBLE
+    close(result.x, tensor(1, 0), 1e-6 if result.success else 1e-2)
+
+
+@slow
+def test_an_unbounded_problem_fails():
+    result = minimize(lambda x: x[0], Euclidean(2), tensor(0, 0), equality=lambda x: x[1] - 1)
+    assert not result.success
+    assert result.status != Status.INFEASIBLE
+
+
+A = tensor(3, 4, 1)
+DERIVATIVES = {
+    "grad": (
+        lambda x: (x.numpy() - A.numpy()) @ (x.numpy() - A.numpy()),
+        {"grad": lambda x: 2 * (x.numpy() - A.numpy())},
+    ),
+    "paired": (lambda x: ((x - A) @ (x - A), 2 * (x - A)), {"grad": True}),
+    "hessp": (
+        lambda x: (x - A) @ (x - A),
+        {"hessp": lambda x, v: 2 * v, "method": "trust-regions"},
+    ),
+    "differences": (lambda x: (x - A) @ (x - A), {"grad": "finite-differences"}),
+    "preconditioner": (lambda x: (x - A) @ (x - A), {"preconditioner": lambda x, v: v * A}),
+    "gtol": (lambda x: (x - A) @ (x - A), {"gtol": 1e-9, "method": "gradient-descent"}),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[slow] * (n != "grad")) for n in DERIVATIVES]
+)
+def test_the_users_derivatives(name):
+    cost, options = DERIVATIVES[name]
+    result = minimize(
+        *(cost, Euclidean(3), torch.zeros_like(A)),
+        equality=lambda x: x[2],
+        inequality=lambda x: x @ x - 1,
+        **options,
+    )
+    assert result.success
+    close(result.x, tensor(0.6, 0.8, 0), 1e-7)
+    close(list(result.multipliers), [*tensor(2, 4)], 1e-6)
+
+
+def test_lists_of_constraints_on_a_product():
+    result = minimize(
+        lambda x: x["u"][0] + x["t"].square().sum(),
+        Product({"u": Sphere(2), "t": Euclidean(2, 2)}),
+        {"u": tensor(0.6, 0.8), "t": torch.zeros(2, 2, dtype=F64)},
+        inequality=[lambda x: 1 - x["t"], lambda x: -x["u"][0]],
+    )
+    assert result.multipliers.equality is None
+    close(result.multipliers.inequality, [torch.full((2, 2), 2.0, dtype=F64), tensor(1)[0]], 1e-7)
+    assert "violation" in repr(result)
+    close(pickle.loads(pickle.dumps(result)).multipliers.inequality, result.multipliers.inequality)
+
+
+def test_an_interrupted_solve_has_its_multipliers():
+    def interrupt(i, x, entry):
+        if i == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        solve_numbered(7, callback=interrupt)
+    limited = solve_numbered(7, max_iterations=4)
+    assert limited.status == Status.MAX_ITERATIONS
+    close(caught.value.result.multipliers.equality, limited.multipliers.equality, 0)
+    close(limited.history.cost[-1], PROBLEMS[7].functions()[0](limited.x))
+
+
+def capped(a, height, radius, manifold=Sphere(3), **options):  # noqa: B008
+    """The nearest unit vector to `a` with one entry given, another bounded and a third slack."""
+    return minimize(
+        lambda x: (x - a).square().sum(-1),
+        *(manifold, manifold.project(a.detach())),
+        equality=lambda x: x[..., 0] - height,
+        inequality=lambda x: [x[..., 1] ** 2 - radius**2, x[..., 2] - 5],
+        differentiable=True,
+        **options,
+    )
+
+
+def test_gradients_through_the_solution():
+    a = torch.tensor([[1, 2, 1, 0.5], [1, 0.1, 2, 1]], dtype=F64, requires_grad=True)
+    height, radius = (tensor(v).requires_grad_() for v in (0.3, 0.4))
+    result = capped(a, height, radius, Sphere(4))
+    free = (1 - height**2).sqrt() * a[:, 1:] / a[:, 1:].norm(dim=1, keepdim=True)
+    second = free[:, :1].clamp_max(radius)
+    rest = (1 - height**2 - second**2).sqrt() * a[:, 2:] / a[:, 2:].norm(dim=1, keepdim=True)
+    exact = torch.cat([height.expand(2, 1), second, rest], 1)
+    close(result.x, exact, 1e-10)
+    weights = torch.randn(2, 4, dtype=F64)
+    for ours, theirs in (
+        (weights * result.x, weights * exact),
+        (result.cost, (exact - a).square()),
+    ):
+        both = [
+            torch.autograd.grad(b.sum(), (a, height, radius), None, True) for b in (ours, theirs)
+        ]
+        close(*both, 1e-8)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("inequality", "why"),
+    [(lambda x: x[0] - 1, "no multiplier"), (lambda x: [x[0], 2 * x[0]], "redundant")],
+)
+def test_no_gradient_at_an_irregular_solution(inequality, why):
+    a = tensor(1, 2).requires_grad_()
+    with pytest.warns(UserWarning, match=why):
+        result = minimize(
+            lambda x: (x - a).square().sum(),
+            Euclidean(2),
+            inequality=inequality,
+            differentiable=True,
+        )
+    with pytest.raises(RuntimeError, match=why):
+        result.x.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"equality": 0.0}, TypeError, "equality must be a function"),
+        ({"inequality": {"type": "ineq"}}, TypeError, "inequality must be a function"),
+        ({"inequality": lambda x: x >= 0}, TypeError, "a - b"),
+        ({"equality": lambda x: x.sum()}, ValueError, "begin with the shape"),
+        ({"equality": lambda x: x.detach()}, ValueError, "does not depend on x"),
+        ({"equality": lambda x: x.numpy()}, ValueError, "NumPy"),
+        ({"equality": lambda x: x - x.mean(0)}, ValueError, "own point alone"),
+        ({"equality": torch.neg, "method": "nelder-mead"}, ValueError, "takes no equality="),
+    ],
+)
+def test_bad_constraints(options, error, text):
+    with pytest.raises(error, match=text):
+        minimize(lambda x: x.square().sum(-1), Euclidean(3), torch.randn(2, 3), **options)
