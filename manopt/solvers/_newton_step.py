@@ -61,7 +61,8 @@ def newton_step(
     slopes = variables.lengths(x, here.grad)
     slack = slack.maximum(slopes / curvature)
     slack = slack.where(slack > 0, problem.eps * sizes)
-    guess = (0.1 * slack * variables.directions(x, 0)).where(mask, 0)
+    # With equal lengths it could be an eigenvector, as (1, −1) is at the saddle of xy.
+    guess = (0.1 * slack * variables.uneven_directions(x, 0)).where(mask, 0)
     # A variable's residual cannot fall below the rounding of the others.
     root = curvature.sqrt()
     unit = root * (root * slack).maximum(1e-10 * (root * slack).amax(-1, keepdim=True))

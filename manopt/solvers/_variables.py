@@ -49,6 +49,12 @@ class Variables:
         lengths = self.lengths(x, v)
         return (v / lengths).where(lengths > 0, 0)
 
+    def uneven_directions(self, x: Tensor, seed: int) -> Tensor:
+        """The same, with a random length between 1/2 and 1 in each variable."""
+        v = self._draw(x, seed)
+        lengths = self.lengths(x, v)
+        return (v / lengths * lengths.frexp().mantissa).where(lengths > 0, 0)
+
     def _draw(self, x: Tensor, seed: int) -> Tensor:
         return self.space.long_tangent(x, self.space.noise(fixed_generator(seed)))
 
