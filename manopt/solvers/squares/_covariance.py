@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._start import label
 from ...manifolds._inputs import no_autocast, real_dtype
 from ..problem import Problem
+from ..result import Status
 from . import _inverse
 from ._chart import MOST_ENTRIES, Chart, is_matrix_group, offsets
 from ._dense import Dense
@@ -27,7 +28,8 @@ _UNBOUNDED = (
 class Covariance:
     """It calls none of the user's functions again, since their data may have changed."""
 
-    def __init__(self, fit: Fit, x: Tensor) -> None:
+    def __init__(self, fit: Fit, x: Tensor, status: Tensor) -> None:
+        self.finite = status.flatten() != Status.NON_FINITE
         self.layout, self.space, self.fixed, self.parts = (
             fit.layout,
             fit._space,
@@ -49,7 +51,12 @@ class Covariance:
         if model is None:
             evaluation = self.evaluation
             chart = Chart(self.space, self.parts, evaluation.x)
-            if (operator := evaluation.gauss_newton()) is None:
+            try:
+                operator = evaluation.gauss_newton()
+            except RuntimeError as error:
+                error.add_note("Without a Jacobian, a covariance needs the residuals' data intact.")
+                raise
+            if operator is None:
                 raise RuntimeError(
                     "without a Jacobian, a covariance needs residuals that autograd can "
                     'differentiate twice; give linear_solver="direct"'
@@ -78,9 +85,10 @@ class Covariance:
             )
         with torch.inference_mode(False), torch.no_grad(), no_autocast(self.space.start):
             blocks = self._blocks(pieces, joint)
-            unbounded = ~blocks.isfinite().flatten(1).all(-1)
+            unbounded = ~blocks.isfinite().flatten(1).all(-1) & self.finite
             blocks = self._in_entries(blocks.nan_to_num(0, 0, 0), pieces)
-            variance = self._source[2].view(-1, 1, 1, 1) if scaled else blocks.new_ones(1)
+            variance = self._source[2] if scaled else self.space.column(1)
+            variance = variance.view(-1, 1, 1, 1).where(self.finite.view(-1, 1, 1, 1), torch.nan)
             if not self.space.batch and unbounded.any():
                 raise ValueError(_UNBOUNDED)
             if not self.space.batch and variance.isinf().any():
@@ -105,6 +113,11 @@ class Covariance:
         for given in variables:
             selection = layout.select("variables", given)
             if selection.index is None and not joint:
+                if not all(map(layout.axes, selection.leaves)):
+                    raise ValueError(
+                        "joint=False gives a marginal for each point of a stack, but a point of "
+                        f"{selection.manifold!r} is not stacked; leave it out, or name a factor"
+                    )
                 selection = layout.along_first_axis("variables", selection)
             index = selection.index
             rows = (

@@ -17,7 +17,7 @@ from ...manifolds.product import flatten
 from .._driver import Limits, Run, descend
 from .._implicit import attach_gradients
 from .._setup import given_start, read_tolerances
-from ..result import Entry, Result
+from ..result import Entry
 from ._covariance import Covariance
 from ._fit import Fit
 from ._marquardt import LevenbergMarquardt
@@ -75,9 +75,10 @@ def least_squares(
                 fit.tol = 16 * fit.eps
             solver = MatrixFree() if fit.matrix_free else LevenbergMarquardt()
             ending = descend(Run(solver, fit, fit.first_sample(), limits), None, callback, progress)
-            result, covariance = ending.result(fit), Covariance(fit, ending.x)
+            result, covariance = ending.result(fit), Covariance(fit, ending.x, ending.status)
             if differentiable:
-                result = _with_gradients(fit, ending.x, result, x0)
+                precondition = None if fit.matrix_free else fit.inverse_at(ending.x)
+                result = attach_gradients(fit, _attached(fit, ending.x, x0), result, precondition)
             with torch.set_grad_enabled(differentiable):
                 values = fit.residuals([a.clone() for a in flatten(manifold, result.x, "x")])
     return LeastSquaresResult(
@@ -87,15 +88,14 @@ def least_squares(
     )
 
 
-def _with_gradients(fit: Fit, x: Tensor, result: Result, x0: Point) -> Result:
+def _attached(fit: Fit, x: Tensor, x0: Point) -> Tensor:
     """The variables that are held are data too, so gradients reach their values in `x0`."""
     space = fit._space
     pairs = zip(flatten(fit.manifold, x0, "x0"), space.split(x), strict=True)
     with torch.enable_grad():
         given = [b + (a - a.detach()).to(b) if _is_learned(a) else b for a, b in pairs]
         attached = x.where(fit.free_entries, space.join(given))
-    precondition = None if fit.matrix_free else fit.inverse_at(x)
-    return attach_gradients(fit, x if fit.free_entries.all() else attached, result, precondition)
+    return x if fit.free_entries.all() else attached
 
 
 def _is_learned(a: Any) -> bool:

@@ -129,10 +129,8 @@ class Evaluation:
 
     def square(self) -> Tensor:
         """The sum of the weighted squares."""
-        rows = [
-            dot(a.residuals, a.weighed(a.residuals)).view(self.space.count, -1) for a in self.traced
-        ]
-        return torch.cat(rows, -1).sum(-1, keepdim=True)
+        rows = torch.cat([dot(a.residuals, a.weighed(a.residuals)) for a in self.traced])
+        return rows if self.space.batch else rows.sum(0, keepdim=True)
 
     def residuals(self, factors: list[Tensor | None]) -> list[Tensor]:
         pairs = zip(self.traced, factors, strict=True)

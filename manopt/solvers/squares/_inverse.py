@@ -42,10 +42,13 @@ def of_sparse(model: Sparse) -> Columns:
     """From a factorisation that is shifted by a few roundings, so that a free gauge has one.
 
     The Neumann series undoes the shift. Its second term gives the share of a variance that the
-    shift has held back, which is nearly all of one that has no bound.
+    shift has held back. Where that is large, the variance is either unbounded or only soft, as at
+    the far end of a large graph; conjugate gradients tell which, since they see J and not JᵀJ.
     """
     squares, pattern = model.norms.square(), model.algebra.pattern
-    least = max(1e-14, (30 * model.chart.space.eps) ** 2)
+    # The least eigenvalue, for unit columns, that is told from a gauge.
+    softest = max(1e-17, (30 * model.chart.space.eps) ** 2)
+    least = max(1e-14, softest)
     for share in (least, 1e2 * least, 1e4 * least):
         shift = (share * squares).where(squares > 0, 1)
         try:
@@ -56,16 +59,36 @@ def of_sparse(model: Sparse) -> Columns:
     else:
         return lambda chosen: squares.new_full((1, len(chosen), pattern.size), torch.inf)
 
+    flat = Problem(model.algebra.flat._objective)  # One without a deadline.
+
+    def refined(unit: Tensor) -> Tensor:
+        found = truncated_cg(
+            flat,
+            flat.start,
+            model.product,
+            unit.unsqueeze(0),
+            flat.column(True),
+            goal=1e-5,
+            max_products=100,
+            least=softest / (softest + share),
+            precondition=lambda b: on_tensors(solve, b),
+        )
+        return found.step.where(found.solved & ~found.flat, torch.inf)[0]
+
     def columns(chosen: Tensor) -> Tensor:
         units = squares.new_zeros(len(chosen), pattern.size).scatter_(1, chosen[:, None], 1)
         total = term = on_tensors(solve, units)
         held_back = (shift * total.square()).sum(-1) / (units * total).sum(-1)
-        bounded = (held_back >= 0) & (held_back < 0.01)
-        worst = error = float(held_back.where(bounded, 0).max())
+        stiff = (held_back >= 0) & (held_back < 1e-3)
+        worst = error = float(held_back.where(stiff, 0).max())
         while error > 1e-8:
             term = on_tensors(solve, shift * term)
             total, error = total + term, error * worst
-        return total.where(bounded.unsqueeze(-1), torch.inf).unsqueeze(0)
+        for k in (~stiff).nonzero()[:, 0].tolist():
+            total[k] = refined(units[k])
+            if total[k].isinf().any():  # One is enough to refuse them all.
+                return total.fill_(torch.inf).unsqueeze(0)
+        return total.unsqueeze(0)
 
     return columns
 
@@ -74,7 +97,9 @@ def of_operator(problem: Problem, here: Sample, operator: Operator, chart: Chart
     """By conjugate gradients, a solve for each column. The chart's vectors are orthogonal."""
     ones = problem.column(1).expand(-1, sum(chart.sizes))
     squares, every = chart.lowered(chart.rows(ones)), here.cost.isfinite()
-    scales = equilibrate(problem._variables, here, operator, problem.column(1), every)
+    scales = problem.column(1)
+    if here.x.numel():
+        scales = equilibrate(problem._variables, here, operator, scales, every)
 
     def column(k: Tensor) -> Tensor:
         found = truncated_cg(

@@ -59,6 +59,10 @@ class Sparse(Model):
             [a @ v.unsqueeze(-1) for a, v in zip(self.blocks, vectors, strict=True)]
         )
 
+    def product(self, step: Tensor) -> Tensor:
+        """JᵀJp."""
+        return self.adjoint(self._times(step))
+
     def energy(self, step: Tensor) -> Tensor:
         return _square(self._times(step))
 
@@ -72,7 +76,7 @@ class Sparse(Model):
             found = truncated_cg(
                 algebra.flat,
                 algebra.flat.start,
-                lambda p: self.adjoint(self._times(p)) + damping * p,
+                lambda p: self.product(p) + damping * p,
                 -self.gradient,
                 algebra.flat.column(True),
                 goal=0.03,
