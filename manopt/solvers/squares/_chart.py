@@ -12,7 +12,7 @@ from ...manifolds._linalg.factorisations import eigh
 from ...manifolds._linalg.products import length, widen
 from ...manifolds.product import leaf_weights
 from .._space import Space
-from ._selection import Layout, is_entrywise
+from ._selection import Layout, is_bounded, is_entrywise
 
 # A variable with more entries than this gets no basis by default.
 MOST_ENTRIES = 600
@@ -118,6 +118,17 @@ class Chart:
                 else:
                     own = length(own, 1) / sizes
             pieces.append(own.flatten(1))
+        return torch.cat(pieces, -1)
+
+    def gaps(self) -> Tensor | None:
+        """How far each coordinate can fall before it meets a bound; None if there are no bounds."""
+        space = self.space
+        if not any(map(is_bounded, space.leaves)):
+            return None
+        pieces = [
+            own.double() if is_bounded(leaf) else space.column(math.inf).expand(-1, size)
+            for leaf, own, size in zip(space.leaves, space.parts(self.x), self.sizes, strict=True)
+        ]
         return torch.cat(pieces, -1)
 
     def pooled(self, norms: Tensor) -> Tensor:

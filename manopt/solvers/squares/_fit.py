@@ -1,12 +1,13 @@
 """A sum of squares as a `Problem`, which also has linear models."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...manifolds import Euclidean, SpecialEuclidean
+from ...manifolds import Euclidean, Manifold, SpecialEuclidean
 from ...manifolds._linalg.products import length, matmul
 from ...manifolds.base import Point
 from ...manifolds.product import flatten
@@ -18,7 +19,7 @@ from ._chart import Chart, Part
 from ._dense import Dense
 from ._evaluation import Evaluation, by_columns, by_residuals
 from ._model import Model
-from ._selection import Layout, spread
+from ._selection import Layout, is_bounded, spread
 from ._sparse import Algebra, Sparse
 from ._terms import Term
 
@@ -55,6 +56,13 @@ class Fit(Problem):
         size = self.free.shape[-1]
         space = Space(Euclidean(size), [self.column(0).expand(-1, size)], (self.count,))
         return Problem(Objective(Functions(torch.sum), space), deadline=self._deadline)
+
+    @functools.cached_property
+    def underflow(self) -> float:
+        """The ‖r‖² below which digits are lost. Only a loss takes squares in single precision."""
+        tiny = torch.finfo(torch.float32 if self.eps > 1e-10 else torch.float64).tiny / self.eps**2
+        squared = self.eps < 1e-10 or any(term.loss is not None for term in self.terms)
+        return tiny if squared else tiny**2
 
     def residuals(self, tensors: list[Tensor]) -> list[Tensor]:
         return [term(term.gather(tensors)) for term in self.terms]
@@ -110,19 +118,16 @@ class Fit(Problem):
         return self.linearise(self.evaluate(x))
 
     def advance(self, x: Tensor, v: Tensor) -> Tensor:
-        """`retract`, but poses take their screw motion, under which a rigid body stays rigid."""
+        """`retract`, but along the paths that keep residuals closest to linear."""
         space = self._space
-        screws = [isinstance(a, SpecialEuclidean) and not a._replaced for a in space.leaves]
-        if not any(screws):
+        paths = [_path(leaf) for leaf in space.leaves]
+        if not any(paths):
             return self.retract(x, v)
-        points = space.split(x if all(screws) else self.retract(x, v))
-        columns = zip(space.leaves, space.split(x), space.split(v), strict=True)
-        for i, (leaf, a, own) in enumerate(columns):
-            if screws[i]:
-                group: Any = leaf
-                twist = matmul(group._inverse(a), own.to(a))
-                moved = group._compose(a, group._group_exp(twist))
-                points[i] = moved.where(own.ne(0).any((-2, -1), keepdim=True), a)
+        points = space.split(x if all(paths) else self.retract(x, v))
+        columns = zip(space.leaves, paths, space.split(x), space.split(v), strict=True)
+        for i, (leaf, path, a, own) in enumerate(columns):
+            if path:
+                points[i] = path(leaf, a, own.to(a))
         return space.join(points)
 
     def inverse_at(self, x: Tensor) -> Operator:
@@ -148,6 +153,23 @@ class Fit(Problem):
         if due:
             super()._calibrate(here)
         return due
+
+
+def _path(leaf: Manifold) -> Callable[[Any, Tensor, Tensor], Tensor] | None:
+    if isinstance(leaf, SpecialEuclidean) and not leaf._replaced:
+        return _screw
+    return _line if is_bounded(leaf) else None
+
+
+def _screw(group: Any, x: Tensor, v: Tensor) -> Tensor:
+    """The motion under which a rigid body stays rigid."""
+    moved: Tensor = group._compose(x, group._group_exp(matmul(group._inverse(x), v)))
+    return moved.where(v.ne(0).any((-2, -1), keepdim=True), x)
+
+
+def _line(leaf: Any, x: Tensor, v: Tensor) -> Tensor:
+    """Straight, and so able to leave the bound in one step; but never all the way to it."""
+    return (x + v).maximum(x / 100)
 
 
 def _cost(terms: list[Term], x: Point) -> Tensor:

@@ -90,7 +90,7 @@ def _search(fit: Fit, state: _State, move: Tensor, secant: Tensor, active: Tenso
     it, which costs no factorisation and follows a narrow valley.
     """
     here, model, scales, damping = state.here, state.model, state.scales, state.damping
-    noise = 4 * fit.eps * here.cost.abs() + scales.floor * (model.square.sqrt() + scales.floor)
+    noise = scales.noise(here.cost)
     step, promised, x, searching = state.plan.step, state.promised, here.x, active
     exhausted = corrected = misled = fit.column(False)
     ratio, growth = fit.column(1), fit.column(2)

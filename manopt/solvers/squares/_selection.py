@@ -26,6 +26,11 @@ def is_entrywise(leaf: Manifold) -> bool:
     return isinstance(leaf, (Euclidean, Positive)) and not leaf._replaced
 
 
+def is_bounded(leaf: Manifold) -> bool:
+    """Whether each entry is a variable that must stay above zero."""
+    return is_entrywise(leaf) and isinstance(leaf, Positive)
+
+
 class Layout:
     """The tensors of one problem's point."""
 

@@ -112,29 +112,34 @@ def _on_plateau(fit: Fit, state: Linearised, mask: Tensor) -> Tensor:
 def _confirmed(fit: Fit, state: Linearised, mask: Tensor) -> tuple[Tensor, Tensor, Sample]:
     """Which problems in `mask` are at a minimum, their statuses, and the points after the step."""
     here, model, scales, eps = state.here, state.model, state.scales, fit.eps
-    known = (state.undamped | ~mask).all()
-    step, solved = state.plan if known else model.plan(scales.damping(0), True)
-    promised = model.promised(step)
-    rounded = (promised <= eps * model.square + 8 * scales.floor**2) & (
-        step.abs() <= 1e-3 * scales.ranges + scales.distance
-    ).all(-1, keepdim=True)
+    # The rounding of J gives a free gauge a slope, along which undamped steps go far and gain
+    # nothing. Once they have shown that, the damping of the factorisation is kept to judge by.
+    idle = fit.algebra is not None and bool(state.record.idle >= _IDLE_ITERATIONS)
+    known = not idle and (state.undamped | ~mask).all()
+    step, solved = state.plan if known else model.plan(scales.damping(idle * eps**0.75), True)
+    promised, blur = model.promised(step), scales.noise(here.cost)
+    rounding = eps * model.square + 8 * scales.floor**2
+    close = (step.abs() <= 1e-3 * scales.ranges + scales.distance).all(-1, keepdim=True)
+    rounded = (close & (promised <= rounding)) | (idle & (promised <= blur))
     near = scales.negligible(step, promised, 3)
     # A column that has faded away no longer says where its variable belongs.
     faded = (scales.norms < eps**0.5 * scales.longest).any(-1, keepdim=True)
-    # Residuals that have vanished are at a minimum whatever the Hessian.
-    exact = (
-        mask
-        & solved
-        & near
-        & (model.square <= 2 * scales.decrease)
-        & all(term.loss is None for term in fit.terms)
-    )
+    # Residuals that have vanished are at a minimum whatever the Hessian, unless a loss hid them.
+    # A column counts as dependent within 30 roundings, so that many may be left.
+    vanished = 2 * scales.decrease + (30 * scales.floor * model.degenerate) ** 2
+    exact = mask & solved & near & (model.square <= vanished)
+    for roots in (a for a in model.roots if a is not None):
+        seen = (roots > eps).all(-1, keepdim=True)
+        exact = exact & (seen.all() if fit.algebra else seen)
     mask = mask & solved & (near | rounded) & ~(faded | model.degenerate | exact)
     if mask.any():
         newton, sound = _newton_step(fit, state, step, mask)
         small = scales.negligible(newton, model.energy(newton) / 2, 10)
-        mask = mask & sound & (small | (rounded & ~near))
-        step = newton.where(mask & near, step)
+        # A correction that has only drifted along a gauge refutes nothing.
+        adrift = model.energy(newton - step) / 2 <= rounding
+        adrift = adrift & (dot(model.gradient, newton).abs() <= blur)
+        mask = mask & sound & (small | adrift | (rounded & ~near))
+        step = newton.where(mask & near & small, step)
     ended, status = mask | exact, torch.where(near, Status.CONVERGED, Status.ROUNDING_FLOOR)
     moving = ended & near & (fit.iterations > 0)
     if not moving.any():

@@ -1,0 +1,205 @@
+"""Sums of squares on which a solver is easily wrong. Each right value is found independently."""
+
+import math
+
+import pytest
+import torch
+from scipy import optimize
+
+import manopt
+from manopt import Euclidean, Positive, Residuals, Status, least_squares
+from manopt.manifolds import _host
+
+F32, F64 = torch.float32, torch.float64
+SOLVERS = pytest.mark.parametrize("solver", ["direct", "iterative"])
+SPARSE = pytest.mark.parametrize("sparse", [False, True])
+slow = pytest.mark.slow
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=F64, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def vector(*entries, dtype=F64):
+    return torch.tensor(entries, dtype=dtype)
+
+
+def solve(function, manifold, x0, sparse, **options):
+    """`function` takes leading axes, so it serves as the one term of a sparse problem too."""
+    if sparse:
+        return least_squares(Residuals(function, [0]), manifold, x0[None], **options)
+    return least_squares(function, manifold, x0, **options)
+
+
+@SOLVERS
+@pytest.mark.parametrize("target", [-2, 2])
+def test_a_product_leaves_its_saddle_at_zero(target, solver):
+    x0 = vector(0, 0)
+    result = least_squares(lambda b: b[:1] * b[1:] - target, Euclidean(2), x0, linear_solver=solver)
+    assert result.success
+    assert result.x.prod().item() == pytest.approx(target)
+
+
+@pytest.mark.parametrize("target", [-2, 2])
+def test_minimize_leaves_that_saddle_too(target):
+    result = manopt.minimize(lambda b: (b.prod() - target) ** 2, Euclidean(2), vector(0, 0))
+    assert result.success
+    assert result.x.prod().item() == pytest.approx(target)
+
+
+@SPARSE
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_variables_that_press_on_zero_do_not_halt_the_rest(sparse, dtype):
+    a, b = normal(40, 20), normal(40)
+    expected = torch.from_numpy(optimize.nnls(a.numpy(), b.numpy())[0])
+    assert 5 < (expected == 0).sum() < 15
+    a, b, x0 = a.to(dtype), b.to(dtype), torch.ones(20, dtype=dtype)
+    result = solve(lambda x: x @ a.T - b, Positive(20), x0, sparse)
+    assert result.success
+    assert result.iterations < 40
+    assert (result.x > 0).all()
+    assert (result.x - expected).abs().max() < (1e-6 if dtype == F64 else 1e-3)
+
+
+def test_only_variables_off_their_bound_have_a_gradient():
+    a, b = normal(40, 8), normal(40).requires_grad_()
+    off = torch.from_numpy(optimize.nnls(a.numpy(), b.detach().numpy())[0] > 0)
+    x0 = torch.ones(8, dtype=F64)
+    least_squares(lambda x: a @ x - b, Positive(8), x0, differentiable=True).x.sum().backward()
+    assert not off.all()
+    assert torch.allclose(b.grad, torch.linalg.pinv(a[:, off]).sum(0))
+
+
+@SPARSE
+@pytest.mark.parametrize("target", [1e-30, 1e30])
+def test_a_column_may_change_by_thirty_orders(target, sparse):
+    data = math.log(target) + vector(-0.1, 0.1)
+    result = solve(lambda x: x.log() - data, Positive(1), vector(1), sparse)
+    assert result.success
+    assert result.x.item() / target == pytest.approx(1)
+
+
+@slow
+@SPARSE
+def test_a_cost_that_has_fallen_by_fifty_orders_has_not_vanished(sparse):
+    t = torch.linspace(0, 100, 50, dtype=F64)
+    y = 3 * (0.02 * t).exp() + 0.1 * normal(50)
+
+    def residual(b):
+        return b[..., :1] * (b[..., 1:] * t).exp() - y
+
+    expected = optimize.least_squares(lambda b: residual(torch.tensor(b)).numpy(), [3, 0.02])
+    result = solve(residual, Euclidean(2), vector(1, 1), sparse)
+    assert result.success
+    assert result.cost.item() == pytest.approx(expected.cost)
+
+
+def test_such_a_cost_is_no_success_early_on():
+    t = torch.linspace(0, 100, 50, dtype=F64)
+    result = least_squares(
+        lambda b: b[0] * (b[1] * t).exp() - 3, Euclidean(2), vector(1, 2), max_iterations=40
+    )
+    assert not result.success or result.cost < 1e-20
+
+
+def powell(b):
+    w, x, y, z = b.unbind(-1)
+    rows = [w + 10 * x, 5**0.5 * (y - z), (x - 2 * y) ** 2, 10**0.5 * (w - z) ** 2]
+    return torch.stack(rows, -1)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("loss", [None, "huber"])
+@pytest.mark.parametrize(
+    "residual",
+    [
+        pytest.param(lambda b: b @ normal(4, 6).to(b), id="linear"),
+        pytest.param(powell, marks=slow),
+        pytest.param(torch.square, marks=slow),
+    ],
+)
+def test_residuals_that_vanish_at_the_origin(residual, loss, dtype):
+    result = least_squares(residual, Euclidean(4), vector(3, -1, 0, 1, dtype=dtype), loss=loss)
+    assert result.status == Status.CONVERGED
+    assert result.x.abs().max() < 1e-5
+
+
+@SPARSE
+def test_covariance_of_a_line_through_timestamps(sparse):
+    t, y = 1.7e9 + torch.linspace(0, 400, 30, dtype=F64), normal(30)
+    result = solve(lambda b: b[..., :1] * t + b[..., 1:] - y, Euclidean(2), vector(0, 0), sparse)
+    mean, spread = t.mean(), (t - t.mean()).square().sum()
+    expected = vector(1, -mean, -mean, mean**2 + spread / 30).view(2, 2) / spread
+    assert torch.allclose(result.covariance(scaled=False), expected, rtol=1e-5, atol=0)
+
+
+def chain(weight):
+    i = torch.arange(199)
+    terms = [Residuals(lambda a, b: b - a - 1, i, i + 1), Residuals(lambda a: weight * a, [0])]
+    return least_squares(terms, Euclidean(1), torch.zeros(200, 1, dtype=F64))
+
+
+def test_a_weak_anchor_is_told_from_a_free_gauge():
+    assert chain(1e-6).covariance(199, scaled=False).item() == pytest.approx(1e12 + 199)
+    with pytest.raises(ValueError, match="do not determine"):
+        chain(0).covariance(199, scaled=False)
+
+
+@SOLVERS
+@pytest.mark.parametrize("loss", [None, "huber"])
+def test_covariance_is_nan_only_where_the_data_are(loss, solver):
+    y = 0.1 * normal(2, 10)
+    y[1, 0] = math.nan
+    x0 = torch.zeros(2, 1, dtype=F64)
+    result = least_squares(lambda b: b - y, Euclidean(1), x0, loss=loss, linear_solver=solver)
+    with pytest.warns(UserWarning, match="did not converge") as seen:
+        variances = result.covariance().flatten()
+    assert len(seen) == 1
+    assert variances[1].isnan()
+    assert variances[0].item() == pytest.approx(y[0].var().item() / 10)
+
+
+@SOLVERS
+@pytest.mark.parametrize("shape", [(0, 3), (0,)])
+def test_covariance_of_nothing(shape, solver):
+    x0, manifold = torch.ones(shape, dtype=F64), Euclidean(shape[-1])
+    result = least_squares(
+        lambda b: b.sum(-1, keepdim=True) - normal(5), manifold, x0, linear_solver=solver
+    )
+    assert result.covariance().shape == (*shape, shape[-1])
+
+
+def test_marginals_need_a_stack():
+    result = least_squares(lambda x: x - 1, manopt.Sphere(3), vector(1, 0, 0))
+    with pytest.raises(ValueError, match="joint=False"):
+        result.covariance(joint=False)
+
+
+def test_a_warning_of_no_gradient_points_at_the_caller():
+    y = (3 + normal(5)).requires_grad_()
+    with pytest.warns(UserWarning, match="not isolated") as seen:
+        least_squares(lambda b: b.prod() - y, Euclidean(2), vector(1, 2), differentiable=True)
+    assert seen[0].filename == __file__
+
+
+@slow
+@pytest.mark.parametrize(("dtype", "origin", "host"), [(F32, 1e3, True), (F64, 5e6, False)])
+def test_a_free_gauge_far_from_the_origin(dtype, origin, host, monkeypatch):
+    monkeypatch.setattr(_host, "CPU_IS_HOST", host)
+    group, i = manopt.SpecialEuclidean(2), torch.arange(60) % 30
+    j = (i + 1 + 6 * (torch.arange(60) >= 30)) % 30
+    truth = group.group_exp(group.hat(2 * normal(30, 3)))
+    measured = truth[j].inverse() @ truth[i] @ group.group_exp(group.hat(0.05 * normal(60, 3)))
+
+    def edge(a, b):
+        return group.vee(group.group_log(measured.to(a) @ group.inverse(a) @ b))
+
+    def cost(x):
+        return edge(x[i], x[j]).square().sum() / 2
+
+    expected, x0 = manopt.minimize(cost, group, truth).cost.item(), truth.clone()
+    x0[:, :2, 2] += origin
+    result = least_squares(Residuals(edge, i, j), group, x0.to(dtype))
+    assert result.success
+    assert result.evaluations.grad < 40
+    assert cost(result.x.double()).item() == pytest.approx(expected, 1e-2 if host else 1e-6)
