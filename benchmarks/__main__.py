@@ -23,6 +23,7 @@ SPEEDS = {
     **dict.fromkeys(("T1", "T2", "T3"), "solves"),
     **dict.fromkeys(("L1", "L2", "L3"), "least_squares"),
     **dict.fromkeys(curved_steps.WORKLOADS, "curved_steps"),
+    "K1": "constraints",
     "M1": "means",
     "U": "unconstrained",
 }
@@ -49,7 +50,7 @@ def default_rows(device):
     if device.type == "cpu":
         return list(SPEEDS)
     compiling = ["S6", "S5", "S1"]
-    return [key for key in SPEEDS if key[0] not in "TL" and key not in compiling] + compiling
+    return [key for key in SPEEDS if key[0] not in "TLK" and key not in compiling] + compiling
 
 
 def jobs(table, keys, device, rounds, data=None):
@@ -62,7 +63,7 @@ def jobs(table, keys, device, rounds, data=None):
         return [data] * (key[0] == "L")
 
     if table == "speed":
-        alone = ("S1", "M1", "U")
+        alone = ("S1", "K1", "M1", "U")
         return timing.HEADER, {
             key: part(SPEEDS[key], *[key] * (key not in alone), device, rounds, *files(key))
             for key in keys

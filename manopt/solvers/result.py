@@ -40,14 +40,18 @@ def succeeded(codes: Tensor) -> Tensor:
 _MESSAGES = {
     Status.CONVERGED: "Converged within the tolerance.",
     Status.ROUNDING_FLOOR: "Converged as far as the rounding of this dtype allows.",
-    Status.MAX_ITERATIONS: "Reached max_iterations; raise it, or go on with x0=result.x.",
+    Status.MAX_ITERATIONS: (
+        "Reached max_iterations; raise it, or go on with x0=result.x. If a smooth method crawls "
+        'along a kink, as of abs or max, use penalty= or method="nonsmooth".'
+    ),
     Status.MAX_TIME: "Reached max_time; raise it, or go on with x0=result.x.",
     Status.STOPPED: "Stopped by the caller; go on with x0=result.x.",
     Status.NON_FINITE: "The cost or its gradient is not finite at the start; check data and x0.",
     Status.STALLED: (
-        "No step lowers the cost, though the point is no minimum. Test the gradient with "
-        "manopt.check_gradient. If it is right, the cost may be unbounded, random, not smooth "
-        '(try method="nelder-mead") or in need of float64.'
+        "No step lowers the cost, though the point is not shown to be a minimum. If the cost has "
+        "kinks, give an L1 term as penalty=, a bound as inequality=, or for others, as of abs, "
+        'max or dist, method="nonsmooth". Otherwise test the gradient with manopt.check_gradient; '
+        "if it is right, the cost may be unbounded, random or in need of float64."
     ),
     Status.NO_DIGITS_LEFT: (
         "The cost has no digits left: its rounding hides what moving the point does to it. Take "
