@@ -203,3 +203,8 @@ def test_a_free_gauge_far_from_the_origin(dtype, origin, host, monkeypatch):
     assert result.success
     assert result.evaluations.grad < 40
     assert cost(result.x.double()).item() == pytest.approx(expected, 1e-2 if host else 1e-6)
+
+
+def test_residuals_whose_squares_underflow_are_refused():
+    with pytest.raises(ValueError, match="underflow"):
+        manopt.least_squares(lambda x: 1e-170 * (x - 1), manopt.Euclidean(2), [0.0, 3.0])

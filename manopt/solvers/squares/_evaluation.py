@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from ..._gradient import filled
-from ...manifolds._linalg.products import length
+from ...manifolds._linalg.products import largest, length
 from ...manifolds._torch import gradients
 from .._hessian import Operator
 from .._objective import Sample
 from .._space import Space, dot, fixed_generator, magnitude
 from ._chart import Chart, real_rows
 from ._terms import SparseTerm, Term
+
+_LEAST_SIZE = 1e-120
 
 
 class Traced:
@@ -94,6 +96,16 @@ class Traced:
         pulls, share = torch.cat(vectors, -1), torch.finfo(seed.dtype).eps ** 0.5
         sizes = (dot(seed, seed) * dot(image, image)).sqrt()
         return not ((dot(seed, image) - dot(pulls, pulls)).abs() > share * sizes).any()
+
+    def require_range(self) -> None:
+        """Raise if the squares of the residuals and of their derivatives are lost to underflow."""
+        if not 0 < float(largest(self.residuals, 2)) < _LEAST_SIZE:
+            return
+        pulls = torch.cat(self.backward(self.residuals.sign()), -1)
+        if 0 < float(largest(pulls, 2)) < _LEAST_SIZE:
+            raise ValueError(
+                f"{self.term.name} is so small that its squares underflow; scale it up"
+            )
 
     def require_independent_rows(self) -> None:
         """Scaling one row's seed by a power of two must scale that row's gradient, and no other."""

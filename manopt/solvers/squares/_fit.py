@@ -71,6 +71,7 @@ class Fit(Problem):
         evaluation = self.evaluate(self.start)
         for traced in evaluation.traced:
             traced.require_independent_rows()
+            traced.require_range()
         if self.matrix_free:
             return evaluation.sample([traced.pulls(False) for traced in evaluation.traced])
         return self.linearise(evaluation)[0]
