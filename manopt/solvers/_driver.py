@@ -97,7 +97,8 @@ class Run:
         self.rows: list[Tensor] = []
         self.times: list[float] = []
         self._note(problem.column(True))
-        finite = first.cost.isfinite() & (self.norm.isfinite() | (not solver.uses_gradient))
+        needs_gradient = solver.uses_gradient and solver.smooth
+        finite = first.cost.isfinite() & (self.norm.isfinite() | (not needs_gradient))
         self.running = finite & (problem._space.most_dim > 0)
         # A problem that is still running when the result is asked for has been stopped.
         self.status = torch.where(self.running, Status.STOPPED, Status.CONVERGED)

@@ -20,6 +20,8 @@ class Solver:
 
     #: Whether the first sample has a gradient.
     uses_gradient: ClassVar[bool] = True
+    #: Whether the cost must be differentiable, so that a start with no gradient is a failure.
+    smooth: ClassVar[bool] = True
     #: The default of `minimize`.
     max_iterations: ClassVar[int] = 10_000
 

@@ -1,0 +1,250 @@
+"""The method for kinks inside the cost: BFGS descents, each from beside the end of the last."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ...manifolds._inputs import integer
+from .._objective import Sample
+from .._space import dot
+from ..line_search import LineSearch
+from ..problem import Problem
+from ..result import Status
+from ..smooth.lbfgs import LBFGS
+from ..solver import Solver
+from ..stopping import State, Stopping, Verdict
+from . import _bfgs
+from ._certificate import Certificate, certify
+from ._neighbourhood import NEAR, Neighbourhood, first_lengths, precision
+from ._weak_wolfe import WeakWolfe
+
+# A full matrix is kept up to this dimension, and three times as many entries.
+_MOST_DIMENSIONS = 1000
+# The power of the precision at which a descent starts from the best point.
+_RESTART = 1 / 8
+# The descents in a row that may find nothing lower.
+_MOST_FAILURES = 9
+
+
+@dataclass
+class _State(State):
+    """`here` is the lowest point so far, which a descent from beside it may take long to pass."""
+
+    descent: Any
+    #: Whether the descent is at `here`, and whether it has ended; its steps that gained nothing.
+    leading: Tensor
+    resting: Tensor
+    idle: Tensor
+    #: A ring of the last points and gradients, as stacks.
+    points: Tensor
+    grads: Tensor
+    #: The most that each entry has been from its start, and that its gradient has been.
+    travel: Tensor
+    steepest: Tensor
+    #: The same for the last few gradients: one from on a kink does not show how steep that is.
+    recent: Tensor
+    #: Where this descent began, and the lowest point and cost before it.
+    first: Sample
+    anchor: Tensor
+    before: Tensor
+    #: The descents that have ended higher than that, and those that returned and failed the test.
+    misses: Tensor
+    refusals: Tensor
+    #: Whether a descent has returned to the same cost at another point, as on a flat floor.
+    on_floor: Tensor
+    converged: Tensor
+    descents: int = 0
+
+
+@dataclass(frozen=True)
+class _Reported(Stopping):
+    """The verdict that `Nonsmooth` reaches between two descents."""
+
+    def judge(self, problem: Problem, state: Any, running: Tensor) -> Verdict:
+        beyond = problem.tol is not None and problem.tol < problem.eps**NEAR
+        success = Status.ROUNDING_FLOOR if beyond else Status.CONVERGED
+        if state.exhausted is None:
+            return Verdict(waiting=state.resting)
+        status = torch.where(state.converged, success, Status.STALLED)
+        return Verdict(state.exhausted, status, state.resting)
+
+
+@dataclass(frozen=True)
+class Nonsmooth(Solver):
+    """For a locally Lipschitz cost with kinks: BFGS with a weak Wolfe search (Lewis and Overton).
+
+    A point is Clarke stationary if, in every neighbourhood, convex combinations of the gradients
+    come arbitrarily near zero. A problem has converged when that holds to within `tol`: gradients
+    from within `tol` of each variable's range combine to less than `tol` of its slope. Since the
+    floor of a sharp valley or a maximum can pass for that, a second descent from beside the point
+    must also have returned to the same cost.
+
+    `memory` is a number of pairs to keep in place of a full matrix, which is the default up to
+    1,000 dimensions. Limited memory resolves only a few kinks at once.
+    """
+
+    smooth: ClassVar[bool] = False
+    max_iterations: ClassVar[int] = 50_000
+
+    memory: int | None = None
+    line_search: LineSearch = field(default=WeakWolfe(), kw_only=True)
+    stopping: Stopping = field(default=_Reported(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.memory is not None:
+            integer("memory", self.memory, 1)
+
+    def start(self, problem: Problem, here: Sample) -> _State:
+        _refuse_options(problem)
+        zeros, rows = problem.column(0), torch.zeros_like(here.grad)
+        kept = 50 if self._limited(problem) else problem.dim + min(problem.dim, 90) + 10
+        finite = here._replace(grad=here.grad.nan_to_num(0, 0, 0))
+        return _State(
+            here,
+            descent=self._begin(problem, finite, problem._variables.sizes(here.x) / 10),
+            leading=problem.column(True),
+            resting=~here.grad.isfinite().all(-1, keepdim=True),
+            idle=zeros,
+            points=here.x.repeat(kept, 1, 1),
+            grads=here.grad.repeat(kept, 1, 1),
+            travel=rows,
+            steepest=finite.grad.abs(),
+            recent=rows,
+            first=here,
+            anchor=here.x,
+            before=problem.column(math.inf),
+            misses=zeros,
+            refusals=zeros,
+            on_floor=problem.column(False),
+            converged=problem.column(False),
+        )
+
+    def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
+        # A batch is tested in one go, since every evaluation is one of all its problems.
+        state.exhausted = None
+        if (moving := active & ~state.resting).any():
+            self._descend(problem, state, moving)
+        else:
+            self._conclude(problem, state, active)
+        return state
+
+    def _limited(self, problem: Problem) -> LBFGS | None:
+        small = problem.start.shape[-1] <= 3 * _MOST_DIMENSIONS and problem.dim <= _MOST_DIMENSIONS
+        if self.memory is None and small:
+            return None
+        return LBFGS(self.memory or 50, line_search=self.line_search)
+
+    def _begin(self, problem: Problem, here: Sample, guess: Tensor) -> State:
+        if limited := self._limited(problem):
+            return limited.start(problem, here)
+        return _bfgs.start(problem, here, first_lengths(problem, here, guess))
+
+    def _descend(self, problem: Problem, state: _State, active: Tensor) -> None:
+        """One step. A descent ends when its steps gain no more than rounding the point could."""
+        old = state.descent.here
+        if limited := self._limited(problem):
+            state.descent = limited.step(problem, state.descent, active)
+        else:
+            state.descent = _bfgs.step(problem, state.descent, active, self.line_search)
+        new = state.descent.here
+        state.leading = state.leading | (active & (new.cost <= state.here.cost))
+        state.here = new.where(active & state.leading, state.here)
+        slot = problem.iterations.long().remainder(len(state.points)).expand_as(new.x)[None]
+        for ring, rows in ((state.points, new.x), (state.grads, new.grad)):
+            ring.scatter_(0, slot, rows.where(active, ring.gather(0, slot)))
+        state.travel = state.travel.maximum((new.x - problem.start).abs())
+        state.steepest = state.steepest.fmax(new.grad.abs())
+        faded = state.recent.where(~active | (state.idle > 0), state.recent / 2)
+        state.recent = faded.fmax(new.egrad.abs())
+        gain = dot(old.egrad, new.x - old.x).abs()
+        sizes = new.x.abs() + problem.eps**0.5 * state.travel
+        state.idle = (state.idle + 1) * (gain <= precision(problem) * dot(state.recent, sizes))
+        spent = state.descent.exhausted | (state.idle > len(state.points) / 2)
+        state.resting = state.resting | (active & (spent | _overflows(new.x)))
+
+    def _conclude(self, problem: Problem, state: _State, active: Tensor) -> None:
+        """Judge the descents that have ended, and begin the next."""
+        variables, here, end = problem._variables, state.here, state.descent.here
+        x, widening = here.x, problem.eps ** (-state.refusals / 4)
+        near = Neighbourhood.of(problem, x, state.travel, widening)
+        # A descent ends some tens of roundings above the minimum.
+        # A miss suggests that the cost rounds an entry near zero at the size that it once had.
+        sizes = x.abs() + state.travel * state.misses.clamp(problem.eps**0.5, 1)
+        blur = precision(problem) ** (7 / 8) * dot(state.recent, sizes)
+        blur = blur + 2 * problem.noise(here).fmax(problem.noise(end))
+        lower = here.cost < state.before - blur
+        returned = ~lower & (end.cost <= state.before + blur)
+        began, ended = (
+            problem.extent(state.anchor, problem.toward(state.anchor, a.x))
+            for a in (state.first, end)
+        )
+        # A floor may be a valley that falls too gently to tell, so it must be level a long way.
+        unsure = returned & ~(ended <= began * precision(problem) ** _RESTART) & ~state.on_floor
+        state.on_floor = state.on_floor | unsure
+        if (tested := active & ~lower & ~unsure).any():
+            # A gradient that is only the rounding of larger terms is no slope.
+            terms = variables.spanned(x, state.steepest.fmax(here.egrad.abs()))
+            slopes = variables.lengths(state.first.x, state.first.grad).fmax(
+                terms * problem.eps**0.5
+            )
+            found = certify(problem, here, (state.points, state.grads), near, slopes, tested)
+            state.converged = found.holds & returned
+            here = here._replace(grad=found.combination.where(found.holds, here.grad))
+            here = self._bundle_step(problem, here, found, tested & ~found.holds)
+            lower = lower | (here.cost < state.here.cost - blur)
+        state.misses = (state.misses + ~returned) * ~lower
+        state.refusals = (state.refusals + (returned & ~unsure)) * ~lower
+        hopeless = (state.misses + state.refusals >= _MOST_FAILURES) | _overflows(x)
+        state.exhausted = state.converged | hopeless
+        state.here, state.anchor, state.before = here, here.x, here.cost
+        if (active & ~state.exhausted).any():
+            self._restart(problem, state)
+
+    def _bundle_step(
+        self, problem: Problem, here: Sample, found: Certificate, mask: Tensor
+    ) -> Sample:
+        """A search against the shortest combination, which descends along kinks that meet here."""
+        if not mask.any():
+            return here
+        slope = problem.inner(here.x, found.combination, found.step)
+        new, _ = self.line_search(problem, here, found.step, slope, problem.column(1), mask)
+        return new.where(new.cost < here.cost, here)
+
+    def _restart(self, problem: Problem, state: _State) -> None:
+        """Start beside the best point: on opposite sides in turn, and nearer after misses."""
+        here, widening = state.here, problem.eps ** (-state.refusals / 4)
+        near = Neighbourhood.of(problem, here.x, state.travel, widening)
+        lengths = near.radius(_RESTART) * 0.1 ** (state.misses / 3).floor()
+        far = state.on_floor & (state.misses + state.refusals < 3)
+        lengths = (problem._variables.sizes(here.x) / 2).where(far, lengths)
+        pair, side = divmod(state.descents, 2)
+        v = (-1) ** side * lengths * problem._variables.uneven_directions(here.x, pair)
+        first = problem.sample(problem.retract(here.x, problem.to_tangent(here.x, v)))
+        finite = (first.cost + first.grad).isfinite().all(-1, keepdim=True)
+        first = first.where(finite, here._replace(cost=problem.column(math.inf)))
+        state.descent, state.first = self._begin(problem, first, lengths), first
+        state.leading, state.resting = problem.column(False), ~finite
+        state.idle, state.descents = problem.column(0), state.descents + 1
+
+
+def _overflows(x: Tensor) -> Tensor:
+    return x.square().sum(-1, keepdim=True).isinf()
+
+
+def _refuse_options(problem: Problem) -> None:
+    functions = problem._objective.functions
+    reasons = {
+        "gtol=": (problem.gtol, "the gradient is not small at a kink; give tol="),
+        "hessp=": (functions.hessp, "a kink has no Hessian"),
+        "preconditioner=": (problem._preconditioner, "it learns a metric of its own"),
+        'grad="finite-differences"': (
+            functions.differenced or None,
+            'a difference across a kink is no gradient; try method="nelder-mead"',
+        ),
+    }
+    for name, (given, why) in reasons.items():
+        if given is not None:
+            raise ValueError(f'method="nonsmooth" takes no {name}: {why}')
