@@ -249,6 +249,121 @@ def test_an_unbounded_problem_fails():
 
 
 A = tensor(3, 4, 1)
+ON_BALL = A / A.norm()
+
+
+def from_a(x):
+    return (x - A).square().sum()
+
+
+def ball(x):
+    return x @ x - 1
+
+
+# The cost, the start, the inequality and the solution.
+AWKWARD = {
+    "endless bounds": (from_a, 0, lambda x: x - tensor(1, math.inf, 1e300), tensor(1, 4, 1)),
+    "far start": (from_a, 1e8, ball, ON_BALL),
+    "tiny ball": (from_a, 1, lambda x: x @ x - 1e-12, 1e-6 * ON_BALL),
+    "pole outside": (lambda x: x.log().sum(), 1, lambda x: 0.01 - x, 0 * A + 0.01),
+    "steep start": (lambda x: -x.sum(), 30, lambda x: x.exp().sum() - 3, 0 * A),
+    "all is zero": (lambda x: -x.sum(), 1, lambda x: x.exp().sum() - 3, 0 * A),
+    "writes into x": (from_a, 0, [lambda x: x.sub_(2), lambda x: x[2] - 0.5], tensor(2, 2, 0.5)),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[slow] * (n != "endless bounds")) for n in AWKWARD]
+)
+def test_an_awkward_inequality(name):
+    cost, start, g, solution = AWKWARD[name]
+    result = minimize(cost, Euclidean(3), 0 * A + start, inequality=g)
+    assert result.success, result
+    assert result.violation <= 1e-8
+    assert result.kkt_residual <= 1e-6
+    close(result.x, solution, 1e-8)
+
+
+@slow
+def test_a_constraint_without_digits_is_not_impossible():
+    result = minimize(from_a, Euclidean(3), 0 * A, equality=lambda x: (x @ x + 1e9) - 1e9 - 1.3)
+    assert result.status == Status.NO_DIGITS_LEFT
+
+
+@slow
+def test_a_start_at_the_maximum():
+    result = minimize(lambda x: x[0], Euclidean(3), tensor(1, 0, 0), equality=ball)
+    assert result.success
+    close(result.x, tensor(-1, 0, 0), 1e-8)
+
+
+@slow
+@pytest.mark.parametrize("unit", [1e-3, 1, 1e4, 1e6, 1e8])
+def test_a_linear_programme_from_zero(unit):
+    a, b, gains = torch.rand(4, 7, dtype=F64), 1 + torch.rand(4, dtype=F64), torch.rand(7).double()
+    theirs = scipy.optimize.linprog(-gains.numpy(), a.numpy(), b.numpy())
+    ours = minimize(
+        *(lambda x: -gains @ x / unit, Euclidean(7), torch.zeros_like(gains)),
+        inequality=lambda x: [a @ x / unit - b, -x],
+    )
+    assert ours.success, ours
+    assert ours.evaluations.cost < 1000
+    close(ours.x / unit, torch.tensor(theirs.x), 1e-7)
+    close(ours.multipliers.inequality[0], -torch.tensor(theirs.ineqlin.marginals), 1e-6)
+
+
+@slow
+def test_a_vertex_of_a_large_simplex():
+    """Nearly all entries start at zero and end there."""
+    a = torch.randn(5000, dtype=F64)
+    result = minimize(
+        *(lambda x: (x - a).square().sum(), Euclidean(5000), torch.zeros_like(a)),
+        equality=lambda x: x.sum() - 1,
+        inequality=torch.neg,
+    )
+    level = ((a.sort(descending=True).values.cumsum(0) - 1) / torch.arange(1, 5001)).max()
+    assert result.success
+    assert result.evaluations.cost < 2000
+    close(result.x, (a - level).clamp_min(0), 1e-8)
+
+
+@slow
+def test_a_cost_that_writes_into_the_point():
+    result = minimize(
+        *(lambda x: x.sub_(A - 2).square().sum(), Euclidean(3), torch.zeros_like(A)),
+        inequality=lambda x: x,
+        grad="finite-differences",
+        max_time=60,
+    )
+    close(result.x, tensor(0, 0, -1), 1e-6)
+
+
+@slow
+def test_lists_within_lists():
+    g = [lambda x: [x[0] - 1, x[1] - 1], torch.neg]
+    result = minimize(from_a, Euclidean(3), torch.zeros_like(A), inequality=g)
+    (first, second), third = result.multipliers.inequality
+    close([first, second, third], [*tensor(4, 6), 0 * A], 1e-7)
+
+
+def test_a_point_that_cannot_move():
+    x = tensor(1, -1)[:, None]
+    result = minimize(lambda x: x[..., 0], Sphere(1), x, inequality=lambda x: x)
+    assert result.status.tolist() == [Status.INFEASIBLE, Status.CONVERGED]
+
+
+@slow
+def test_gradients_at_a_vertex():
+    total = tensor(2).requires_grad_()
+    result = minimize(
+        *(lambda x: -A @ x, Euclidean(3), torch.zeros_like(A)),
+        equality=lambda x: x.sum() - total,
+        inequality=lambda x: [-x, x - math.inf],
+        differentiable=True,
+    )
+    close(torch.autograd.grad(result.x @ tensor(1, 2, 3), total)[0], tensor(2), 1e-8)
+
+
 DERIVATIVES = {
     "grad": (
         lambda x: (x.numpy() - A.numpy()) @ (x.numpy() - A.numpy()),

@@ -1,7 +1,7 @@
 """The user's constraints, checked, as one row of values for each problem."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -17,6 +17,9 @@ from ..result import Multipliers
 
 Given: TypeAlias = Callable[[Point], Any] | Sequence[Callable[[Point], Any]] | None
 
+# An inequality that holds by more than this, as with a bound of inf, is a constant with a square.
+_FAR_INSIDE = -1e100
+
 
 def require_functions(name: str, given: Any) -> None:
     listed = given if isinstance(given, (list, tuple)) else [given]
@@ -24,12 +27,21 @@ def require_functions(name: str, given: Any) -> None:
         raise TypeError(f"{name} must be a function of x, or a list of them, got {given!r:.200}")
 
 
+def _leaves(value: Any) -> list[Any]:
+    return [a for v in value for a in _leaves(v)] if isinstance(value, (list, tuple)) else [value]
+
+
+def _like(layout: Any, leaves: Iterator[Tensor]) -> Any:
+    return [_like(a, leaves) for a in layout] if isinstance(layout, (list, tuple)) else next(leaves)
+
+
 class _Group:
-    """The equalities or the inequalities. Their values are one tensor, or a list of them."""
+    """The equalities or the inequalities. Their values are one tensor, or lists of them."""
 
     def __init__(self, name: str, given: Given, space: Space) -> None:
         self.name, self.given, self.space = f"{name}(x)", given, space
-        self.listed, values = self._call(lambda: space.point(space.start))
+        self.layout = self._call(lambda: space.point(space.start))
+        values = [self._read(a) for a in _leaves(self.layout)]
         self.shapes = [tuple(a.shape) for a in values]
         self.sizes = [math.prod(shape[len(space.batch) :]) for shape in self.shapes]
         self.single = any(a.itemsize < 8 for a in values)
@@ -40,11 +52,9 @@ class _Group:
                     f"counts independent problems, got {shape}"
                 )
 
-    def _call(self, point: Callable[[], Point]) -> tuple[bool, list[Tensor]]:
+    def _call(self, point: Callable[[], Point]) -> Any:
         given = self.given
-        value = given(point()) if callable(given) else [f(point()) for f in given or ()]
-        listed = isinstance(value, (list, tuple))
-        return listed, [self._read(a) for a in (value if listed else [value])]
+        return given(point()) if callable(given) else [f(point()) for f in given or ()]
 
     def _read(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
@@ -57,7 +67,7 @@ class _Group:
         return value
 
     def __call__(self, point: Callable[[], Point]) -> list[Tensor]:
-        values, space = self._call(point)[1], self.space
+        values, space = [self._read(a) for a in _leaves(self._call(point))], self.space
         if (shapes := [tuple(a.shape) for a in values]) != self.shapes:
             raise ValueError(f"{self.name} must keep its shapes {self.shapes}, got {shapes}")
         pairs = zip(values, self.sizes, strict=True)
@@ -67,7 +77,7 @@ class _Group:
         """Numbers for the constraints, laid out as their values are."""
         pairs = zip(rows.split(self.sizes, -1) if self.sizes else (), self.shapes, strict=True)
         parts = [a.to(self.space.dtype, copy=True).reshape(shape) for a, shape in pairs]
-        return None if self.given is None else parts if self.listed else parts[0]
+        return None if self.given is None else _like(self.layout, iter(parts))
 
 
 class Constraints:
@@ -82,7 +92,9 @@ class Constraints:
         self.single = any(group.single for group in self.groups)
 
     def of(self, point: Callable[[], Point]) -> Tensor:
-        parts = [part for group in self.groups for part in group(point)]
+        """Each function gets a `point` of its own, since it may write into that or return it."""
+        equalities, inequalities = (group(point) for group in self.groups)
+        parts = equalities + [a.clamp_min(_FAR_INSIDE) for a in inequalities]
         return parts[0] if len(parts) == 1 else torch.cat([self.space.column(0)[:, :0], *parts], -1)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -119,15 +131,15 @@ class Constraints:
                 raise ValueError(f"{group.name} converts x to NumPy; {advice}") from error
             for part in (a for a in parts if a.numel()):
                 seed = 1 + torch.arange(part.shape[-1]).to(part).sin().expand_as(part) / 2
-                grads = gradients(part, seed, leaves, False) if part.requires_grad else [None]
+                grads = gradients(part, seed, leaves, False) if part.requires_grad else ()
                 if all(a is None for a in grads):
                     raise ValueError(
                         f"{group.name} does not depend on x through torch operations; {advice}"
                     )
                 shares = (2 ** (torch.arange(space.count) % 7)).to(part).unsqueeze(-1)
                 plain, scaled = (self.pull(leaves, part, a, False) for a in (seed, shares * seed))
-                error = (scaled / shares - plain).norm(dim=-1)
-                if (error > space.eps**0.5 * plain.norm(dim=-1)).any():
+                gap = (scaled / shares - plain).norm(dim=-1)
+                if (gap > space.eps**0.5 * plain.norm(dim=-1)).any():
                     raise ValueError(
                         f"each problem's part of {group.name} must depend on its own point alone; "
                         "sum the cost if a constraint joins the problems into one"

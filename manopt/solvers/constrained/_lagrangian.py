@@ -8,8 +8,10 @@ from torch import Tensor
 
 from ..._gradient import filled
 from ...manifolds.base import Point
-from ...manifolds.product import flatten
+from ...manifolds.product import flatten, unflatten
 from .._objective import DIFFERENCES, Functions, Objective, Sample
+from .._space import Space
+from .._variables import Variables
 from ..problem import Problem
 from ._constraints import Constraints
 
@@ -35,6 +37,30 @@ class Terms(NamedTuple):
         return (self.multipliers + self.weights * values).where(self._pushing(values), 0)
 
 
+class Travelled(Variables):
+    """An entry that starts and ends on a bound of zero shows its unit only on the way."""
+
+    def __init__(self, space: Space, bounded: bool) -> None:
+        super().__init__(space, bounded)
+        self._farthest = space.column(0)
+        #: The size of the terms in the cost, which may cancel.
+        self.terms = space.column(0)
+
+    def visit(self, x: Tensor) -> None:
+        self._farthest, self._sized = self.travel(x), None
+
+    def bound_sizes(self, x: Tensor, cost: Tensor, curvature: Tensor, mask: Tensor) -> None:
+        super().bound_sizes(x, cost.abs().maximum(self.terms), curvature, mask)
+
+    def unbound(self, mask: Tensor) -> None:
+        """Drop what the curvatures of another cost have said of the sizes."""
+        self._most, self.least = self._most.where(~mask, torch.inf), self.least.where(~mask, 0)
+        self._sized = None
+
+    def travel(self, x: Tensor) -> Tensor:
+        return super().travel(x).maximum(self._farthest)
+
+
 class Lagrangian:
     """The user's functions, each with its part of the present `terms` added."""
 
@@ -42,6 +68,7 @@ class Lagrangian:
         self.base, self.constraints, self.space = base, constraints, base.space
         zeros = base.space.column(0) * constraints.equal
         self.terms = Terms(zeros, zeros + 1, constraints.equal)
+        self.variables = Travelled(base.space, bounded=not base.functions.differenced)
 
     def _plus_penalty(self, value: Tensor, values: Tensor) -> Tensor:
         terms, c = self.terms, self.terms.shortfall(values)
@@ -49,8 +76,8 @@ class Lagrangian:
         return total + value.to(total) if terms.with_cost else total
 
     def _cost(self, x: Point) -> Tensor:
-        # The constraints come first, since a cost in NumPy may write into the point.
-        values = self.constraints.of(lambda: x)
+        manifold, parts = self.space.manifold, flatten(self.space.manifold, x, "x")
+        values = self.constraints.of(lambda: unflatten(manifold, [a.clone() for a in parts]))
         return self._plus_penalty(self.base.functions.value(x), values)
 
     def _rows(self, x: Point) -> Tensor:
@@ -87,7 +114,9 @@ class Lagrangian:
             functions = Functions(self._cost, DIFFERENCES if given.differenced else None, hessp)
         else:
             functions = Functions(self._cost_and_gradient, True, hessp)
-        return Objective(functions, self.space)
+        objective = Objective(functions, self.space)
+        objective.variables = self.variables
+        return objective
 
 
 class Subproblem(Problem):
@@ -100,7 +129,10 @@ class Subproblem(Problem):
             super()._calibrate(first)
         self._calibrated = True
 
-    def forget(self) -> None:
-        """For a cost of another size."""
-        self._calibrated, self._decrease = False, self.column(0)
+    def fell(self, decrease: Tensor) -> None:
+        self._decrease = self._decrease + decrease.nan_to_num(0, 0, 0).clamp_min(0)
+
+    def forget(self, mask: Tensor) -> None:
+        """For a cost that has another size in `mask`. Curvatures are measured for all at once."""
+        self._calibrated, self._decrease = False, self._decrease.where(~mask, 0)
         self._hessian.curvature = self.column(1)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .._objective import Objective, Sample
 from ..problem import Problem
-from ..result import Result
+from ..result import Result, Status
 from ._constraints import Constraints, largest
 from ._lagrangian import Lagrangian, Subproblem, Terms
-from ._scales import Scales, measure
+from ._scales import Scales, measure, rounding
 
 
 class Constrained(Problem):
@@ -35,14 +35,18 @@ class Constrained(Problem):
     def scales(self, x: Tensor, usual: Tensor) -> Scales:
         """A cost that is flat at `x` keeps its `usual` scale."""
         scales = measure(self._objective, self.constraints, self.subproblem._variables, x)
-        if ((scales.cost < usual / 100) & (scales.cost > 0)).any():
-            self.subproblem.forget()
+        if (shrunk := (scales.cost < usual / 100) & (scales.cost > 0)).any():
+            self.subproblem.forget(shrunk)
         return scales._replace(cost=scales.cost.where(scales.cost > 0, usual))
+
+    def rounding(self, x: Tensor, values: Tensor) -> Tensor:
+        return rounding(self.constraints, self.flat_entries, x, values)
 
     def move_to(self, x: Tensor, multipliers: Tensor, mask: Tensor) -> Sample:
         """The sample at `x`. The problems in `mask` take it and these multipliers as theirs."""
         cost, values, every = self.cost(x), self.constraints(x), self.column(True)
         self.lagrangian.terms = Terms(multipliers, torch.zeros_like(multipliers), every)
+        self.lagrangian.variables.visit(x)
         sample = self.subproblem.sample(x)._replace(cost=cost)
         self.multipliers = multipliers.where(mask, self.multipliers)
         self.values = values.where(mask, self.values)
@@ -60,12 +64,18 @@ class Constrained(Problem):
                 multipliers * values * ~self.constraints.equal,
             )
         )
+        status = result.status
+        if not self._space.most_dim:  # The points cannot move, so no round has judged them.
+            codes = torch.as_tensor(status, device=violation.device)
+            codes = codes.where(~(result.success & (violation > 100 * self.eps)), Status.INFEASIBLE)
+            status = codes if codes.ndim else Status(int(codes))
         counts = self.subproblem._objective.functions.calls
         own = result.evaluations
         assert own is not None
         functions = self._objective.functions
         return dataclasses.replace(
             result,
+            status=status,
             evaluations=own._replace(
                 grad=own.grad + counts["grad"] * (functions.automatic or functions.differenced),
                 hessp=counts["hessp"],

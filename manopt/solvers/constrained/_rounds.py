@@ -17,11 +17,14 @@ from ..stopping import State, Verdict
 from ._constraints import Constraints, largest
 from ._lagrangian import Terms
 from ._problem import Constrained
+from ._scales import Scales
 
 # A round that is not exact ends after so many iterations at the latest.
 _ROUGH_ITERATIONS = 200
 # The random starts that the search for a feasible point gets after its first.
 _RESTARTS = 3
+# A round stops once an entry has moved by this multiple of the range that its weights are for.
+_OUTGROWN = 100
 
 
 def one_round(
@@ -29,7 +32,7 @@ def one_round(
     outer: Constrained,
     terms: Terms,
     x: Tensor,
-    units: Tensor,
+    scales: Scales,
     mask: Tensor,
     share: Tensor,
 ) -> tuple[Tensor, Tensor]:
@@ -38,6 +41,7 @@ def one_round(
     It need only bring the gradient down to a `share` of the first, unless that is zero.
     """
     problem, outer.lagrangian.terms = outer.subproblem, terms
+    outer.lagrangian.variables.terms = largest(terms.multipliers * scales.constraints)
     first = problem.sample(x)
     rough, exact = share * problem.norm(x, first.grad), share == 0
     problem.gtol = rough.where(~exact, -1 if outer.gtol is None else outer.gtol)  # type: ignore[assignment]
@@ -45,7 +49,13 @@ def one_round(
     # Only a solve that has not yet moved has learned nothing of its cost.
     problem.iterations = (x != outer.start).any(-1, keepdim=True).double()
     most = inner.max_iterations if (exact & mask).any() else _ROUGH_ITERATIONS
-    leash = _Leash(outer.constraints, units, first, largest(terms.weights * units.square()))
+    leash = _Leash(
+        outer.constraints,
+        scales,
+        first,
+        largest(terms.weights * scales.constraints**2),
+        outer.flat_entries & terms.with_cost,
+    )
     run = Run(
         _Leashed(inner, leash, stopping=inner.stopping),
         problem,
@@ -54,24 +64,26 @@ def one_round(
     )
     run.running = run.running & mask
     run.solve(None, False)
-    problem._decrease = problem._decrease + (first.cost - run.here.cost).nan_to_num(
-        0, 0, 0
-    ).clamp_min(0)
+    if (strayed := run.status == Status.DIVERGING).any():
+        problem.forget(strayed)
+    problem.fell((first.cost - run.here.cost).where(~strayed, 0))
     return run.here.x, run.status
 
 
 def least_violation(
-    inner: Solver, outer: Constrained, x: Tensor, units: Tensor, allowed: Tensor, mask: Tensor
+    inner: Solver, outer: Constrained, x: Tensor, scales: Scales, allowed: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The points that break the constraints least, and where that is a minimum beyond `allowed`."""
     constraints, problem, generator = outer.constraints, outer.subproblem, fixed_generator()
+    units = scales.constraints
     terms = Terms(torch.zeros_like(units), units**-2, constraints.equal, with_cost=False)
     least, best, sure = outer.column(math.inf), x, outer.column(False)
+    asked = mask
     for attempt in range(1 + _RESTARTS):
         if attempt:
             x = outer.retract(best, attempt * outer.random_tangent(best, generator) * mask)
-        problem.forget()
-        x, status = one_round(inner, outer, terms, x, units, mask, outer.column(0))
+        problem.forget(mask)
+        x, status = one_round(inner, outer, terms, x, scales, mask, outer.column(0))
         excess = constraints.excess(constraints(x))
         size = (excess / units).square().sum(-1, keepdim=True)
         lower = mask & (size < 0.999 * least)
@@ -79,28 +91,45 @@ def least_violation(
         sure = sure | succeeded(status) | (status == Status.NO_DIGITS_LEFT)
         if not (mask := mask & ~(excess.abs() <= allowed).all(-1, keepdim=True)).any():
             break
-    problem.forget()
+    problem.forget(asked)
+    outer.lagrangian.variables.unbound(asked)
     return best, mask & sure
 
 
 class _Leash:
-    """A cost may fall faster than any penalty rises, and drag the point away for good."""
+    """A cost may fall faster than any penalty rises, and drag the point away for good.
+
+    It goes far beyond the constraints, or to a pole just beyond them, such as that of log x.
+    """
 
     def __init__(
-        self, constraints: Constraints, units: Tensor, first: Sample, fall: Tensor
+        self, constraints: Constraints, scales: Scales, first: Sample, fall: Tensor, flat: Tensor
     ) -> None:
         """The constraints are looked at whenever the cost has fallen by `fall`."""
-        self.constraints, self.units, self.cost, self.fall = constraints, units, first.cost, fall
-        self.length = 3 * (self._violation(first.x) + first.x.shape[-1] ** 0.5)
+        self.constraints, self.scales, self.cost, self.fall = constraints, scales, first.cost, fall
+        self.flat = flat
+        self.first = self._violation(first.x)
+        self.length = 3 * (self.first + first.x.shape[-1] ** 0.5)
+        self.steepest = (self._slope(first) + fall) / constraints.space.eps**0.5
 
     def _violation(self, x: Tensor) -> Tensor:
-        return largest(self.constraints.excess(self.constraints(x)) / self.units)
+        return largest(self.constraints.excess(self.constraints(x)) / self.scales.constraints)
 
-    def strayed(self, here: Sample, running: Tensor) -> Tensor | None:
-        if not (running & (here.cost < self.cost - self.fall)).any():
+    def _slope(self, here: Sample) -> Tensor:
+        return largest(here.egrad * self.scales.ranges)
+
+    def judge(self, here: Sample, running: Tensor) -> Verdict | None:
+        steep = self._slope(here) > self.steepest
+        moves = (here.x - self.scales.x).abs()
+        outgrown = running & (moves > _OUTGROWN * self.scales.ranges).where(self.flat, False).any(
+            -1, True
+        )
+        if not (outgrown | (running & (steep | (here.cost < self.cost - self.fall)))).any():
             return None
-        self.cost, far = here.cost, running & (self._violation(here.x) > self.length)
-        return far if far.any() else None
+        self.cost = here.cost
+        far = running & (self._violation(here.x) > self.first.where(steep, self.length))
+        status = torch.where(far, Status.DIVERGING, Status.STOPPED)
+        return Verdict(far | outgrown, status) if (far | outgrown).any() else None
 
 
 @dataclass(frozen=True)
@@ -115,6 +144,4 @@ class _Leashed(Solver):
         return self.inner.step(problem, state, active)
 
     def judge(self, problem: Any, state: Any, running: Tensor) -> Verdict:
-        if (strayed := self.leash.strayed(state.here, running)) is not None:
-            return Verdict(strayed, Status.DIVERGING)
-        return self.inner.judge(problem, state, running)
+        return self.leash.judge(state.here, running) or self.inner.judge(problem, state, running)

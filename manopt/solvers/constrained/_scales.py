@@ -1,5 +1,6 @@
 """The sizes of the constraints and of the cost, which make the method blind to their units."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -20,10 +21,13 @@ class Scales(NamedTuple):
     x: Tensor
     ranges: Tensor
     constraints: Tensor
-    #: What the rounding of the point may do to each constraint.
-    rounding: Tensor
     #: The cost's slope or curvature in one variable.
     cost: Tensor
+
+    @property
+    def weights(self) -> Tensor:
+        """Those of a penalty that is about as curved as the cost."""
+        return self.cost / self.constraints.square()
 
     def where(self, mask: Tensor, other: "Scales") -> "Scales":
         return Scales(*(torch.where(mask, a, b) for a, b in zip(self, other, strict=True)))
@@ -33,24 +37,40 @@ def measure(base: Objective, constraints: Constraints, variables: Variables, x: 
     """Secants take the place of gradients, which may vanish."""
     space, flat = base.space, variables.flat
     values, here = constraints(x), base.sample(x)
-    signs = _signs(space.width).to(here.grad).unsqueeze(1).expand(-1, space.count, -1)
+    signs = _signs(space)
     own = _flat_ranges(base, variables, here, signs[:4])
     probes = torch.stack([(a * own).where(flat, space.long_tangent(x, a)) for a in signs])
     t = _short(space, flat, x, own)
-
-    def change(moves: Tensor) -> Tensor:
-        return _mean_size(torch.stack([constraints(space.retract(x, v)) - values for v in moves]))
-
+    slopes = _change(constraints, x, values, t * probes) / t
     # A constraint that is broken by far more than its slope explains is on a plateau.
-    units = (change(t * probes) / t).fmax(constraints.excess(values).abs() / 10 / space.width**0.5)
+    units = slopes.fmax(constraints.excess(values).abs() / 10 / space.width**0.5)
     units = units.where(units > 0, values.abs()).where((units > 0) | (values != 0), 1)
-    root = space.eps**0.5
-    rounding = (
-        8 * space.width**0.25 * root * change(root * (signs * x.abs()).where(flat, probes)[:4])
-    )
     pulls = dot(here.egrad, probes), space.inner(x, _bend(base, here, t, probes[0]), probes)
     cost = torch.fmax(*map(_mean_size, pulls)) / space.width**0.5
-    return Scales(x, _mean_size(probes), units, rounding, cost)
+    return Scales(x, _mean_size(probes), units, cost)
+
+
+def rounding(constraints: Constraints, flat: Tensor, x: Tensor, values: Tensor) -> Tensor:
+    """What the rounding of `x` may do to the constraints, which have these `values` there."""
+    space, root = constraints.space, math.sqrt(constraints.space.eps)
+    moves = [(a * x.abs()).where(flat, space.long_tangent(x, a)) for a in _signs(space)[:4]]
+    change = _change(constraints, x, values, root * torch.stack(moves))
+    return 8 * math.pow(space.width, 0.25) * root * change
+
+
+def noise(constraints: Constraints, scales: Scales, x: Tensor) -> Tensor:
+    """What rounding within the constraints does to them, by their third differences near `x`."""
+    space, thirds = constraints.space, []
+    for signs in _signs(space)[:4]:
+        v = space.tangent(x, space.eps ** (1 / 3) * signs * scales.ranges)
+        values = [constraints(space.retract(x, k * v)) for k in range(1, 8)]
+        thirds.append(torch.stack(values).diff(3, 0))
+    return _mean_size(torch.cat(thirds))
+
+
+def _change(constraints: Constraints, x: Tensor, values: Tensor, moves: Tensor) -> Tensor:
+    retract = constraints.space.retract
+    return _mean_size(torch.stack([constraints(retract(x, v)) - values for v in moves]))
 
 
 def _flat_ranges(base: Objective, variables: Variables, here: Sample, signs: Tensor) -> Tensor:
@@ -86,15 +106,16 @@ def _bend(base: Objective, here: Sample, t: Tensor, v: Tensor) -> Tensor:
     return (base.space.transport(near.x, here.x, near.grad) - here.grad) / t
 
 
-def _signs(width: int) -> Tensor:
-    """Rows of about ±1. For few entries the columns are orthogonal, so that means are exact."""
-    generator = fixed_generator()
-    if width <= _PROBES:
+def _signs(space: Space) -> Tensor:
+    """A stack of about ±1. For few entries the columns are orthogonal, so that means are exact."""
+    if (width := space.width) <= _PROBES:
         rows, columns = torch.arange(_PROBES, device="cpu"), torch.arange(width, device="cpu")
         angles = 2 * torch.pi * rows.outer(columns) / _PROBES
-        return angles.cos() + angles.sin()  # Hartley's transform.
-    noise = torch.rand(_PROBES, width, generator=generator, device="cpu") - 0.5
-    return 0.9 * noise.sign() + 0.4 * noise
+        signs = angles.cos() + angles.sin()  # Hartley's transform.
+    else:
+        noise = torch.rand(_PROBES, width, generator=fixed_generator(), device="cpu") - 0.5
+        signs = 0.9 * noise.sign() + 0.4 * noise
+    return signs.to(space.device, space.wide).unsqueeze(1).expand(-1, space.count, -1)
 
 
 def _mean_size(stack: Tensor) -> Tensor:

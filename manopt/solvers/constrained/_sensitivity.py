@@ -28,7 +28,7 @@ def attach_kkt_gradients(outer: Constrained, x: Tensor, notes: Tensor, result: R
     units = scales.constraints
     active = equal | (multipliers * units > doubt * scales.cost)
     weak = (~active & (values.abs() <= doubt * units)).any(-1, keepdim=True)
-    weights = _GAIN * scales.cost / units.square() * active
+    weights = _GAIN * scales.weights * active
     outer.lagrangian.terms = Terms(multipliers * active, weights, torch.ones_like(active))
     problem = outer.subproblem
     return attach_gradients(problem, x, result, inverse=_System(outer, x, result, weights, weak))
