@@ -1,6 +1,6 @@
 """Optimization on Riemannian manifolds, built on PyTorch."""
 
-from . import _compat, losses, manifolds, nn, optim, plot, schedules
+from . import _compat, losses, manifolds, nn, optim, penalties, plot, schedules
 from ._about import show_config
 from ._checkpoint import load, save
 from ._errors import NonFiniteError
@@ -105,6 +105,7 @@ __all__ = [
     "minimize",
     "nn",
     "optim",
+    "penalties",
     "plot",
     "save",
     "schedules",

@@ -9,6 +9,8 @@ from .direct.particle_swarm import ParticleSwarm
 from .direct.quadratic_test import QuadraticTest
 from .line_search import LineSearch
 from .newton_test import NewtonTest
+from .nonsmooth.proximal_gradient import ProximalGradient
+from .nonsmooth.quasi_newton import Nonsmooth
 from .problem import Problem
 from .result import Evaluations, History, Multipliers, Result, Status
 from .smooth.conjugate_gradient import ConjugateGradient
@@ -29,8 +31,10 @@ __all__ = [
     "Multipliers",
     "NelderMead",
     "NewtonTest",
+    "Nonsmooth",
     "ParticleSwarm",
     "Problem",
+    "ProximalGradient",
     "QuadraticTest",
     "Residuals",
     "Result",

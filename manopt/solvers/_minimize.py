@@ -9,10 +9,11 @@ import torch
 
 from .._start import as_manifold
 from ..manifolds import Manifold
-from ..manifolds._inputs import choice, no_autocast
+from ..manifolds._inputs import no_autocast
 from ..manifolds.base import Device, Point
 from ._driver import Ending, Limits, Run, descend
 from ._implicit import attach_gradients
+from ._methods import choose_solver
 from ._objective import Functions, Objective, Sample
 from ._setup import (
     given_start,
@@ -24,28 +25,12 @@ from ._setup import (
 )
 from ._space import Space
 from .constrained._constraints import Constraints, Given, require_functions
-from .constrained._method import AugmentedLagrangian
 from .constrained._problem import Constrained
 from .constrained._sensitivity import attach_kkt_gradients
-from .direct.nelder_mead import NelderMead
-from .direct.particle_swarm import ParticleSwarm
+from .nonsmooth._penalised import Penalised
 from .problem import Problem
 from .result import Entry, Result, Status
-from .smooth.conjugate_gradient import ConjugateGradient
-from .smooth.gradient_descent import SteepestDescent
-from .smooth.lbfgs import LBFGS
-from .smooth.trust_regions import TrustRegions
 from .solver import Solver
-
-# For each name, the solver, and its fields under the names by which `minimize` takes them.
-_METHODS: dict[str, tuple[type[Solver], dict[str, str]]] = {
-    "lbfgs": (LBFGS, {"memory": "memory"}),
-    "cg": (ConjugateGradient, {"beta": "beta", "restart": "restart"}),
-    "gradient-descent": (SteepestDescent, {"step": "guess"}),
-    "trust-regions": (TrustRegions, {"max_inner_iterations": "max_inner_iterations"}),
-    "nelder-mead": (NelderMead, {}),
-    "particle-swarm": (ParticleSwarm, {"particles": "particles"}),
-}
 
 
 def minimize(
@@ -59,6 +44,7 @@ def minimize(
     preconditioner: Callable[[Point, Point], Point] | None = None,
     equality: Given = None,
     inequality: Given = None,
+    penalty: Any = None,
     tol: float | None = None,
     gtol: float | None = None,
     max_iterations: int | None = None,
@@ -77,13 +63,19 @@ def minimize(
     axes. Without `x0`, the start is random, in each connected component of the manifold.
 
     `method` is a `Solver`, or "lbfgs", "cg", "gradient-descent", "trust-regions", "nelder-mead" or
-    "particle-swarm" with its `options`. `grad(x)` and `hessp(x, v)` are Euclidean derivatives, to
-    use in place of autograd's. With `grad=True` the cost returns `(cost, gradient)`, and
-    `grad="finite-differences"` asks for those. `preconditioner(x, v)` stands for the inverse
-    Hessian.
+    "particle-swarm" with its `options`; or "nonsmooth", for a cost with kinks.
+
+    `grad(x)` and `hessp(x, v)` are Euclidean derivatives, to use in place of autograd's. With
+    `grad=True` the cost returns `(cost, gradient)`, and `grad="finite-differences"` asks for those.
+    `preconditioner(x, v)` stands for the inverse Hessian.
 
     `equality(x)` is to be zero and `inequality(x)` at most zero, in every entry. `method` then
     minimises an augmented Lagrangian, and an iteration is one such round.
+
+    `penalty` adds a convex term whose zeros come out exact: one of `manopt.penalties`, an object
+    with `value(x)` and `prox(x, t)`, or a pair of those functions. On a `Product`, give a tuple or
+    dict like the points, with None for no penalty. The default `method` is then
+    "proximal-gradient", and the result's `cost` includes the penalty.
 
     `tol` is a relative distance, which does not depend on the cost's scale. `gtol` ends a problem
     once its gradient's norm is that small, in place of the default `tol`. `max_time` is in seconds.
@@ -94,19 +86,23 @@ def minimize(
     An exception that ends the solve, Ctrl-C too, carries the last iterate as `x` and `result`.
     """
     began, manifold = time.perf_counter(), as_manifold(manifold)
-    functions, solver = Functions(cost, grad, hessp), _read_method(method, options)
+    functions = Functions(cost, grad, hessp)
     for name, function in (("callback", callback), ("preconditioner", preconditioner)):
         if not callable(function) and function is not None:
             raise TypeError(f"{name} must be callable, got {type(function).__name__}")
-    needs = {"grad": grad, "preconditioner": preconditioner, "gtol": gtol}
-    for name, functions_of_x in (("equality", equality), ("inequality", inequality)):
-        require_functions(name, functions_of_x)
-        needs[name] = functions_of_x
-    for name, given in (*needs.items(), ("differentiable", differentiable or None)):
-        if given is not None and not solver.uses_gradient:
-            raise ValueError(f"method={method!r} uses no gradient, so it takes no {name}=")
-    if constrained := equality is not None or inequality is not None:
-        solver = AugmentedLagrangian(solver)
+    require_functions("equality", equality)
+    require_functions("inequality", inequality)
+    solver = choose_solver(
+        method,
+        options,
+        grad=grad,
+        preconditioner=preconditioner,
+        gtol=gtol,
+        equality=equality,
+        inequality=inequality,
+        penalty=penalty,
+        differentiable=differentiable or None,
+    )
     tol, gtol = read_tolerances(tol, gtol)
     limits = Limits.read(solver.max_iterations, max_iterations, max_time, began)
     differentiable = differentiable and torch.is_grad_enabled()
@@ -119,7 +115,9 @@ def minimize(
         with no_autocast(tensors[0]):
             given_space = space_of(functions, manifold, tensors, "x0")
             kind: Callable[..., Problem] = Problem
-            if constrained:
+            if penalty is not None:
+                kind = functools.partial(Penalised, penalty=penalty)
+            elif equality is not None or inequality is not None:
                 constraints = Constraints(equality, inequality, given_space)
                 kind = functools.partial(Constrained, constraints=constraints)
                 if constraints.single:
@@ -149,25 +147,6 @@ def minimize(
             if differentiable:
                 return attach_gradients(problem, best.x, best.result(problem))
             return best.result(problem)
-
-
-def _read_method(method: str | Solver, options: dict[str, Any]) -> Solver:
-    if isinstance(method, Solver):
-        if options:
-            raise TypeError(
-                f"minimize has no option {next(iter(options))!r} for a Solver, "
-                f"which takes its own: {type(method).__name__}(...)"
-            )
-        return method
-    if isinstance(method, type) and issubclass(method, Solver):
-        raise TypeError(f"method must be an instance of a Solver: {method.__name__}()")
-    choice("method", method, _METHODS)
-    kind, fields = _METHODS[method]
-    for name in options.keys() - fields:
-        raise TypeError(
-            f"method={method!r} has no option {name!r}; it has {list(fields) or 'none'}"
-        )
-    return kind(**{fields[name]: value for name, value in options.items()})
 
 
 def _first_sample(objective: Objective, solver: Solver) -> Sample:

@@ -1,0 +1,118 @@
+"""Newton's method for the fixed point of the proximal gradient step.
+
+With v that step, H the Hessian of the Lagrangian, Q = I − tH and P the derivative of the
+subproblem's solution, the Newton step solves (I − PQ) d = v (Si, Absil, Huang, Jiang and Vary,
+2024). Times Q the matrix is symmetric. While Q is positive definite, it is positive semidefinite
+just if the Hessian of cost plus penalty is, among the points that have the same zeros.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._hessian import Operator
+from .._objective import Sample
+from .._space import fixed_generator, magnitude
+from .._truncated_cg import Solution, truncated_cg
+from ._penalised import Penalised
+
+
+class ProximalNewton:
+    """The linear model at `here`, for the problems in `mask`."""
+
+    def __init__(self, problem: Penalised, here: Sample, mask: Tensor) -> None:
+        self.problem, self.here = problem, here
+        self.x = x = problem.plane.nearest(here.x)
+        hessian = problem.lagrangian_hessian(here, problem.subgradient)
+        changed = problem.balance(here, hessian, mask)
+        self.hessian: Operator = lambda d: hessian(d) / problem.stiffness
+        noise = problem._space.noise(fixed_generator()) / problem.stiffness.sqrt()
+        self.random = problem.to_tangent(x, noise)
+        self.t = t = self._step_length()
+        # Rounding in the cost may have driven the solver's step length below this safe one.
+        problem.t = t.where(changed | (mask & (t > problem.t)), problem.t)
+        problem.bracketed = problem.bracketed & ~changed
+        at = problem.subproblem(here._replace(x=x), t, mask, 1e-4)
+        s = problem.subgradient_from(at.prox.shrinkage, t)
+        #: The proximal gradient step. As a difference of points it would have fewer digits.
+        self.v = -t * problem._space.gradient(x, here.egrad + s) / problem.stiffness
+        self.derivative = problem.plane.derivative(x, at, mask)
+        self.sizes = self._sizes()
+        #: The length of a long step.
+        self.size = problem.stiff_norm(x, self.sizes * problem._variables.directions(here.x, 0))
+
+    def extent(self, d: Tensor) -> Tensor:
+        """The most that `d` moves any variable, as a share of its size."""
+        lengths = self.problem._variables.lengths(self.here.x, d)
+        counted = (lengths != 0) & (self.problem.flat_entries | (self.sizes > 0))
+        return (lengths / self.sizes).where(counted, 0).amax(-1, keepdim=True)
+
+    def step(self, mask: Tensor, goal: Tensor, products: Tensor) -> Solution:
+        """The Newton step, or a long one down a direction that has no curvature."""
+        return self._solve(self._damp(self.v), mask, goal, products, radius=self.size)
+
+    def way_out(self, mask: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
+        """A long step of negative curvature, and where there is one.
+
+        Conjugate gradients cannot solve for a random vector without meeting such a direction.
+        """
+        problem = self.problem
+        shift = 10 * max(problem.eps, problem.penalty.roughness) ** 0.75
+        goal = problem.column(0.01 / math.sqrt(self.x.shape[-1]))
+        found = self._solve(self.random, mask, goal, products, shift=shift)
+        d = found.direction * self.size / problem.stiff_norm(self.x, found.direction)
+        return d.where(found.flat, 0), found.flat
+
+    def _solve(
+        self,
+        b: Tensor,
+        mask: Tensor,
+        goal: Tensor,
+        products: Tensor,
+        radius: Tensor | None = None,
+        shift: float = 0,
+    ) -> Solution:
+        stiffness = self.problem.stiffness
+
+        def product(d: Tensor) -> Tensor:
+            bent = self.t * self.hessian(d)
+            # As I − PQ, a slight curvature would be lost in the rounding of Q.
+            if self.problem.plane.free:
+                image = d - self.derivative(d) + self.derivative(bent)
+            else:
+                image = self.problem.to_tangent(self.x, d - self.derivative(d - bent))
+            return stiffness * (self._damp(image) + shift * d)
+
+        return truncated_cg(
+            self.problem,
+            self.x,
+            product,
+            stiffness * b,
+            mask,
+            goal=goal,
+            max_products=products,
+            radius=radius,
+            precondition=lambda a: a / stiffness,
+        )
+
+    def _damp(self, d: Tensor) -> Tensor:
+        return d - self.t * self.hessian(d)
+
+    def _step_length(self) -> Tensor:
+        """One that keeps Q positive definite, by the power method."""
+        problem, u = self.problem, self.random
+        for _ in range(8):
+            u = self.hessian((u / problem.stiff_norm(self.x, u)).nan_to_num(0, 0, 0))
+        t = 0.4 / problem.stiff_norm(self.x, u)
+        return t.where(t.isfinite(), problem.t).minimum(problem.longest(self.x))
+
+    def _sizes(self) -> Tensor:
+        """An entry in flat space that is at or near zero takes a share of the others' size."""
+        problem, x = self.problem, self.here.x
+        flat, variables = problem.flat_entries, problem._variables
+        pull = self.t * problem.displacement(self.here.egrad)
+        root = problem.stiffness.sqrt()
+        usual = torch.stack([self.x, pull, 1e-3 * variables.travel(x)])
+        own = self.x.abs().maximum(1e-3 * magnitude(root * usual * flat).amax(0) / root)
+        return torch.where(flat, variables.lengths(x, own * flat), variables.sizes(x))
