@@ -372,6 +372,21 @@ def test_large_sparse_pca_makes_nothing_of_size_n_by_n():
 # Wrong calls.
 
 
+@slow
+def test_gradients_flow_as_the_error_on_differentiable_advises():
+    c = torch.tensor([2, -1, 0.3, 0.1, -0.7], dtype=F64, requires_grad=True)
+    start = minimize(lambda x: -c @ x, Sphere(5), penalty=L1(0.5)).x
+    result = minimize(
+        lambda x: -c @ x + 0.5 * x[start != 0].abs().sum(),
+        Sphere(5),
+        start,
+        equality=lambda x: x[start == 0],
+        differentiable=True,
+    )
+    ours, exact = (torch.autograd.grad(x.sum(), c) for x in (result.x, unit(soft(c, 0.5))))
+    torch.testing.assert_close(ours, exact)
+
+
 def l1(x):
     return x.abs().sum()
 

@@ -37,8 +37,8 @@ _NOT_WITH_PENALTY = {
     "inequality": _WITH_CONSTRAINTS,
     "preconditioner": "a prox has one step length, so rescale the variables or weigh the factors",
     "differentiable": (
-        "solve without it, then again from the result with the penalty in the cost and its zeros "
-        "held by equality="
+        "solve without it, then again from the result with its zeros held by equality=, and with "
+        "the penalty of the other entries in the cost"
     ),
 }
 

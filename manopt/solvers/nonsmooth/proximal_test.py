@@ -92,7 +92,8 @@ def _test(
     record.idle = ((record.idle + 1) * ~progress).where(due, record.idle)
     promised = problem.inner(model.x, model.v, problem.stiffness * d).abs() / model.t
     rounded = due & (residual <= 100 * eps)
-    floor = rounded & (promised <= 100 * noise) & (record.idle >= _FLOOR_TESTS)
+    spent = rounded & (promised <= 100 * noise)
+    floor = spent & (record.idle >= _FLOOR_TESTS)
     # Where a step has landed exactly, only the next one brings the subgradient that shows it.
     before = problem.norm(here.x, here.grad)
     stale = (better.x == here.x).all(-1, keepdim=True) & (model.t * before > 100 * eps * model.size)
@@ -108,9 +109,8 @@ def _test(
     status = torch.where(converged, Status.CONVERGED, Status.ROUNDING_FLOOR).where(ended, status)
 
     # While Newton's steps succeed, or nothing else can, one follows the other.
-    again = rounded | (taken & progress & ~found.on_boundary & (better.cost <= here.cost + noise))
     norm = problem.norm(better.x, better.grad)
-    again = again & (rounded | (norm < before / 2))
+    again = spent | (taken & progress & ~found.on_boundary & (norm < before / 2))
     record.norm = (norm / 100).where(due, record.norm)
     pays = here.cost - better.cost > (record.cost - here.cost).clamp_min(0) / 4 + noise
     interval = (record.interval * torch.where(pays, 0.25, 3)).clamp(5, 1000)
