@@ -20,31 +20,18 @@ from ._inputs import (
 from ._linalg.autograd import first_order_only
 from ._linalg.krylov import conjugate_gradients
 from ._linalg.products import dot, widen
-from ._mean_search import Geometry, Pull, search
+from ._mean_search import NAME, Geometry, Metric, Pull, search
 
 
 def frechet_mean(
     manifold: Geometry, given: Any, weights: Any, tol: float | None, most: int
 ) -> Tensor:
     """The mean of the points along the first axis of `given`, found in double precision."""
-    (points,) = as_tensors(manifold, ["points"], [given])
-    dtype, device = points.dtype, points.device
-    batch = points.shape[: points.ndim - len(manifold.shape)]
-    if not batch or not batch[0]:
-        raise ValueError(
-            f"points must hold one or more points of {manifold!r} along its first axis, "
-            f"got shape {tuple(points.shape)}"
-        )
-    if not has_values(points):
-        raise RuntimeError("frechet_mean reads values to stop, so it cannot be traced or vmapped")
+    original, points, batch = read_points(NAME, manifold, given)
     if tol is None:
-        tol = max(torch.finfo(working_dtype(dtype)).eps, 1e-12)
-    if not has_double(points):
-        points, weights = points.cpu(), weights.cpu() if isinstance(weights, Tensor) else weights
+        tol = max(torch.finfo(working_dtype(original.dtype)).eps, 1e-12)
     with no_autocast(points):
-        _require_points(manifold, points)
-        points = widen(points)
-        weights = _read_weights(weights, batch, points.real)
+        weights = read_weights(weights, batch, points.real)
         points = points.expand(*weights.shape, *manifold.shape)
         # A flat entry is a problem of its own, whose unit and origin the search must not see.
         flat = manifold._flat_entries(points)
@@ -55,7 +42,24 @@ def frechet_mean(
         else:
             x = _curved_mean(manifold, torch.where(flat, 0, points), weights, tol, most)
             x = torch.where(flat, _average(manifold, points, weights), x)
-    return x.to(dtype).to(device)
+    return x.to(original.dtype).to(original.device)
+
+
+def read_points(name: str, manifold: Geometry, given: Any) -> tuple[Tensor, Tensor, torch.Size]:
+    """The points as a checked tensor, the same in double precision, and their batch."""
+    (original,) = as_tensors(manifold, ["points"], [given])
+    batch = original.shape[: original.ndim - len(manifold.shape)]
+    if not batch or not batch[0]:
+        raise ValueError(
+            f"points must hold one or more points of {manifold!r} along its first axis, "
+            f"got shape {tuple(original.shape)}"
+        )
+    if not has_values(original):
+        raise RuntimeError(f"{name} reads values to stop, so it cannot be traced or vmapped")
+    points = original if has_double(original) else original.cpu()
+    with no_autocast(points):
+        _require_points(manifold, points)
+    return original, widen(points), batch
 
 
 def _average(manifold: Geometry, points: Tensor, weights: Tensor) -> Tensor:
@@ -70,11 +74,13 @@ def _curved_mean(
 ) -> Tensor:
     with torch.no_grad():
         fixed = manifold._pulls(points.detach(), weights.detach())
-        x = search(manifold, fixed, _start(manifold, points.detach(), weights.detach()), tol, most)
+        x = search(
+            manifold, fixed, start_of(manifold, points.detach(), weights.detach()), tol, most
+        )
     learned = manifold._is_learned()
     if torch.is_grad_enabled() and (points.requires_grad or weights.requires_grad or learned):
         pull = manifold._pulls(points, weights)(x).total
-        x = x + _Shift.apply(pull, manifold, fixed, x)  # type: ignore[no-untyped-call]
+        x = x + Shift.apply(pull, manifold, fixed, x, NAME)  # type: ignore[no-untyped-call]
         x = manifold._unchecked.project(x) if learned else x  # The manifold itself moves too.
     return x
 
@@ -90,12 +96,12 @@ def _require_points(manifold: Geometry, points: Tensor) -> None:
         )
 
 
-def _read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
+def read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
     """Weights that sum to 1 along the first axis, broadcast against the batch."""
     if given is None:
         return like.new_full(batch, 1 / batch[0])
     if isinstance(given, Tensor) and not given.is_complex():
-        given = given.to(like.dtype)
+        given = (given if has_double(given) else given.cpu()).to(like.dtype)
     elif not isinstance(given, Tensor) and np.asarray(given).dtype == bool:
         given = np.asanyarray(given).astype(float)
     weights = as_tensor("weights", given, like)
@@ -105,7 +111,7 @@ def _read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
         raise ValueError(
             f"weights must have shape {tuple(batch[:1])}, or as many axes as the batch "
             f"{tuple(batch)} and broadcast against it, got {tuple(weights.shape)}; "
-            "for several means of the same points, pass points[:, None]"
+            "for several weightings of the same points, pass points[:, None]"
         )
     weights = weights.reshape(*weights.shape, *[1] * (len(batch) - weights.ndim))
     heaviest = weights.detach().amax(0)
@@ -115,7 +121,7 @@ def _read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
     return (weights / weights.sum(0)).expand(torch.broadcast_shapes(weights.shape, batch))
 
 
-def _start(manifold: Geometry, points: Tensor, weights: Tensor) -> Tensor:
+def start_of(manifold: Geometry, points: Tensor, weights: Tensor) -> Tensor:
     if not manifold._quotient and len(manifold._components(points[0])) == 1:
         return manifold._unchecked.project((per_point(manifold, weights) * points).sum(0))
     # The plain average would depend on the choice of bases, or could change the component.
@@ -123,18 +129,20 @@ def _start(manifold: Geometry, points: Tensor, weights: Tensor) -> Tensor:
     return manifold._unchecked.project(points.take_along_dim(heaviest, 0)[0])
 
 
-class _Shift(torch.autograd.Function):
-    """Zero, with the derivative of the mean: the inverse Hessian times the change of the pull."""
+class Shift(torch.autograd.Function):
+    """Zero, with the derivative of a minimum: the inverse Hessian times the change of the pull."""
 
     @staticmethod
-    def forward(ctx: Any, pull: Tensor, manifold: Geometry, fixed: Pull, x: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, pull: Tensor, manifold: Metric, fixed: Pull, x: Tensor, name: str
+    ) -> Tensor:
         ctx.save_for_backward(pull)
-        ctx.problem = manifold, fixed, x
+        ctx.problem = manifold, fixed, x, name
         return torch.zeros_like(x)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None, None]:
-        manifold, fixed, x = ctx.problem
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None, None, None]:
+        manifold, fixed, x, name = ctx.problem
         with torch.enable_grad():
             move = torch.zeros_like(x, requires_grad=True)
             nearby = manifold._unchecked.retract(x, manifold._unchecked.to_tangent(x, move))
@@ -153,7 +161,7 @@ class _Shift(torch.autograd.Function):
         with torch.no_grad():
             z, solved = conjugate_gradients(hessian, b, dual, 1e-10, 100 + 2 * manifold.dim)
         if not (solved | ~dual(b, b).isfinite()).all():
-            raise RuntimeError("frechet_mean has no gradient here: the mean is not isolated")
+            raise RuntimeError(f"{name} has no gradient here: the minimum is not isolated")
         z = torch.where(solved, z, math.nan)
-        why = "frechet_mean has no second derivative"
-        return first_order_only(z, ctx.saved_tensors[0] + cotangent, why), None, None, None
+        why = f"{name} has no second derivative"
+        return first_order_only(z, ctx.saved_tensors[0] + cotangent, why), None, None, None, None

@@ -16,16 +16,17 @@ from ._linalg.lanczos import least_eigenpair
 from ._linalg.products import largest
 from ._operations import Unchecked
 
+NAME = "frechet_mean"
 # A gradient below this many roundings of the point may be an error of its formula.
-_ROUNDINGS = 1e3
+ROUNDINGS = 1e3
 # The iterations in which a gradient that small must shrink, for the search to go on.
-_PATIENCE = 8
+PATIENCE = 8
 # The Hessian is 1 in flat space. Differences cannot tell an eigenvalue below this from zero.
 _LEAST_CURVATURE = 1e-6
 
 
-class Geometry(Protocol):
-    """What a mean asks of a `Manifold`, whose own module imports this one."""
+class Metric(Protocol):
+    """What a search asks of the space that it runs in."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -34,13 +35,21 @@ class Geometry(Protocol):
     @property
     def _unchecked(self) -> Unchecked: ...
 
+    def _limit(self, dtype: torch.dtype) -> str: ...
+    def _stride(self, x: Tensor, noise: Tensor) -> Tensor | None: ...
+
+
+class Geometry(Metric, Protocol):
+    """What a mean asks of a `Manifold`, whose own module imports this one."""
+
+    @property
+    def _complex(self) -> bool: ...
+
     _quotient: ClassVar[bool]
 
     def _defect(self, x: Tensor) -> Tensor: ...
-    def _limit(self, dtype: torch.dtype) -> str: ...
     def _components(self, x: Tensor) -> list[Tensor]: ...
     def _is_learned(self) -> bool: ...
-    def _stride(self, x: Tensor, noise: Tensor) -> Tensor | None: ...
     def _flat_entries(self, x: Tensor) -> Tensor | bool: ...
     def _pulls(self, points: Tensor, weights: Tensor) -> "Pull": ...
 
@@ -75,11 +84,13 @@ def search(manifold: Geometry, pull: Pull, x: Tensor, tol: float, most: int) -> 
         x, cost, size, most = _descend(manifold, pull, x, here, tol, most)
         if here.unique or not manifold.dim:
             return x
-        y = _leave_saddle(manifold, pull, x, cost, size)
+        y = leave_saddle(NAME, manifold, pull, x, cost, size)
         if torch.equal(x, y):
             return x
         if not most:
-            raise _failure(manifold, x, "it has reached a saddle or maximum. Raise max_iterations")
+            raise failure(
+                NAME, manifold, x, "it has reached a saddle or maximum. Raise max_iterations"
+            )
         x, here, most = y, pull(y), most - 1
 
 
@@ -90,7 +101,7 @@ def _flat_mean(manifold: Geometry, pull: Pull, x: Tensor, here: Pulled) -> Tenso
     for _ in range(2):
         x = manifold._unchecked.exp(x, pull(x).total)
     if not x.isfinite().all():
-        raise _failure(manifold, x, "the mean is out of range")
+        raise failure(NAME, manifold, x, "the mean is out of range")
     return x
 
 
@@ -117,12 +128,12 @@ def _descend(
     rate, idle = torch.ones_like(cost), torch.zeros_like(cost)
     for left in range(most, -1, -1):
         if not (size + cost).isfinite().all():
-            raise _failure(manifold, x, "the squared distances are not finite")
+            raise failure(NAME, manifold, x, "the squared distances are not finite")
         spread = cost.sqrt()
-        noise = _ROUNDINGS * _rounding(manifold, x, spread)
-        done = (size <= tol * spread) | ((size <= noise) & ((idle >= _PATIENCE) | (left == 0)))
+        noise = ROUNDINGS * rounding_of(manifold, x, spread)
+        done = (size <= tol * spread) | ((size <= noise) & ((idle >= PATIENCE) | (left == 0)))
         # A step lowers the cost by about size², which is rounding where a formula stalls here.
-        done = done | ((size <= eps**0.5 * spread) & (idle >= _PATIENCE**2))
+        done = done | ((size <= eps**0.5 * spread) & (idle >= PATIENCE**2))
         if done.all():
             return _Stationary(x, cost, size, left)
         if not left:
@@ -147,7 +158,7 @@ def _descend(
         best = torch.where(idle == 0, size, best)
     worst = (size / spread)[~done].max().item()
     why = f"the gradient is still {worst:.1e} of the points' spread. Raise max_iterations or tol"
-    raise _failure(manifold, x, why)
+    raise failure(NAME, manifold, x, why)
 
 
 def _secant(manifold: Geometry, y: Tensor, old: Tensor, new: Tensor) -> Tensor:
@@ -159,11 +170,13 @@ def _secant(manifold: Geometry, y: Tensor, old: Tensor, new: Tensor) -> Tensor:
     return torch.where(factor > 0, factor.clamp_max(4), 2)
 
 
-def _leave_saddle(manifold: Geometry, pull: Pull, x: Tensor, cost: Tensor, size: Tensor) -> Tensor:
+def leave_saddle(
+    name: str, manifold: Metric, pull: Pull, x: Tensor, cost: Tensor, size: Tensor
+) -> Tensor:
     """`x` where it is a local minimum, and elsewhere a point of lower cost."""
     each, spread = partial(per_point, manifold), cost.sqrt()
-    rounding = _rounding(manifold, x, spread)
-    apart = spread > _ROUNDINGS * rounding
+    rounding = rounding_of(manifold, x, spread)
+    apart = spread > ROUNDINGS * rounding
     h = each(torch.where(apart, spread * (rounding / spread) ** (1 / 3), 1))
 
     def hessian(v: Tensor) -> Tensor:
@@ -171,7 +184,7 @@ def _leave_saddle(manifold: Geometry, pull: Pull, x: Tensor, cost: Tensor, size:
         behind, ahead = (pull(manifold._unchecked.retract(x, t * v)).total for t in (-h, h))
         return manifold._unchecked.to_tangent(x, behind - ahead) / (2 * h)
 
-    noise = _noise(manifold, x, 1)[0].expand_as(x)
+    noise = fixed_noise(manifold, x, 1)[0].expand_as(x)
     stride = manifold._stride(x, noise)
     start = each(apart) * manifold._unchecked.to_tangent(x, noise if stride is None else stride)
     curvature, v = least_eigenpair(
@@ -182,11 +195,11 @@ def _leave_saddle(manifold: Geometry, pull: Pull, x: Tensor, cost: Tensor, size:
         _LEAST_CURVATURE,
     )
     if curvature.isnan().any():
-        raise _failure(manifold, x, "the distances are not finite beside the point it reached")
+        raise failure(name, manifold, x, "the distances are not finite beside the point it reached")
     best, doubt, t = x, apart & (curvature < _LEAST_CURVATURE), spread / 2
     while (doubt := doubt & (t > h.reshape(t.shape) / 16)).any():
         # No convex cost falls below its tangent, so neither `tol` nor rounding explains this.
-        bound = cost - 2 * size * t - _ROUNDINGS * rounding * spread
+        bound = cost - 2 * size * t - ROUNDINGS * rounding * spread
         for sign in (1, -1):
             y = manifold._unchecked.exp(x, each(sign * doubt * t) * v)
             lower = doubt & (pull(torch.where(y.isfinite(), y, x)).cost < bound)
@@ -195,21 +208,21 @@ def _leave_saddle(manifold: Geometry, pull: Pull, x: Tensor, cost: Tensor, size:
     return best
 
 
-def _rounding(manifold: Geometry, x: Tensor, spread: Tensor) -> Tensor:
+def rounding_of(manifold: Metric, x: Tensor, spread: Tensor | float) -> Tensor:
     """How far `x` moves if each entry is rounded at its own size, plus the rounding of a log."""
-    moves = manifold._unchecked.norm(x, x * _noise(manifold, x, 4))
+    moves = manifold._unchecked.norm(x, x * fixed_noise(manifold, x, 4))
     return torch.finfo(real_dtype(x)).eps * (moves.amax(0) + spread)
 
 
-def _noise(manifold: Geometry, x: Tensor, count: int) -> Tensor:
+def fixed_noise(manifold: Metric, x: Tensor, count: int) -> Tensor:
     """Gaussian draws along a new first axis: the same in every call, and for every mean."""
     shape = (count, *[1] * (x.ndim - len(manifold.shape)), *manifold.shape)
     generator = torch.Generator().manual_seed(7_304_519_863)  # Not one that drew the data.
     return torch.randn(shape, generator=generator, dtype=x.dtype, device="cpu").to(x.device)
 
 
-def _failure(manifold: Geometry, x: Tensor, why: str) -> RuntimeError:
+def failure(name: str, manifold: Metric, x: Tensor, why: str) -> RuntimeError:
     limit = manifold._limit(real_dtype(x))
     return RuntimeError(
-        f"frechet_mean on {manifold!r} did not converge: {why}{limit and f'; also, {limit}'}."
+        f"{name} on {manifold!r} did not converge: {why}{limit and f'; also, {limit}'}."
     )

@@ -20,9 +20,11 @@ from ._inputs import (
     tolerance,
 )
 from ._inputs import working_dtype as working
+from ._joined import Joined
 from ._linalg.products import dot, largest, length, safe_length
 from ._mean import frechet_mean
 from ._mean_search import Pull, Pulled
+from ._median import geometric_median
 from ._motion import STEPPING, Motion
 from ._operations import Unchecked, declare, missing, wrap_methods
 
@@ -209,6 +211,28 @@ class Manifold(Configurable):
         tol = None if tol is None else number("tol", tol)
         most = integer("max_iterations", max_iterations, 0)
         return frechet_mean(self, points, weights, tol, most)
+
+    def geometric_median(
+        self,
+        points: Point,
+        weights: Any = None,
+        *,
+        tol: float | None = None,
+        max_iterations: int = 1000,
+    ) -> Point:
+        """The point with the least weighted sum of distances to `points`: a robust centre.
+
+        The arguments are those of `frechet_mean`; `tol` is the share of the total weight by which
+        the pulls of the points may fail to cancel. A median on a data point is exactly that point,
+        and has its gradient. Of several medians this finds one, which may be local where curvature
+        is positive.
+        """
+        tol = None if tol is None else number("tol", tol)
+        most = integer("max_iterations", max_iterations, 0)
+        return self._median(points, weights, tol, most)
+
+    def _median(self, points: Point, weights: Any, tol: float | None, most: int) -> Point:
+        return geometric_median(Joined(repr(self), [self], [1]), [points], weights, tol, most)[0]
 
     @declare()
     def random_point(

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ._inputs import positive
+from ._joined import Joined
 from ._linalg.products import safe_length
+from ._median import geometric_median
 from .base import Device, Manifold, Point
 from .geoopt import adapted
 
@@ -146,6 +148,11 @@ class Product(Manifold, reference=True):
         return self._pack(
             [m.frechet_mean(a, weights, tol=tol, max_iterations=max_iterations) for m, a in parts]
         )
+
+    def _median(self, points: Point, weights: Any, tol: float | None, most: int) -> Point:
+        space = Joined(repr(self), [leaf for _, leaf in leaves_of(self)], leaf_weights(self))
+        parts = flatten(self, points, "points")
+        return unflatten(self, geometric_median(space, parts, weights, tol, most))
 
     def random_point(
         self,

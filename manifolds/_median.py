@@ -1,0 +1,88 @@
+"""The weighted geometric median: the point that minimises the sum of distances."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._inputs import no_autocast
+from ._joined import Joined
+from ._linalg.autograd import with_value
+from ._mean import Shift, read_points, read_weights, start_of
+from ._mean_search import Geometry, Pulled
+from ._median_search import NAME, Data, View, pick, search
+
+
+def geometric_median(
+    space: Joined, given: Sequence[Any], weights: Any, tol: float | None, most: int
+) -> list[Tensor]:
+    """Each factor's part of the median of the points along the first axis, in double precision."""
+    pairs = list(zip(space.factors, given, strict=True))
+    originals, parts, batches = zip(*(read_points(NAME, m, a) for m, a in pairs), strict=True)
+    _require_agreement(batches, originals)
+    with no_autocast(parts[0]):
+        points = space.join(parts)
+        weights = read_weights(weights, points.shape[:-1], points)
+        points = points.expand(*weights.shape, -1)
+        with torch.no_grad():
+            # Points rounded to float32 are off the manifold by more than the search resolves.
+            data = Data(space, space.project(points.detach()), weights.detach())
+            x = _start(data)
+            factors = zip(space.factors, space.split(x), strict=True)
+            convex = all(_is_convex(m, a) for m, a in factors)
+            here = search(data, x, convex, 1e-12 if tol is None else tol, most)
+        x, learned = here.x, any(m._is_learned() for m in space.factors)
+        if torch.is_grad_enabled() and (points.requires_grad or weights.requires_grad or learned):
+            x = x + _shift(Data(space, with_value(points, data.points), weights), here)
+            x = space.project(x) if learned else x  # The manifold itself moves too.
+        x = pick(points, data.nearest(here)).where(here.held[..., None] > 0, x)
+    ends = zip(space.split(x), originals, strict=True)
+    return [a.to(like.dtype).to(like.device).contiguous() for a, like in ends]
+
+
+def _require_agreement(batches: Sequence[torch.Size], parts: Sequence[Tensor]) -> None:
+    alike = len({(len(b), b[0], a.device) for b, a in zip(batches, parts, strict=True)}) == 1
+    if not (alike and all(len(set(sizes) - {1}) <= 1 for sizes in zip(*batches, strict=True))):
+        got = ", ".join(f"{tuple(b)} on {a.device}" for b, a in zip(batches, parts, strict=True))
+        raise ValueError(
+            "the factors of points must share a device, and have as many points and batch axes, "
+            f"which broadcast; got {got}"
+        )
+
+
+def _start(data: Data) -> Tensor:
+    """About the mean, and for two points just that: with equal weights it is the fairest median."""
+    space, points, weights = data
+    if len(points) == 2:
+        return space.exp(points[0], weights[1, ..., None] * space.log(points[0], points[1]))
+    parts = zip(space.factors, space.split(points), strict=True)
+    return space.join([start_of(m, a, weights) for m, a in parts])
+
+
+def _is_convex(manifold: Geometry, x: Tensor) -> bool:
+    """Distances are convex if the curvature is nowhere positive, which makes means unique."""
+    if manifold._flat_entries(x) is True:
+        return True
+    batch = x.shape[: x.ndim - len(manifold.shape)]
+    pulled = manifold._pulls(x[None], x.real.new_ones(1, *batch))(x)
+    return pulled.unique or pulled.flat
+
+
+def _shift(data: Data, here: View) -> Tensor:
+    """Zero, with the derivative of each median that lies between the data points."""
+    space, x, free = data.space, here.x, here.held == 0
+    # On a data point no logarithm is needed, and some have no derivative.
+    data = data._replace(points=data.points.where(free[..., None], x))
+    # Data on one geodesic leave a whole stretch of medians: a Hessian of zero, but for rounding.
+    first = pick(here.units, here.curvatures.argmax(0))
+    sines = space.norm(x, here.units - space.inner(x, here.units, first)[..., None] * first)
+    curved = (sines * (data.weights > 0)).amax(0) > 1e-7
+    fixed = Data(space, data.points.detach(), data.weights.detach() * curved)
+
+    def pull(y: Tensor) -> Pulled:
+        seen = fixed.view(y)
+        return Pulled(seen.pull, seen.cost)
+
+    shift: Tensor = Shift.apply(data.view(x).pull, space, pull, x, NAME)  # type: ignore[no-untyped-call]
+    return shift
