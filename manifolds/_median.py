@@ -11,7 +11,7 @@ from ._joined import Joined
 from ._linalg.autograd import with_value
 from ._mean import Shift, read_points, read_weights, start_of
 from ._mean_search import Geometry, Pulled
-from ._median_search import NAME, Data, View, pick, search
+from ._median_search import NAME, Data, View, midpoint, pick, search, stretch
 
 
 def geometric_median(
@@ -31,12 +31,19 @@ def geometric_median(
             x = _start(data)
             factors = zip(space.factors, space.split(x), strict=True)
             convex = all(_is_convex(m, a) for m, a in factors)
-            here = search(data, x, convex, 1e-12 if tol is None else tol, most)
+            tol = 1e-12 if tol is None else tol
+            here = search(data, x, convex, tol, most)
+            # Far from the origin, the rounding of one entry hides the differences in all of them.
+            x = _snap(data, here, data.points, here.x)
+            origin = _flat_part(space, x)
+            if origin.any():
+                data = data._replace(points=data.points - origin)
+                here = search(data, x - origin, convex, tol, most)
         x, learned = here.x, any(m._is_learned() for m in space.factors)
         if torch.is_grad_enabled() and (points.requires_grad or weights.requires_grad or learned):
-            x = x + _shift(Data(space, with_value(points, data.points), weights), here)
+            x = _attach(Data(space, with_value(points, data.points), weights), here)
             x = space.project(x) if learned else x  # The manifold itself moves too.
-        x = pick(points, data.nearest(here)).where(here.held[..., None] > 0, x)
+        x = _snap(data, here, points, x + origin)
     ends = zip(space.split(x), originals, strict=True)
     return [a.to(like.dtype).to(like.device).contiguous() for a, like in ends]
 
@@ -52,7 +59,7 @@ def _require_agreement(batches: Sequence[torch.Size], parts: Sequence[Tensor]) -
 
 
 def _start(data: Data) -> Tensor:
-    """About the mean, and for two points just that: with equal weights it is the fairest median."""
+    """About the mean, and for two points just that, since the geodesic holds a global minimum."""
     space, points, weights = data
     if len(points) == 2:
         return space.exp(points[0], weights[1, ..., None] * space.log(points[0], points[1]))
@@ -69,20 +76,30 @@ def _is_convex(manifold: Geometry, x: Tensor) -> bool:
     return pulled.unique or pulled.flat
 
 
-def _shift(data: Data, here: View) -> Tensor:
-    """Zero, with the derivative of each median that lies between the data points."""
-    space, x, free = data.space, here.x, here.held == 0
-    # On a data point no logarithm is needed, and some have no derivative.
-    data = data._replace(points=data.points.where(free[..., None], x))
-    # Data on one geodesic leave a whole stretch of medians: a Hessian of zero, but for rounding.
-    first = pick(here.units, here.curvatures.argmax(0))
-    sines = space.norm(x, here.units - space.inner(x, here.units, first)[..., None] * first)
-    curved = (sines * (data.weights > 0)).amax(0) > 1e-7
-    fixed = Data(space, data.points.detach(), data.weights.detach() * curved)
+def _flat_part(space: Joined, x: Tensor) -> Tensor:
+    """The entries that can be translated without changing any distance, and zero for the others."""
+    parts = zip(space.factors, space.split(x), strict=True)
+    return space.join([a * m._flat_entries(a) for m, a in parts])
+
+
+def _snap(data: Data, here: View, points: Tensor, x: Tensor) -> Tensor:
+    """`x`, or the very row of `points` where the median is a data point."""
+    return pick(points, data.nearest(here)).where(here.held[..., None] > 0, x)
+
+
+def _attach(data: Data, here: View) -> Tensor:
+    """The medians, with the derivative of each that lies between the data points."""
+    space, x = data.space, here.x
+    with torch.no_grad():
+        tied, *ends = stretch(data, here)
+    middle = with_value(midpoint(data, x, tied, *ends), x) if tied.any() else x
+    # For the others no logarithm is needed, and some have no derivative.
+    data = data._replace(points=data.points.where(((here.held == 0) & ~tied)[..., None], x))
+    fixed = Data(space, data.points.detach(), data.weights.detach())
 
     def pull(y: Tensor) -> Pulled:
         seen = fixed.view(y)
         return Pulled(seen.pull, seen.cost)
 
     shift: Tensor = Shift.apply(data.view(x).pull, space, pull, x, NAME)  # type: ignore[no-untyped-call]
-    return shift
+    return middle + shift.where(~tied[..., None], 0)

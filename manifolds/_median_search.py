@@ -26,6 +26,8 @@ from ._mean_search import (
 NAME = "geometric_median"
 # Points that are this many roundings apart are the same.
 _SAME = 8
+# Directions with less than this sine between them are parallel: their cosine rounds to about 1.
+_PARALLEL = 1e-7
 _EPS = torch.finfo(torch.float64).eps
 
 
@@ -86,6 +88,7 @@ def search(data: Data, x: Tensor, convex: bool, tol: float, most: int) -> View:
     """
     while True:
         here, most = _descend(data, data.view(x), tol, most)
+        here = _centre(data, here)
         if convex or not data.space.dim:
             return here
         x = torch.where(
@@ -97,6 +100,36 @@ def search(data: Data, x: Tensor, convex: bool, tol: float, most: int) -> View:
             why = "it has reached a saddle or maximum. Raise max_iterations"
             raise failure(NAME, data.space, x, why)
         most -= 1
+
+
+def stretch(data: Data, here: View) -> tuple[Tensor, Tensor, Tensor]:
+    """Where data on one geodesic leave a whole stretch of medians, and the indices of its ends."""
+    space, x, counts = data.space, here.x, data.weights > 0
+    axis = pick(here.units, (here.distances * counts).argmax(0))
+    axis = axis.where((space.inner(x, here.pull, axis) >= 0)[..., None], -axis)
+    cosines = space.inner(x, here.units, axis)
+    sines = space.norm(x, here.units - cosines[..., None] * axis)
+    ahead = cosines > 0
+    balanced = data.weights.where(ahead, -data.weights).sum(0).abs() <= 64 * _EPS
+    a, b = (here.distances.where(counts & side, torch.inf).argmin(0) for side in (ahead, ~ahead))
+    return balanced & ((sines <= _PARALLEL) | ~counts).all(0), a.minimum(b), a.maximum(b)
+
+
+def midpoint(data: Data, x: Tensor, tied: Tensor, *ends: Tensor) -> Tensor:
+    """Halfway between the data points of these indices, and `x` where not `tied`."""
+    a, b = (pick(data.points, end).where(tied[..., None], x) for end in ends)
+    return data.space.exp(a, data.space.log(a, b) / 2).where(tied[..., None], x)
+
+
+def _centre(data: Data, here: View) -> View:
+    """The middle of a stretch of medians, which the order of the points does not change."""
+    tied, *ends = stretch(data, here)
+    if not tied.any():
+        return here
+    new = data.view(midpoint(data, here.x, tied, *ends))
+    # Past the cut locus of a point, the cost is no longer level.
+    level = new.cost <= here.cost + ROUNDINGS * (here.rounding + _EPS * here.cost)
+    return new.where(tied & level & stretch(data, new)[0], here)
 
 
 def _descend(data: Data, here: View, tol: float, most: int) -> tuple[View, int]:

@@ -224,8 +224,8 @@ class Manifold(Configurable):
 
         The arguments are those of `frechet_mean`; `tol` is the share of the total weight by which
         the pulls of the points may fail to cancel. A median on a data point is exactly that point,
-        and has its gradient. Of several medians this finds one, which may be local where curvature
-        is positive.
+        and has its gradient. A tie among points on one geodesic gives the midpoint of the middle
+        two. Where curvature is positive, the minimum may be local.
         """
         tol = None if tol is None else number("tol", tol)
         most = integer("max_iterations", max_iterations, 0)

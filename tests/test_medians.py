@@ -9,7 +9,16 @@ import torch
 from support import F64, WITH_LOG, close, each, invariants, leaves, same, scaled
 
 import manopt
-from manopt import SPD, Euclidean, Lorentz, PoincareBall, Product, SpecialOrthogonal, Sphere
+from manopt import (
+    SPD,
+    Euclidean,
+    Lorentz,
+    PoincareBall,
+    Positive,
+    Product,
+    SpecialOrthogonal,
+    Sphere,
+)
 
 slow = pytest.mark.slow
 PLANE = Euclidean(2)
@@ -83,12 +92,42 @@ def test_points_on_a_line_have_their_weighted_median():
     same(PLANE.geometric_median(values[..., None] * line, weights), expected[:, None] * line)
 
 
-def test_two_points_of_equal_weight_give_their_midpoint_and_no_gradient():
-    points = TRIANGLE[1:].clone().requires_grad_()
-    median = PLANE.geometric_median(points)
-    close(median, points.mean(0))
-    with pytest.raises(RuntimeError, match="not isolated"):
-        median.sum().backward()
+def test_a_tie_gives_the_midpoint_of_the_middle_two_and_its_gradient():
+    values = (torch.randn(6, 20, dtype=F64) ** 3).requires_grad_()
+    line = torch.tensor([0.3, -0.7], dtype=F64)
+    expected = values.quantile(0.5, 0)
+    arc = Sphere(3).exp(torch.eye(3, dtype=F64)[2], values[..., None] * torch.eye(3)[0] / 100)
+    for median in (
+        Euclidean().geometric_median(values),
+        PLANE.geometric_median(values[..., None] * line + 1)[:, 0] / 0.3 - 1 / 0.3,
+        100 * Sphere(3).geometric_median(arc)[:, 0].asin(),
+    ):
+        close(median, expected, 1e-10)
+        slopes = (
+            torch.autograd.grad(a.sum(), values, retain_graph=True) for a in (median, expected)
+        )
+        close(*(slope for (slope,) in slopes), 1e-10)
+    assert Euclidean().geometric_median([1.0, 2, 4, 5, 90], [1, 2, 0, 2, 1]) == 3.5
+
+
+@pytest.mark.parametrize("origin", [1e15, 1e30])
+def test_a_far_origin_in_one_entry_hides_no_other(origin):
+    far, expected = torch.full((3, 1), origin, dtype=F64), PLANE.geometric_median(TRIANGLE)
+    points = torch.cat([TRIANGLE, far], -1)
+    close(Euclidean(3).geometric_median(points)[:2], expected, 1e-11)
+    close(
+        Product((Positive(2), Euclidean(1))).geometric_median((TRIANGLE.exp(), far))[0].log(),
+        expected,
+        1e-11,
+    )
+    poses = torch.eye(4, dtype=F64).repeat(3, 1, 1)
+    poses[:, :3, 3] = points
+    close(manopt.SpecialEuclidean(3).geometric_median(poses)[:2, 3], expected, 1e-11)
+
+
+def test_neighbouring_floats_are_told_apart():
+    values = 1e15 + torch.tensor([0, 1, 2, 3, 9, -1e15, 50], dtype=F64)
+    assert Euclidean().geometric_median(values) == 1e15 + 2
 
 
 def test_a_product_does_not_separate_by_factor():
