@@ -25,6 +25,7 @@ MODULES = [
     "manifolds",
     "nn",
     "optim",
+    "penalties",
     "plot",
     "schedules",
     "solvers",
