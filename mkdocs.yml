@@ -43,6 +43,7 @@ nav:
       - networks.md
       - solvers.md
       - least_squares.md
+      - constraints.md
       - extending.md
       - plots.md
       - checkpoints.md

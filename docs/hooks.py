@@ -16,7 +16,7 @@ def on_files(files, config):
     lines = ["# API reference", "The operations of all manifolds are under `Manifold`."]
     modules = [manopt.manifolds, manopt, manopt.schedules, manopt.nn, manopt.optim, manopt.plot]
     seen = set()
-    for module in [*modules, manopt.losses, manopt.diagnostics, manopt.solvers]:
+    for module in [*modules, manopt.losses, manopt.penalties, manopt.diagnostics, manopt.solvers]:
         names = [
             name
             for name in sorted(module.__all__, key=lambda name: (name != "Manifold", name.lower()))

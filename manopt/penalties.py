@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -98,5 +99,7 @@ class GroupL1(_SumOfNorms):
 
 def _as_real(weight: Any) -> Any:
     """A mask or a tensor of integers is a fair weight."""
+    if isinstance(weight, np.ndarray) and weight.dtype == bool:
+        return weight.astype(float)
     whole = isinstance(weight, Tensor) and not (weight.is_floating_point() or weight.is_complex())
     return weight.float() if whole else weight

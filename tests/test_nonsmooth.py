@@ -164,6 +164,77 @@ def test_an_unbounded_cost_and_a_wrong_gradient_stall():
     assert not wrong.success
 
 
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda x: -1 / x.norm(),
+        pytest.param(lambda x: (x - 1).abs().log().sum(), marks=slow),
+        pytest.param(lambda x: x[0].abs().log() + x[1].abs(), marks=slow),
+    ],
+    ids=["inverse", "logarithms", "beside a kink"],
+)
+def test_a_pole_is_no_minimum(cost):
+    assert solve(cost, Euclidean(2), torch.tensor([0.3, -0.7])).status == Status.STALLED
+
+
+@slow
+@pytest.mark.parametrize("shape", [torch.sqrt, lambda r: (r + 1e-3).log()], ids=["cusp", "well"])
+def test_a_sharp_minimum_is_no_pole(shape, dtype):
+    x0 = torch.tensor([0.3, -0.7], dtype=dtype)
+    result = solve(lambda x: shape((x - 1).abs()).sum(), Euclidean(2), x0)
+    assert result.success
+    close(result.x, torch.ones_like(x0), 1e-5)
+
+
+@slow
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("dtype", "apart"), [(torch.float32, 1e-4), (F64, 1e-8)])
+def test_nearly_collinear_columns_are_followed_to_the_end(dtype, apart, seed):
+    """The minimum is far along a valley whose slope is well below `tol`."""
+    torch.manual_seed(seed)
+    cost, best = regression(4)
+    mix = torch.eye(4, dtype=F64)
+    mix[0, 1], mix[1, 1] = 1, apart
+    result = solve(lambda x: cost(mix.to(x) @ x), Euclidean(4), torch.zeros(4, dtype=dtype))
+    assert result.success
+    assert cost(mix @ result.x.double()) - best < 30 * torch.finfo(dtype).eps / apart
+
+
+@slow
+def test_a_floor_without_an_end_keeps_the_point_near():
+    result = solve(lambda x: (1 - x).relu().sum(), Euclidean(2), [0.0, 0])
+    assert result.success
+    assert result.cost == 0
+    assert result.x.max() < 10
+
+
+@slow
+@pytest.mark.parametrize(("origin", "tol"), [(1e6, 1e-2), (1e9, 1e-3)])
+def test_a_far_origin_does_not_loosen_tol(origin, tol):
+    cost, best = regression(5)
+    result = solve(lambda x: cost(x - origin), Euclidean(5), [origin] * 5, tol=tol)
+    assert result.success
+    assert result.cost - best < tol
+
+
+@slow
+def test_a_start_far_below_the_unit_takes_little_longer():
+    cost, best = regression(5)
+    result = solve(lambda x: cost(x / 1e9), Euclidean(5), [1.0] * 5, max_iterations=600)
+    assert result.success
+    assert result.cost - best < 1e-11
+
+
+@slow
+def test_chebyshev_approximation():
+    """The best quartic for t⁵ misses it by T₅/16, whose extremes are among these points."""
+    t = torch.linspace(0, math.pi, 21, dtype=F64).cos()
+    powers = t[:, None] ** torch.arange(5)
+    result = solve(lambda x: (powers @ x - t**5).abs().max(), Euclidean(5), [0.0] * 5)
+    assert result.success
+    close(result.x, torch.tensor([0, -5, 0, 20, 0], dtype=F64) / 16, 1e-10)
+
+
 @slow
 def test_least_absolute_deviations(dtype):
     cost, best = regression(20)

@@ -294,6 +294,71 @@ def test_a_stationary_start_that_is_no_minimum_is_left():
 
 
 @slow
+def test_a_saddle_at_the_origin_is_left(dtype):
+    zeros = torch.zeros(3, dtype=dtype)
+    result = minimize(lambda x: (x**4 - x**2).sum(), Euclidean(3), zeros, penalty=L1(0))
+    assert result.success
+    assert result.cost == pytest.approx(-3 / 4)
+
+
+@slow
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e4])
+def test_a_non_negative_factorisation_leaves_zero(scale, dtype):
+    Y = scale * torch.outer(torch.rand(5, dtype=dtype), torch.rand(4, dtype=dtype))
+    result = minimize(
+        lambda x: (torch.outer(*x) - Y).square().sum(),
+        Product([Euclidean(5), Euclidean(4)]),
+        (Y.new_zeros(5), Y.new_zeros(4)),
+        penalty=(NON_NEGATIVE, NON_NEGATIVE),
+    )
+    assert result.success
+    torch.testing.assert_close(torch.outer(*result.x) / scale, Y / scale)
+
+
+@slow
+def test_a_saddle_whose_way_out_has_one_side_is_left(device, dtype):
+    c = torch.tensor([2, -1, 0.3, 0.1, -0.7], dtype=dtype, device=device)
+    corners = torch.eye(5, dtype=dtype, device=device)
+    result = minimize(lambda x: -x.square() @ c, Sphere(5), corners, penalty=NON_NEGATIVE)
+    assert result.success.all()
+    torch.testing.assert_close(result.x, corners[0].expand(5, 5))
+
+
+@slow
+def test_a_slight_slope_beside_a_steep_one_is_no_rounding_floor():
+    # One variance of these data is 1e5, and the next 172.
+    data = pytest.importorskip("sklearn.datasets").load_wine().data
+    C, M = torch.tensor(data).T.cov(), Stiefel(13, 4)
+
+    def solve(x0):
+        return minimize(lambda X: -(X * (C.to(X) @ X)).sum(), M, x0, penalty=L1(2.0))
+
+    rough = solve(torch.linalg.eigh(C)[1][:, -4:].float() @ Stiefel(4, 4).random_point())
+    assert rough.success
+    agrees(rough.x.double(), solve(M.project(rough.x.double())).x, 1e-3)
+
+
+@slow
+def test_a_free_entry_that_runs_away_is_no_success(dtype):
+    start, penalty = torch.ones(2, dtype=dtype), L1([1e-3, 0])
+    result = minimize(
+        lambda x: (-x).exp().sum(), Euclidean(2), start, penalty=penalty, max_iterations=1500
+    )
+    assert not result.success
+
+
+@slow
+def test_nor_is_one_that_separates_the_classes(dtype):
+    A = torch.randn(40, 3, dtype=dtype)
+    A = A * A[:, :1].sign()
+
+    def cost(x):
+        return torch.nn.functional.softplus(-A @ x[:3]).sum() + (x[3] - 2) ** 2
+
+    assert not minimize(cost, Euclidean(4), A.new_zeros(4), penalty=L1([0, 1, 1, 1])).success
+
+
+@slow
 def test_a_wrong_gradient_and_an_unbounded_cost_are_no_success():
     A, b, cost, zeros = regression()
     M, penalty = Euclidean(8), L1(1.0)
@@ -402,6 +467,8 @@ def l1(x):
         ({"preconditioner": lambda x, v: v}, ValueError, "preconditioner="),
         ({"penalty": 0.1}, TypeError, "value.x. and prox"),
         ({"penalty": L1}, TypeError, "value.x. and prox"),
+        ({"penalty": [L1(1), GroupL1(1)]}, TypeError, "sum of penalties"),
+        ({"penalty": (soft, l1)}, TypeError, "in that order"),
         ({"penalty": L1(torch.ones(4))}, ValueError, r"broadcast to the shape \(4, 2\)"),
         ({"penalty": GroupL1(1, axis=2)}, ValueError, "a point has 2 axes"),
         ({"penalty": (torch.abs, soft)}, ValueError, "one value for each problem"),
@@ -425,6 +492,11 @@ def test_a_wrong_call_says_what_to_do(given, error, text):
     arguments = {"manifold": Stiefel(4, 2), "penalty": L1(0.1), "dtype": F64, **given}
     with pytest.raises(error, match=text):
         minimize(lambda x: leaves(x)[0].sum(), **arguments)
+
+
+@pytest.mark.parametrize("mask", [np.array([True, False]), torch.tensor([True, False])])
+def test_a_mask_is_a_weight(mask):
+    assert L1(mask).value(torch.tensor([-2.0, 3])) == 2
 
 
 @pytest.mark.parametrize("weight", [-1, math.nan, math.inf, torch.tensor([1.0, -1])])

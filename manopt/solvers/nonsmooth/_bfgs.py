@@ -20,6 +20,8 @@ from ._hull import gram
 class Factored(State):
     #: The columns of B, as a stack.
     factor: Tensor
+    #: Whether B is still the first guess.
+    guessed: bool = False
 
 
 def start(problem: Problem, here: Sample, lengths: Tensor) -> Factored:
@@ -32,7 +34,7 @@ def start(problem: Problem, here: Sample, lengths: Tensor) -> Factored:
     )
     factor = basis * lengths
     size = problem.inner(x, here.grad, factor).abs().amax(0)
-    return Factored(here, factor * size.rsqrt().nan_to_num(1, 1))
+    return Factored(here, factor * size.rsqrt().nan_to_num(1, 1), guessed=True)
 
 
 def _orthonormal(problem: Problem, x: Tensor, basis: Tensor) -> Tensor:
@@ -48,6 +50,10 @@ def step(problem: Problem, state: Factored, active: Tensor, line_search: LineSea
     slope = -a.square().sum(0)
     new, t = line_search(problem, here, _combine(a, factor), slope, problem.column(1), active)
     factor = problem.transport(here.x, new.x, factor)
+    if state.guessed:
+        # The updates soon shrink an H that is too large, but take long to grow one.
+        growth = (t / 10).clamp_min(1).sqrt()
+        factor, a, slope, t = factor * growth, a * growth, slope * growth**2, t / growth**2
     # Bᵀy, with the old gradient carried along by keeping its coordinates.
     change = problem.inner(new.x, new.grad, factor) + a
     s, product = t * _combine(a, factor), t * (a * change).sum(0)

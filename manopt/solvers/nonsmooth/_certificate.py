@@ -73,6 +73,23 @@ def certify(
     return found
 
 
+def at_pole(problem: Problem, x: Tensor, near: Neighbourhood) -> Tensor:
+    """Whether the slope towards `x` grows like 1/distance, as where a logarithm has no bottom.
+
+    The gradients around a pole cancel as those around a kink do, and only rounding ends the fall.
+    Slope times distance is what the cost loses each time the distance shrinks by e. At a minimum,
+    even a cusp, that dwindles.
+    """
+    v = problem.to_tangent(x, near.rounding * problem._variables.uneven_directions(x, 0))
+
+    def loss(roundings: int) -> Tensor:
+        there = problem.sample(problem.retract(x, roundings * v))
+        value = roundings * problem.inner(there.x, there.grad, problem.transport(x, there.x, v))
+        return value.where(value > problem.eps * there.cost.abs(), torch.nan)
+
+    return 2 * loss(16) > loss(256)
+
+
 def _step(problem: Problem, x: Tensor, scaled: Tensor, weights: Tensor, radius: Tensor) -> Tensor:
     """Steepest descent in the scaled variables, as far as the radius of any allows."""
     scaled = scaled.nan_to_num(0)

@@ -18,6 +18,20 @@ def precision(problem: Problem) -> float:
     return float(max(problem.eps, (problem.tol or 0) ** (1 / NEAR)))
 
 
+def grain(
+    problem: Problem, x: Tensor, travel: Tensor, share: Tensor | float, power: float
+) -> Tensor:
+    """The error of each entry at this power of the precision, and of a `share` of its travel.
+
+    Rounding grows with the distance from the origin. What `tol` allows must not, or a far origin
+    would excuse the whole way.
+    """
+    size, least = x.abs(), share * travel
+    own = size.minimum(travel).where(problem.flat_entries, size)
+    rounding = problem.eps**power * (size + least)
+    return torch.maximum(rounding, precision(problem) ** power * (own + least))
+
+
 class Neighbourhood(NamedTuple):
     """Lengths for each variable, as rows."""
 
@@ -32,7 +46,8 @@ class Neighbourhood(NamedTuple):
         way = variables.lengths(x, travel * flat)
         size = variables.sizes(x).maximum(way)
         span = size.minimum(widening * (way + problem.eps**0.5 * size)).where(flat, size)
-        return cls(span, variables.resolution(x).maximum(precision(problem) * size))
+        rounding = variables.resolution(x).maximum(problem.eps * size)
+        return cls(span, rounding.maximum(precision(problem) * span))
 
     def radius(self, power: float) -> Tensor:
         """A length between the span, at the power 0, and the rounding, at 1."""

@@ -1,5 +1,6 @@
 """The user's penalty, read and checked, on rows."""
 
+import inspect
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -128,6 +129,17 @@ def _is_pair(given: Any) -> bool:
     return functions and all(callable(f) and not hasattr(f, "prox") for f in given)
 
 
+def _takes(function: Any, count: int) -> bool:
+    """Whether `function` may be called with so many arguments, as far as its signature tells."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+    except ValueError:
+        return True
+    except TypeError:
+        return False
+    return True
+
+
 def _term(given: Any, name: str, leaf: Manifold, x: Tensor, batch: tuple[int, ...]) -> Term:
     if given is None:
         return Term(batch)
@@ -137,8 +149,11 @@ def _term(given: Any, name: str, leaf: Manifold, x: Tensor, batch: tuple[int, ..
     if isinstance(given, type) or not all(map(callable, pair)):
         raise TypeError(
             f"{name} must be such as manopt.penalties.L1(0.1), or have the methods value(x) and "
-            f"prox(x, t), or be a pair of those functions; got {given!r}"
+            f"prox(x, t), or be a pair of those functions; got {given!r}. A sum of penalties needs "
+            'a prox of its own; without one, add it to the cost and use method="nonsmooth"'
         )
+    if not (_takes(pair[0], 1) and _takes(pair[1], 2)):
+        raise TypeError(f"{name} must have the functions value(x) and prox(x, t), in that order")
     return Custom(pair[0], pair[1], name, x, batch)
 
 

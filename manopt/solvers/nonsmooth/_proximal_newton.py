@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._hessian import Operator
 from .._objective import Sample
-from .._space import fixed_generator, magnitude
+from .._space import dot, fixed_generator, magnitude
 from .._truncated_cg import Solution, truncated_cg
 from ._penalised import Penalised
 
@@ -33,11 +33,13 @@ class ProximalNewton:
         # Rounding in the cost may have driven the solver's step length below this safe one.
         problem.t = t.where(changed | (mask & (t > problem.t)), problem.t)
         problem.bracketed = problem.bracketed & ~changed
-        at = problem.subproblem(here._replace(x=x), t, mask, 1e-4)
+        self.at = at = problem.subproblem(here._replace(x=x), t, mask, 1e-4)
         s = problem.subgradient_from(at.prox.shrinkage, t)
         #: The proximal gradient step. As a difference of points it would have fewer digits.
         self.v = -t * problem._space.gradient(x, here.egrad + s) / problem.stiffness
         self.derivative = problem.plane.derivative(x, at, mask)
+        #: The length of a move along which a typical curvature shows in the cost.
+        self.visible = (1e3 * problem.noise(here) * t).sqrt()
         self.sizes = self._sizes()
         #: The length of a long step.
         self.size = problem.stiff_norm(x, self.sizes * problem._variables.directions(here.x, 0))
@@ -63,6 +65,38 @@ class ProximalNewton:
         found = self._solve(self.random, mask, goal, products, shift=shift)
         d = found.direction * self.size / problem.stiff_norm(self.x, found.direction)
         return d.where(found.flat, 0), found.flat
+
+    def on_edge(self, share: float) -> Tensor:
+        """Where a move by that `share` of the size meets a kink of prox, which the model lacks.
+
+        There an entry is zero but nothing holds it, so it may leave to one side for free.
+        """
+        problem, (w, middle) = self.problem, self.at
+        d = share * self.sizes * problem._variables.directions(self.here.x, 0)
+        up, down = (problem.penalty.prox(w + a, self.t).point - middle.point for a in (d, -d))
+        return problem.stiff_norm(self.x, up + down) > 10 * share**2 * self.size
+
+    def on_plateau(self, mask: Tensor, share: float) -> Tensor:
+        """Where the curvature of some entries has faded, as when they run away.
+
+        Then they seem to be near zero, or have no slope at all, yet the cost at zero is far above
+        the model's. It is a plateau if they still move by that `share`, or may double for free.
+        """
+        problem, here, x = self.problem, self.here, self.x
+        lengths = problem._variables.lengths(here.x, x * problem.flat_entries)
+        faint, level = self.sizes > 2 * lengths, (here.egrad == 0) & (problem.subgradient == 0)
+        d = x * (mask & problem.flat_entries & (faint | level))
+        if not d.any():
+            return problem.column(False)
+        smooth, noise = here.cost - problem.penalty.value(here.x), problem.noise(here)
+        inward, outward = (
+            problem.sample(problem.retract(here.x, a)).cost - smooth - dot(here.egrad, a)
+            for a in (-d, d)
+        )
+        reach = problem.stiff_norm(x, d * faint)
+        most = reach.square() + (reach > 0) * self.size.square() * problem.eps
+        moving = (faint & (d != 0) & (self.v.abs() > share * lengths)).any(-1, keepdim=True)
+        return mask & (inward > 10 * most / self.t + 100 * noise) & (moving | (outward <= noise))
 
     def _solve(
         self,
@@ -115,4 +149,7 @@ class ProximalNewton:
         root = problem.stiffness.sqrt()
         usual = torch.stack([self.x, pull, 1e-3 * variables.travel(x)])
         own = self.x.abs().maximum(1e-3 * magnitude(root * usual * flat).amax(0) / root)
+        # At a stationary origin only the cost tells a size, if anything does.
+        blank = (usual * flat == 0).all(0).all(-1, keepdim=True)
+        own = own.where(~blank, self.visible.where(self.visible > 0, 1) / root)
         return torch.where(flat, variables.lengths(x, own * flat), variables.sizes(x))

@@ -18,6 +18,8 @@ from ._proximal_newton import ProximalNewton
 _SHRINKAGE, _FIRST_TEST = 1e-4, 50
 # The tests in a row without progress, after which a point at the rounding floor, or any, has ended.
 _FLOOR_TESTS, _IDLE_TESTS = 2, 6
+# The share of a variable's size that is a clear move, and the steps of a search at that distance.
+_CLEAR, _EDGE_STEPS = 1e-2, 20
 
 
 @dataclass
@@ -92,19 +94,24 @@ def _test(
     record.idle = ((record.idle + 1) * ~progress).where(due, record.idle)
     promised = problem.inner(model.x, model.v, problem.stiffness * d).abs() / model.t
     rounded = due & (residual <= 100 * eps)
-    spent = rounded & (promised <= 100 * noise)
+    # Only where the cost is level may a long step remain.
+    spent = rounded & (promised <= noise * torch.where(extent <= _CLEAR, 100, 1))
     floor = spent & (record.idle >= _FLOOR_TESTS)
     # Where a step has landed exactly, only the next one brings the subgradient that shows it.
     before = problem.norm(here.x, here.grad)
     stale = (better.x == here.x).all(-1, keepdim=True) & (model.t * before > 100 * eps * model.size)
     ended = (converged | floor) & ~(stale & taken & (record.idle == 0))
     if ended.any():
+        ended = ended & ~model.on_plateau(ended, small / 10)
         d, saddle = model.way_out(ended, products)
         for sign in (1, -1):
             if saddle.any():
                 none, low = problem.column(False), problem.column(-math.inf)
                 better, left_it = _descend(problem, better, sign * d, saddle, low, none)
                 ended, saddle = ended & ~left_it, saddle & ~left_it
+        if (edge := ended & model.on_edge(small)).any():
+            better, left_it = _leave_edge(model, better, edge)
+            ended = ended & ~left_it
     status = torch.where(rounded, Status.NO_DIGITS_LEFT, Status.STALLED)
     status = torch.where(converged, Status.CONVERGED, Status.ROUNDING_FLOOR).where(ended, status)
 
@@ -120,6 +127,29 @@ def _test(
     record.extent = record.extent.fmin(extent.where(due, math.inf))
     record.residual = record.residual.fmin(residual.where(due, math.inf))
     return ended | (due & (record.idle >= _IDLE_TESTS)), status, better
+
+
+def _leave_edge(model: ProximalNewton, here: Sample, mask: Tensor) -> tuple[Sample, Tensor]:
+    """Seek negative curvature in the cone of free moves; returns where the cost has fallen.
+
+    This is the power method on the proximal gradient step, from a random move and its opposite.
+    """
+    problem, x = model.problem, here.x
+    problem.t = model.t.where(mask, problem.t)
+    best, taken, lower = here, problem.column(False), here.cost - 4 * problem.noise(here)
+    radius = model.visible.maximum(_CLEAR * model.size)
+    for d in (model.random, -model.random):
+        going = mask & ~taken
+        for _ in range(_EDGE_STEPS):
+            d = d * (radius / problem.stiff_norm(x, d))
+            if not (going := going & d.isfinite().all(-1, keepdim=True)).any():
+                break
+            base = problem.sample(problem.retract(x, d.where(going, 0)))
+            trial = problem.advance(base, going & base.cost.isfinite())
+            good = going & (trial.sample.cost < lower)
+            best, taken, going = problem.take(trial, best, good), taken | good, going & ~good
+            d = problem.to_tangent(x, trial.sample.x.to(d) - x)
+    return best, taken
 
 
 def _descend(

@@ -17,8 +17,8 @@ from ..smooth.lbfgs import LBFGS
 from ..solver import Solver
 from ..stopping import State, Stopping, Verdict
 from . import _bfgs
-from ._certificate import Certificate, certify
-from ._neighbourhood import NEAR, Neighbourhood, first_lengths, precision
+from ._certificate import Certificate, at_pole, certify
+from ._neighbourhood import NEAR, Neighbourhood, first_lengths, grain, precision
 from ._weak_wolfe import WeakWolfe
 
 # A full matrix is kept up to this dimension, and three times as many entries.
@@ -137,10 +137,12 @@ class Nonsmooth(Solver):
             return None
         return LBFGS(self.memory or 50, line_search=self.line_search)
 
-    def _begin(self, problem: Problem, here: Sample, guess: Tensor) -> State:
+    def _begin(
+        self, problem: Problem, here: Sample, guess: Tensor, reach: Tensor | int = 1
+    ) -> State:
         if limited := self._limited(problem):
             return limited.start(problem, here)
-        return _bfgs.start(problem, here, first_lengths(problem, here, guess))
+        return _bfgs.start(problem, here, reach * first_lengths(problem, here, guess))
 
     def _descend(self, problem: Problem, state: _State, active: Tensor) -> None:
         """One step. A descent ends when its steps gain no more than rounding the point could."""
@@ -150,18 +152,20 @@ class Nonsmooth(Solver):
         else:
             state.descent = _bfgs.step(problem, state.descent, active, self.line_search)
         new = state.descent.here
-        state.leading = state.leading | (active & (new.cost <= state.here.cost))
+        state.leading = state.leading | (active & (new.cost < state.here.cost))
         state.here = new.where(active & state.leading, state.here)
         slot = problem.iterations.long().remainder(len(state.points)).expand_as(new.x)[None]
         for ring, rows in ((state.points, new.x), (state.grads, new.grad)):
             ring.scatter_(0, slot, rows.where(active, ring.gather(0, slot)))
-        state.travel = state.travel.maximum((new.x - problem.start).abs())
+        # A leap across a floor says nothing of a variable's range.
+        reached = new.x.where(state.leading, state.first.x)
+        state.travel = state.travel.maximum((reached - problem.start).abs())
         state.steepest = state.steepest.fmax(new.grad.abs())
         faded = state.recent.where(~active | (state.idle > 0), state.recent / 2)
         state.recent = faded.fmax(new.egrad.abs())
         gain = dot(old.egrad, new.x - old.x).abs()
-        sizes = new.x.abs() + problem.eps**0.5 * state.travel
-        state.idle = (state.idle + 1) * (gain <= precision(problem) * dot(state.recent, sizes))
+        errors = grain(problem, new.x, state.travel, problem.eps**0.5, 1)
+        state.idle = (state.idle + 1) * (gain <= dot(state.recent, errors))
         spent = state.descent.exhausted | (state.idle > len(state.points) / 2)
         state.resting = state.resting | (active & (spent | _overflows(new.x)))
 
@@ -172,8 +176,8 @@ class Nonsmooth(Solver):
         near = Neighbourhood.of(problem, x, state.travel, widening)
         # A descent ends some tens of roundings above the minimum.
         # A miss suggests that the cost rounds an entry near zero at the size that it once had.
-        sizes = x.abs() + state.travel * state.misses.clamp(problem.eps**0.5, 1)
-        blur = precision(problem) ** (7 / 8) * dot(state.recent, sizes)
+        share = state.misses.clamp(problem.eps**0.5, 1)
+        blur = dot(state.recent, grain(problem, x, state.travel, share, 7 / 8))
         blur = blur + 2 * problem.noise(here).fmax(problem.noise(end))
         lower = here.cost < state.before - blur
         returned = ~lower & (end.cost <= state.before + blur)
@@ -184,6 +188,7 @@ class Nonsmooth(Solver):
         # A floor may be a valley that falls too gently to tell, so it must be level a long way.
         unsure = returned & ~(ended <= began * precision(problem) ** _RESTART) & ~state.on_floor
         state.on_floor = state.on_floor | unsure
+        bottomless = problem.column(False)
         if (tested := active & ~lower & ~unsure).any():
             # A gradient that is only the rounding of larger terms is no slope.
             terms = variables.spanned(x, state.steepest.fmax(here.egrad.abs()))
@@ -191,6 +196,8 @@ class Nonsmooth(Solver):
                 terms * problem.eps**0.5
             )
             found = certify(problem, here, (state.points, state.grads), near, slopes, tested)
+            bottomless = found.holds & at_pole(problem, x, near)
+            found = found._replace(holds=found.holds & ~bottomless)
             state.converged = found.holds & returned
             here = here._replace(grad=found.combination.where(found.holds, here.grad))
             here = self._bundle_step(problem, here, found, tested & ~found.holds)
@@ -198,7 +205,7 @@ class Nonsmooth(Solver):
         state.misses = (state.misses + ~returned) * ~lower
         state.refusals = (state.refusals + (returned & ~unsure)) * ~lower
         hopeless = (state.misses + state.refusals >= _MOST_FAILURES) | _overflows(x)
-        state.exhausted = state.converged | hopeless
+        state.exhausted = state.converged | hopeless | bottomless
         state.here, state.anchor, state.before = here, here.x, here.cost
         if (active & ~state.exhausted).any():
             self._restart(problem, state)
@@ -225,7 +232,10 @@ class Nonsmooth(Solver):
         first = problem.sample(problem.retract(here.x, problem.to_tangent(here.x, v)))
         finite = (first.cost + first.grad).isfinite().all(-1, keepdim=True)
         first = first.where(finite, here._replace(cost=problem.column(math.inf)))
-        state.descent, state.first = self._begin(problem, first, lengths), first
+        # The kinks are soon resolved, and by then the steps along a gentle valley must be long.
+        bold = problem.flat_entries & (state.misses < 3)
+        reach = torch.ones_like(lengths).masked_fill(bold, problem.eps ** -(1 / 2 + _RESTART))
+        state.descent, state.first = self._begin(problem, first, lengths, reach), first
         state.leading, state.resting = problem.column(False), ~finite
         state.idle, state.descents = problem.column(0), state.descents + 1
 
