@@ -112,6 +112,7 @@ def test_the_least_eigenvalue_within_a_subspace(complement):
 @smooth
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("scale", [1, 1e-3, 1e3])
+@pytest.mark.slow
 def test_gaussian_likelihood_with_a_cost_that_factorises(metric, method, scale):
     covariance = scale * MASS
 
@@ -137,6 +138,7 @@ def test_a_minimum_on_the_boundary_of_the_simplex(method):
 
 @pytest.mark.parametrize("method", ["lbfgs", "trust-regions"])
 @pytest.mark.parametrize("n", [4, 8])
+@pytest.mark.slow
 def test_an_assignment_is_a_corner_of_the_doubly_stochastic_matrices(method, n):
     prices = torch.rand(n, n, dtype=F64)
     result = minimize(lambda x: (prices * x).sum(), manopt.DoublyStochastic(n), method=method)

@@ -124,6 +124,7 @@ def impure_gradients():
 
 
 @pytest.mark.parametrize("kind", impure_gradients())
+@pytest.mark.slow
 def test_an_impure_gradient_runs_as_written_with_the_step_compiled(kind, graphs, calls):
     def run(compile):
         for seed in (torch.manual_seed, np.random.seed, random.seed):
@@ -136,6 +137,7 @@ def test_an_impure_gradient_runs_as_written_with_the_step_compiled(kind, graphs,
 
 @over([Sphere(6), Product((Sphere(3), Euclidean(2)))])
 @pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.slow
 def test_writing_into_an_argument_changes_nothing(watched, manifold, graphs, calls, either_path):
     stepper, x = Adam(manifold), manifold.random_point(dtype=F64)
     start = each(torch.clone, x)
@@ -164,6 +166,7 @@ def test_a_callback_sees_every_step_and_may_stop(graphs):
 
 
 @pytest.mark.parametrize("callback", [None, lambda i, x, state: None])
+@pytest.mark.slow
 def test_a_non_finite_gradient_stops_or_is_skipped_as_in_the_eager_loop(
     callback, graphs, either_path
 ):

@@ -305,6 +305,7 @@ def test_empty_batch(manifold):
 
 
 @over(MANIFOLDS)
+@pytest.mark.slow
 def test_gradcheck(manifold):
     flat, structure = tree_flatten(arguments(manifold))
     flat = [a.clone().requires_grad_() for a in flat]

@@ -56,6 +56,7 @@ def compiles_whole(stepper, device):
 
 
 @over(MANIFOLDS)
+@pytest.mark.slow
 def test_adam_traces_to_one_graph_on_every_manifold(manifold, device, compiler):
     compiles_whole(manopt.Adam(manifold), device)
 

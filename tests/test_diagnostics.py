@@ -25,6 +25,7 @@ def hessp(x, v):
 
 
 @over(MANIFOLDS)
+@pytest.mark.slow
 def test_autograds_derivatives_pass(manifold, dtype):
     x = manifold.random_point(2, dtype=dtype)
     wavy = wavy_cost(manifold, x)

@@ -65,6 +65,7 @@ def test_pca_explains_a_bad_file(example, capsys, samples, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_procrustes(example):
     output = example("procrustes")
     assert sorted(re.findall(r"det (\S+)", output)) == ["+1", "+1", "+1", "-1"]
@@ -92,6 +93,7 @@ def test_robust_procrustes(example):
     assert reference < 1e-4
 
 
+@pytest.mark.slow
 def test_orthogonal_network(example):
     output = example("orthogonal_network")
     assert [accuracy > 0.95 for accuracy in figures(output, "accuracy")] == [True, True]

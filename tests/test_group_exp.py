@@ -172,6 +172,7 @@ def test_a_far_translation_costs_no_digits(group):
 
 
 @over([*MATRICES, Orthogonal(3), *ENTRYWISE])
+@pytest.mark.slow
 def test_a_pose_residual_by_finite_differences(group):
     a = group.group_exp(group.hat(torch.randn(group.dim, dtype=F64)))
 

@@ -82,6 +82,7 @@ def stress(layer, wanted, rows=(0, 1, 2, 3, 4, 5)):
 
 @both_models
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.slow
 def test_the_curvature_of_the_data_is_found_and_saved(model, sparse):
     truth = model(2, 2.0)
     centre = truth.origin(6, dtype=F64)

@@ -71,6 +71,7 @@ def test_every_form_gives_the_steps_of_a_dense_b(form, dtype, either_path):
 
 
 @every_kind
+@pytest.mark.slow
 def test_a_generalized_eigenproblem_with_100_000_unknowns(form):
     # With A = B − BZWZᵀB and ZᵀBZ = I, the pencil's least eigenvalues are 1 − W, on the span of Z.
     n = 100_000

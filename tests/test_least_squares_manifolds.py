@@ -25,6 +25,7 @@ def targets(manifold, count):
 
 @pytest.mark.parametrize("linear_solver", [None, pytest.param("iterative", marks=pytest.mark.slow)])
 @over([m for m in MANIFOLDS if m.shape != ()])
+@pytest.mark.slow
 def test_a_batch_of_nearest_points_is_that_of_minimize(manifold, linear_solver):
     x, wanted = targets(manifold, 2)
     result = manopt.least_squares(

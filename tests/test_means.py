@@ -44,6 +44,7 @@ def test_the_mean_of_two_lies_on_their_geodesic(manifold):
 
 
 @over([m for m in WITH_LOG if len(parts(m)) == 1])
+@pytest.mark.slow
 def test_gradients_flow_to_points_and_weights(manifold):
     def mean(points, weights):
         return invariants(manifold, manifold.frechet_mean(manifold.project(points), weights))[0]

@@ -104,6 +104,7 @@ def test_finds_the_nearest_point_on_every_manifold(method, manifold, device):
 
 @two_quickly(SMOOTH)
 @over(MANIFOLDS)
+@pytest.mark.slow
 def test_ends_at_a_stationary_point_of_a_rough_landscape(method, manifold, dtype):
     start = manifold.random_point(3, dtype=dtype)
     wavy = wavy_cost(manifold, start)
@@ -344,6 +345,7 @@ def test_a_limit_on_time(method, monkeypatch):
 
 @every_method
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.slow
 def test_with_no_start_both_components_of_the_orthogonal_group_are_searched(method, sign):
     a = torch.randn(4, 4, dtype=F64)
     a[0] *= sign * a.det().sign()
@@ -638,6 +640,7 @@ def test_badly_scaled_float32_costs_succeed_only_at_the_minimum(method, cost, st
 
 @two_quickly(SMOOTH + DIRECT)
 @pytest.mark.parametrize("cost", [lambda x: x[0] + x[1] ** 2, lambda x: x.sum()])
+@pytest.mark.slow
 def test_an_unbounded_cost_never_succeeds(method, cost, dtype):
     start = torch.ones(2, dtype=dtype)
     assert not minimize(cost, Euclidean(2), start, method=method, max_iterations=150).success

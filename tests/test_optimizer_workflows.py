@@ -321,6 +321,7 @@ def test_a_scaler_does_not_change_the_step(unscale_first):
     same(model.state_dict(), trained(OPTIMIZERS["sgd"], 1, torch.float32))
 
 
+@pytest.mark.slow
 def test_compiling_the_model_and_the_step(compiler):
     model = network()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

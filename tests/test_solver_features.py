@@ -96,6 +96,7 @@ def test_a_cost_that_returns_its_gradient(method):
 
 
 @with_gradients
+@pytest.mark.slow
 def test_finite_differences_stay_on_the_manifold_and_heed_units_and_origins(method):
     def cost(x):
         direction, b = (a.numpy() for a in x)

@@ -140,6 +140,7 @@ def test_a_shifted_pose_graph(method):
 
 @with_gradients
 @pytest.mark.parametrize("offset", [0, 1e9])
+@pytest.mark.slow
 def test_a_stiff_direction_hides_no_other(method, offset, dtype):
     d = torch.cat([torch.arange(1.0, 50), torch.tensor([1e12])]).to(dtype)
     start = torch.full((50,), 50**-0.5, dtype=dtype)
@@ -205,6 +206,7 @@ def test_a_completion_with_no_minimum_does_not_succeed(method, dtype):
 @pytest.mark.parametrize(
     ("method", "by_hand"), [*((m, False) for m in SMOOTH + DIRECT), ("lbfgs", True), ("cg", True)]
 )
+@pytest.mark.slow
 def test_a_kink_is_no_minimum(method, by_hand):
     def grad(x):
         a, b = x.numpy()
@@ -272,6 +274,7 @@ def test_a_minimum_without_curvature(method, dtype):
 
 
 @with_gradients
+@pytest.mark.slow
 def test_a_plateau_at_infinity_is_no_success(method):
     result = minimize(
         lambda x: 1 + 1 / (1 + x**2), Euclidean(), 1.0, method=method, max_iterations=500

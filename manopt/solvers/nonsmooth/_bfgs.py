@@ -39,7 +39,7 @@ def start(problem: Problem, here: Sample, lengths: Tensor) -> Factored:
 
 def _orthonormal(problem: Problem, x: Tensor, basis: Tensor) -> Tensor:
     lower, failed = torch.linalg.cholesky_ex(gram(problem, x, basis))
-    rows = torch.linalg.solve_triangular(lower, basis.transpose(0, 1), upper=False)
+    rows: Tensor = torch.linalg.solve_triangular(lower, basis.transpose(0, 1), upper=False)
     return rows.transpose(0, 1).where((failed == 0).unsqueeze(-1), basis)
 
 

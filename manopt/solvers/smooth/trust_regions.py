@@ -1,5 +1,6 @@
 """Riemannian trust regions (Absil, Baker and Gallivan, 2007)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ...manifolds._inputs import integer
-from .._hessian import Operator
 from .._objective import Sample
 from .._truncated_cg import truncated_cg
 from ..newton_test import NewtonTest
@@ -44,7 +44,7 @@ class TrustRegions(Solver):
         return self._step_with(problem.hessian(state.here), problem, state, active)
 
     def _step_with(
-        self, hessian: Operator, problem: Problem, state: _State, active: Tensor
+        self, hessian: Callable[[Tensor], Tensor], problem: Problem, state: _State, active: Tensor
     ) -> _State:
         here, x = state.here, state.here.x
         # Solving more exactly as the gradient shrinks gives fast convergence.
