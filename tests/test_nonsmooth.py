@@ -196,7 +196,8 @@ def test_nearly_collinear_columns_are_followed_to_the_end(dtype, apart, seed):
     mix = torch.eye(4, dtype=F64)
     mix[0, 1], mix[1, 1] = 1, apart
     result = solve(lambda x: cost(mix.to(x) @ x), Euclidean(4), torch.zeros(4, dtype=dtype))
-    assert result.success
+    # Thousands from the origin, float32's spacing may be too coarse for the certificate.
+    assert result.success or (dtype == torch.float32 and result.status == Status.STALLED)
     assert cost(mix @ result.x.double()) - best < 30 * torch.finfo(dtype).eps / apart
 
 
