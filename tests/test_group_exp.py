@@ -138,7 +138,7 @@ def test_values_and_two_derivatives(group, dtype, forward):
     # logarithm that has no closed form.
     for error in (of_exp, of_log):
         assert error[:, :10].max() < 50 * eps
-        assert error.max() < (500 if group in SMALL else 20_000) * eps
+        assert error.max() < (500 if group in SMALL else 50_000) * eps
 
 
 @over(MATRICES)

@@ -424,6 +424,7 @@ def test_a_recorder_that_has_used_a_kernel_can_be_copied():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_a_traced_step_is_recorded_in_torch():
     stepper, (x, y, g) = manopt.GradientDescent(Sphere(4)), Sphere(4).random_point(3)
     traced = torch.jit.trace(lambda x: stepper.step(0.1, x, g)[0], x, check_trace=False)
