@@ -18,7 +18,7 @@ def precision(problem: Problem) -> float:
     return float(max(problem.eps, (problem.tol or 0) ** (1 / NEAR)))
 
 
-def grain(
+def entry_errors(
     problem: Problem, x: Tensor, travel: Tensor, share: Tensor | float, power: float
 ) -> Tensor:
     """The error of each entry at this power of the precision, and of a `share` of its travel.

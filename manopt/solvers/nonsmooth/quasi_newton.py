@@ -18,7 +18,7 @@ from ..solver import Solver
 from ..stopping import State, Stopping, Verdict
 from . import _bfgs
 from ._certificate import Certificate, at_pole, certify
-from ._neighbourhood import NEAR, Neighbourhood, first_lengths, grain, precision
+from ._neighbourhood import NEAR, Neighbourhood, entry_errors, first_lengths, precision
 from ._weak_wolfe import WeakWolfe
 
 # A full matrix is kept up to this dimension, and three times as many entries.
@@ -164,7 +164,7 @@ class Nonsmooth(Solver):
         faded = state.recent.where(~active | (state.idle > 0), state.recent / 2)
         state.recent = faded.fmax(new.egrad.abs())
         gain = dot(old.egrad, new.x - old.x).abs()
-        errors = grain(problem, new.x, state.travel, problem.eps**0.5, 1)
+        errors = entry_errors(problem, new.x, state.travel, problem.eps**0.5, 1)
         state.idle = (state.idle + 1) * (gain <= dot(state.recent, errors))
         spent = state.descent.exhausted | (state.idle > len(state.points) / 2)
         state.resting = state.resting | (active & (spent | _overflows(new.x)))
@@ -177,7 +177,7 @@ class Nonsmooth(Solver):
         # A descent ends some tens of roundings above the minimum.
         # A miss suggests that the cost rounds an entry near zero at the size that it once had.
         share = state.misses.clamp(problem.eps**0.5, 1)
-        blur = dot(state.recent, grain(problem, x, state.travel, share, 7 / 8))
+        blur = dot(state.recent, entry_errors(problem, x, state.travel, share, 7 / 8))
         blur = blur + 2 * problem.noise(here).fmax(problem.noise(end))
         lower = here.cost < state.before - blur
         returned = ~lower & (end.cost <= state.before + blur)
