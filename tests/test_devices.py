@@ -56,7 +56,12 @@ def compiles_whole(stepper, device):
 
 
 @over(MANIFOLDS)
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "device",
+    # Slow on the CPU alone, since `make test-gpu` leaves the slow tests out.
+    [pytest.param("cpu", marks=pytest.mark.slow), *(["cuda"] if torch.cuda.is_available() else [])],
+    indirect=True,
+)
 def test_adam_traces_to_one_graph_on_every_manifold(manifold, device, compiler):
     compiles_whole(manopt.Adam(manifold), device)
 
