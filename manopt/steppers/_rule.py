@@ -47,6 +47,9 @@ class Context(NamedTuple):
     #: The squared Riemannian norm of a vector, one number a point, with unit axes to broadcast
     #: against it. In flat space, or if the rule is `per_element`, the square of each entry.
     square: Callable[[Tensor], Tensor]
+    #: The manifold of this tensor, which on a `Product` is the factor; and the point on it.
+    manifold: Manifold = None  # type: ignore[assignment]
+    point: Tensor = None  # type: ignore[assignment]
 
 
 class Promises(NamedTuple):
@@ -111,4 +114,9 @@ class Rule(Configurable):
     @property
     def per_element(self) -> bool:
         """Whether `context.square` keeps the entries apart on every manifold."""
+        return False
+
+    @property
+    def per_tensor(self) -> bool:
+        """Whether an optimizer takes a plain weight for one point, and not each of its entries."""
         return False
