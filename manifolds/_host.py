@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling as is_compiling
 
 from ._torch import is_stand_in, transforms_active
@@ -45,6 +46,13 @@ def has_values(a: Tensor) -> bool:
 def can_look(a: Tensor) -> bool:
     """Whether `a` can be read without stalling a device or breaking a graph."""
     return CPU_IS_HOST and a.is_cpu and has_values(a)
+
+
+def is_differentiated(a: Tensor) -> bool:
+    """Whether a derivative may be taken through `a`, in reverse or in forward mode."""
+    if a.requires_grad or transforms_active():
+        return True
+    return not is_compiling() and unpack_dual(a).tangent is not None
 
 
 def waiting(operations: Collection[str]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ._host import is_differentiated
 from ._inputs import per_point
 from ._linalg.products import dot, length
 
@@ -57,7 +58,10 @@ class Motion:
     def square(self, x: Any, w: Tensor) -> Tensor:
         """The squared norm: one number a point, with unit axes to broadcast against it."""
         if self.manifold._ambient_metric and not self.manifold._replaced:
-            return length(w, len(self.manifold.shape), keepdim=True).square()  # In one pass.
+            rank = len(self.manifold.shape)
+            if is_differentiated(w):  # A norm has no second derivative at zero.
+                return dot(w, w, rank, keepdim=True)
+            return length(w, rank, keepdim=True).square()  # In one pass.
         v = self.decode(x, w)
         return per_point(self.manifold, self.manifold._unchecked.inner(x, v, v))
 

@@ -1,55 +1,91 @@
 """Gradient functions from costs."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._graphs import Notes, differentiable_gradients
 from .manifolds import FixedRank, Manifold
-from .manifolds._inputs import as_tensor, holds_complex
+from .manifolds._inputs import as_tensor, flag, holds_complex
+from .manifolds._torch import transforms_active
 from .manifolds.base import Point
 from .manifolds.product import map_parts
 
+_thread = threading.local()
+# For a gradient whose graph was not kept: its function, and which parts of the point required grad.
+_MAKERS: "Notes[tuple[Gradient, list[bool]]]" = Notes()
+# For a point that requires grad: the memory of the last such gradient there.
+_RESULTS: "Notes[weakref.ref[torch.UntypedStorage]]" = Notes()
 
-def gradient(cost: Callable[[Point], Tensor]) -> Callable[[Point], Point]:
+
+def gradient(
+    cost: Callable[[Point], Tensor], *, differentiable: bool = False
+) -> Callable[[Point], Point]:
     """The function that gives the Euclidean gradient of `cost`, by autograd.
 
     A cost with several values is a batch of independent problems, and is summed. A factor of a
     `Product` that the cost does not use gets a zero gradient.
+
+    With `differentiable`, and always within a differentiable `many_steps`, the gradient keeps its
+    graph, which leads to the point and to the tensors that `cost` uses.
     """
     if not callable(cost):
         raise TypeError(f"cost must be callable, got {type(cost).__name__}")
-    return Gradient(cost)
+    return Gradient(cost, flag("differentiable", differentiable))
 
 
 class Gradient:
     """A class and not a closure, so that it pickles whenever the cost does."""
 
-    def __init__(self, cost: Callable[[Point], Tensor]) -> None:
-        self.__wrapped__ = cost
+    differentiable = False  # Older pickles do not say.
+
+    def __init__(self, cost: Callable[[Point], Tensor], differentiable: bool = False) -> None:
+        self.__wrapped__, self.differentiable = cost, differentiable
 
     def __call__(self, x: Point) -> Point:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or transforms_active():
             return torch.func.grad(self._total)(x)
+        wanted = self.differentiable or getattr(_thread, "keeps_graphs", False)
+        recording = torch.is_grad_enabled()
+        parts: list[Tensor] = []
         leaves: list[Tensor] = []
 
         def track(part: Any) -> Tensor:
-            leaves.append(fresh_leaf(as_tensor("x", part, complex=holds_complex(part))))
+            parts.append(a := as_tensor("x", part, complex=holds_complex(part)))
+            # A copy, so that the derivative is partial where `cost` also holds the point as data.
+            leaves.append(a.clone().requires_grad_() if wanted else fresh_leaf(a))
             return leaves[-1]
 
         with torch.enable_grad():
             total = self._total(map_parts(track, x))
         grads: list[Tensor | None] = [None]
-        if total.requires_grad:
+        if total.requires_grad and wanted and recording:
+            grads = list(differentiable_gradients(total, leaves))
+        elif total.requires_grad:
             grads = list(torch.autograd.grad(total, leaves, allow_unused=True))
         if all(grad is None for grad in grads):
             raise ValueError(
                 "cost does not depend on x through torch operations, so autograd finds no "
                 "gradient; look for .detach(), .item(), NumPy or torch.inference_mode"
             )
-        whole = iter(filled(grads, leaves))
+        results = filled(grads, leaves)
+        if recording and not wanted:
+            self._note(parts, results)
+        whole = iter(results)
         return map_parts(lambda _: next(whole), x)
+
+    def _note(self, parts: list[Tensor], results: list[Tensor]) -> None:
+        """So that a differentiable step does not take these results for constants."""
+        maker = self, [a.requires_grad for a in parts]
+        for a, g in zip(parts, results, strict=True):
+            _MAKERS[g] = maker
+            if a.requires_grad and not g.is_sparse:
+                _RESULTS[a] = weakref.ref(g.untyped_storage())
 
     def _total(self, x: Point) -> Tensor:
         value = self.__wrapped__(x)
@@ -57,6 +93,30 @@ class Gradient:
             got = value.dtype if isinstance(value, Tensor) else type(value).__name__
             raise TypeError(f"cost must return a real floating-point tensor, got {got}")
         return value.sum() if value.ndim else value
+
+
+@contextlib.contextmanager
+def keeping_graphs() -> Iterator[None]:
+    """Within this, every `Gradient` that this thread calls is differentiable."""
+    if torch.compiler.is_compiling():  # Where it always is.
+        yield
+        return
+    before, _thread.keeps_graphs = getattr(_thread, "keeps_graphs", False), True
+    try:
+        yield
+    finally:
+        _thread.keeps_graphs = before
+
+
+def maker_of(g: Tensor) -> tuple[Gradient, list[bool]] | None:
+    """The function that gave `g` without its graph, and which parts of its point required grad."""
+    return _MAKERS.get(g)
+
+
+def lost_graph(x: Tensor, g: Tensor) -> bool:
+    """Whether a gradient at `x` was given without its graph, and `g` is not just that, detached."""
+    memory = _RESULTS.get(x)
+    return memory is not None and (g.layout != torch.strided or memory() is not g.untyped_storage())
 
 
 def filled(grads: Any, leaves: list[Tensor]) -> list[Tensor]:

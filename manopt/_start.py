@@ -31,8 +31,8 @@ def label(name: str, path: tuple[int | str, ...]) -> str:
     return name + "".join(f"[{key!r}]" for key in path)
 
 
-def read_point(manifold: Manifold, x: Point, name: str) -> list[Tensor]:
-    """The tensors of `x`, checked for type and shape, on one device and detached."""
+def read_point(manifold: Manifold, x: Point, name: str, keep_graph: bool = False) -> list[Tensor]:
+    """The tensors of `x`, checked for type and shape, on one device and by default detached."""
     tensors: list[Tensor] = []
     for (path, leaf), part in zip(leaves_of(manifold), flatten(manifold, x, name), strict=True):
         where = label(name, path) if path else name
@@ -42,7 +42,7 @@ def read_point(manifold: Manifold, x: Point, name: str) -> list[Tensor]:
             raise ValueError(
                 f"{where} must be on {tensors[0].device} like the other parts, got {tensor.device}"
             )
-        tensors.append(tensor.detach() if tensor.requires_grad else tensor)
+        tensors.append(tensor.detach() if tensor.requires_grad and not keep_graph else tensor)
     return tensors
 
 

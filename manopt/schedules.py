@@ -1,26 +1,42 @@
-"""Learning-rate schedules: picklable callables from a step index, counted from 0, to a rate."""
+"""Learning-rate schedules: picklable callables from a step index, counted from 0, to a rate.
+
+A rate or `gamma` may be a tensor of one number, which differentiable steps can then learn.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from .manifolds._host import can_look
 from .manifolds._inputs import integer, number
+from .manifolds._motion import Scalar
 
 __all__ = ["constant", "cosine", "exponential", "inverse_sqrt", "step", "warmup"]
 
-Schedule = Callable[[int], float]
+Schedule = Callable[[int], Scalar]
+
+
+def _check(name: str, value: Scalar) -> None:
+    if not isinstance(value, Tensor):
+        number(name, value)
+    elif value.numel() != 1:
+        raise ValueError(f"{name} must be one number, got a tensor of shape {tuple(value.shape)}")
+    elif can_look(value):
+        number(name, value.item())
 
 
 @dataclass(frozen=True)
 class constant:
     """`lr` at every step."""
 
-    lr: float
+    lr: Scalar
 
     def __post_init__(self) -> None:
-        number("lr", self.lr)
+        _check("lr", self.lr)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int) -> Scalar:
         return self.lr
 
 
@@ -28,16 +44,16 @@ class constant:
 class step:
     """`lr`, multiplied by `gamma` after every `step_size` steps."""
 
-    lr: float
+    lr: Scalar
     step_size: int
-    gamma: float = 0.1
+    gamma: Scalar = 0.1
 
     def __post_init__(self) -> None:
-        number("lr", self.lr)
+        _check("lr", self.lr)
         integer("step_size", self.step_size, 1)
-        number("gamma", self.gamma)
+        _check("gamma", self.gamma)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int) -> Scalar:
         return self.lr * self.gamma ** (i // self.step_size)
 
 
@@ -45,14 +61,14 @@ class step:
 class exponential:
     """`lr * gamma**i`."""
 
-    lr: float
-    gamma: float
+    lr: Scalar
+    gamma: Scalar
 
     def __post_init__(self) -> None:
-        number("lr", self.lr)
-        number("gamma", self.gamma)
+        _check("lr", self.lr)
+        _check("gamma", self.gamma)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int) -> Scalar:
         return self.lr * self.gamma**i
 
 
@@ -60,16 +76,16 @@ class exponential:
 class cosine:
     """Half a cosine wave from `lr` at step 0 to `final_lr` at `num_steps`, where it stays."""
 
-    lr: float
+    lr: Scalar
     num_steps: int
-    final_lr: float = 0.0
+    final_lr: Scalar = 0.0
 
     def __post_init__(self) -> None:
-        number("lr", self.lr)
+        _check("lr", self.lr)
         integer("num_steps", self.num_steps, 1)
-        number("final_lr", self.final_lr)
+        _check("final_lr", self.final_lr)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int) -> Scalar:
         weight = (1 + math.cos(math.pi * min(i / self.num_steps, 1))) / 2
         return weight * self.lr + (1 - weight) * self.final_lr
 
@@ -78,14 +94,14 @@ class cosine:
 class inverse_sqrt:
     """`lr / sqrt(1 + i / timescale)`."""
 
-    lr: float
+    lr: Scalar
     timescale: int = 1
 
     def __post_init__(self) -> None:
-        number("lr", self.lr)
+        _check("lr", self.lr)
         integer("timescale", self.timescale, 1)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int) -> Scalar:
         return self.lr / math.sqrt(1 + i / self.timescale)
 
 
@@ -96,15 +112,15 @@ class warmup:
     `schedule` is a callable or a number. The rise starts above zero, so that no step is wasted.
     """
 
-    schedule: Schedule | float
+    schedule: Schedule | Scalar
     num_steps: int
 
     def __post_init__(self) -> None:
         if not callable(self.schedule):
-            number("schedule", self.schedule)
+            _check("schedule", self.schedule)
         integer("num_steps", self.num_steps, 0)
 
-    def __call__(self, i: int) -> float:
+    def __call__(self, i: int) -> Scalar:
         since = i - self.num_steps
         lr = self.schedule(max(since, 0)) if callable(self.schedule) else self.schedule
         return lr * (i + 1) / self.num_steps if since < 0 else lr

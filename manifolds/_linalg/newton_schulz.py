@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._host import has_values, on_host
+from .._host import has_values, is_differentiated, on_host
 from .._inputs import has_double, tolerance
 from .inverse_root import inverse_root
 from .products import add_product, gram, gram_defect, length, longest, matmul, widen
@@ -41,10 +41,7 @@ def orthonormalize(y: Tensor, exact: Callable[[Tensor], Tensor], reach: float | 
     """
     if reach is None and has_values(y):
         near = iterate(y)
-        if near is None:
-            return exact(y)
-        # Derivatives converge one iteration behind the value.
-        return newton_schulz_step(near) if near.requires_grad else near
+        return exact(y) if near is None else _with_derivatives(near)
     if reach is None and on_host(y):
         if not torch.compiler.is_compiling() or y.requires_grad:
             return exact(y)
@@ -58,7 +55,12 @@ def orthonormalize(y: Tensor, exact: Callable[[Tensor], Tensor], reach: float | 
         )
         return chosen
     q, failed = _planned(y, LONGEST_BLIND_STEP if reach is None else reach)
-    return q.masked_fill(failed, math.nan)
+    return _with_derivatives(q).masked_fill(failed, math.nan)
+
+
+def _with_derivatives(q: Tensor) -> Tensor:
+    """Derivatives converge one iteration behind the value."""
+    return newton_schulz_step(q) if is_differentiated(q) else q
 
 
 def newton_schulz_step(y: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.backends.cpu import get_cpu_capability
 from torch.compiler import is_dynamo_compiling as is_compiling
 
-from .._host import can_look, is_traced, on_host
+from .._host import can_look, is_differentiated, is_traced, on_host
 from .._inputs import has_double
 from .._torch import onednn_product, products_lose_digits
 
@@ -44,13 +44,21 @@ def row_dot(a: Tensor, b: Tensor) -> Tensor:
     return dot(a, b, 1, keepdim=True)
 
 
+def root(square: Tensor) -> Tensor:
+    """The root of a sum of squares, with a zero gradient at zero, where `sqrt` would give NaN."""
+    return _guarded_root(square) if is_differentiated(square) else square.sqrt()
+
+
+def _guarded_root(square: Tensor) -> Tensor:
+    return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
+
+
 def length(a: Tensor, rank: int, keepdim: bool = False) -> Tensor:
     """The Euclidean norm of each point, with a zero gradient at zero."""
     if not rank:
         return a.abs()
     if rank == 1 and a.shape[-1] > _LONGEST_PLAIN_NORM:
-        square = dot(a, a, rank, keepdim)
-        return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
+        return _guarded_root(dot(a, a, rank, keepdim))
     size: Tensor = torch.linalg.vector_norm(a, 2, None if a.ndim == rank else _axes(rank), keepdim)
     return size
 

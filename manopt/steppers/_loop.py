@@ -42,7 +42,7 @@ def run(
     loop = _Loop(problem, start, steps)
     try:
         with progress_bar(len(steps), progress) as report:
-            native = NativeRun.of(whole, start)
+            native = None if problem.differentiable else NativeRun.of(whole, start)
             # Compiling beats a kernel only where autograd's own overhead is most of the step.
             pays = native is None or (callback is None and is_call_bound(problem, start))
             if compile and steps and pays:
@@ -132,6 +132,6 @@ class _Loop:
         new = compiled.single_step(lr, now, grads) if compiled else None
         if new is None:
             # After a masked step all others are too, so the error finds the last good point.
-            new = self.whole.take(lr, now, grads, self.look or now.state["pending"] == 0)
+            new = self.problem.take(lr, now, grads, self.look or now.state["pending"] == 0)
         self.now = new
         self.i += 1

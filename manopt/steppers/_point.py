@@ -67,6 +67,23 @@ class PointStep:
         reaches: Reaches | None = None,
     ) -> tuple[Iterate, Verdict]:
         """The next iterate if all is `good` so far and the step is too, else `old`; and which."""
+        new, good = self.propose(lr, old, grads, good, reaches)
+        if good is True or (can_look(good) and new is old):
+            return new, good
+        pairs = zip(new.xs, old.xs, strict=True)
+        xs = [commit(good, {POINT: y}, {POINT: x})[POINT] for y, x in pairs]
+        return Iterate(xs, commit(good, new.state, old.state)), good
+
+    def propose(
+        self,
+        lr: Scalar,
+        old: Iterate,
+        grads: list[Any],
+        good: Verdict = True,
+        reaches: Reaches | None = None,
+        differentiable: bool = False,
+    ) -> tuple[Iterate, Verdict]:
+        """The iterate after the step, which is of use only if the verdict is good."""
         for g in grads:
             good = good if g is None else both(good, finite(g))
         if good is not True and can_look(good) and not good:
@@ -80,14 +97,11 @@ class PointStep:
             forms = step.forms(xs[i])
             names = ["step", *forms, *["master"] * (xs[i].dtype in HALF)]
             tensors = {POINT: xs[i]} | {name: old.state[prefix + name] for name in names}
-            new, fine = step.propose(lr, tensors, grads[i], forms, reaches[i] if reaches else None)
+            reach = reaches[i] if reaches else None
+            new, fine = step.propose(lr, tensors, grads[i], forms, reach, None, differentiable)
             xs[i], good = new[POINT], both(good, throughout(fine))
             state.update({prefix + name: new[name] for name in names})
-        if good is True:
-            return Iterate(xs, state), good
-        pairs = zip(xs, old.xs, strict=True)
-        xs = [commit(good, {POINT: y}, {POINT: x})[POINT] for y, x in pairs]
-        return Iterate(xs, commit(good, state, old.state)), good
+        return Iterate(xs, state), good
 
     def reaches(self, lr: Scalar, xs: list[Tensor]) -> Reaches:
         return tuple(factor.step.reach(lr, x) for factor, x in zip(self.factors, xs, strict=True))
@@ -106,9 +120,15 @@ class PointStep:
             return new
         skip = self.rule.nonfinite == "skip"
         if not skip and can_look(good) and not good:
-            raise self._error(old, self._diagnosis(old, grads))
+            return self.refuse(old, grads)
         counter = "skipped" if skip else "pending"
         return Iterate(new.xs, {**new.state, counter: old.state[counter] + ~good})
+
+    def refuse(self, old: Iterate, grads: list[Any]) -> Iterate:
+        """Raise or count a step that is known to be bad."""
+        if self.rule.nonfinite == "raise":
+            raise self._error(old, self._diagnosis(old, grads))
+        return Iterate(old.xs, {**old.state, "skipped": old.state["skipped"] + 1})
 
     def raise_pending(self, now: Iterate) -> None:
         """Raise the error of a masked step, if there was one. This waits for the device."""

@@ -11,12 +11,15 @@ from .._gradient import Gradient
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 from ..manifolds.product import unflatten
-from ._point import PointStep
+from ._commit import Verdict
+from ._point import Iterate, PointStep
 from ._state import read_gradient, read_rate
 
 
 class Problem:
     """Calls the user's functions and checks what they return."""
+
+    differentiable = False
 
     def __init__(
         self,
@@ -28,7 +31,9 @@ class Problem:
     ) -> None:
         self.whole, self.grad_function, self.like = whole, grad_function, like
         self.lr = (
-            lr_function if callable(lr_function) else read_rate(lr_function, like, "lr_function")
+            lr_function
+            if callable(lr_function)
+            else read_rate(lr_function, like, "lr_function", self.differentiable)
         )
         # Which tensors of the point to hand over as leaves; `Gradient` makes its own.
         self.tracked = tracked if any(tracked) and not isinstance(grad_function, Gradient) else None
@@ -38,7 +43,7 @@ class Problem:
             lr = self.lr(i)
             if type(lr) is float and 0 <= lr < math.inf:
                 return lr
-            return read_rate(lr, self.like, f"lr_function({i})")
+            return read_rate(lr, self.like, f"lr_function({i})", self.differentiable)
         return self.lr
 
     def gradients(self, xs: list[Tensor]) -> list[Any]:
@@ -55,3 +60,6 @@ class Problem:
 
     def read(self, xs: list[Tensor], grad: Point) -> list[Any]:
         return read_gradient(self.whole, xs, grad, "grad_function(x)")
+
+    def take(self, lr: Scalar, old: Iterate, grads: list[Any], good: Verdict) -> Iterate:
+        return self.whole.take(lr, old, grads, good)

@@ -49,7 +49,7 @@ def new_state(whole: PointStep, xs: list[Tensor]) -> State:
     return state
 
 
-def read_state(whole: PointStep, xs: list[Tensor], given: Any) -> State:
+def read_state(whole: PointStep, xs: list[Tensor], given: Any, keep_graph: bool = False) -> State:
     """The state `given`, checked against stepper and point, on the point's device and dtype."""
     if not isinstance(given, Mapping):
         raise TypeError(f"state must be a dict of tensors or None, got {type(given).__name__}")
@@ -70,7 +70,8 @@ def read_state(whole: PointStep, xs: list[Tensor], given: Any) -> State:
             f"state belongs to another stepper: {type(whole.rule).__name__} on "
             f"{whole.manifold!r} keeps {list(layout)}, got {list(given)}"
         )
-    state = {name: _read(name, given[name], form, xs[0].device) for name, form in layout.items()}
+    device = xs[0].device
+    state = {k: _read(k, given[k], form, device, keep_graph) for k, form in layout.items()}
     if made_for not in (None, whole.geometry):
         raise ValueError(
             f"state belongs to another manifold or rule: it is for {made_for}, not {whole.geometry}"
@@ -84,7 +85,7 @@ def read_state(whole: PointStep, xs: list[Tensor], given: Any) -> State:
     return state
 
 
-def _read(name: str, value: Any, form: Form, device: torch.device) -> Tensor:
+def _read(name: str, value: Any, form: Form, device: torch.device, keep_graph: bool) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"state[{name!r}] must be a tensor, got {type(value).__name__}")
     if value.shape != form.shape:
@@ -97,7 +98,7 @@ def _read(name: str, value: Any, form: Form, device: torch.device) -> Tensor:
     if form.kind == "count" and can_look(value):
         require_count(f"state[{name!r}]", value.item())
     if value.dtype != form.dtype or value.device != device or value.requires_grad:
-        return value.detach().to(device, form.dtype)
+        return (value if keep_graph else value.detach()).to(device, form.dtype)
     return value
 
 
@@ -106,7 +107,9 @@ def require_count(name: str, count: float) -> None:
         raise ValueError(f"{name} must be a whole number that is not negative, got {count}")
 
 
-def read_gradient(whole: PointStep, xs: list[Tensor], grad: Point, name: str) -> list[Any]:
+def read_gradient(
+    whole: PointStep, xs: list[Tensor], grad: Point, name: str, keep_graph: bool = False
+) -> list[Any]:
     """The tensors of `grad`, each like its part of the point, or None for a factor left out."""
     if grad is None:
         raise TypeError(f"{name} must be the Euclidean gradient at x, got None")
@@ -120,18 +123,21 @@ def read_gradient(whole: PointStep, xs: list[Tensor], grad: Point, name: str) ->
             raise ValueError(
                 f"{where} must have the point's shape {tuple(x.shape)}, got {tuple(g.shape)}"
             )
-        grads[i] = g.detach() if g.requires_grad else g
+        grads[i] = g.detach() if g.requires_grad and not keep_graph else g
     return grads
 
 
-def read_rate(lr: Any, x: Tensor, name: str) -> Scalar:
+def read_rate(lr: Any, x: Tensor, name: str, keep_graph: bool = False) -> Scalar:
     """`lr` as a number if that can be read for free, else as a tensor on the device of `x`."""
     if isinstance(lr, Tensor):
         if lr.numel() != 1:
             raise ValueError(f"{name} must be one number, got a tensor of shape {tuple(lr.shape)}")
         if can_look(lr):
-            return number(name, lr.item())
-        return lr.detach().reshape(()).to(x.device, copy=True)  # A schedule may reuse its tensor.
+            value = number(name, lr.item())
+            if not keep_graph:
+                return value
+        lr = lr if keep_graph else lr.detach()
+        return lr.reshape(()).to(x.device, copy=True)  # A schedule may reuse its tensor.
     if torch.compiler.is_compiling():
         # A product stays symbolic, where torch.tensor(lr) would compile anew for every rate.
         rate: Tensor = x.new_ones((), dtype=rate_dtype(x)) * lr

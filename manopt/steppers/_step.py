@@ -1,5 +1,6 @@
 """The one Riemannian step, on one tensor."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from .._kernels import Kernel, select
 from ..manifolds import Euclidean, Manifold
-from ..manifolds._host import can_look, on_host
+from ..manifolds._host import can_look, has_values, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
+from ..manifolds._linalg.autograd import with_value
 from ..manifolds._linalg.products import dot
 from ..manifolds._motion import Scalar
 from ._commit import Verdict, both, finite, finite_together
@@ -101,16 +103,23 @@ class Step:
         forms: dict[str, Form],
         reach: float | None = None,
         decaying: Tensor | None = None,
+        differentiable: bool = False,
     ) -> tuple[State, Verdict]:
         """The tensors after a step, and which points may take it. No argument is changed.
 
         With a `reach`, a step that is longer may be judged bad. `decaying` confines weight decay.
         """
         stored = old[POINT]
-        if can_look(stored) and (done := self._by_kernel(lr, old, egrad, forms)):
+        if (
+            not differentiable
+            and can_look(stored)
+            and (done := self._by_kernel(lr, old, egrad, forms))
+        ):
             return done, True
-        with torch.no_grad(), no_autocast(stored):
+        with contextlib.nullcontext() if differentiable else torch.no_grad(), no_autocast(stored):
             x = self._points(old)
+            if differentiable and "master" in old:  # The copy only adds digits to the point.
+                x = with_value(stored.to(x.dtype) / self.scale, x)
             new = {"step": old["step"] + 1}
             reach = self.reach(lr, stored) if reach is None else reach
             lr = lr.to(real_dtype(x)) if isinstance(lr, Tensor) else lr
@@ -174,6 +183,8 @@ class Step:
         names = [name for name, form in forms.items() if form.kind == "tangent"]
         step = d * (lr * (-self.unit / self.scale))
         y, carried = motion.travel(here, step, [slots[name] for name in names], reach)
+        if self.manifold._replaced and torch.is_grad_enabled():
+            _require_graph(f"the retraction of {self.manifold!r}", step, y)
         return y, slots | dict(zip(names, carried, strict=True))
 
     def _direction(self, g: Tensor, slots: State, context: Context) -> tuple[Tensor, State]:
@@ -182,7 +193,9 @@ class Step:
         if not self.promises.pure:
             g, given = _copy(g), {name: _copy(slot) for name, slot in slots.items()}
             context = Context(context.step.clone(), context.square)
-        answer: Any = self.rule.direction(g, given, context)
+        recorded = torch.is_grad_enabled()
+        call = _recording_writes if recorded and not self.promises.pure else _call
+        answer: Any = call(self.rule, g, given, context)
         title = f"{type(self.rule).__name__}.direction"
         if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
             got = type(answer).__name__
@@ -191,7 +204,10 @@ class Step:
         if set(new) != set(slots):
             raise ValueError(f"{title} must return the slots {list(slots)}, got {list(new)}")
         new = {name: _like(slots[name], new[name], title, f"the slot {name!r}") for name in slots}
-        return _like(g, d, title, "a direction"), new
+        d = _like(g, d, title, "a direction")
+        if recorded:
+            _require_graph(title, g, d, *new.values())
+        return d, new
 
     def _bounded(self, d: Tensor) -> Tensor:
         # Transport can turn momentum into a coordinate whose second moment is still zero.
@@ -255,6 +271,26 @@ def reconciled(master: Tensor, x: Tensor) -> Tensor:
     Where the caller has changed `x` since the last step, the copy gives way.
     """
     return torch.where(master.to(x.dtype) == x, master, x)
+
+
+def _call(rule: Rule, g: Tensor, slots: State, context: Context) -> Any:
+    return rule.direction(g, slots, context)
+
+
+def _recording_writes(rule: Rule, g: Tensor, slots: State, context: Context) -> Any:
+    """The rule's answer, with copies saved for autograd, so that the rule may work in place."""
+    if not has_values(g):  # torch's transforms refuse the hooks.
+        return rule.direction(g, slots, context._replace(square=lambda v: context.square(_copy(v))))
+    with torch.autograd.graph.saved_tensors_hooks(lambda a: a.detach().clone(), lambda a: a):
+        return rule.direction(g, slots, context)
+
+
+def _require_graph(title: str, argument: Tensor, *results: Tensor) -> None:
+    if argument.requires_grad and not any(a.requires_grad for a in results):
+        raise NotImplementedError(
+            f"{title} must keep the graph for a differentiable step, but its result has none; "
+            "look for torch.no_grad, .detach(), .data or NumPy"
+        )
 
 
 def _like(model: Tensor, value: Any, title: str, what: str) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..manifolds._inputs import choice, flag, number
+from ..manifolds._linalg.products import root
 from ._rule import Context, SecondMoment, Slot, State, declare
 from .base import Stepper
 
@@ -60,7 +61,7 @@ class Adam(Stepper):
         if self.amsgrad:
             v = new["max_second_moment"] = torch.maximum(state["max_second_moment"], v)
         m, v = _unbiased(m, beta1, context.step), _unbiased(v, beta2, context.step)
-        return m / (v.sqrt() + self.eps), new
+        return m / (root(v) + self.eps), new
 
 
 def _unbiased(average: Tensor, beta: float, count: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ from torch import Tensor
 from .._start import admit, as_manifold, is_near, label, read_point, require_near
 from ..manifolds import Manifold
 from ..manifolds._host import can_look
-from ..manifolds._inputs import choice, integer, number
+from ..manifolds._inputs import choice, flag, integer, number
 from ..manifolds.base import Point
 from ..manifolds.product import flatten
+from . import _differentiable
 from ._commit import Verdict, both
 from ._loop import run
 from ._point import Iterate, PointStep
@@ -58,19 +59,31 @@ class Stepper(Rule):
         return whole
 
     def step(
-        self, lr: float | Tensor, x: Point, grad: Point, state: State | None = None
+        self,
+        lr: float | Tensor,
+        x: Point,
+        grad: Point,
+        state: State | None = None,
+        *,
+        differentiable: bool = False,
     ) -> tuple[Point, State]:
         """One step from `x`, whose Euclidean gradient is `grad`; returns the new point and state.
 
         No argument is changed. Pass `state=None` for the first step. On a `Product`, a factor
         whose gradient is None stays as it is. On a GPU or in compiled code a bad step is masked,
         and its error comes from a later step, or at once from `check`.
+
+        With `differentiable`, gradients flow from the results to `lr`, `x`, `grad` and `state`.
         """
-        whole, now = self._whole, self._enter(x, state, start=state is None)
-        grads = read_gradient(whole, now.xs, grad, "grad")
-        rate, good = read_rate(lr, now.xs[0], "lr"), self._placed(now) if state else True
+        keep = differentiable is not False and flag("differentiable", differentiable)
+        whole, now = self._whole, self._enter(x, state, state is None, keep)
+        grad = _differentiable.with_graph(whole, now.xs, grad) if keep else grad
+        grads = read_gradient(whole, now.xs, grad, "grad", keep)
+        rate, good = read_rate(lr, now.xs[0], "lr", keep), self._placed(now) if state else True
         if can_look(now.xs[0]) or self._built[1].saw(now.state["pending"]):  # type: ignore[attr-defined]
             whole.raise_pending(now)
+        if keep:
+            return whole.result(_differentiable.take(whole, rate, now, grads, good))
         return whole.result(whole.take(rate, now, grads, good))
 
     def many_steps(
@@ -85,6 +98,7 @@ class Stepper(Rule):
         callback: Callable[[int, Point, State], Any] | None = None,
         progress: bool = False,
         compile: bool = False,
+        differentiable: bool = False,
     ) -> tuple[Point, State]:
         """Take `num_steps` steps from `x`; returns the last point and state.
 
@@ -97,6 +111,9 @@ class Stepper(Rule):
         `progress` shows a bar. `compile` fuses gradient and step with `torch.compile`, for the same
         result up to rounding. An exception that ends the run, Ctrl-C too, carries the last good
         point and state as its attributes `x` and `state`.
+
+        With `differentiable`, gradients flow from the results, and from what the callback gets, to
+        the start, the state, the rates and the tensors that `grad_function` uses.
         """
         first = integer("first_step", first_step, 0)
         steps = range(first, first + integer("num_steps", num_steps, 0))
@@ -104,9 +121,16 @@ class Stepper(Rule):
             raise TypeError(f"grad_function must be callable, got {type(grad_function).__name__}")
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be callable or None, got {type(callback).__name__}")
-        start = self._enter(x, state, start=True)
+        keep = flag("differentiable", differentiable)
+        if keep and compile:
+            raise ValueError(
+                "compile=True cannot go with differentiable=True, since compiled code has no "
+                "second derivative; leave out compile"
+            )
+        start = self._enter(x, state, True, keep)
         tracked = [getattr(a, "requires_grad", False) for a in flatten(self.manifold, x, "x")]
-        problem = Problem(self._whole, lr_function, grad_function, tracked, start.xs[0])
+        kind = _differentiable.DifferentiableProblem if keep else Problem
+        problem = kind(self._whole, lr_function, grad_function, tracked, start.xs[0])
         return self._whole.result(run(problem, steps, start, callback, progress, compile))
 
     def check(self, x: Point, state: State) -> None:
@@ -116,11 +140,18 @@ class Stepper(Rule):
         """
         self._whole.raise_pending(self._enter(x, state, start=False))
 
-    def _enter(self, x: Point, state: State | None, start: bool) -> Iterate:
+    def _enter(
+        self, x: Point, state: State | None, start: bool, keep_graph: bool = False
+    ) -> Iterate:
         whole = self._whole
-        xs = read_point(self.manifold, x, "x")
-        xs = admit(self.manifold, xs, "x") if start else xs
-        return Iterate(xs, new_state(whole, xs) if state is None else read_state(whole, xs, state))
+        xs = read_point(self.manifold, x, "x", keep_graph)
+        if start:
+            admitted = admit(self.manifold, xs, "x")
+            # To project only those starts that are off by a little would put a kink in the result.
+            xs = xs if keep_graph else admitted
+        if state is None:
+            return Iterate(xs, new_state(whole, xs))
+        return Iterate(xs, read_state(whole, xs, state, keep_graph))
 
     def _placed(self, now: Iterate) -> Verdict:
         """Whether a retraction can bring the point back. On the CPU, raise if not."""

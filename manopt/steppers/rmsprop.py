@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from torch import Tensor
 
 from ..manifolds._inputs import choice, number
+from ..manifolds._linalg.products import root
 from ._rule import Context, SecondMoment, Slot, State, declare
 from .base import Stepper
 
@@ -42,4 +43,4 @@ class RMSProp(Stepper):
     @declare(pointwise=True, coordinate_free=True, pure=True, longest=_longest)
     def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         a = state["square_average"].lerp(context.square(g), 1 - self.rho)
-        return g / (a.sqrt() + self.eps), {"square_average": a}
+        return g / (root(a) + self.eps), {"square_average": a}
