@@ -1,19 +1,26 @@
 """A curvature that is learned with a model."""
 
 import math
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._inputs import positive
 from .._linalg.products import widen
+from .._torch import SharedModule
+
+#: The live curvatures that no optimizer is yet known to have.
+UNCLAIMED: "weakref.WeakSet[Curvature]" = weakref.WeakSet()
 
 
-class Curvature(torch.nn.Module):
+class Curvature(SharedModule):
     """The `c` of a hyperbolic manifold as a module, whose parameter `log_c` keeps it positive.
 
-    `manopt.nn.constrain` adds it to the layer, so that it is trained and saved with the model.
-    Calling it gives `c`, in double precision.
+    It is trained and saved with a model of which it is a part. `manopt.nn.constrain` and the
+    hyperbolic layers see to that; a module of your own keeps it as an attribute. Any number of
+    modules may share one. Calling it gives `c`, in double precision.
     """
 
     def __init__(
@@ -26,6 +33,11 @@ class Curvature(torch.nn.Module):
         super().__init__()
         start = math.log(positive("c", c))
         self.log_c = torch.nn.Parameter(torch.tensor(start, dtype=dtype, device=device))
+        UNCLAIMED.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        UNCLAIMED.add(self)
 
     def forward(self) -> Tensor:
         return widen(self.log_c).exp()

@@ -10,9 +10,13 @@ from .._records import Found, Record, find, homes, require_agreement
 from .._shards import local
 from ..manifolds._host import has_values
 from ..manifolds.hyperbolic.curvature import Curvature
+from ..steppers._marks import mark_of
 from ._curvature import LOG_CURVATURE
 from ._member import Member
 from ._native import Plan
+
+# What the state of a weight without a constraint may be for.
+_FLAT = ("Euclidean", type(LOG_CURVATURE.manifold).__name__)
 
 
 @dataclass
@@ -80,10 +84,14 @@ class Registry:
         if now == self.seen and all(name in home for home, name in self.homes):
             return self.groups
         before = {member.weight: member for group in self.groups for member in group.members}
-        self.groups = [Plan(self.resolve(options, i)) for i, options in enumerate(param_groups)]
-        members = [member for group in self.groups for member in group.members]
+        groups = [Plan(self.resolve(options, i)) for i, options in enumerate(param_groups)]
+        members = [member for group in groups for member in group.members]
         _refuse_untied(members)
-        self.curvatures = {}
+        # A constraint that was lifted on purpose has left a record.
+        _refuse_lost(
+            [m for m in members if m.weight not in before and m.weight not in self.found], state
+        )
+        self.groups, self.curvatures = groups, {}
         self.seen, self.homes = now, homes(member.weight for member in members)
         for member in members:
             if isinstance(c := member.layout.curvature, Curvature):
@@ -104,6 +112,20 @@ class Registry:
         owner = self.found[weight].name if weight in self.found else ""
         place = f"parameter {i} of group {index}"
         return name or (f"{owner}, {place}," if owner else place)
+
+
+def _refuse_lost(members: list[Member], state: dict[Tensor, Any]) -> None:
+    """Raise for a weight that has no constraint, but had one when its state was made."""
+    for member in members:
+        geometry = mark_of(state.get(member.weight, {}).get("step"))
+        if member.free and geometry and geometry.partition(",")[0] not in _FLAT:
+            raise ValueError(
+                f"the state of {member.name} belongs to another manifold: it is for {geometry}, "
+                "and the weight has no constraint. Files of weights hold none, so after "
+                "from_pretrained or load_state_dict constrain the model as before, for instance by "
+                "manopt.nn.apply_constraints(model, spec) with the spec that manopt.nn.constraints "
+                "gave. To train without constraints, do not load this state."
+            )
 
 
 def _refuse_untied(members: list[Member]) -> None:

@@ -22,6 +22,7 @@ from ._curvature import following
 from ._guard import Failures
 from ._member import Member
 from ._options import COMMON, Steps
+from ._oversight import oversee
 from ._plain import Scaler, TorchKernel
 from ._registry import Registry
 from ._step import Group, members_of, take_step
@@ -71,6 +72,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         self.__start(nonfinite, compile, 0, names=names)
         super().__init__(params, self.__steps.defaults)
         OPTIMIZERS.add(self)
+        oversee(self)
 
     def __start(self, nonfinite: str, compile: bool, failures: Any, **known: Any) -> None:
         choice("nonfinite", nonfinite, ("raise", "skip"))

@@ -1,0 +1,129 @@
+"""Warning of what no optimizer of ours can see: a constrained weight that another one steps, and a
+learned curvature that none steps.
+
+Both are found by one hook, which torch calls after the step of any optimizer. It returns at once
+in a program that has neither.
+"""
+
+import contextlib
+import gc
+import warnings
+import weakref
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._records import _RECORDS, OPTIMIZERS, Record, find
+from ..manifolds._torch import never_compiled, versions_of
+from ..manifolds.geoopt import is_geoopt_parameter
+from ..manifolds.hyperbolic.curvature import UNCLAIMED, Curvature
+
+
+class _Seen:
+    """What is known of one optimizer."""
+
+    def __init__(self) -> None:
+        self.edition: Any = None
+        self.warned = False
+        #: Its constrained weights, each with the index of its group and its title.
+        self.constrained: list[tuple[int, Tensor, str]] = []
+        self.stamps: weakref.WeakKeyDictionary[Curvature, Any] = weakref.WeakKeyDictionary()
+
+
+_SEEN = WeakIdKeyDictionary()
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if _RECORDS or UNCLAIMED:
+        oversee(optimizer)
+
+
+register_optimizer_step_post_hook(_after_step)
+
+
+@never_compiled
+def oversee(optimizer: Optimizer) -> None:
+    """Compare with what this optimizer was last seen with."""
+    seen = _SEEN.get(optimizer) or _SEEN.setdefault(optimizer, _Seen())
+    for curvature in list(UNCLAIMED):
+        _follow(curvature, optimizer, seen)
+    if not (seen.warned or optimizer in OPTIMIZERS):
+        _warn_of_constraints(optimizer, seen)
+
+
+def _warn_of_constraints(optimizer: Optimizer, seen: _Seen) -> None:
+    groups = optimizer.param_groups
+    edition = (Record.edition, [len(group["params"]) for group in groups])
+    if edition != seen.edition:
+        seen.edition = edition
+        seen.constrained = [] if _is_wrapper(optimizer) else _constrained(groups)
+    moved = [
+        title
+        for index, weight, title in seen.constrained
+        if weight.grad is not None and not _is_zero(groups[index].get("lr"))
+    ]
+    if moved:
+        seen.warned = True
+        others = f" and {len(moved) - 1} more" if len(moved) > 1 else ""
+        warnings.warn(
+            f"{type(optimizer).__name__} knows nothing of constraints, and moves {moved[0]}"
+            f"{others} off the manifold. Use an optimizer of manopt.optim, such as RiemannianAdamW "
+            "(give it to a Hugging Face Trainer as optimizers=(optimizer, None)), or lift the "
+            "constraint with manopt.nn.unconstrain.",
+            stacklevel=2,
+        )
+
+
+def _constrained(groups: list[dict[str, Any]]) -> list[tuple[int, Tensor, str]]:
+    placed = [(i, a) for i, group in enumerate(groups) for a in group["params"]]
+    found = {}
+    with contextlib.suppress(ValueError):  # A fault in the records is for our optimizers to raise.
+        found = find(a for _, a in placed if not is_geoopt_parameter(a))
+    return [(i, a, own.name) for i, a in placed if (own := found.get(id(a))) and own.constraint]
+
+
+def _is_zero(lr: Any) -> bool:
+    return isinstance(lr, (int, float)) and lr == 0
+
+
+def _is_wrapper(optimizer: Optimizer) -> bool:
+    """Whether it leaves the work to others, as ZeRO does. Those are judged as they step."""
+    for value in vars(optimizer).values():
+        held = value.values() if isinstance(value, dict) else value
+        parts = held if isinstance(value, (dict, list, tuple)) else [value]
+        if any(isinstance(part, Optimizer) and part is not optimizer for part in parts):
+            return True
+    return False
+
+
+def _follow(curvature: Curvature, optimizer: Optimizer, seen: _Seen) -> None:
+    """A gradient that arrives between two calls shows that the curvature is part of this run."""
+    log_c = curvature.log_c
+    grads = [] if log_c.grad is None else [log_c.grad]
+    now = versions_of([log_c]), [*map(id, grads), *versions_of(grads)]
+    before, seen.stamps[curvature] = seen.stamps.get(curvature, now), now
+    if not (grads and log_c.requires_grad) or now[1] == before[1]:
+        if grads and _has(optimizer, log_c):
+            UNCLAIMED.discard(curvature)
+        return
+    UNCLAIMED.discard(curvature)
+    if now[0] == before[0] and not (_has(optimizer, log_c) or _any_has(log_c)):
+        warnings.warn(
+            "A Curvature gets gradients, but no optimizer has it, so it is never trained. Make it "
+            "an attribute of the module that uses it (self.curvature = manifold.c) before you "
+            "build the optimizer, or freeze it with requires_grad_(False).",
+            stacklevel=2,
+        )
+
+
+def _has(optimizer: Any, weight: Tensor) -> bool:
+    groups = getattr(optimizer, "param_groups", ())
+    return any(a is weight for group in groups for a in group["params"])
+
+
+def _any_has(weight: Tensor) -> bool:
+    """Torch keeps no list of its optimizers. This search runs at most once for a curvature."""
+    return any(_has(a, weight) for a in gc.get_objects() if issubclass(type(a), Optimizer))

@@ -1,0 +1,269 @@
+"""What frameworks do to a constrained model works, or is reported with its cure."""
+
+import copy
+import gc
+import io
+import pickle
+import warnings
+
+import pytest
+import torch
+from networks import OPTIMIZERS, loss_of, network, train, trained
+from support import F64, close, same
+from torch import nn
+
+import manopt
+from manopt import Curvature, PoincareBall
+from manopt.optim import RiemannianAdam, RiemannianSGD, _oversight
+
+
+def small(constrained=True):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(8, 3)).double()
+    if constrained:
+        manopt.nn.orthogonal(model[1])
+    return model
+
+
+# Gradient scaling.
+
+
+@pytest.mark.parametrize(("kind", "scaled"), [(torch.float32, False), (torch.float16, True)])
+def test_only_float16_gradients_must_come_scaled(kind, scaled):
+    """This is what Lightning asks before it unscales and clips."""
+    assert RiemannianAdam(small().to(kind))._step_supports_amp_scaling is scaled
+
+
+# A constrained weight in another optimizer.
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}])
+def test_a_torch_optimizer_warns_once(options, device):
+    model = small().to(device)
+    with pytest.warns(UserWarning, match="AdamW .* weight of Linear.*RiemannianAdamW") as seen:
+        train(model, torch.optim.AdamW(model.parameters(), **options))
+    assert len(seen) == 1
+
+
+def test_the_warning_waits_until_a_constrained_weight_moves():
+    model = small(constrained=False)
+    train(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), 1)
+    manopt.nn.orthogonal(model[1]).weight.requires_grad_(False)
+    train(model, optimizer, 1)
+    model[1].weight.requires_grad_(True)
+    optimizer.param_groups[0]["lr"] = 0
+    train(model, optimizer, 1)
+    optimizer.param_groups[0]["lr"] = 0.1
+    with pytest.warns(UserWarning, match="knows nothing of constraints"):
+        optimizer.step(lambda: loss_of(model).backward())
+
+
+def test_weights_that_are_free_or_freed_give_no_warning():
+    model = small()
+    train(model, torch.optim.SGD([model[1].bias], 0.1), 1)
+    manopt.nn.unconstrain(model[1])
+    train(model, torch.optim.SGD(model.parameters(), 0.1), 1)
+    assert manopt.nn.check(model) == {}
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.parts = [inner]
+
+    def step(self):
+        self.parts[0].step()
+
+
+def test_a_wrapper_is_judged_by_what_it_wraps():
+    model = small()
+    train(model, Wrapper(RiemannianAdam(model)), 2)
+    with pytest.warns(UserWarning, match="^Adam knows nothing") as seen:
+        train(model, Wrapper(torch.optim.Adam(model.parameters())), 2)
+    assert len(seen) == 1
+
+
+def test_a_program_without_constraints_is_not_examined(monkeypatch):
+    model, calls = small(constrained=False), []
+    monkeypatch.setattr(_oversight, "oversee", calls.append)
+    train(constrained := small(), optimizer := torch.optim.Adam(constrained.parameters()), 1)
+    monkeypatch.setattr(_oversight, "_RECORDS", ())
+    monkeypatch.setattr(_oversight, "UNCLAIMED", ())
+    train(model, torch.optim.Adam(model.parameters()), 1)
+    assert calls == [optimizer]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("constrained", [False, True])
+def test_a_compiled_torch_optimizer(constrained, compiler):
+    def run(wrap):
+        model = small(constrained)
+        optimizer = torch.optim.AdamW(model.parameters())
+        step = wrap(optimizer.step)
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always", UserWarning)
+            train(model, optimizer, 2, step=step)
+            with torch.compiler.set_stance("fail_on_recompile"):
+                small()  # Records that come and go are nothing to compile for.
+                train(model, optimizer, 2, step=step)
+        assert ["knows nothing" in str(w.message) for w in seen] == [True] * constrained
+        return model.state_dict()
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    graphs, _bystander = [], small()
+    close(run(lambda step: torch.compile(step, backend=backend)), run(lambda step: step), 1e-7)
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_zero_redundancy_round_our_optimizer(tmp_path):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        model = network()
+        optimizer = ZeroRedundancyOptimizer(
+            model.parameters(), RiemannianAdam, lr=0.02, amsgrad=True
+        )
+        close(train(model, optimizer), trained(OPTIMIZERS["adam"]))
+        with pytest.warns(UserWarning, match="^Adam knows nothing") as seen:
+            train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
+        assert len(seen) == 1
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+# The state of a constrained run, on a model that has lost its constraints.
+
+
+def through_a_file(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        RiemannianAdam,
+        lambda model: RiemannianAdam(model, second_moment="element"),
+        lambda model: RiemannianSGD(model, 0.1),
+        lambda model: manopt.optim.RiemannianOptimizer(model, manopt.Momentum),
+    ],
+    ids=["adam", "element", "no slots", "any rule"],
+)
+def test_lost_constraints_are_refused_until_they_are_back(make, device):
+    model, bare = small().to(device), small(constrained=False).to(device)
+    train(model, optimizer := make(model), 2)
+    weights, state = through_a_file((model.state_dict(), optimizer.state_dict()))
+    bare.load_state_dict(weights)
+    (resumed := make(bare)).load_state_dict(state)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"1\.weight .* Stiefel.*apply_constraints"):
+            train(bare, resumed, 1)
+    same(bare.state_dict(), weights)
+    manopt.nn.orthogonal(bare[1])
+    same(train(bare, resumed, 2), train(model, optimizer, 2))
+
+
+# Learned curvature.
+
+
+def tables(c=1.0):
+    ball = PoincareBall(2, Curvature(c, dtype=F64))
+    layers = (nn.Embedding.from_pretrained(ball.random_point(3, dtype=F64), False) for _ in "ab")
+    model = nn.ModuleList(manopt.nn.constrain(layer, "weight", ball) for layer in layers)
+    model.ball = ball
+    return model
+
+
+def step_tables(model, optimizer):
+    optimizer.zero_grad()
+    model.ball.dist(model[0].weight, model[1].weight).square().sum().backward()
+    optimizer.step()
+    return copy.deepcopy(model.state_dict())
+
+
+KEYS = ["0.weight_curvature.log_c", "1.weight_curvature.log_c"]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_shared_curvature_passes_through_safetensors(assign, device):
+    safetensors = pytest.importorskip("safetensors.torch")
+    model, fresh = tables(0.3).to(device), tables().to(device)
+    state = safetensors.load(safetensors.save(model.state_dict()))
+    fresh.load_state_dict({key: a.to(device) for key, a in state.items()}, assign=assign)
+    assert fresh.ball.c is fresh[0].weight_curvature is fresh[1].weight_curvature
+    assert fresh.ball.c().item() == pytest.approx(0.3)
+    same(*(step_tables(own, RiemannianAdam(own, 0.1)) for own in (fresh, model)))
+
+
+@pytest.mark.parametrize("gone", [KEYS[:1], KEYS[1:], KEYS])
+def test_one_entry_of_a_shared_curvature_stands_for_all(gone):
+    """As `safetensors.torch.save_model` leaves them, where they share memory."""
+    state, model = tables(0.3).state_dict(), tables()
+    kept = {key: a for key, a in state.items() if key not in gone}
+    for _ in range(2):
+        missing = model.load_state_dict(kept, strict=False).missing_keys
+        assert missing == (KEYS if gone == KEYS else [])
+    assert model.ball.c().item() == pytest.approx(1 if gone == KEYS else 0.3)
+
+
+def test_a_state_dict_still_follows_its_model():
+    model = tables()
+    live, again = model.state_dict(), model.state_dict()
+    after = step_tables(model, RiemannianAdam(model, 0.1))
+    assert live[KEYS[0]] == again[KEYS[0]] == model.ball.c.log_c != 0
+    model.load_state_dict(live)
+    same(model.state_dict(), after)
+    assert all(model.state_dict(keep_vars=True)[key] is model.ball.c.log_c for key in KEYS)
+
+
+class Head(nn.Module):
+    """Uses a curvature on activations alone."""
+
+    def __init__(self, register=False):
+        super().__init__()
+        self.linear, self.ball = nn.Linear(8, 3, dtype=F64), PoincareBall(3, Curvature(dtype=F64))
+        if register:
+            self.curvature = self.ball.c
+
+    def forward(self, x):
+        return self.ball.exp(self.ball.origin(dtype=F64), self.linear(x.flatten(1)))
+
+
+COPIES = [lambda a: a, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))]
+
+
+@pytest.mark.parametrize(("make", "steps"), [(RiemannianAdam, 1), (torch.optim.Adam, 2)])
+@pytest.mark.parametrize("clone", COPIES, ids=["itself", "deepcopy", "pickle"])
+def test_a_curvature_in_no_optimizer_warns_once(make, steps, clone, monkeypatch):
+    model = clone(Head())
+    optimizer = make(model.parameters())
+    monkeypatch.setattr(gc, "get_objects", lambda: [optimizer])  # The real search is below.
+    with pytest.warns(UserWarning, match="self.curvature = manifold.c"):
+        train(model, optimizer, steps)
+    train(model, optimizer, 2)
+
+
+@pytest.mark.parametrize("make", [RiemannianAdam, torch.optim.Adam])
+def test_a_curvature_on_activations_trains_as_any_parameter(make):
+    model = Head(register=True)
+    twin = copy.deepcopy(model)
+    expected = train(twin, torch.optim.Adam(twin.parameters()))
+    close(train(model, make(model.parameters())), expected)
+    assert model.curvature.log_c.abs() > 1e-3
+
+
+def test_curvatures_that_are_frozen_idle_or_trained_elsewhere_give_no_warning():
+    frozen, idle, model = Head(), Head(), Head()
+    frozen.ball.c.requires_grad_(False)
+    loss_of(idle).backward()
+    train(frozen, RiemannianAdam(frozen), 2)
+    other = torch.optim.SGD(model.ball.c.parameters(), 0.1)
+    train(model, RiemannianAdam(model), 2)
+    other.step()
+    assert model.ball.c.log_c != 0
