@@ -7,24 +7,23 @@ parallel transport to the origin.
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._framed import Framed
-from .._host import can_look
+from .._host import can_look, is_differentiated
 from .._inputs import as_tensor, batch_sizes, check_sizes, like_point, point_dtype, positive
 from .._linalg import series
 from .._linalg.products import length, matmul, row_dot, widen
 from .._motion import Scalar
 from .._operations import operation
 from ..base import Device
+from ._midpoint import midpoint
+from ._radial import Profile
+from ._range import RADIUS, explained, limit
 from .curvature import Curvature
-
-# The largest √c times the distance from the origin. Rounding a point there moves it by 0.2 in
-# single precision, and by 1e-5 in double.
-RADIUS = {torch.float32: 15, torch.float64: 25}
 
 
 class Spot(NamedTuple):
@@ -40,6 +39,11 @@ class Hyperbolic(Framed[Spot]):
     c: float | Tensor | Curvature = 1.0
 
     _unique_means = True  # The curvature is negative.
+    #: At c = 1, the length of `_space(x)` from the distance of x from the origin; and the reverse.
+    _outward: ClassVar[Profile]
+    _inward: ClassVar[Profile]
+
+    exp = explained(Framed.exp)
 
     def __post_init__(self) -> None:
         check_sizes(self, "n")
@@ -80,6 +84,26 @@ class Hyperbolic(Framed[Spot]):
         """A vector of Rⁿ in the shape of a point."""
         return a
 
+    def _space(self, x: Tensor) -> Tensor:
+        """The n entries that determine a point."""
+        return x
+
+    def _completed(self, space: Tensor, c: Scalar) -> Tensor:
+        """The inverse of `_space`."""
+        return space
+
+    def _extent(self, distance: float) -> float:
+        """`_outward` of a number."""
+        raise NotImplementedError
+
+    def _lift(self, square: Tensor) -> tuple[Tensor | None, Tensor]:
+        """From c|`_space`|²: any factor that gives the hyperboloid's last entries, and √c x₀."""
+        raise NotImplementedError
+
+    def _lowered(self, sinh: Tensor, square: Tensor, c: Scalar) -> Tensor:
+        """The point whose last entries on the hyperboloid are `sinh`/√c, given |`sinh`|²."""
+        raise NotImplementedError
+
     def origin(
         self, *batch: int, dtype: torch.dtype | None = None, device: Device = None
     ) -> Tensor:
@@ -115,6 +139,14 @@ class Hyperbolic(Framed[Spot]):
         image = matmul(w[..., None, -self.n :], widen(matrix).mT).squeeze(-2)
         return self._held(self._from_origin(image).to(x.dtype))
 
+    def midpoint(self, points: Tensor, weights: Any = None) -> Tensor:
+        """The point with the least weighted sum of cosh(√c · distance) to `points`.
+
+        It is Einstein's midpoint and the Lorentzian centroid, and has a closed form. The arguments
+        are those of `frechet_mean`, from which it differs little if the points are close together.
+        """
+        return midpoint(self, points, weights)
+
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
         at, to = self._place(x), self._place(y)
         sinh = length(self._chord(at, to), 1, keepdim=True) * (at.c / (at.gap * to.gap)).sqrt()
@@ -123,6 +155,10 @@ class Hyperbolic(Framed[Spot]):
     def _from_origin(self, w: Tensor) -> Tensor:
         c = self._curvature(w)
         return self._point(*_leaving(self._embedded(w), c), c)
+
+    def _curvature_beside(self, a: Tensor) -> Scalar:
+        """c in double precision, on the device of `a`."""
+        return self.c if isinstance(self.c, float) else self._curvature(widen(a.new_empty(0)))
 
     def _curvature(self, like: Tensor) -> Scalar:
         c = self.c() if isinstance(self.c, Curvature) else self.c
@@ -178,8 +214,7 @@ class Hyperbolic(Framed[Spot]):
             return self._from_origin(noise[..., -self.n :] * scale)
 
     def _limit(self, dtype: torch.dtype) -> str:
-        cure = ", and 25/√c in torch.float64" if dtype == torch.float32 else ""
-        return f"points must be within {RADIUS[dtype]}/√c of the origin in {dtype}{cure}"
+        return limit(dtype)
 
     def _is_learned(self) -> bool:
         c = self.c.log_c if isinstance(self.c, Curvature) else self.c
@@ -196,9 +231,9 @@ def _within(gap: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def squared(a: Tensor) -> Tensor:
-    # A norm takes one pass where a product takes two, but has no second derivative at zero. Only
-    # steps work in single precision, and they need none.
-    return length(a, 1, keepdim=True).square() if a.dtype == torch.float32 else row_dot(a, a)
+    # A norm takes one pass where a product takes two, but has no second derivative at zero.
+    plain = a.dtype == torch.float32 and not is_differentiated(a)
+    return length(a, 1, keepdim=True).square() if plain else row_dot(a, a)
 
 
 def _leaving(w: Tensor, c: Scalar) -> tuple[Tensor, Tensor]:

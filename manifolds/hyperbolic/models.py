@@ -11,7 +11,9 @@ from .._linalg.autograd import with_value
 from .._linalg.products import dot, largest, safe_length, widen
 from .._motion import Scalar
 from .._operations import operation
-from ._base import RADIUS, Hyperbolic, Spot, squared
+from ._base import Hyperbolic, Spot, squared
+from ._radial import Profile, wide_square
+from ._range import RADIUS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,6 +22,9 @@ class PoincareBall(Hyperbolic, reference=True):
 
     `c` is a number, a tensor to differentiate by, or a `Curvature` to learn.
     """
+
+    _outward = Profile(torch.tanh, lambda t: t.cosh().pow_(-2), -1 / 3, 2 / 15, stretch=0.5)
+    _inward = Profile(torch.atanh, lambda t: (1 - t * t).reciprocal_(), 1 / 3, 1 / 5, gain=2.0)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,6 +53,16 @@ class PoincareBall(Hyperbolic, reference=True):
     def _point(self, ball: Tensor, gap: Tensor, c: Scalar) -> Tensor:
         return ball
 
+    def _extent(self, distance: float) -> float:
+        return math.tanh(distance / 2)
+
+    def _lift(self, square: Tensor) -> tuple[Tensor | None, Tensor]:
+        factor = torch.rsub(square, 0.5, alpha=0.5).reciprocal()
+        return factor, factor - 1
+
+    def _lowered(self, sinh: Tensor, square: Tensor, c: Scalar) -> Tensor:
+        return sinh * (c**-0.5 / (1 + (1 + square).sqrt())).to(sinh.dtype)
+
     def _whiten(self, at: Spot, v: Tensor) -> Tensor:
         return v * (2 / at.gap)
 
@@ -74,6 +89,9 @@ class Lorentz(Hyperbolic, reference=True):
     The formulas read the last n entries alone, and derive the first: far from the origin the
     Minkowski product cancels. `c` is as on `PoincareBall`.
     """
+
+    _outward = Profile(torch.sinh, torch.cosh, 1 / 6, 1 / 120)
+    _inward = Profile(torch.asinh, lambda t: (1 + t * t).rsqrt_(), -1 / 6, 3 / 40)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -106,6 +124,21 @@ class Lorentz(Hyperbolic, reference=True):
             product, _ = _minkowski(widen(x), widen(v))
         size = widen(x[..., 0]) * largest(widen(v), 1).clamp_min(1)
         return product.abs().squeeze(-1) <= tolerance(x.dtype) * size
+
+    def _space(self, x: Tensor) -> Tensor:
+        return x[..., 1:]
+
+    def _completed(self, space: Tensor, c: Scalar) -> Tensor:
+        return torch.cat([(wide_square(space) + 1 / c).sqrt().to(space.dtype), space], -1)
+
+    def _extent(self, distance: float) -> float:
+        return math.sinh(distance)
+
+    def _lift(self, square: Tensor) -> tuple[Tensor | None, Tensor]:
+        return None, (1 + square).sqrt()
+
+    def _lowered(self, sinh: Tensor, square: Tensor, c: Scalar) -> Tensor:
+        return torch.cat([(1 + square).sqrt().to(sinh.dtype), sinh], -1) * c**-0.5
 
     # Places and coordinates have a first entry of zero, so that they keep the shape of a point.
 

@@ -1,0 +1,230 @@
+"""Layers of a hyperbolic network, for `PoincareBall` and `Lorentz`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..manifolds import Curvature, Manifold
+from ..manifolds._inputs import (
+    check_dtype,
+    flag,
+    integer,
+    no_autocast,
+    point_dtype,
+    positive,
+    working_dtype,
+)
+from ..manifolds.base import Device
+from ..manifolds.hyperbolic import _maps
+from ..manifolds.hyperbolic._base import Hyperbolic
+from ..manifolds.hyperbolic._range import is_autocast
+from ._layers import constrain
+
+# √c times the typical distance of a new embedding from the origin.
+_START = 1e-2
+
+
+class ToHyperbolic(torch.nn.Module):
+    """Features `(..., n)` as points: the exponential map at the origin.
+
+    A point is as far from the origin as its features are long. Those longer than `max_norm` are
+    first cut to that length; with None they are not.
+    """
+
+    def __init__(self, manifold: Manifold, max_norm: float | None = 2.0) -> None:
+        super().__init__()
+        self.manifold = _adopt(self, "", manifold)
+        self.max_norm = _read_max_norm(max_norm)
+
+    def forward(self, features: Tensor) -> Tensor:
+        features, dtype = _read("features", features, self.manifold.n, self.manifold)
+        with no_autocast(features):
+            return _maps.exp_at_origin(self.manifold, features, self.max_norm, dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.manifold!r}, max_norm={self.max_norm}"
+
+
+class FromHyperbolic(torch.nn.Module):
+    """Points as features `(..., n)`: the logarithm at the origin, which undoes `ToHyperbolic`."""
+
+    def __init__(self, manifold: Manifold) -> None:
+        super().__init__()
+        self.manifold = _adopt(self, "", manifold)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, dtype = _read("x", x, self.manifold.shape[0], self.manifold)
+        with no_autocast(x):
+            return _maps.log_at_origin(self.manifold, x, dtype)
+
+    def extra_repr(self) -> str:
+        return repr(self.manifold)
+
+
+class _Hyperplanes(torch.nn.Module):
+    """A hyperplane for each row of `weight`. Neither that nor `bias` is constrained."""
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self, count: int, n: int, bias: bool, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        like: dict[str, Any] = {"device": device, "dtype": point_dtype(dtype, False)}
+        self.weight = torch.nn.Parameter(torch.empty(count, n, **like))
+        offsets = torch.nn.Parameter(torch.empty(count, **like)) if flag("bias", bias) else None
+        self.register_parameter("bias", offsets)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Hyperplanes through the origin, whose weights lengthen no vector on average."""
+        bound = math.sqrt(3 / max(self.weight.shape))
+        torch.nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def _logits(self, manifold: Hyperbolic, x: Tensor) -> tuple[Tensor, torch.dtype]:
+        """The logits in at least single precision, and the dtype of the layer's result."""
+        weight, bias = self.weight, self.bias
+        x, dtype = _read("x", x, manifold.shape[0], manifold, weight.dtype)
+        if weight.dtype != x.dtype:
+            weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+        with no_autocast(x):
+            return _maps.logits(manifold, x, weight, bias), dtype
+
+
+class HyperbolicLogits(_Hyperplanes):
+    """The logits `(..., classes)` of points, for multinomial logistic regression.
+
+    Logit k is |w| times the signed distance from a hyperplane, for row w of `weight`. The
+    hyperplane is orthogonal to w, and the origin is at the signed distance `bias[k]` from it.
+    """
+
+    def __init__(
+        self,
+        manifold: Manifold,
+        classes: int,
+        *,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        n = _hyperbolic("manifold", manifold).n
+        super().__init__(integer("classes", classes, 1), n, bias, device, dtype)
+        self.manifold, self.classes = _adopt(self, "", manifold), int(classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits, dtype = self._logits(self.manifold, x)
+        return logits.to(dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.manifold!r}, {self.classes}, bias={self.bias is not None}"
+
+
+class HyperbolicLinear(_Hyperplanes):
+    """From one hyperbolic space to another, of any model, dimension and curvature.
+
+    The signed distances of the result from the coordinate hyperplanes are the `HyperbolicLogits` of
+    the input. If given, `max_norm` cuts the length of that vector, and so bounds the distance of
+    the result from the origin.
+    """
+
+    def __init__(
+        self,
+        in_manifold: Manifold,
+        out_manifold: Manifold,
+        *,
+        bias: bool = True,
+        max_norm: float | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        n = _hyperbolic("in_manifold", in_manifold).n
+        super().__init__(_hyperbolic("out_manifold", out_manifold).n, n, bias, device, dtype)
+        self.in_manifold = _adopt(self, "in_", in_manifold)
+        self.out_manifold = _adopt(self, "out_", out_manifold)
+        self.max_norm = _read_max_norm(max_norm)
+
+    def forward(self, x: Tensor) -> Tensor:
+        distances, dtype = self._logits(self.in_manifold, x)
+        with no_autocast(distances):
+            return _maps.from_distances(self.out_manifold, distances, self.max_norm, dtype)
+
+    def extra_repr(self) -> str:
+        options = f"bias={self.bias is not None}, max_norm={self.max_norm}"
+        return f"{self.in_manifold!r}, {self.out_manifold!r}, {options}"
+
+
+class HyperbolicEmbedding(torch.nn.Embedding):
+    """A table of `count` points, which start near the origin.
+
+    Its weight is constrained, so it needs an optimizer of `manopt.optim`.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        manifold: Manifold,
+        sparse: bool = False,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        shape = integer("count", count, 1), _hyperbolic("manifold", manifold).shape[0]
+        weight = torch.empty(shape, device=device, dtype=point_dtype(dtype, False))
+        super().__init__(*shape, sparse=flag("sparse", sparse), _weight=weight)
+        self.manifold = _adopt(self, "", manifold)
+        self.reset_parameters()
+        constrain(self, "weight", manifold)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Gaussian points about 0.01/√c from the origin, where none is yet above another."""
+        weight = self.weight
+        if not weight.is_meta:
+            noise = torch.randn(
+                weight.shape, dtype=working_dtype(weight.dtype), device=weight.device
+            )
+            weight.copy_(self.manifold._draw(_START * noise))
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.manifold!r}, sparse={self.sparse}"
+
+
+def _hyperbolic(name: str, manifold: object) -> Hyperbolic:
+    if not isinstance(manifold, Hyperbolic):
+        raise TypeError(f"{name} must be a PoincareBall or a Lorentz, got {manifold!r}")
+    return manifold
+
+
+def _adopt(layer: torch.nn.Module, prefix: str, manifold: object) -> Hyperbolic:
+    """`manifold`, whose `Curvature` joins the layer, to be trained and saved with it."""
+    known = _hyperbolic(f"{prefix}manifold", manifold)
+    if isinstance(known.c, Curvature):
+        layer.add_module(f"{prefix}curvature", known.c)
+    return known
+
+
+def _read_max_norm(max_norm: float | None) -> float | None:
+    return None if max_norm is None else positive("max_norm", max_norm)
+
+
+def _read(
+    name: str, a: Tensor, size: int, manifold: Hyperbolic, other: torch.dtype | None = None
+) -> tuple[Tensor, torch.dtype]:
+    """The input in at least single precision, and the dtype of the result.
+
+    That is the wider of its own and `other`, and under autocast at least float32.
+    """
+    if not isinstance(a, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(a).__name__}")
+    check_dtype(name, a.dtype, False)
+    if a.shape[-1:] != (size,):
+        raise ValueError(
+            f"{name} must have shape (..., {size}) on {manifold!r}, got {tuple(a.shape)}"
+        )
+    dtype = a.dtype if other in (None, a.dtype) else torch.promote_types(a.dtype, other)
+    working = working_dtype(dtype)
+    return a.to(working), working if working != dtype and is_autocast(a) else dtype
