@@ -1,6 +1,7 @@
 """How a weight is read as points of a manifold."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -18,12 +19,19 @@ class Constraint:
 
     "plain": the last axes are a point. "columns" and "rows": the weight, flattened after its first
     axis, is one matrix with those orthonormal. An int: the vectors along that (negative) axis.
+
+    Matrices may come after `batch_dims` axes, and be cut along their first axis into equal
+    `blocks`, each a point. Given `which`, the blocks that it does not list are free.
     """
 
     manifold: Manifold
     ndim: int
     layout: Literal["plain", "columns", "rows"] | int = "plain"
     scale: float = 1.0
+    # A pickle that lacks these finds them on the class.
+    batch_dims: int = 0
+    blocks: int = 1
+    which: tuple[int, ...] | None = None
 
     @classmethod
     def plain(cls, manifold: object, weight: Tensor, name: str) -> "Constraint":
@@ -52,14 +60,44 @@ class Constraint:
         """The axes of the weight that one point spans."""
         if isinstance(self.layout, int):
             return (self.ndim + self.layout,)
-        first = self.ndim - len(self.manifold.shape) if self.layout == "plain" else 0
+        first = self.ndim - len(self.manifold.shape) if self.layout == "plain" else self.batch_dims
         return tuple(range(first, self.ndim))
+
+    def one_for_each_point(self, shape: torch.Size) -> tuple[int, ...]:
+        """The shape that `arrange` reads as one number a point, for a weight of this shape."""
+        sizes = [1 if axis in self.axes else size for axis, size in enumerate(shape)]
+        if self.blocks > 1:
+            sizes[self.batch_dims] = self.blocks
+        return tuple(sizes)
+
+    def runs(self) -> list[tuple[range, "Constraint | None"]]:
+        """The runs of blocks that are all free or all constrained, and the constraint of each."""
+        if self.which is None:
+            return [(range(self.blocks), self)]
+        runs = []
+        for bound, group in itertools.groupby(range(self.blocks), self.which.__contains__):
+            run = list(group)
+            own = replace(self, blocks=len(run), which=None) if bound else None
+            runs.append((range(run[0], run[-1] + 1), own))
+        return runs
+
+    def part(self, a: Tensor, run: range) -> Tensor:
+        """A view of these blocks of a tensor that is laid out like the weight."""
+        if len(run) == self.blocks:
+            return a
+        size = a.shape[self.batch_dims] // self.blocks
+        return a.narrow(self.batch_dims, run.start * size, len(run) * size)
 
     def check(self, weight: Tensor, name: str) -> None:
         """Raise unless `weight` has a dtype and shape that this constraint fits."""
         check_dtype(name, weight.dtype, self.manifold._complex)
         if weight.ndim != self.ndim:
             raise ValueError(f"{name} had {self.ndim} axes when constrained, but has {weight.ndim}")
+        if self.blocks > 1 and weight.shape[self.batch_dims] % self.blocks:
+            raise ValueError(
+                f"{name} was constrained in {self.blocks} equal blocks, but has shape "
+                f"{tuple(weight.shape)}"
+            )
         check_shape(name, self.arrange(torch.empty(weight.shape, device="meta")), self.manifold)
 
     def arrange(self, a: Tensor) -> Tensor:
@@ -68,11 +106,16 @@ class Constraint:
             return a.movedim(self.layout, -1)
         if self.layout == "plain":
             return a
-        matrix = a.flatten(1 - self.ndim)
+        matrix = a.flatten(self.batch_dims + 1 - self.ndim)
+        if self.blocks > 1:
+            count = min(self.blocks, matrix.shape[-2])  # An axis of size 1 broadcasts.
+            matrix = matrix.unflatten(-2, (count, matrix.shape[-2] // count))
+        if self.which is not None:
+            matrix = torch.stack([matrix.select(-3, block) for block in self.which], -3)
         return matrix.mT if self.layout == "rows" else matrix
 
     def restore(self, a: Tensor, shape: torch.Size) -> Tensor:
-        """The inverse of `arrange`, for a tensor that had this shape."""
+        """The inverse of `arrange`, for a tensor that had this shape and no free blocks."""
         if isinstance(self.layout, int):
             return a.movedim(-1, self.layout)
         if self.layout == "plain":

@@ -56,15 +56,17 @@ def _norm(weight: Tensor, grad: Tensor, constraint: Constraint | None, order: fl
     dtype, rows = working_dtype(weight.dtype), None
     if grad.layout == torch.strided:
         grad = placed_like(grad, weight)
-    elif constraint is not None and 0 in constraint.axes:
+    elif constraint is not None and (0 in constraint.axes or constraint.which):
         grad = grad.to_dense()
     else:
         rows, grad = touched_rows(grad)
     if constraint is not None:
         value = whole(weight) if rows is None else whole(weight)[rows]
         x, manifold = constraint.to_points(value.to(dtype)), constraint.manifold
-        egrad = constraint.arrange(whole(grad).to(dtype))
-        grad = manifold.norm(x, manifold.riemannian_gradient(x, egrad))
+        egrad = whole(grad).to(dtype)
+        grad = manifold.norm(x, manifold.riemannian_gradient(x, constraint.arrange(egrad)))
+        if free := [constraint.part(egrad, run) for run, own in constraint.runs() if own is None]:
+            grad = torch.cat([a.abs().flatten() for a in (grad, *free)])
     if order == math.inf:  # torch has no largest entry for a shard that is empty.
         grad = whole(grad)
     return whole(torch.linalg.vector_norm(grad.to(dtype), order if grad.numel() else 2))

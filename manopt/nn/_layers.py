@@ -1,6 +1,7 @@
 """Binding a layer's weight to a manifold."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -8,30 +9,36 @@ from torch import Tensor
 
 from .._constraint import Constraint
 from .._records import find, record, recorded, require_agreement
+from .._shards import assign
 from ..manifolds import Curvature, Manifold, Sphere, Stiefel
 from ..manifolds._inputs import Field, integer, positive
 from ..manifolds._torch import members
-from ._models import project_weight
+from ._far import warn_if_far
+from ._models import projection
 
 Layer = TypeVar("Layer", bound=torch.nn.Module)
 
 
-def orthogonal(layer: Layer, name: str = "weight", *, scale: float = 1.0) -> Layer:
+def orthogonal(
+    layer: Layer,
+    name: str = "weight",
+    *,
+    scale: float = 1.0,
+    blocks: int = 1,
+    which: Sequence[int] | None = None,
+    batch_dims: int = 0,
+) -> Layer:
     """Make a weight `scale` times a matrix with orthonormal columns, or rows if it is wide.
 
-    Axes after the first are flattened, so a convolution's filter bank is one matrix. The weight is
-    projected now, unless it already complies. Returns the layer.
+    Axes after the first are flattened, so a convolution's filter bank is one matrix. `blocks` cuts
+    the first axis into equal slices, each a matrix of its own; those that `which` does not list stay
+    free. With `batch_dims`, so many leading axes are a batch, and all this holds for the rest.
+
+    The weight is projected now, unless it already complies. Returns the layer.
     """
-    weight = _parameter(layer, name)
-    if weight.ndim < 2:
-        raise ValueError(f"{name} must have at least 2 axes, got shape {tuple(weight.shape)}")
-    positive("scale", scale)
-    rows, columns = weight.shape[0], math.prod(weight.shape[1:])
-    manifold = Stiefel(max(rows, columns), min(rows, columns), field=_field(weight))
-    if rows >= columns and weight.ndim == 2:
-        return _bind(layer, name, Constraint(manifold, 2, "plain", float(scale)))
-    constraint = Constraint(
-        manifold, weight.ndim, "rows" if rows < columns else "columns", float(scale)
+    weight = parameter(layer, name)
+    constraint = as_orthogonal(
+        weight, name, scale=scale, blocks=blocks, which=which, batch_dims=batch_dims
     )
     return _bind(layer, name, constraint)
 
@@ -41,12 +48,7 @@ def unit_norm(layer: Layer, name: str = "weight", dim: int = -1) -> Layer:
 
     The weight is projected now, unless it already complies. Returns the layer.
     """
-    weight = _parameter(layer, name)
-    if integer("dim", dim, -weight.ndim) >= weight.ndim:
-        raise ValueError(f"dim must be an axis of {name}, which has {weight.ndim}, got {dim}")
-    axis = dim % weight.ndim - weight.ndim
-    sphere = Sphere(weight.shape[axis], field=_field(weight))
-    return _bind(layer, name, Constraint(sphere, weight.ndim, "plain" if axis == -1 else axis))
+    return _bind(layer, name, as_unit_norm(parameter(layer, name), name, dim=dim))
 
 
 def constrain(layer: Layer, name: str, manifold: Manifold) -> Layer:
@@ -55,11 +57,9 @@ def constrain(layer: Layer, name: str, manifold: Manifold) -> Layer:
     The weight is projected now, unless it already complies. A `Curvature` of the manifold joins
     the layer as `<name>_curvature`, unless it is there already. Returns the layer.
     """
-    constraint = Constraint.plain(manifold, _parameter(layer, name), name)
+    constraint = Constraint.plain(manifold, parameter(layer, name), name)
     _bind(layer, name, constraint)
-    c = constraint.curvature
-    if isinstance(c, Curvature) and not any(c is module for module in layer.modules()):
-        layer.add_module(f"{name}_curvature", c)
+    adopt_curvature(layer, name, constraint)
     return layer
 
 
@@ -71,7 +71,48 @@ def unconstrain(layer: Layer, name: str = "weight") -> Layer:
     return layer
 
 
-def _parameter(layer: torch.nn.Module, name: str) -> Tensor:
+def as_orthogonal(
+    weight: Tensor,
+    name: str,
+    *,
+    scale: float = 1.0,
+    blocks: int = 1,
+    which: Sequence[int] | None = None,
+    batch_dims: int = 0,
+) -> Constraint:
+    shape, first = tuple(weight.shape), integer("batch_dims", batch_dims, 0)
+    if weight.ndim < first + 2:
+        raise ValueError(f"{name} must have at least {first + 2} axes, got shape {shape}")
+    scale, blocks = positive("scale", scale), integer("blocks", blocks, 1)
+    if shape[first] % blocks:
+        raise ValueError(
+            f"blocks must divide axis {first} of {name}, which has shape {shape}, got {blocks}"
+        )
+    rows, columns = shape[first] // blocks, math.prod(shape[first + 1 :])
+    manifold = Stiefel(max(rows, columns), min(rows, columns), field=_field(weight))
+    chosen = _chosen(which, blocks)
+    if rows >= columns and weight.ndim == first + 2 and blocks == 1:
+        return Constraint(manifold, weight.ndim, "plain", scale)
+    return Constraint(
+        manifold, weight.ndim, "rows" if rows < columns else "columns", scale, first, blocks, chosen
+    )
+
+
+def as_unit_norm(weight: Tensor, name: str, *, dim: int = -1) -> Constraint:
+    if integer("dim", dim, -weight.ndim) >= weight.ndim:
+        raise ValueError(f"dim must be an axis of {name}, which has {weight.ndim}, got {dim}")
+    axis = int(dim) % weight.ndim - weight.ndim
+    sphere = Sphere(weight.shape[axis], field=_field(weight))
+    return Constraint(sphere, weight.ndim, "plain" if axis == -1 else axis)
+
+
+def adopt_curvature(layer: torch.nn.Module, name: str, constraint: Constraint) -> None:
+    c = constraint.curvature
+    if isinstance(c, Curvature) and not any(c is module for module in layer.modules()):
+        layer.add_module(f"{name}_curvature", c)
+
+
+def parameter(layer: torch.nn.Module, name: str) -> Tensor:
     if not isinstance(layer, torch.nn.Module):
         raise TypeError(f"layer must be a torch.nn.Module, got {type(layer).__name__}")
     names = [key for key, value in members(layer)[0].items() if value is not None]
@@ -85,6 +126,20 @@ def _parameter(layer: torch.nn.Module, name: str) -> Tensor:
     return weight
 
 
+def _chosen(which: Sequence[int] | None, blocks: int) -> tuple[int, ...] | None:
+    """The constrained blocks in order; None for all."""
+    if which is None:
+        return None
+    if not isinstance(which, (tuple, list, range)):
+        raise TypeError(f"which must be a list of block numbers such as [0, 1], got {which!r}")
+    chosen = sorted({integer("each entry of which", block, 0) for block in which})
+    if not chosen or len(chosen) < len(which) or chosen[-1] >= blocks:
+        raise ValueError(
+            f"which must list one or more different blocks below blocks={blocks}, got {which!r}"
+        )
+    return tuple(chosen) if len(chosen) < blocks else None
+
+
 def _field(weight: Tensor) -> Field:
     return "complex" if weight.is_complex() else "real"
 
@@ -94,6 +149,8 @@ def _bind(layer: Layer, name: str, constraint: Constraint) -> Layer:
     constraint.check(weight, name)
     if recorded(layer, name) is None and (tied := find([weight]).get(id(weight))):
         require_agreement(tied.constraint, constraint, name)
-    project_weight(weight, constraint, name, unless_contained=True)
+    if (value := projection(weight, constraint, name, unless_contained=True)) is not None:
+        warn_if_far(weight, value, constraint, f"{name} of this {type(layer).__name__}", 4)
+        assign(weight, value)
     record(layer, name, constraint)
     return layer

@@ -23,7 +23,7 @@ def check(model: torch.nn.Module) -> dict[str, float]:
     For a batch of points it is that of the furthest; for a weight that is not finite, inf.
     """
     report = {}
-    for name, weight, constraint in _constrained(model):
+    for name, weight, constraint in constrained(model):
         if weight.is_meta:
             raise ValueError(f"{name} is on the meta device, and has no values to check")
         x = constraint.to_points(whole(weight).to(working_dtype(weight.dtype)))
@@ -39,30 +39,43 @@ def project_(model: Model) -> Model:
 
     Call it after whatever changes weights behind the optimizer: initialising, loading, averaging.
     """
-    for name, weight, constraint in list(_constrained(model)):
-        project_weight(weight, constraint, name)
+    for name, weight, constraint in list(constrained(model)):
+        if (value := projection(weight, constraint, name)) is not None:
+            assign(weight, value)
     return model
 
 
 @torch.no_grad()
-def project_weight(
+def projection(
     weight: Tensor, constraint: Constraint, name: str, unless_contained: bool = False
-) -> None:
-    """Project `weight` in place. One on the meta device has nothing to project."""
+) -> Tensor | None:
+    """All of `weight`, projected; None if it is to stay, as on the meta device."""
     if weight.is_meta:
-        return
+        return None
     value, manifold = whole(weight), constraint.manifold
-    if not value.isfinite().all():
+    points = constraint.to_points(value)
+    if not constraint.arrange(value).isfinite().all():
         raise ValueError(f"{name} must be finite to be projected, but holds NaN or inf")
-    if not (unless_contained and manifold.contains(constraint.to_points(value)).all()):
-        x = manifold.project(constraint.to_points(value.to(working_dtype(value.dtype))))
-        require_held(manifold, x.to(value.dtype), f"the projection of {name}")
-        assign(weight, constraint.to_weight(x, weight.shape))
+    if unless_contained and manifold.contains(points).all():
+        return None
+    value = value.clone()
+    for run, own in constraint.runs():
+        if own is not None:
+            part = constraint.part(value, run)
+            x = manifold.project(own.to_points(part.to(working_dtype(part.dtype))))
+            require_held(manifold, x.to(part.dtype), f"the projection of {name}")
+            part.copy_(own.to_weight(x, part.shape))
+    return value
 
 
-def _constrained(model: torch.nn.Module) -> Iterator[tuple[str, Tensor, Constraint]]:
+def require_model(model: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def constrained(model: torch.nn.Module) -> Iterator[tuple[str, Tensor, Constraint]]:
+    """Each constrained weight of the model, once, with its name."""
+    require_model(model)
     named = dict(model.named_parameters())
     constraints = find_with_groups(list(named.values()))
     for (name, weight), constraint in zip(named.items(), constraints, strict=True):

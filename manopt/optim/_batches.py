@@ -13,7 +13,6 @@ from .._sparse import touched_rows
 from ..manifolds._host import can_look
 from ..manifolds._torch import copy_each, norm_of_each
 from ..steppers._rule import State
-from ..steppers._step import POINT
 from ._member import Member
 
 # A parameter with more entries than this gains nothing from a stack.
@@ -32,7 +31,7 @@ class Batch:
     def own_gradient(self) -> Tensor:
         """As much of the gradient as this process holds."""
         weight: Any = self.first.weight
-        return self.first.view(local(placed_like(weight.grad, weight)).to_dense())
+        return self.first.view(self.first.own(local(placed_like(weight.grad, weight)).to_dense()))
 
     def gradient(self) -> Tensor:
         """The gradient of what `load` gives."""
@@ -112,10 +111,10 @@ class Stack(Batch):
 
     def __init__(self, members: list[Member]) -> None:
         super().__init__(members)
-        self.own_gradient = self._stacked([member.weight.grad for member in members])
-        self.columns = {POINT: [member.weight for member in members]} | {
-            name: [member.state[key] for member in members] for name, key in self.first.keys.items()
-        }
+        grads: list[Any] = [member.weight.grad for member in members]
+        self.own_gradient = self._stacked([*map(Member.own, members, grads)])
+        tensors = [member.tensors() for member in members]
+        self.columns = {name: [own[name] for own in tensors] for name in tensors[0]}
 
     def _stacked(self, tensors: list[Any]) -> Tensor:
         return local(torch.stack(tensors))
@@ -185,13 +184,13 @@ def sorted_into_batches(members: list[Member], look: bool) -> list[Batch]:
     for member in members:
         weight: Any = member.weight
         # A point that spans the rows moves in all of them.
-        if weight.grad.layout != torch.strided and 0 not in member.layout.axes:
+        if weight.grad.layout != torch.strided and 0 not in member.layout.axes and not member.run:
             apart = member.divisible and (can_look(weight) or member.step.promises.pure)
             batches.append((Rows if apart else MaskedRows)([member]))
         elif member.cut:
             batches.append(Gathered([member]))
         elif _stacks(member):
-            shape = None if not look and _joins(member) else weight.shape
+            shape = None if not look and _joins(member) else member.own(weight).shape
             alike.setdefault((shape, member.step, weight.dtype, weight.device), []).append(member)
         else:
             batches.append(Batch([member]))

@@ -1,5 +1,6 @@
 """One parameter of an optimizer, and the layout of its state."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ WARM_UP = (
     "state cannot be made or checked while a CUDA graph is captured, as each replay would do so "
     "anew; take a step before capturing, and after loading state"
 )
+_RUN = re.compile(r"\[\d+:\d+\]$")
 
 
 class Member:
@@ -29,6 +31,9 @@ class Member:
 
     With `torch_keys`, the state is as torch's optimizers have it: slots go by these names, and an
     unconstrained complex weight is pairs of real ones.
+
+    A weight with free blocks has one member for each `run` of blocks. They share one dict of state,
+    in which the keys of each end in its run, as "exp_avg[0:2]" does.
     """
 
     def __init__(
@@ -37,18 +42,26 @@ class Member:
         constraint: Constraint | None,
         name: str,
         torch_keys: Mapping[str, str],
+        run: tuple[range, Constraint | None] | None = None,
     ) -> None:
         self.weight, self.constraint, self.name = weight, constraint, name
         self.torch_keys = torch_keys
-        self.pairs = bool(torch_keys) and constraint is None and weight.is_complex()
+        self.run, own = run or (None, constraint)
+        self.suffix = "" if self.run is None else _suffix(self.run)
+        self.pairs = bool(torch_keys) and own is None and weight.is_complex()
         complex = weight.is_complex() and not self.pairs
         #: The constraint, or for a weight that has none that each entry is a point of a line.
-        self.layout = constraint or _FLAT[complex]
+        self.layout = own or _FLAT[complex]
         #: Whether every finite value is in its range.
-        self.free = constraint is None
+        self.free = own is None
         #: Whether the weight was seen on its manifold.
         self.admitted = constraint is None
         self.mesh = weight.device_mesh if is_sharded(weight) else None  # type: ignore[attr-defined]
+        if self.mesh is not None and constraint and constraint.which:
+            raise ValueError(
+                f"{name} is sharded, so all its blocks must be constrained, but which is "
+                f"{constraint.which}; leave it out of fully_shard by ignored_params"
+            )
         self.state: dict[str, Any] = {}
         #: The key in `state` of each tensor that a step reads.
         self.keys: dict[str, str] = {}
@@ -62,18 +75,32 @@ class Member:
         self.capturable = False
         self._prepared_for: Any = None
 
-    def prepare(self, state: dict[str, Any], step: Step) -> None:
-        """Create what `state` lacks, and bring the rest to the weight's device and dtype."""
-        same = self._situation(state) == self._prepared_for and state is self.state
+    def parts(self) -> list["Member"]:
+        """The members that step this weight between them."""
+        if not (self.constraint and self.constraint.which):
+            return [self]
+        given = self.weight, self.constraint, self.name, self.torch_keys
+        return [Member(*given, run) for run in self.constraint.runs()]
+
+    def own(self, a: Tensor) -> Tensor:
+        """This member's blocks of the weight, or of its gradient."""
+        return self.constraint.part(a, self.run) if self.constraint and self.run else a
+
+    def prepare(self, stored: dict[str, Any], step: Step) -> None:
+        """Create what the state lacks, and bring the rest to the weight's device and dtype."""
+        same = self._situation(stored) == self._prepared_for and stored is self.state
         if same and (step is self.step or self._outline(step) == self._outline(self.step)):
             self.step = step
             return
         if is_capturing(self.weight):
             raise RuntimeError(WARM_UP)
         self.step, self._prepared_for = step, None
-        weight, layout, geometry = self.weight, self.layout, mark_of(state.get("step"))
         if self.constraint:
-            layout.check(weight, self.name)
+            self.constraint.check(self.weight, self.name)
+        weight, layout, suffix = self.own(self.weight), self.layout, self.suffix
+        state = {key.removesuffix(suffix): a for key, a in stored.items() if key.endswith(suffix)}
+        geometry = mark_of(state.get("step"))
+        wanted = step.geometry + (f", {layout.blocks} blocks" if layout.blocks > 1 else "")
         points = layout.arrange(
             self.view(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
         )
@@ -83,6 +110,7 @@ class Member:
         self.divisible = step.promises.pointwise and not shared
         self.cut = cuts(weight, layout.axes if self.divisible else range(weight.ndim))
         self.keys = {name: self.torch_keys.get(name, name) for name in self.forms}
+        self._require_same_runs(stored)
         held = [key for key in self.keys.values() if state.get(key) is not None]
         foreign = state.keys() - {*self.keys.values(), "step", "master", RECODED}
         if foreign and self.forms and "step" in state and not (held or self.torch_keys):
@@ -90,10 +118,10 @@ class Member:
                 f"the state of {self.name} belongs to another rule: it has {sorted(foreign)}, and "
                 f"none of {[*self.forms]}"
             )
-        if held and geometry not in (None, step.geometry):
+        if held and geometry not in (None, wanted):
             raise ValueError(
                 f"the state of {self.name} belongs to another manifold: it is for {geometry}, "
-                f"and the weight is on {step.geometry}"
+                f"and the weight is on {wanted}"
             )
         new = {key: self._slot(key, self.forms[name], state) for name, key in self.keys.items()}
         if step.recodes:
@@ -108,14 +136,27 @@ class Member:
             self.keys["master"] = "master"
             new["master"] = zeros(weight, tuple(weight.shape), torch.float32)
             new["master"].copy_(state.get("master", weight.detach()))
-        state.pop("master", None)
-        state.update(new)
-        mark(state["step"], step.geometry)
+        mark(new["step"], wanted)
+        stored.pop("master" + suffix, None)
+        stored.update({key + suffix: a for key, a in new.items()})
+        self.keys = {name: key + suffix for name, key in self.keys.items()}
         own = local(weight)
-        #: Whether the weight has no gaps in memory.
-        self.dense = torch.empty_like(own, device="meta").stride() == own.stride()
+        #: Whether it is a whole weight that has no gaps in memory.
+        self.dense = not self.run and torch.empty_like(own, device="meta").stride() == own.stride()
         self.native = self.kernel() is not None
-        self.state, self._prepared_for = state, self._situation(state)
+        self.state, self._prepared_for = stored, self._situation(stored)
+
+    def _require_same_runs(self, stored: dict[str, Any]) -> None:
+        runs = self.constraint.runs() if self.constraint and self.run else []
+        suffixes = [_suffix(run) for run, _ in runs] or [""]
+        for key in stored:
+            base = _RUN.sub("", key)
+            if base in ("step", *self.keys.values()) and key[len(base) :] not in suffixes:
+                raise ValueError(
+                    f"the state of {self.name} belongs to other constrained blocks: it has {key!r}, "
+                    f"and the weight needs {[base + suffix for suffix in suffixes]}; constrain it "
+                    "as before, for instance by manopt.nn.apply_constraints"
+                )
 
     def _situation(self, state: dict[str, Any]) -> list[Any]:
         tensors = [self.weight, *map(state.get, self.keys.values())]
@@ -143,12 +184,12 @@ class Member:
 
     def _slot(self, key: str, form: Form, state: dict[str, Any]) -> Tensor:
         """Always anew, with the weight's strides, which torch's fused kernels take for granted."""
-        weight, old = self.weight, state.get(key)
+        weight, old = self.own(self.weight), state.get(key)
         if form.kind == "shared":
             slot = torch.zeros(form.shape, dtype=form.dtype, device=weight.device)
         else:
-            axes = () if form.shape == self.points.shape else self.layout.axes
-            shape = tuple(1 if axis in axes else size for axis, size in enumerate(weight.shape))
+            full = form.shape == self.points.shape
+            shape = tuple(weight.shape) if full else self.layout.one_for_each_point(weight.shape)
             slot = zeros(weight, shape, working_dtype(weight.dtype) if self.pairs else form.dtype)
         if old is not None and old.shape != slot.shape:
             raise ValueError(
@@ -165,7 +206,8 @@ class Member:
 
     def tensors(self) -> dict[str, Tensor]:
         """The weight and its state, by the names that a step has for them."""
-        return {POINT: self.weight} | {name: self.state[key] for name, key in self.keys.items()}
+        slots = {name: self.state[key] for name, key in self.keys.items()}
+        return {POINT: self.own(self.weight)} | slots
 
     def view(self, a: Tensor) -> Tensor:
         return torch.view_as_real(a.resolve_conj()) if self.pairs and a.is_complex() else a
@@ -179,14 +221,19 @@ class Member:
 
     def admit(self) -> None:
         """Raise if the weight is off its manifold by more than rounding."""
-        if has_values(self.state["step"]):
-            self.calls = int(self.state["step"])
-        x = self.layout.to_points(whole(self.weight))
+        if has_values(count := self.state[self.keys["step"]]):
+            self.calls = int(count)
+        weight = self.own(self.weight)
+        x = self.layout.to_points(whole(weight))
         cure = "manopt.nn.project_(model), or M.project for a bare tensor,"
-        nearest = admit_tensor(self.layout.manifold, x, self.name, cure)
+        nearest = x if self.free else admit_tensor(self.layout.manifold, x, self.name, cure)
         if nearest is not x:
-            assign(self.weight, self.layout.to_weight(nearest, self.weight.shape))
+            assign(weight, self.layout.to_weight(nearest, weight.shape))
         self.admitted = True
+
+
+def _suffix(run: range) -> str:
+    return f"[{run.start}:{run.stop}]"
 
 
 _FLAT = {False: Constraint(Euclidean(), 0), True: Constraint(Euclidean(field="complex"), 0)}

@@ -123,7 +123,7 @@ class Plan:
     """Which members of a group are bound to kernels. It lasts until one of those changes."""
 
     def __init__(self, members: list[Member]) -> None:
-        self.members, self.others = members, members
+        self.members = self.others = [part for member in members for part in member.parts()]
         self.bound: list[Bound] = []
         self.edition: Any = None
 

@@ -1,0 +1,59 @@
+"""The warning that constraining a weight has moved it far.
+
+Distance cannot tell: the default start of any layer is far from orthogonal. What matters is whether
+the weight has one nearest point, which keeps its direction. Without one the projection is arbitrary.
+"""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from .._constraint import Constraint
+from .._shards import whole
+from ..manifolds import Manifold, PoincareBall
+from ..manifolds._inputs import working_dtype
+from ..manifolds._linalg.products import dot, largest, safe_length
+from ..manifolds.frames._base import Frames
+
+
+def warn_if_far(
+    weight: Tensor, value: Tensor, constraint: Constraint, name: str, stacklevel: int
+) -> None:
+    """Warn if `value`, the projection of `weight`, owes little to it."""
+    manifold, dtype = constraint.manifold, working_dtype(weight.dtype)
+    x, y = (constraint.to_points(a.to(dtype)) for a in (whole(weight), value))
+    if cause := _cause(manifold, x, y):
+        distance = constraint.scale * safe_length(x - y, len(manifold.shape)).max().item()
+        warnings.warn(
+            f"{name} moved far, by {distance:.3g}, to get onto {manifold!r}: {cause}",
+            stacklevel=stacklevel,
+        )
+
+
+def _cause(manifold: Manifold, x: Tensor, y: Tensor) -> str:
+    if isinstance(manifold, PoincareBall) and (outside := ~manifold.contains(x)).any():
+        return (
+            f"{int(outside.sum())} of its {outside.numel()} points lay outside the ball, and are "
+            "now near the rim, where they hardly train. Start them near the origin, as "
+            "manopt.nn.HyperbolicEmbedding does."
+        )
+    if manifold.constant_norm and _degenerate(manifold, x, y):
+        return (
+            "it was zero or of low rank, so the result is arbitrary and the layer's output has "
+            "changed. Initialise it first; of LoRA's factors, constrain the one that is not zero."
+        )
+    return ""
+
+
+def _degenerate(manifold: Manifold, x: Tensor, y: Tensor) -> bool:
+    """Whether a matrix has at most half the rank of a point, or most vectors are zero."""
+    size = largest(x, len(manifold.shape), keepdim=True)
+    if len(manifold.shape) < 2:  # One may be an embedding's padding row.
+        return 2 * int((size == 0).sum()) > size.numel()
+    if (size == 0).any() or not isinstance(manifold, Frames):
+        return bool((size == 0).any())
+    # The squared cosine between a matrix and its polar factor is at most its share of full rank.
+    x = x / size
+    suspects = x[dot(x, y, 2).square() <= 0.51 * dot(x, x, 2) * dot(y, y, 2)]
+    return bool((2 * torch.linalg.matrix_rank(suspects) <= manifold.p).any())
