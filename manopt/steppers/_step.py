@@ -175,7 +175,7 @@ class Step:
         here = motion.locate(x)
         g = motion.gradient(here, egrad if self.unit == 1 else egrad * self.unit)
         square = _square if self.per_element else functools.partial(motion.square, here)
-        d, slots = self._direction(g, slots, Context(count, square))
+        d, slots = self._direction(g, slots, Context(count, square, self.manifold, x))
         if self.projects:
             d = self.manifold._unchecked.to_tangent(x, self._bounded(d))
         if self.decay and self.decoupled:
@@ -192,7 +192,7 @@ class Step:
         given = dict(slots)
         if not self.promises.pure:
             g, given = _copy(g), {name: _copy(slot) for name, slot in slots.items()}
-            context = Context(context.step.clone(), context.square)
+            context = context._replace(step=context.step.clone(), point=_copy(context.point))
         recorded = torch.is_grad_enabled()
         call = _recording_writes if recorded and not self.promises.pure else _call
         answer: Any = call(self.rule, g, given, context)
