@@ -1,14 +1,17 @@
 """From a rule and the options of a group, to a step for each of its parameters."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import MISSING
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .._constraint import Constraint
+from ..manifolds import Euclidean
 from ..manifolds._inputs import choice, integer, number
 from ..manifolds._torch import versions_of
 from ..steppers import Stepper
@@ -18,6 +21,13 @@ from ._member import Member
 # The options that every rule has.
 COMMON = ("lr", "weight_decay", "decoupled_weight_decay", "maximize", "stabilize", "capturable")
 _BOOKKEEPING = ("params", "param_names", "manifold")
+Factory = TypeVar("Factory", bound=Callable[..., Stepper])
+
+
+def decays_by_default(rule: Factory) -> Factory:
+    """Marks a rule whose weight decay nobody asked for, so that it is left out in silence."""
+    rule.decays_by_default = True  # type: ignore[attr-defined]
+    return rule
 
 
 class _Built(NamedTuple):
@@ -54,7 +64,7 @@ class Steps:
         #: Switches that the rule has a field for, and that the optimizer so leaves off.
         self.taken_over = {name: None for name in COMMON[2:-1] if name in named}
         self._groups: dict[int, _Built] = {}
-        self._warned = False
+        self._warned = hasattr(rule, "decays_by_default")
 
     def admit(self, group: dict[str, Any]) -> None:
         """A rule that takes any keyword gets all that a new group has."""
@@ -85,10 +95,19 @@ class Steps:
     def of(self, index: int, members: list[Member]) -> list[Step]:
         """The step of each member of that group. Equal constraints share one."""
         options, _, steps, _ = self._groups[index]
-        for layout in (member.layout for member in members if id(member.layout) not in steps):
-            twin = next((step for other, step in steps.values() if other == layout), None)
-            steps[id(layout)] = layout, twin or self._build(layout, options)
-        return [steps[id(member.layout)][1] for member in members]
+
+        def step_of(layout: Constraint) -> Step:
+            if id(layout) not in steps:
+                twin = next((step for other, step in steps.values() if other == layout), None)
+                steps[id(layout)] = layout, twin or self._build(layout, options)
+            return steps[id(layout)][1]
+
+        for member in members:
+            weight = member.weight
+            if member.free and step_of(member.layout).rule.per_tensor and not is_lazy(weight):
+                member.layout = _one_point(tuple(weight.shape), weight.is_complex())
+                member.free = False  # Its entries may no longer be joined with those of others.
+        return [step_of(member.layout) for member in members]
 
     def _build(self, layout: Constraint, options: dict[str, Any]) -> Step:
         manifold, decay = layout.manifold, options["weight_decay"]
@@ -108,6 +127,11 @@ class Steps:
             raise TypeError(f"rule must build a manopt.Stepper, got a {type(rule).__name__}")
         decay = decay or rule.weight_decay
         return Step(rule, manifold, decay, scale=layout.scale, decoupled=decoupled)
+
+
+@functools.cache
+def _one_point(shape: tuple[int, ...], complex: bool) -> Constraint:
+    return Constraint(Euclidean(*shape, field="complex" if complex else "real"), len(shape))
 
 
 def _has_tensor(value: Any) -> bool:

@@ -59,7 +59,7 @@ class RiemannianAdam(Preset):
     ) -> None:
         super().__init__(
             params,
-            _adam,
+            self._rule,
             lr,
             betas=betas,
             eps=eps,

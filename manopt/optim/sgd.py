@@ -31,7 +31,7 @@ class RiemannianSGD(Preset):
     """
 
     _rule = staticmethod(_sgd)
-    _telling = ("nesterov",)
+    _telling = ("dampening",)
 
     def __init__(
         self,
