@@ -205,19 +205,25 @@ def flattened_parameters(weight: Tensor) -> list[tuple[torch.nn.Module, str]]:
     return [(part.module, part.param_name) for part in getattr(weight, "_param_infos", ())]
 
 
-class Unscaling:
-    """For an optimizer that takes gradients scaled or unscaled. Without it, the scaler unscales."""
+class _WhetherToUnscale:
+    """A `GradScaler` reads the flag as "can unscale", and then need not wait for the device.
 
-    param_groups: list[dict[str, Any]]
+    Lightning reads it as "must", and then neither unscales nor clips. So the answer depends on who
+    asks; either one gives the same step. Only float16 gradients must come scaled. Unlike a
+    property, this lets a program set the flag.
+    """
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        # A `GradScaler` reads this as "can unscale", and then need not wait for the device.
-        # Lightning reads it as "must", and then neither unscales nor clips. So the answer depends
-        # on who asks; either one gives the same step. Only float16 gradients must come scaled.
+    def __get__(self, optimizer: Any, owner: Any = None) -> bool:
         if sys._getframe(1).f_globals.get("__name__") == torch.amp.GradScaler.__module__:
             return True
-        return any(a.dtype == torch.float16 for group in self.param_groups for a in group["params"])
+        groups = getattr(optimizer, "param_groups", ())
+        return any(a.dtype == torch.float16 for group in groups for a in group["params"])
+
+
+class Unscaling:
+    """For an optimizer that undoes a `GradScaler`'s scale itself. Without it, the scaler does."""
+
+    _step_supports_amp_scaling = _WhetherToUnscale()
 
 
 class SharedModule(torch.nn.Module):

@@ -31,7 +31,10 @@ def small(constrained=True):
 @pytest.mark.parametrize(("kind", "scaled"), [(torch.float32, False), (torch.float16, True)])
 def test_only_float16_gradients_must_come_scaled(kind, scaled):
     """This is what Lightning asks before it unscales and clips."""
-    assert RiemannianAdam(small().to(kind))._step_supports_amp_scaling is scaled
+    optimizer = RiemannianAdam(small().to(kind))
+    assert optimizer._step_supports_amp_scaling is scaled
+    optimizer._step_supports_amp_scaling = not scaled
+    assert optimizer._step_supports_amp_scaling is not scaled
 
 
 # A constrained weight in another optimizer.
