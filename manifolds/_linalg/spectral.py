@@ -55,7 +55,9 @@ class ScalarFunction:
         stacked = torch.stack(points)
         mean = stacked.mean(0)
         scatter = (stacked - mean).square().sum(0) / 2
-        limit = self.taylor(mean, order) + self.taylor(mean, order + 2) * scatter
+        # The higher derivative overflows long before the result does.
+        correction = (self.taylor(mean, order + 2) * scatter).nan_to_num(0, 0, 0)
+        limit = self.taylor(mean, order) + correction
         close = gap <= torch.finfo(gap.dtype).eps ** (1 / (order + 2)) * self.unit(points[0])
         rise = self.divided(*points[1:]) - self.divided(*points[:-1])
         return torch.where(close, limit, rise / gap)
@@ -96,10 +98,44 @@ class _Sqrt(ScalarFunction):
         return 1 / (a.sqrt() + b.sqrt())
 
     def taylor(self, a: Tensor, order: int) -> Tensor:
-        return a ** (0.5 - order) * math.prod((0.5 - k) / (k + 1) for k in range(order))
+        return _binomial_term(a, 0.5, order)
 
 
-EXP, LOG, SQRT = _Exp(), _Log(), _Sqrt()
+class _InverseSqrt(ScalarFunction):
+    def value(self, a: Tensor) -> Tensor:
+        return a.rsqrt()
+
+    def slope(self, a: Tensor, b: Tensor) -> Tensor:
+        return -SQRT.slope(a, b) * a.rsqrt() * b.rsqrt()
+
+    def taylor(self, a: Tensor, order: int) -> Tensor:
+        return _binomial_term(a, -0.5, order)
+
+
+def _binomial_term(a: Tensor, power: float, order: int) -> Tensor:
+    return a ** (power - order) * math.prod((power - k) / (k + 1) for k in range(order))
+
+
+class Floor(ScalarFunction):
+    """max(a, least). At the kink it has the derivatives of the flat side."""
+
+    def __init__(self, least: float) -> None:
+        self.least = least
+
+    def value(self, a: Tensor) -> Tensor:
+        return a.clamp_min(self.least)
+
+    def slope(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.where(a == b, a > self.least, (self.value(a) - self.value(b)) / (a - b))
+
+    def taylor(self, a: Tensor, order: int) -> Tensor:
+        return torch.zeros_like(a)
+
+    def unit(self, a: Tensor) -> float:
+        return 0.0  # On one side of the kink the slopes are exact, so their differences are too.
+
+
+EXP, LOG, SQRT, INVERSE_SQRT = _Exp(), _Log(), _Sqrt(), _InverseSqrt()
 
 
 class Spectrum(NamedTuple):

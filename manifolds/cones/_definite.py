@@ -12,7 +12,7 @@ from .._host import can_look
 from .._inputs import Field, real_dtype, tolerance
 from .._linalg.definite import cholesky
 from .._linalg.products import largest, matmul, plus_adjoint, sym, widen
-from .._linalg.spectral import EXP, ScalarFunction, spectrum
+from .._linalg.spectral import EXP, Floor, spectrum
 
 Place = TypeVar("Place")
 
@@ -60,7 +60,7 @@ class Definite(Framed[Place]):
         parts = spectrum(widen(x))
         scale = largest(parts.values, 1)[..., None, None]
         unit = torch.where(scale > 0, scale, 1)
-        floor = _Floor(tolerance(real_dtype(a)))
+        floor = Floor(tolerance(real_dtype(a)))
         lifted = parts._replace(matrix=parts.matrix / unit, values=parts.values / unit[..., 0])
         y = sym(lifted.of(floor)) * torch.where(scale > 0, scale, 1 / floor.least)
         return torch.where(definite, x, y.to(a.dtype))
@@ -83,17 +83,6 @@ class Definite(Framed[Place]):
             f"matrices must be positive definite as rounded to {dtype}, which fails near a "
             f"condition number of 1e{int(math.log10(most) + 0.5)}"
         )
-
-
-class _Floor(ScalarFunction):
-    def __init__(self, least: float) -> None:
-        self.least = least
-
-    def value(self, a: Tensor) -> Tensor:
-        return a.clamp_min(self.least)
-
-    def slope(self, a: Tensor, b: Tensor) -> Tensor:
-        return torch.where(a == b, a > self.least, (self.value(a) - self.value(b)) / (a - b))
 
 
 def _is_definite(x: Tensor) -> Tensor:

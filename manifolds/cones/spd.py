@@ -111,15 +111,30 @@ def _change(at: Factored, w: Tensor) -> Tensor:
 
 
 def _newton_step(logs: Spectrum, shares: Tensor, pull: Tensor) -> Tensor:
-    """The Hessian of a squared distance is diagonal in the eigenbasis that `log` has found."""
-    gaps = (logs.values.unsqueeze(-1) - logs.values.unsqueeze(-2)).abs().clamp_min(1e-8) / 2
+    accuracy = length(pull, 2, keepdim=True).clamp(1e-4, 1) / 20
+    return solve_hessian(logs.values, logs.vectors, shares, pull, accuracy, 10)
+
+
+def solve_hessian(
+    logs: Tensor,
+    vectors: Tensor,
+    shares: Tensor | float,
+    b: Tensor,
+    accuracy: Tensor | float,
+    most: int,
+) -> Tensor:
+    """H⁻¹b, for the Hessian H of half the weighted squared distances to the points along axis 0.
+
+    That of each is diagonal in the eigenbasis of the point's logarithm, whose spectrum is given.
+    """
+    gaps = (logs.unsqueeze(-1) - logs.unsqueeze(-2)).abs().clamp_min(1e-8) / 2
     weights = shares * gaps / gaps.tanh()
     return conjugate_gradients(
-        lambda w: in_eigenbasis(logs.vectors, weights, w).sum(0),
-        pull,
+        lambda w: in_eigenbasis(vectors, weights, w).sum(0),
+        b,
         lambda u, v: dot(u, v, 2, keepdim=True),
-        length(pull, 2, keepdim=True).clamp(1e-4, 1) / 20,
-        10,
+        accuracy,
+        most,
     )[0]
 
 

@@ -1,0 +1,241 @@
+"""Layers on symmetric positive definite matrices, of shape (..., n, n).
+
+`BiMap`, `ReEig` and `LogEig` are those of Huang and Van Gool (2017). Spectra are found in double
+precision, since single precision loses the small eigenvalues that a logarithm magnifies.
+"""
+
+import torch
+from torch import Tensor
+
+from ..manifolds import SPD, Stiefel
+from ..manifolds._host import has_values
+from ..manifolds._inputs import (
+    HALF,
+    flag,
+    integer,
+    no_autocast,
+    number,
+    point_dtype,
+    positive,
+    working_dtype,
+)
+from ..manifolds._linalg.definite import congruence
+from ..manifolds._linalg.products import identity, largest, matmul, sym, widen
+from ..manifolds._linalg.spectral import INVERSE_SQRT, LOG, SQRT, Floor, Spectrum, spectrum
+from ._layers import constrain
+from ._spd_checks import (
+    RESOLUTION,
+    autocasting,
+    check_matrices,
+    definite,
+    indefinite_input,
+    positive_spectrum,
+    require,
+    result_dtype,
+    round_definite,
+    symmetric,
+)
+from ._spd_mean import batch_mean
+
+Device = torch.device | str | int | None
+_AT_LEAST_ONE = Floor(1.0)
+
+
+class BiMap(torch.nn.Module):
+    """x ↦ WᵀxW, for a `weight` W that is constrained to `Stiefel(n_in, n_out)`.
+
+    It maps positive definite matrices to positive definite ones, and takes any symmetric matrix.
+    """
+
+    def __init__(
+        self, n_in: int, n_out: int, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.n_in, self.n_out = integer("n_in", n_in, 1), integer("n_out", n_out, 1)
+        if n_out > n_in:
+            raise ValueError(
+                f"n_out must be at most n_in = {n_in}, or the output would be singular; got {n_out}"
+            )
+        weight = torch.empty(n_in, n_out, device=device, dtype=point_dtype(dtype, False))
+        self.weight = torch.nn.Parameter(weight)
+        self.reset_parameters()
+        constrain(self, "weight", Stiefel(n_in, n_out))
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw the weight uniformly from its manifold."""
+        weight = self.weight
+        if not weight.is_meta:
+            stiefel = Stiefel(self.n_in, self.n_out)
+            weight.copy_(stiefel.random_point(dtype=weight.dtype, device=weight.device))
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_matrices("BiMap", x, self.n_in)
+        dtype = result_dtype(x)
+        # Autocast may reach the backward pass, where it leaves only double precision alone.
+        x = widen(x) if x.dtype in HALF or autocasting(x) else x
+        with no_autocast(x):
+            weight = self.weight.to(x.dtype)
+            # Each is one large product, with the batch among its rows.
+            y = sym(matmul(matmul(x, weight).mT.contiguous(), weight))
+            return y if y.dtype == dtype else round_definite(y, dtype)
+
+    def extra_repr(self) -> str:
+        return f"n_in={self.n_in}, n_out={self.n_out}"
+
+
+class ReEig(torch.nn.Module):
+    """Raises the eigenvalues of a symmetric matrix that are below `floor` to it.
+
+    The result is positive definite as rounded, even where its dtype cannot resolve `floor` beside
+    the largest eigenvalue.
+    """
+
+    def __init__(self, floor: float = 1e-4) -> None:
+        super().__init__()
+        self.floor = positive("floor", floor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_matrices("ReEig", x)
+        dtype = result_dtype(x)
+        with no_autocast(x):
+            x = symmetric("ReEig", x)
+            data = x.detach()
+            # What the next decomposition can still tell from zero. As a power of two it is
+            # constant near x, and so owes no term to the derivatives.
+            most = x.shape[-1] * largest(data, 2, keepdim=True)
+            least = (2 * RESOLUTION * torch.finfo(x.dtype).eps * most).log2().ceil().exp2()
+            floor = least.clamp_min(self.floor)
+            if has_values(x) and not torch.linalg.cholesky_ex(data - floor * identity(x))[1].any():
+                return round_definite(x, dtype)
+            parts = spectrum(x)
+            scaled = Spectrum(x / floor, parts.values / floor[..., 0], parts.vectors)
+            return round_definite(sym(scaled.of(_AT_LEAST_ONE)) * floor, dtype)
+
+    def extra_repr(self) -> str:
+        return f"floor={self.floor}"
+
+
+class LogEig(torch.nn.Module):
+    """The matrix logarithm: a symmetric matrix, which ordinary layers can take once flattened."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_matrices("LogEig", x)
+        dtype = result_dtype(x)
+        with no_autocast(x):
+            parts = positive_spectrum(symmetric("LogEig", x), indefinite_input("LogEig"))
+            return sym(parts.of(LOG)).to(dtype)
+
+
+class SPDBatchNorm(torch.nn.Module):
+    """x ↦ CxCᵀ with C = B^½ M^-½, which moves the mean M of a batch to the learned `bias` B.
+
+    This is the Riemannian batch normalisation of Brooks et al. (2019). M is the affine-invariant
+    mean over all leading axes, and gradients flow through it. Each training batch moves
+    `running_mean` the fraction `momentum` along the geodesic to M, and evaluation uses that
+    instead. The options are those of `torch.nn.BatchNorm1d`.
+    """
+
+    bias: torch.nn.Parameter | None
+    running_mean: Tensor | None
+    num_batches_tracked: Tensor | None
+
+    def __init__(
+        self,
+        n: int,
+        *,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.n = integer("n", n, 1)
+        self.momentum = None if momentum is None else number("momentum", momentum)
+        if self.momentum is not None and self.momentum > 1:
+            raise ValueError(f"momentum must be in [0, 1] or None, got {momentum}")
+        self.affine = flag("affine", affine)
+        self.track_running_stats = tracks = flag("track_running_stats", track_running_stats)
+        matrix = torch.empty(n, n, device=device, dtype=point_dtype(dtype, False))
+        count = torch.empty((), device=device, dtype=torch.long)
+        self.register_parameter("bias", torch.nn.Parameter(matrix.clone()) if affine else None)
+        self.register_buffer("running_mean", matrix if tracks else None)
+        self.register_buffer("num_batches_tracked", count if tracks else None)
+        self.reset_parameters()
+        if affine:
+            constrain(self, "bias", SPD(n))
+
+    @torch.no_grad()
+    def reset_running_stats(self) -> None:
+        if self.running_mean is not None and self.num_batches_tracked is not None:
+            self.running_mean.copy_(identity(self.running_mean))
+            self.num_batches_tracked.zero_()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Set the bias and the running mean to the identity."""
+        self.reset_running_stats()
+        if self.bias is not None:
+            self.bias.copy_(identity(self.bias))
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_matrices("SPDBatchNorm", x, self.n)
+        dtype = result_dtype(x)
+        tol = 1e-12 if working_dtype(x.dtype) == torch.float64 else 1e-6
+        if not x.numel():
+            return x.to(dtype)
+        with no_autocast(x):
+            x = definite(symmetric("SPDBatchNorm", x), indefinite_input("SPDBatchNorm"))
+            if self.training or self.running_mean is None:
+                if x.numel() == self.n**2:
+                    raise ValueError(
+                        "SPDBatchNorm needs more than one matrix for the mean of a batch, got "
+                        f"shape {tuple(x.shape)}; call eval() to use the running mean"
+                    )
+                mean = positive_spectrum(batch_mean(x.flatten(0, -3), tol), _SINGULAR_MEAN)
+            else:
+                mean = positive_spectrum(sym(widen(self.running_mean)), _BAD_RUNNING_MEAN)
+            change = mean.of(INVERSE_SQRT)
+            if self.bias is not None:
+                bias = positive_spectrum(sym(widen(self.bias)), _BAD_BIAS)
+                change = matmul(bias.of(SQRT), change)
+            y = round_definite(congruence(change, x), dtype)
+            if self.training and self.track_running_stats:
+                self._track(mean.matrix.detach())
+            return y
+
+    @torch.no_grad()
+    def _track(self, mean: Tensor) -> None:
+        running, count = self.running_mean, self.num_batches_tracked
+        if running is None or count is None:
+            return
+        share = 1 / (count + 1).to(mean.dtype) if self.momentum is None else self.momentum
+        start = definite(sym(widen(running)), _BAD_RUNNING_MEAN)
+        moved = round_definite(SPD(self.n).geodesic(start, mean, share), running.dtype)
+        running.copy_(require(moved, moved.isfinite().all(), _OVERFLOW))
+        count.add_(1)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.n}, momentum={self.momentum}, affine={self.affine}, "
+            f"track_running_stats={self.track_running_stats}"
+        )
+
+
+_SINGULAR_MEAN = (
+    "the mean of the input of SPDBatchNorm has an eigenvalue that cannot be told from zero; "
+    "bring the channels to like units, or put manopt.nn.ReEig before this layer"
+)
+_BAD_BIAS = (
+    "the bias of SPDBatchNorm must be positive definite; train it with an optimizer of "
+    "manopt.optim, and call manopt.nn.project_(model) after changing it in any other way"
+)
+_BAD_RUNNING_MEAN = (
+    "the running_mean of SPDBatchNorm must be positive definite; keep the layer in a dtype "
+    "that can hold it, or call reset_running_stats()"
+)
+_OVERFLOW = (
+    "the running_mean of SPDBatchNorm would overflow its dtype; keep the layer in a wider one, "
+    "or scale the input"
+)
