@@ -1,6 +1,5 @@
 """Running averages of weights that stay on their manifolds."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -96,7 +95,7 @@ class _Average:
                     return kin
         raise ValueError(
             "multi_avg_fn(model) must get the model that AveragedModel averages, but the "
-            f"{len(weights)} tensors in {like.dtype} are not those of its {type(self.model).__name__}"
+            f"{len(weights)} tensors in {like.dtype} are not those of that model"
         )
 
 
@@ -140,8 +139,11 @@ def _toward(manifold: Manifold, x: Tensor, y: Tensor, share: float) -> Tensor:
     chordal = isinstance(manifold, Stiefel) or (manifold._ambient_metric and not manifold._quotient)
     with no_autocast(x):
         point: Tensor = x.lerp(y, share)
-        if not chordal:
-            with contextlib.suppress(NotImplementedError):
+        if not chordal and share < 1:
+            try:
                 point = manifold.geodesic(x, y, share)
+            except NotImplementedError:
+                if manifold._quotient:  # The entries of two such tensors do not correspond.
+                    point = manifold.retract(x, share * manifold._toward(x, y))
         point = manifold.project(point)
     return point

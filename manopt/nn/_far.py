@@ -1,7 +1,7 @@
 """The warning that constraining a weight has moved it far.
 
 Distance cannot tell: the default start of any layer is far from orthogonal. What matters is whether
-the weight has one nearest point, which keeps its direction. Without one the projection is arbitrary.
+the weight has one nearest point, which keeps its direction. Without one, the result is arbitrary.
 """
 
 import warnings
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .._constraint import Constraint
 from .._shards import whole
-from ..manifolds import Manifold, PoincareBall
-from ..manifolds._inputs import working_dtype
-from ..manifolds._linalg.products import dot, largest, safe_length
+from ..manifolds import SPD, DoublyStochastic, Manifold, PoincareBall, Positive, Simplex
+from ..manifolds._inputs import tolerance, working_dtype
+from ..manifolds._linalg.products import dot, largest, safe_length, sym
 from ..manifolds.frames._base import Frames
 
 
@@ -32,11 +32,11 @@ def warn_if_far(
 
 
 def _cause(manifold: Manifold, x: Tensor, y: Tensor) -> str:
-    if isinstance(manifold, PoincareBall) and (outside := ~manifold.contains(x)).any():
+    if (outside := _beyond_edge(manifold, x, y)).any():
         return (
-            f"{int(outside.sum())} of its {outside.numel()} points lay outside the ball, and are "
-            "now near the rim, where they hardly train. Start them near the origin, as "
-            "manopt.nn.HyperbolicEmbedding does."
+            f"{int(outside.sum())} of its {outside.numel()} points lay outside, and are now at the "
+            "edge, where they hardly train. Initialise it first: with M.random_point, or on a ball "
+            "near the origin, as manopt.nn.HyperbolicEmbedding does."
         )
     if manifold.constant_norm and _degenerate(manifold, x, y):
         return (
@@ -44,6 +44,22 @@ def _cause(manifold: Manifold, x: Tensor, y: Tensor) -> str:
             "changed. Initialise it first; of LoRA's factors, constrain the one that is not zero."
         )
     return ""
+
+
+def _beyond_edge(manifold: Manifold, x: Tensor, y: Tensor) -> Tensor:
+    """Which points are nearest to the boundary of an open manifold, which does not belong to it."""
+    rank = len(manifold.shape)
+    if isinstance(manifold, PoincareBall):
+        return ~manifold.contains(x)
+    if isinstance(manifold, SPD):
+        outside = ~manifold.contains(sym(x))
+    elif isinstance(manifold, (Positive, DoublyStochastic)):
+        outside = largest((x <= 0).to(x.dtype), rank) > 0
+    elif isinstance(manifold, Simplex):
+        outside = (y.amin(-1) <= 2 * tolerance(y.dtype)) & ~manifold.contains(x)
+    else:
+        return x.new_zeros((), dtype=torch.bool)
+    return outside & (largest(x, rank) > 0)  # Zero goes to the centre.
 
 
 def _degenerate(manifold: Manifold, x: Tensor, y: Tensor) -> bool:

@@ -31,8 +31,8 @@ def orthogonal(
     """Make a weight `scale` times a matrix with orthonormal columns, or rows if it is wide.
 
     Axes after the first are flattened, so a convolution's filter bank is one matrix. `blocks` cuts
-    the first axis into equal slices, each a matrix of its own; those that `which` does not list stay
-    free. With `batch_dims`, so many leading axes are a batch, and all this holds for the rest.
+    the first axis into equal slices, each a matrix of its own; those that `which` omits stay free.
+    With `batch_dims`, so many leading axes are a batch, and all this holds for the rest.
 
     The weight is projected now, unless it already complies. Returns the layer.
     """

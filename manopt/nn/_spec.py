@@ -69,8 +69,8 @@ def constraints(model: Module) -> dict[str, dict[str, Any]]:
 def apply_constraints(model: Model, spec: Mapping[str, Any]) -> Model:
     """Constrain the weights that `spec` names, as `constraints` lists them. Returns the model.
 
-    A name may be a glob pattern, which must match. "orthogonal", "unit_norm" or a manifold may stand
-    for an entry. Weights are projected unless they comply, and after an error none has changed.
+    A name may be a glob pattern, which must match. "orthogonal", "unit_norm" or a manifold will do
+    as an entry. Weights are projected unless they comply, and after an error none has changed.
     """
     require_model(model)
     if not isinstance(spec, Mapping):

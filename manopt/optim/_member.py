@@ -153,8 +153,8 @@ class Member:
             base = _RUN.sub("", key)
             if base in ("step", *self.keys.values()) and key[len(base) :] not in suffixes:
                 raise ValueError(
-                    f"the state of {self.name} belongs to other constrained blocks: it has {key!r}, "
-                    f"and the weight needs {[base + suffix for suffix in suffixes]}; constrain it "
+                    f"the state of {self.name} belongs to other blocks: it has {key!r}, and the "
+                    f"weight needs {[base + suffix for suffix in suffixes]}; constrain the weight "
                     "as before, for instance by manopt.nn.apply_constraints"
                 )
 
