@@ -120,10 +120,10 @@ def hugging_face(model, make=adamw, bf16=False, folder="run", **more):
     return transformers.Trainer(model, arguments, train_dataset=data, optimizers=optimizers, **more)
 
 
-def language_model_by_hand(model, dtype=None, after=lambda: None):
-    optimizer = adamw(model)
+def language_model_by_hand(model, dtype=None, after=lambda: None, make=adamw):
+    optimizer = make(model)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 6)
-    losses = [lambda rows=rows: model(rows, labels=rows).loss for rows in TOKENS.split(2)]
+    losses = [lambda rows=rows: model(rows, labels=rows)["loss"] for rows in TOKENS.split(2)]
     norms = by_hand(
         model, optimizer, losses, dtype, clipping(0.01), after=lambda: (schedule.step(), after())
     )
@@ -218,6 +218,53 @@ def close_to_the_mean(model, history, decay):
             assert (weight - polar(mean)).norm() < 0.03 * (weight - history[-1][name]).norm()
         else:
             close(weight, mean, 1e-5)
+
+
+def hyperbolic_model(space):
+    import transformers
+
+    class Config(transformers.PretrainedConfig):
+        model_type = "hyperbolic"
+
+    class Model(transformers.PreTrainedModel):
+        config_class = Config
+
+        def __init__(self, config):
+            super().__init__(config)
+            manifold = space(4, manopt.Curvature(0.5))
+            self.table = manopt.nn.HyperbolicEmbedding(32, manifold)
+            self.linear = manopt.nn.HyperbolicLinear(manifold, manifold)
+            self.head = manopt.nn.HyperbolicLogits(manifold, 32)
+            self.post_init()
+            self.table.reset_parameters()
+
+        def forward(self, input_ids, labels):
+            logits = self.head(self.linear(self.table(input_ids)))
+            return {"loss": nn.functional.cross_entropy(logits.mT, labels.roll(1, 1))}
+
+    torch.manual_seed(0)
+    return Model(Config())
+
+
+@pytest.mark.parametrize("space", [manopt.PoincareBall, manopt.Lorentz])
+def test_layers_that_share_a_curvature_train_save_and_resume(space):
+    def make(model):
+        return RiemannianAdamW(model, RATE)
+
+    hugging_face(model := hyperbolic_model(space), make, bf16=True).train()
+    expected = language_model_by_hand(hyperbolic_model(space), torch.bfloat16, make=make)
+    close(model.state_dict(), expected, 1e-5)
+    assert abs(model.head.curvature().item() - 0.5) > 0.01
+
+    model.save_pretrained("trained")
+    loaded = type(model).from_pretrained("trained")
+    same(loaded(TOKENS, TOKENS), model(TOKENS, TOKENS))
+    assert loaded.table.manifold.c is loaded.linear.out_curvature is loaded.head.curvature
+    assert manopt.nn.constraints(loaded) == manopt.nn.constraints(model)
+
+    resumed = type(model).from_pretrained("run/checkpoint-3")
+    hugging_face(resumed, make, bf16=True, folder="other").train("run/checkpoint-3")
+    same(resumed.state_dict(), model.state_dict())
 
 
 # Lightning.

@@ -155,11 +155,14 @@ def through_a_file(value):
         lambda model: RiemannianAdam(model, second_moment="element"),
         lambda model: RiemannianSGD(model, 0.1),
         lambda model: manopt.optim.RiemannianOptimizer(model, manopt.Momentum),
+        manopt.optim.RiemannianMuon,
     ],
-    ids=["adam", "element", "no slots", "any rule"],
+    ids=["adam", "element", "no slots", "any rule", "muon"],
 )
-def test_lost_constraints_are_refused_until_they_are_back(make, device):
-    model, bare = small().to(device), small(constrained=False).to(device)
+@pytest.mark.parametrize("options", [{}, {"blocks": 3, "which": [1]}], ids=["whole", "a block"])
+def test_lost_constraints_are_refused_until_they_are_back(make, options, device):
+    model, bare = (small(constrained=False).to(device) for _ in range(2))
+    manopt.nn.orthogonal(model[1], **options)
     train(model, optimizer := make(model), 2)
     weights, state = through_a_file((model.state_dict(), optimizer.state_dict()))
     bare.load_state_dict(weights)
@@ -168,7 +171,7 @@ def test_lost_constraints_are_refused_until_they_are_back(make, device):
         with pytest.raises(ValueError, match=r"1\.weight .* Stiefel.*apply_constraints"):
             train(bare, resumed, 1)
     same(bare.state_dict(), weights)
-    manopt.nn.orthogonal(bare[1])
+    manopt.nn.orthogonal(bare[1], **options)
     same(train(bare, resumed, 2), train(model, optimizer, 2))
 
 
@@ -215,6 +218,14 @@ def test_one_entry_of_a_shared_curvature_stands_for_all(gone):
     assert model.ball.c().item() == pytest.approx(1 if gone == KEYS else 0.3)
 
 
+def test_a_curvature_that_was_lost_with_its_constraint_is_named():
+    model = tables()
+    step_tables(model, optimizer := RiemannianAdam(model))
+    bare = nn.ModuleList(nn.Embedding(3, 2) for _ in model)
+    with pytest.raises(ValueError, match="learned Curvature.*apply_constraints"):
+        RiemannianAdam(bare).load_state_dict(optimizer.state_dict())
+
+
 def test_a_state_dict_still_follows_its_model():
     model = tables()
     live, again = model.state_dict(), model.state_dict()
@@ -250,6 +261,15 @@ def test_a_curvature_in_no_optimizer_warns_once(make, steps, clone, monkeypatch)
     with pytest.warns(UserWarning, match="self.curvature = manifold.c"):
         train(model, optimizer, steps)
     train(model, optimizer, 2)
+
+
+def test_loading_does_not_pass_for_training(monkeypatch):
+    model = Head(register=True)
+    optimizer = RiemannianAdam(model.linear)
+    monkeypatch.setattr(gc, "get_objects", lambda: [optimizer])
+    model.load_state_dict(model.state_dict())
+    with pytest.warns(UserWarning, match="never trained"):
+        train(model, optimizer, 2)
 
 
 @pytest.mark.parametrize("make", [RiemannianAdam, torch.optim.Adam])

@@ -101,16 +101,17 @@ def _is_wrapper(optimizer: Optimizer) -> bool:
 
 def _follow(curvature: Curvature, optimizer: Optimizer, seen: _Seen) -> None:
     """A gradient that arrives between two calls shows that the curvature is part of this run."""
-    log_c = curvature.log_c
-    grads = [] if log_c.grad is None else [log_c.grad]
-    now = versions_of([log_c]), [*map(id, grads), *versions_of(grads)]
+    log_c, grad = curvature.log_c, curvature.log_c.grad
+    now = versions_of([log_c]), None if grad is None else (id(grad), versions_of([grad]))
     before, seen.stamps[curvature] = seen.stamps.get(curvature, now), now
-    if not (grads and log_c.requires_grad) or now[1] == before[1]:
-        if grads and _has(optimizer, log_c):
-            UNCLAIMED.discard(curvature)
+    if grad is None or not log_c.requires_grad:
         return
-    UNCLAIMED.discard(curvature)
-    if now[0] == before[0] and not (_has(optimizer, log_c) or _any_has(log_c)):
+    if _has(optimizer, log_c):
+        UNCLAIMED.discard(curvature)
+    elif now[1] != before[1] and now[0] == before[0]:  # One that changes may be stepped by hand.
+        UNCLAIMED.discard(curvature)
+        if _any_has(log_c):
+            return
         warnings.warn(
             "A Curvature gets gradients, but no optimizer has it, so it is never trained. Make it "
             "an attribute of the module that uses it (self.curvature = manifold.c) before you "

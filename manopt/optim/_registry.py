@@ -15,8 +15,12 @@ from ._curvature import LOG_CURVATURE
 from ._member import Member
 from ._native import Plan
 
-# What the state of a weight without a constraint may be for.
-_FLAT = ("Euclidean", type(LOG_CURVATURE.manifold).__name__)
+_CURVATURE = type(LOG_CURVATURE.manifold).__name__
+_CURE = (
+    "Files of weights hold none, so after from_pretrained or load_state_dict constrain the model "
+    "as before, for instance by manopt.nn.apply_constraints(model, spec) with the spec that "
+    "manopt.nn.constraints gave. To train without constraints, do not load this state."
+)
 
 
 @dataclass
@@ -117,15 +121,26 @@ class Registry:
 def _refuse_lost(members: list[Member], state: dict[Tensor, Any]) -> None:
     """Raise for a weight that has no constraint, but had one when its state was made."""
     for member in members:
-        geometry = mark_of(state.get(member.weight, {}).get("step"))
-        if member.free and geometry and geometry.partition(",")[0] not in _FLAT:
+        # A weight with free blocks has a count for each run of them.
+        marks = filter(None, map(mark_of, state.get(member.weight, {}).values()))
+        flat = ("Euclidean", _CURVATURE)
+        geometry = next((own for own in marks if own.partition(",")[0] not in flat), None)
+        if geometry and member.constraint is None:
             raise ValueError(
                 f"the state of {member.name} belongs to another manifold: it is for {geometry}, "
-                "and the weight has no constraint. Files of weights hold none, so after "
-                "from_pretrained or load_state_dict constrain the model as before, for instance by "
-                "manopt.nn.apply_constraints(model, spec) with the spec that manopt.nn.constraints "
-                "gave. To train without constraints, do not load this state."
+                f"and the weight has no constraint. {_CURE}"
             )
+
+
+def refuse_lost_curvature(loading: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+    """A curvature that `constrain` added is lost too, and torch only says that sizes differ."""
+    stored, own = (sum(len(g["params"]) for g in a) for a in (loading["param_groups"], groups))
+    marks = (mark_of(state.get("step")) for state in loading["state"].values())
+    if stored > own and _CURVATURE in marks:
+        raise ValueError(
+            f"state_dict is for {stored} parameters and the optimizer has {own}. One of those is a "
+            f"learned Curvature, which the model lacks if it has no constraint. {_CURE}"
+        )
 
 
 def _refuse_untied(members: list[Member]) -> None:

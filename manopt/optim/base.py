@@ -24,7 +24,7 @@ from ._member import Member
 from ._options import COMMON, Steps
 from ._oversight import oversee
 from ._plain import Scaler, TorchKernel
-from ._registry import Registry
+from ._registry import Registry, refuse_lost_curvature
 from ._step import Group, members_of, take_step
 from ._update import Compiler, Update
 
@@ -215,6 +215,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         for group in loading["param_groups"]:
             if names and not any(name in group for name in names):
                 raise ValueError(f"state_dict belongs to another optimizer: it has no {names[0]!r}")
+        refuse_lost_curvature(loading, self.param_groups)
         for index in (i for group in loading["param_groups"] for i in group["params"]):
             for key, value in loading["state"].get(index, {}).items():
                 name = f"{key!r} in the state of parameter {index}"
