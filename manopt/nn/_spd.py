@@ -35,7 +35,7 @@ from ._spd_checks import (
     round_definite,
     symmetric,
 )
-from ._spd_mean import batch_mean
+from ._spd_mean import batch_mean, geodesic
 
 Device = torch.device | str | int | None
 _AT_LEAST_ONE = Floor(1.0)
@@ -212,7 +212,7 @@ class SPDBatchNorm(torch.nn.Module):
             return
         share = 1 / (count + 1).to(mean.dtype) if self.momentum is None else self.momentum
         start = definite(sym(widen(running)), _BAD_RUNNING_MEAN)
-        moved = round_definite(SPD(self.n).geodesic(start, mean, share), running.dtype)
+        moved = round_definite(geodesic(start, mean, share), running.dtype)
         running.copy_(require(moved, moved.isfinite().all(), _OVERFLOW))
         count.add_(1)
 

@@ -134,7 +134,7 @@ def round_definite(y: Tensor, dtype: torch.dtype) -> Tensor:
     is not positive definite, y + 2B is rounded instead of y.
     """
     data, n, narrow = y.detach(), y.shape[-1], torch.finfo(dtype)
-    unit = max(narrow.eps / 2, RESOLUTION * torch.finfo(y.dtype).eps)
+    unit = max(narrow.eps / 2, 16 * RESOLUTION * torch.finfo(y.dtype).eps)
     roots = data.diagonal(dim1=-2, dim2=-1).abs().sqrt()
     sums = matmul(data.abs(), torch.where(roots > 0, 1 / roots, 0).unsqueeze(-1)).squeeze(-1)
     # The minimum matters to indefinite matrices alone, and the last term to subnormal entries.

@@ -33,6 +33,12 @@ def batch_mean(points: Tensor, tol: float) -> Tensor:
     return apply(_Mean, points, *_SEARCH(points.detach(), tol), tol).squeeze(-3)
 
 
+def geodesic(x: Tensor, y: Tensor, t: Tensor | float) -> Tensor:
+    """`SPD.geodesic` without derivatives, as one node of a graph in place of some hundreds."""
+    point: Tensor = _GEODESIC(x, y, x.new_ones(()) * t)
+    return point
+
+
 def _search(points: Tensor, tol: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The mean; and L and the spectra of the zᵢ, from before the last step.
 
@@ -87,6 +93,11 @@ def _search_shapes(points: Tensor, tol: float) -> tuple[Tensor, ...]:
 
 _SEARCH = operation(
     "search(Tensor points, float tol) -> (Tensor, Tensor, Tensor, Tensor)", _search, _search_shapes
+)
+_GEODESIC = operation(
+    "geodesic(Tensor x, Tensor y, Tensor t) -> Tensor",
+    lambda x, y, t: SPD(x.shape[-1]).geodesic(x, y, t),
+    lambda x, y, t: x,
 )
 _SOLVE = operation(
     "solve(Tensor values, Tensor vectors, Tensor b, float accuracy) -> Tensor",

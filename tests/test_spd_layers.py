@@ -1,0 +1,300 @@
+"""The SPD layers: values, precision, modules' conventions and errors."""
+
+import copy
+import io
+import math
+import pickle
+
+import geoopt.linalg
+import pytest
+import scipy.linalg
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyriemann.geometry.geodesic import geodesic_riemann
+from pyriemann.geometry.mean import mean_riemann
+from support import F64, close
+from test_examples import example, figures  # noqa: F401
+from torch import nn
+
+import manopt
+from manopt.nn import BiMap, LogEig, ReEig, SPDBatchNorm
+
+HALF = [torch.bfloat16, torch.float16]
+
+
+def with_spectrum(values, *batch):
+    values = torch.as_tensor(values, dtype=F64)
+    q = torch.linalg.qr(torch.randn(*batch, len(values), len(values), dtype=F64))[0]
+    x = q * values @ q.mT
+    return (x + x.mT) / 2
+
+
+def covariances(*batch, n=5, samples=12):
+    a = torch.randn(*batch, n, samples, dtype=F64)
+    return a @ a.mT / samples
+
+
+def network(**options):
+    layers = ReEig(1e-3), BiMap(5, 3, **options), SPDBatchNorm(3, **options), ReEig(0.5), LogEig()
+    return nn.Sequential(*layers)
+
+
+def near(a, b, tol):
+    b = torch.as_tensor(b, dtype=F64)
+    assert a.shape == b.shape
+    assert (a.double() - b).norm() <= tol * b.norm()
+
+
+def passes(model, x):
+    """The output, then the gradients of a fixed linear cost, then the buffers."""
+    x = x.clone().requires_grad_()
+    y = model(x)
+    cost = (y * torch.arange(y.numel(), device=y.device).reshape(y.shape).cos()).sum()
+    return [y, *torch.autograd.grad(cost, [x, *model.parameters()]), *model.buffers()]
+
+
+def test_values_are_those_of_geoopt_and_scipy():
+    x, layer = covariances(4), BiMap(5, 3, dtype=F64)
+    close(layer(x), torch.einsum("ia,nij,jb->nab", layer.weight, x, layer.weight))
+    close(layer.weight.T @ layer.weight, torch.eye(3, dtype=F64))
+    close(ReEig(0.7)(x), geoopt.linalg.sym_funcm(x, lambda a: a.clamp_min(0.7)))
+    close(ReEig(0.7)(-x), 0.7 * torch.eye(5, dtype=F64).expand_as(x))
+    assert torch.equal(ReEig(1e-6)(x.float()), x.float())
+    close(LogEig()(x), geoopt.linalg.sym_logm(x))
+    near(LogEig()(x[0]), scipy.linalg.logm(x[0].numpy()), 1e-12)
+
+
+@pytest.mark.parametrize("momentum", [0.3, None])
+def test_batch_norm_follows_pyriemann(momentum):
+    layer, running = SPDBatchNorm(5, momentum=momentum, dtype=F64), torch.eye(5).double().numpy()
+    layer.bias.data = covariances()
+
+    def moved(x, mean):
+        change = geoopt.linalg.sym_sqrtm(layer.bias) @ geoopt.linalg.sym_inv_sqrtm1(mean)
+        return change @ x @ change.T
+
+    for k in (1, 2):
+        x = k * covariances(2, 3)
+        mean = mean_riemann(x.flatten(0, 1).numpy(), tol=1e-12, maxiter=200)
+        near(layer(x), moved(x, torch.tensor(mean)), 1e-10)
+        running = geodesic_riemann(running, mean, momentum or 1 / k)
+        near(layer.running_mean, running, 1e-10)
+    near(layer.eval()(x[0, 0]), moved(x[0, 0], torch.tensor(running)), 1e-10)
+    near(layer.running_mean, running, 1e-10)
+    assert layer.num_batches_tracked == 2
+
+
+def test_batch_norm_without_state():
+    layer, x = SPDBatchNorm(5, affine=False, track_running_stats=False).eval(), covariances(6)
+    assert not layer.state_dict()
+    assert LogEig()(layer(x)).mean(0).norm() < 1e-11
+
+
+@pytest.mark.slow
+@settings(max_examples=30)
+@given(
+    st.integers(0, 999), st.integers(1, 7), st.integers(2, 9), st.integers(-25, 25), st.booleans()
+)
+def test_the_mean_of_the_output_is_the_bias_in_any_basis(seed, n, count, power, single):
+    torch.manual_seed(seed)
+    layer = SPDBatchNorm(n, dtype=F64)
+    layer.bias.data = covariances(n=n, samples=20)
+    change = with_spectrum(torch.logspace(0, 1, n))
+    x = change @ with_spectrum(torch.logspace(0, seed % 5, n), count) @ change * 10.0**power
+    y = layer(x.float() if single else x)
+    near(manopt.SPD(n).frechet_mean(y.double()), layer.bias.detach(), 1e-4 if single else 1e-9)
+
+
+@pytest.mark.slow
+def test_a_batch_too_spread_for_newton_gets_a_line_search(monkeypatch):
+    calls, search = [], manopt.SPD.frechet_mean
+    monkeypatch.setattr(
+        manopt.SPD, "frechet_mean", lambda *a, **k: calls.append(1) or search(*a, **k)
+    )
+    x = with_spectrum([1, 1e-5, 1e-11], 3) * torch.tensor([1e-9, 1, 1e9])[:, None, None]
+    assert LogEig()(SPDBatchNorm(3)(x)).mean(0).norm() < 1e-4
+    assert calls
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_float32_at_any_scale_is_as_good_as_its_input(scale):
+    x = (scale * with_spectrum(torch.logspace(0, -6, 5), 4)).float()
+    for layer in LogEig(), ReEig(1e-3 * scale), BiMap(5, 4), SPDBatchNorm(5):
+        exact = passes(copy.deepcopy(layer).double(), x.double())
+        for got, expected in zip(passes(layer, x), exact, strict=True):
+            near(got, expected, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32, *HALF])
+def test_reeig_makes_what_logeig_takes(dtype):
+    x = covariances(10, n=8, samples=3)
+    x[:5, 0], x[:5, :, 0], x[9] = 0, 0, 0
+    for scale in (1e-6, 1, 1e3) if dtype == torch.float16 else (1e-30, 1, 1e6, 1e30):
+        given = (scale * x).to(dtype)
+        y = ReEig()(given)
+        assert y.dtype == dtype
+        near(y, ReEig()(given.double()), 10 * torch.finfo(dtype).eps)
+        assert torch.linalg.eigvalsh(y.double()).min() > 0.5e-4
+        assert LogEig()(y).isfinite().all()
+    near(
+        LogEig()(ReEig()(torch.tensor([[1e6, 0], [0, 0]]))).diagonal().exp().log10(), [6, -4], 1e-6
+    )
+
+
+@pytest.mark.parametrize("half", HALF)
+def test_autocast_changes_nothing(half, device):
+    model, x = network(device=device), covariances(6).to(device, half)
+    expected = passes(copy.deepcopy(model), x.float())
+    with torch.autocast(device.type, half):
+        assert model[:2](x).dtype == torch.float32
+        for a, b in zip(passes(model, x.float()), expected, strict=True):
+            near(a, b, 1e-4)
+
+
+@pytest.mark.parametrize("half", HALF)
+def test_a_model_in_half_precision(half):
+    model, x = network(dtype=half), covariances(6).to(half)
+    expected = passes(copy.deepcopy(model).double(), x.double())
+    for a, b in zip(passes(model, x)[:-1], expected, strict=False):
+        assert a.dtype == half
+        near(a, b, 20 * torch.finfo(half).eps)
+
+
+def test_batch_axes():
+    model, x = network(dtype=F64), covariances(2, 1, 3)
+    close(model(x).flatten(0, 2), model(x.flatten(0, 2)))
+    assert model(x[:0]).shape == (0, 1, 3, 3, 3)
+    assert model[2].num_batches_tracked == 2
+    close(model.eval()(x)[1, 0, 2], model(x[1, 0, 2]))
+    close(torch.vmap(model)(x), model(x))
+    layer = SPDBatchNorm(5, track_running_stats=False)
+    close(torch.vmap(layer)(x), torch.stack([layer(part) for part in x]))
+
+
+def test_the_meta_device():
+    with torch.device("meta"):
+        model = network()
+    assert [a.shape[-1] for a in passes(model, torch.empty(4, 5, 5, device="meta"))[:4]] == [
+        3,
+        5,
+        3,
+        3,
+    ]
+    model.to_empty(device="cpu")
+    for layer in model[1:3]:
+        layer.reset_parameters()
+    assert manopt.nn.check(model) == pytest.approx({"1.weight": 0, "2.bias": 0}, abs=1e-6)
+    close(model[2].running_mean, torch.eye(3))
+
+
+def test_copies_keep_values_and_constraints():
+    model, x = network(), covariances(6).float()
+    model(x)
+    torch.save(model.eval().state_dict(), file := io.BytesIO())
+    assert list(model.state_dict()) == [
+        "1.weight",
+        "2.bias",
+        "2.running_mean",
+        "2.num_batches_tracked",
+    ]
+    loaded = network().eval()
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    for twin in loaded, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert torch.equal(twin(x), model(x))
+        assert list(manopt.nn.check(twin.double())) == ["1.weight", "2.bias"]
+        near(twin(x.double()), model(x), 1e-5)
+
+
+def test_training_keeps_the_constraints(either_path):
+    model, x = network(), covariances(8, samples=3).float()
+    optimizer, losses = manopt.optim.RiemannianAdam(model, lr=0.1), []
+    for _ in range(5):
+        optimizer.zero_grad()
+        losses.append((model(x) - torch.eye(3)).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.9 * losses[0]
+    assert max(manopt.nn.check(model).values()) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "autocast", "momentum"),
+    [("aot_eager", False, None), ("aot_eager", True, 0.1)],
+)
+def test_compiled(compiler, backend, autocast, momentum):
+    model = network()
+    model[2].momentum = momentum
+    twin = torch.compile(copy.deepcopy(model), fullgraph=True, backend=backend)
+    x = covariances(6, samples=4).float()
+    for training in (True, True, autocast):
+        with torch.autocast("cpu", enabled=autocast):
+            got = passes(twin.train(training), x)
+        for a, b in zip(got, passes(model.train(training), x), strict=True):
+            near(a, b, 1e-4)
+    with torch.autocast("cpu", enabled=autocast), pytest.raises(ValueError, match="symmetric"):
+        passes(twin, x.tril())
+
+
+@pytest.mark.parametrize("layer", [LogEig(), SPDBatchNorm(5), SPDBatchNorm(5).eval()])
+def test_bad_matrices_are_named_with_their_cure(layer):
+    x, before = covariances(2, 3), copy.deepcopy(layer.state_dict())
+    for bad, message in [
+        (-x[0, 0], "positive definite.*ReEig"),
+        (torch.ones(5, 5), "positive definite.*ReEig"),
+        (torch.zeros(5, 5), "positive definite.*ReEig"),
+        (torch.ones(5, 5).tril(), r"symmetric.*x\.mT"),
+        (x[0, 0] * math.nan, "finite"),
+    ]:
+        x[1, 2] = bad
+        with pytest.raises(ValueError, match=rf"input\[1, 2\] of \w+ must be {message}"):
+            layer(x)
+    assert all(torch.equal(value, before[key]) for key, value in layer.state_dict().items())
+
+
+def test_bad_matrices_raise_under_transforms():
+    for transform in torch.vmap, torch.func.jacrev, torch.func.jacfwd:
+        with pytest.raises(ValueError, match="positive definite"):
+            transform(LogEig())(-covariances(2))
+
+
+def test_bad_state_is_named_with_its_cure():
+    layer, x = SPDBatchNorm(5), covariances(3)
+    layer.bias.data.neg_()
+    with pytest.raises(ValueError, match=r"bias.*manopt\.optim"):
+        layer(x)
+    layer.reset_parameters()
+    with pytest.raises(ValueError, match="overflow"):
+        layer.half()(1e60 * x)
+    assert layer.num_batches_tracked == 0
+    layer.running_mean.zero_()
+    for training in (True, False):
+        with pytest.raises(ValueError, match="reset_running_stats"):
+            layer.train(training)(x)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: BiMap(3, 4), ValueError, "n_out must be at most"),
+        (lambda: BiMap(3.0, 2), TypeError, "n_in"),
+        (lambda: BiMap(3, 2, dtype=torch.long), ValueError, "dtype"),
+        (lambda: ReEig(0), ValueError, "floor"),
+        (lambda: SPDBatchNorm(3, momentum=2), ValueError, "momentum"),
+        (lambda: BiMap(3, 2)(torch.eye(4)), ValueError, r"\(\.\.\., 3, 3\)"),
+        (lambda: LogEig()(torch.ones(3)), ValueError, r"\(\.\.\., n, n\)"),
+        (lambda: ReEig()(torch.eye(3).long()), TypeError, "floating-point"),
+        (lambda: ReEig()(torch.eye(3).numpy()), TypeError, "tensor"),
+        (lambda: SPDBatchNorm(3)(torch.eye(3)[None]), ValueError, "more than one.*eval"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.slow
+def test_the_example(example):  # noqa: F811
+    output = example("spd_classifier")
+    assert [accuracy > 0.85 for accuracy in figures(output, "test accuracy")] == [True] * 3
