@@ -88,7 +88,7 @@ class Hyperbolic(Framed[Spot]):
         """The n entries that determine a point."""
         return x
 
-    def _completed(self, space: Tensor, c: Scalar) -> Tensor:
+    def _completed(self, space: Tensor) -> Tensor:
         """The inverse of `_space`."""
         return space
 
@@ -96,12 +96,16 @@ class Hyperbolic(Framed[Spot]):
         """`_outward` of a number."""
         raise NotImplementedError
 
-    def _lift(self, square: Tensor) -> tuple[Tensor | None, Tensor]:
-        """From c|`_space`|²: any factor that gives the hyperboloid's last entries, and √c x₀."""
+    def _lift(self, square: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """From c|`_space`|²: the factor that gives the hyperboloid's last entries, and √c x₀."""
         raise NotImplementedError
 
-    def _lowered(self, sinh: Tensor, square: Tensor, c: Scalar) -> Tensor:
-        """The point whose last entries on the hyperboloid are `sinh`/√c, given |`sinh`|²."""
+    def _unlift(self, factor: Tensor, time: Tensor, by_log: Tensor, by_time: Tensor) -> Tensor:
+        """Twice the gradient of that square, from those of log `factor` and of `time`."""
+        raise NotImplementedError
+
+    def _lowered(self, sinh: Tensor, square: Tensor, root: Scalar) -> Tensor:
+        """The point whose last entries on the hyperboloid are `sinh`/`root`, given |`sinh`|²."""
         raise NotImplementedError
 
     def origin(
@@ -158,6 +162,8 @@ class Hyperbolic(Framed[Spot]):
 
     def _curvature_beside(self, a: Tensor) -> Scalar:
         """c in double precision, on the device of `a`."""
+        if isinstance(self.c, Curvature):
+            return self.c().to(a.device)  # type: ignore[no-any-return]
         return self.c if isinstance(self.c, float) else self._curvature(widen(a.new_empty(0)))
 
     def _curvature(self, like: Tensor) -> Scalar:

@@ -64,7 +64,7 @@ def _read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
     if given is None:
         return like.new_ones(batch[0], *[1] * (len(batch) - 1))
     weights = as_weights(given, batch, like)
-    least, most = weights.detach().amin(0), weights.detach().amax(0)
+    least, most = weights.detach().aminmax(dim=0)
     bad = (least < 0) | (most == 0) | (most == math.inf)  # NaN passes on.
     if not can_look(bad) or bad.any():
         message = "weights must be finite and not negative, with a positive sum"

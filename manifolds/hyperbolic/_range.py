@@ -13,7 +13,7 @@ from .._inputs import HALF, working_dtype
 from .._linalg.products import all_finite
 from .._motion import Scalar
 from .._operations import _with_checks
-from ._radial import wide_square
+from ._eager import wide_length
 
 # The largest √c times the distance from the origin. Rounding a point there moves it by 0.2 in
 # single precision, and by 1e-5 in double.
@@ -28,9 +28,9 @@ def limit(dtype: torch.dtype) -> str:
     return f"points must be within {RADIUS[dtype]}/√c of the origin in {dtype}{cure}"
 
 
-def seen_below(a: Tensor, bound: float) -> bool:
+def seen_below(a: Tensor, bound: Scalar) -> bool:
     """Whether `a` can be read, and has no entry above `bound` and no NaN."""
-    return can_look(a) and (not a.numel() or a.max().item() <= bound)
+    return can_look(a) and (not a.numel() or bool(a.max().item() <= bound))
 
 
 def can_raise(a: Tensor) -> bool:
@@ -52,15 +52,15 @@ def in_range(
     size: Tensor | None = None,
 ) -> Tensor:
     """The points `x`, of which those out of range are refused, as are those of infinite `size`."""
-    square = wide_square(manifold._space(x.detach())) * c
-    good = square <= manifold._extent(radius(x.dtype)) ** 2
+    length = wide_length(manifold._space(x))
+    good = length <= manifold._extent(radius(x.dtype)) / c**0.5
     if x.dtype in HALF:
         good = good & x[..., :1].isfinite()
     if size is not None:
         good = good & size.isfinite()
     if can_look(x) and good.all():
         return x
-    return refuse(x, good, square if size is None else size, given, message)
+    return refuse(x, good, length if size is None else size, given, message)
 
 
 def explained(exp: Any) -> Callable[[Any, Tensor, Tensor], Tensor]:

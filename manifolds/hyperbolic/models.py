@@ -12,7 +12,8 @@ from .._linalg.products import dot, largest, safe_length, widen
 from .._motion import Scalar
 from .._operations import operation
 from ._base import Hyperbolic, Spot, squared
-from ._radial import Profile, wide_square
+from ._eager import wide_square
+from ._radial import Profile
 from ._range import RADIUS
 
 
@@ -24,7 +25,9 @@ class PoincareBall(Hyperbolic, reference=True):
     """
 
     _outward = Profile(torch.tanh, lambda t: t.cosh().pow_(-2), -1 / 3, 2 / 15, stretch=0.5)
-    _inward = Profile(torch.atanh, lambda t: (1 - t * t).reciprocal_(), 1 / 3, 1 / 5, gain=2.0)
+    _inward = Profile(
+        torch.atanh, lambda t: torch.rsub(t * t, 1).reciprocal_(), 1 / 3, 1 / 5, gain=2.0
+    )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -56,12 +59,15 @@ class PoincareBall(Hyperbolic, reference=True):
     def _extent(self, distance: float) -> float:
         return math.tanh(distance / 2)
 
-    def _lift(self, square: Tensor) -> tuple[Tensor | None, Tensor]:
-        factor = torch.rsub(square, 0.5, alpha=0.5).reciprocal()
+    def _lift(self, square: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        factor = torch.rsub(square, 0.5, alpha=0.5).reciprocal().to(dtype)
         return factor, factor - 1
 
-    def _lowered(self, sinh: Tensor, square: Tensor, c: Scalar) -> Tensor:
-        return sinh * (c**-0.5 / (1 + (1 + square).sqrt())).to(sinh.dtype)
+    def _unlift(self, factor: Tensor, time: Tensor, by_log: Tensor, by_time: Tensor) -> Tensor:
+        return torch.addcmul(by_log, factor, by_time).mul_(factor)
+
+    def _lowered(self, sinh: Tensor, square: Tensor, root: Scalar) -> Tensor:
+        return sinh * ((1 + (1 + square).sqrt()) * root).reciprocal().to(sinh.dtype)
 
     def _whiten(self, at: Spot, v: Tensor) -> Tensor:
         return v * (2 / at.gap)
@@ -128,17 +134,21 @@ class Lorentz(Hyperbolic, reference=True):
     def _space(self, x: Tensor) -> Tensor:
         return x[..., 1:]
 
-    def _completed(self, space: Tensor, c: Scalar) -> Tensor:
-        return torch.cat([(wide_square(space) + 1 / c).sqrt().to(space.dtype), space], -1)
+    def _completed(self, space: Tensor) -> Tensor:
+        time = (wide_square(space) + 1 / self._curvature_beside(space)).sqrt()
+        return torch.cat([time.to(space.dtype), space], -1)
 
     def _extent(self, distance: float) -> float:
         return math.sinh(distance)
 
-    def _lift(self, square: Tensor) -> tuple[Tensor | None, Tensor]:
-        return None, (1 + square).sqrt()
+    def _lift(self, square: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return square.new_ones(1, dtype=dtype), (1 + square).sqrt().to(dtype)
 
-    def _lowered(self, sinh: Tensor, square: Tensor, c: Scalar) -> Tensor:
-        return torch.cat([(1 + square).sqrt().to(sinh.dtype), sinh], -1) * c**-0.5
+    def _unlift(self, factor: Tensor, time: Tensor, by_log: Tensor, by_time: Tensor) -> Tensor:
+        return by_time / time
+
+    def _lowered(self, sinh: Tensor, square: Tensor, root: Scalar) -> Tensor:
+        return torch.cat([(1 + square).sqrt().to(sinh.dtype), sinh], -1) / root
 
     # Places and coordinates have a first entry of zero, so that they keep the shape of a point.
 

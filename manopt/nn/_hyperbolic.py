@@ -11,7 +11,6 @@ from ..manifolds._inputs import (
     check_dtype,
     flag,
     integer,
-    no_autocast,
     point_dtype,
     positive,
     working_dtype,
@@ -40,8 +39,7 @@ class ToHyperbolic(torch.nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         features, dtype = _read("features", features, self.manifold.n, self.manifold)
-        with no_autocast(features):
-            return _maps.exp_at_origin(self.manifold, features, self.max_norm, dtype)
+        return _maps.exp_at_origin(self.manifold, features, self.max_norm, dtype)
 
     def extra_repr(self) -> str:
         return f"{self.manifold!r}, max_norm={self.max_norm}"
@@ -56,8 +54,7 @@ class FromHyperbolic(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x, dtype = _read("x", x, self.manifold.shape[0], self.manifold)
-        with no_autocast(x):
-            return _maps.log_at_origin(self.manifold, x, dtype)
+        return _as(_maps.log_at_origin(self.manifold, x), dtype)
 
     def extra_repr(self) -> str:
         return repr(self.manifold)
@@ -89,10 +86,8 @@ class _Hyperplanes(torch.nn.Module):
         """The logits in at least single precision, and the dtype of the layer's result."""
         weight, bias = self.weight, self.bias
         x, dtype = _read("x", x, manifold.shape[0], manifold, weight.dtype)
-        if weight.dtype != x.dtype:
-            weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-        with no_autocast(x):
-            return _maps.logits(manifold, x, weight, bias), dtype
+        bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
+        return _maps.logits(manifold, x, _as(weight, x.dtype), _as(bias, x.dtype)), dtype
 
 
 class HyperbolicLogits(_Hyperplanes):
@@ -117,7 +112,7 @@ class HyperbolicLogits(_Hyperplanes):
 
     def forward(self, x: Tensor) -> Tensor:
         logits, dtype = self._logits(self.manifold, x)
-        return logits.to(dtype)
+        return _as(logits, dtype)
 
     def extra_repr(self) -> str:
         return f"{self.manifold!r}, {self.classes}, bias={self.bias is not None}"
@@ -149,8 +144,7 @@ class HyperbolicLinear(_Hyperplanes):
 
     def forward(self, x: Tensor) -> Tensor:
         distances, dtype = self._logits(self.in_manifold, x)
-        with no_autocast(distances):
-            return _maps.from_distances(self.out_manifold, distances, self.max_norm, dtype)
+        return _maps.from_distances(self.out_manifold, distances, self.max_norm, dtype)
 
     def extra_repr(self) -> str:
         options = f"bias={self.bias is not None}, max_norm={self.max_norm}"
@@ -227,4 +221,8 @@ def _read(
         )
     dtype = a.dtype if other in (None, a.dtype) else torch.promote_types(a.dtype, other)
     working = working_dtype(dtype)
-    return a.to(working), working if working != dtype and is_autocast(a) else dtype
+    return _as(a, working), working if working != dtype and is_autocast(a) else dtype
+
+
+def _as(a: Tensor, dtype: torch.dtype) -> Tensor:
+    return a if a.dtype == dtype else a.to(dtype)  # The comparison costs a tenth of the call.

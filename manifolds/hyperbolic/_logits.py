@@ -1,0 +1,77 @@
+"""Signed distances from hyperplanes, as Shimizu, Mukuta and Harada (2021) parametrise them.
+
+The hyperplane of a weight w and a bias b crosses the geodesic from the origin along w at a right
+angle, at the distance −b. On the hyperboloid with c = 1, the sinh of the distance of (x₀, x) from
+it is ⟨x, w/|w|⟩ cosh b + x₀ sinh b. The logit is |w| times that distance.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._inputs import no_autocast
+from .._linalg.products import length
+from .._motion import Scalar
+from ._base import Hyperbolic
+from ._eager import Gradients, wide_square
+
+# Weights shorter than this count as zero, and have no direction.
+_SHORTEST = 1e-15
+
+
+class Logits(NamedTuple):
+    """A `Rule` for the logits of the points with the entries `space`."""
+
+    manifold: Hyperbolic
+    #: The values of √c and of c|space|².
+    root: Scalar
+    square: Tensor
+
+    def formula(self, c: Scalar, space: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return self._steps(c**0.5, wide_square(space) * c, space, weight, bias)[0]
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        return self._steps(self.root, self.square, *tensors)
+
+    def _steps(
+        self, root: Scalar, square: Tensor, space: Tensor, weight: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        factor, time = self.manifold._lift(square, space.dtype)
+        norm, offset = length(weight, 1).clamp_min(_SHORTEST), bias * root
+        size, cosh, sinh = norm / root, offset.cosh(), offset.sinh()
+        with no_autocast(space):
+            products = torch.nn.functional.linear(space, weight)
+        u = torch.addcmul(products * factor * (cosh / size), time, sinh)
+        angle = u.asinh()
+        return angle * size, (products, u, angle, factor, time, norm, size, cosh, sinh)
+
+    def backward(self, grad: Tensor, needs: Sequence[bool], *saved: Tensor) -> Gradients:
+        points, weight, bias, *each, norm, size, cosh, sinh = saved
+        each = [points, grad, *each]
+        if points.ndim != 2:
+            each = [a.reshape(-1, a.shape[-1]) for a in each]
+        space, grad, products, u, angle, factor, time = each
+        by_log_c = by_space = by_weight = None
+        by_u = (u * u).add_(1).rsqrt_().mul_(grad)  # But for the factor `size`.
+        by_products = (by_u * factor).mul_(cosh)
+        terms = by_products * products
+        of_class, of_angles = terms.sum(0), (grad * angle).sum(0).mul_(size)
+        with no_autocast(space):
+            by_sinh = (time.mT @ by_u)[0].mul_(size)
+            by_bias = (by_sinh * cosh).addcmul_(of_class, sinh / cosh).mul_(self.root)
+            if needs[0] or needs[1]:
+                of_point, by_time = terms.sum(1, True), by_u @ (size * sinh).unsqueeze(1)
+                outward = self.manifold._unlift(factor, time, of_point, by_time)
+            if needs[0]:
+                # Logits are those at c = 1 of √c times the point and the bias, over √c.
+                of_points = of_point.addcmul_(outward, self.square.reshape(-1, 1)).sum()
+                by_log_c = (of_points - of_angles.addcmul(by_bias, bias, value=-1).sum()) / 2
+            if needs[1]:
+                by_space = (by_products @ weight).addcmul_(space, outward.mul_(self.root**2))
+                by_space = by_space.view_as(points)
+            if needs[2]:
+                by_norm = (of_angles - of_class).div_(norm * norm).unsqueeze(1)
+                by_weight = (by_products.mT @ space).addcmul_(weight, by_norm)
+        return by_log_c, by_space, by_weight, by_bias
