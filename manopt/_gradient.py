@@ -114,8 +114,11 @@ def maker_of(g: Tensor) -> tuple[Gradient, list[bool]] | None:
 
 
 def lost_graph(x: Tensor, g: Tensor) -> bool:
-    """Whether a gradient at `x` was given without its graph, and `g` is not just that, detached."""
-    memory = _RESULTS.get(x)
+    """Whether a gradient at `x` was given without its graph, and `g` is not just that, detached.
+
+    Each such gradient is asked about once.
+    """
+    memory = _RESULTS.pop(x)
     return memory is not None and (g.layout != torch.strided or memory() is not g.untyped_storage())
 
 

@@ -26,6 +26,11 @@ class Notes(Generic[Value]):
         entry = self._entries.get(id(a))
         return entry[1] if entry and entry[0]() is a else None
 
+    def pop(self, a: Tensor) -> Value | None:
+        value = self.get(a)
+        self._entries.pop(id(a), None)
+        return value
+
 
 def differentiable_gradients(total: Tensor, inputs: list[Tensor]) -> Sequence[Tensor | None]:
     """`torch.autograd.grad` with `create_graph`, which raises where that would drop a term.

@@ -1,6 +1,7 @@
 """What a step does otherwise when autograd records it."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -67,12 +68,17 @@ def with_graph(whole: PointStep, xs: list[Tensor], grad: Point) -> Point:
     parts = flatten(whole.manifold, grad, "grad")
     again: dict[Gradient, list[Tensor]] = {}
     for i, (x, g) in enumerate(zip(xs, parts, strict=True)):
-        if not isinstance(g, Tensor) or g.requires_grad:
+        if not isinstance(g, Tensor):
+            continue
+        lost = lost_graph(x, g)
+        if g.requires_grad:
             continue
         if (maker := maker_of(g)) is None:
-            if lost_graph(x, g):
-                raise ValueError(
-                    f"grad has no graph, and manopt.gradient(cost) kept none at this x. {_CURE}"
+            if lost:  # Only a suspicion, since `g` may have nothing to do with that gradient.
+                warnings.warn(
+                    "grad has no graph, so it counts as a constant; and manopt.gradient(cost) "
+                    f"kept none at this x. {_CURE}",
+                    stacklevel=3,
                 )
             continue
         function, tracked = maker
