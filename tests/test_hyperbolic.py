@@ -11,6 +11,7 @@ from torch import nn
 
 import manopt
 from manopt import Curvature, Lorentz, PoincareBall
+from manopt.manifolds.hyperbolic._base import squared
 from manopt.optim import RiemannianAdam, RiemannianSGD
 
 both_models = pytest.mark.parametrize("model", [PoincareBall, Lorentz])
@@ -213,3 +214,41 @@ def test_a_refused_step_leaves_a_weight_off_its_manifold_as_it_is():
     with pytest.raises(ValueError, match="is not on Lorentz"):
         RiemannianAdam(layer).step()
     same(layer.weight.data, start)
+
+
+@both_models
+def test_the_squared_distance_is_right_to_second_order_where_points_meet(model, either_path):
+    manifold = model(2, 0.7)
+    points = manifold.random_point(3, dtype=F64)
+
+    def cost(square):
+        return lambda x: (square(x[:, None], points) @ points[:, 0]).sin().sum()
+
+    def smooth(x, y):
+        v = manifold.log(x, y)
+        return manifold.inner(x, v, v)
+
+    hessian = torch.autograd.functional.hessian
+    got = hessian(cost(lambda x, y: manifold.dist(x, y) ** 2), points)
+    close(got, hessian(cost(smooth), points), 1e-10)
+    x = points.clone().requires_grad_()
+    for power in (1, 1.5):
+        total = (manifold.dist(x, points) ** power).sum()
+        assert not torch.autograd.grad(total, x, create_graph=True)[0].any()
+
+
+def test_second_derivatives_at_the_origin_in_single_precision():
+    hessian = torch.autograd.functional.hessian(lambda a: squared(a).sum(), torch.zeros(2))
+    same(hessian, 2 * torch.eye(2))
+    time = torch.func.hessian(lambda a: Lorentz(2, 4.0).project(a)[0])(torch.zeros(3))
+    close(time, torch.tensor([0.0, 2, 2]).diag(), 1e-6)
+
+
+def test_exp_of_long_features_names_their_length_and_the_cure():
+    ball, features = PoincareBall(128), torch.randn(4, 128)
+    longest = f"{2 * features.norm(dim=1).max():.3g}"
+    with pytest.raises(ValueError, match=f"v of length {longest}, .*float64.*ToHyperbolic"):
+        ball.exp(ball.origin(), v=features)
+    assert ball._unchecked.exp(ball.origin(), features).isnan().all()  # A search backs off.
+    with pytest.raises(ValueError, match="met a point that is off the manifold"):
+        ball.exp(features, 0 * features)

@@ -20,6 +20,7 @@ from .._linalg.products import length, matmul, row_dot, widen
 from .._motion import Scalar
 from .._operations import operation
 from ..base import Device
+from ._kink import chord_length
 from ._midpoint import midpoint
 from ._radial import Profile
 from ._range import RADIUS, explained, limit
@@ -153,7 +154,7 @@ class Hyperbolic(Framed[Spot]):
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
         at, to = self._place(x), self._place(y)
-        sinh = length(self._chord(at, to), 1, keepdim=True) * (at.c / (at.gap * to.gap)).sqrt()
+        sinh = chord_length(self._chord(at, to)) * (at.c / (at.gap * to.gap)).sqrt()
         return like_point((2 * sinh.asinh() / at.c**0.5).squeeze(-1), x)
 
     def _from_origin(self, w: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def evaluate(rule: Rule, manifold: Any, *tensors: Tensor) -> Tensor:
     """`rule` at these tensors and the curvature of `manifold`."""
     c = manifold.c
     log_c = c.log_c if isinstance(c, Curvature) else None
-    if isinstance(c, Tensor) or not _is_eager(log_c, *tensors):
+    if isinstance(c, Tensor) or not is_eager(log_c, *tensors):
         return rule.formula(manifold._curvature_beside(tensors[0]), *tensors)
     return _ByHand.apply(rule, c, log_c, *tensors)  # type: ignore[no-untyped-call, no-any-return]
 
@@ -55,13 +55,13 @@ def wide_length(x: Tensor) -> Tensor:
 
 def wide_square(x: Tensor) -> Tensor:
     """|x|² likewise, with all derivatives."""
-    if _is_eager(x):
+    if is_eager(x):
         return _WideSquare.apply(x)  # type: ignore[no-untyped-call, no-any-return]
     wide = widen(x)
     return row_dot(wide, wide)
 
 
-def _is_eager(*tensors: Tensor | None) -> bool:
+def is_eager(*tensors: Tensor | None) -> bool:
     """Whether nothing but a backward pass can ask for derivatives."""
     for a in tensors:
         if a is not None and not (has_values(a) and unpack_dual(a).tangent is None):

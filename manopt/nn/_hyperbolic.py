@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._shards import assign
 from ..manifolds import Curvature, Manifold
 from ..manifolds._inputs import (
     check_dtype,
@@ -75,10 +76,13 @@ class _Hyperplanes(torch.nn.Module):
         self.register_parameter("bias", offsets)
         self.reset_parameters()
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Hyperplanes through the origin, whose weights lengthen no vector on average."""
-        bound = math.sqrt(3 / max(self.weight.shape))
-        torch.nn.init.uniform_(self.weight, -bound, bound)
+        """Random hyperplanes through the origin, which on average lengthen no vector."""
+        # Far out, distances grow by the length of a row, so none may be longer than 1.
+        rows, columns = self.weight.shape
+        directions = torch.nn.functional.normalize(torch.nn.init.normal_(self.weight), dim=1)
+        self.weight.copy_(directions * math.sqrt(min(1, columns / rows)))
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
 
@@ -181,7 +185,7 @@ class HyperbolicEmbedding(torch.nn.Embedding):
             noise = torch.randn(
                 weight.shape, dtype=working_dtype(weight.dtype), device=weight.device
             )
-            weight.copy_(self.manifold._draw(_START * noise))
+            assign(weight, self.manifold._draw(_START * noise))
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.manifold!r}, sparse={self.sparse}"
