@@ -236,14 +236,14 @@ class SharedModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         first = _SAVED.get(self, lambda: None)()
         again = first is not None and any(a is first for a in destination.values())
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for key in [] if keep_vars else _keys(self, prefix):
             if again:
                 destination[key] = destination[key].clone()
             else:
                 _SAVED[self] = weakref.ref(destination[key])
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
         # One call of `load_state_dict` has one list of missing keys.
@@ -251,7 +251,7 @@ class SharedModule(torch.nn.Module):
         if call is not missing:
             wanted, done = [], False
         if not done:
-            super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)  # type: ignore[no-untyped-call]
+            super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
             if done := all(key in state for key in _keys(self, prefix)):
                 missing[:] = [key for key in missing if key not in wanted]
             _LOADED[self] = missing, wanted + _keys(self, prefix), done
