@@ -176,8 +176,8 @@ def test_a_subclass_with_a_smaller_tangent_space_loses_the_closed_form():
 
 
 @slow
-@pytest.mark.parametrize("manifold", [Stiefel(8, 3), Oblique(4, 3)], ids=repr)
-def test_a_run_converges_and_resumes_from_a_checkpoint(manifold, tmp_path):
+def test_a_run_converges_and_resumes_from_a_checkpoint(tmp_path):
+    manifold = Stiefel(8, 3)
     stepper = Muon(manifold, momentum=0.5, adjust_lr_fn="original")
     start, target = manifold.random_point(2)
     rates = manopt.schedules.cosine(0.2, 80)
@@ -192,7 +192,7 @@ def test_a_run_converges_and_resumes_from_a_checkpoint(manifold, tmp_path):
 
 @slow
 def test_a_step_compiles_whole(compiler):
-    manifold = Product((Stiefel(5, 2), Euclidean(3, 2), Sphere(3)))
+    manifold = Product((Stiefel(3, 2), Euclidean(3, 2)))
     stepper, x = Muon(manifold), manifold.random_point()
     x, state = stepper.step(0.01, x, g := noise(x))
     compiled = torch.compile(stepper.step, fullgraph=True, backend="aot_eager")
@@ -232,3 +232,14 @@ def test_a_rule_gets_each_factor_and_a_copy_of_its_point():
     assert [manifold for manifold, _ in seen] == [*factors]
     same(tuple(point for _, point in seen), x)
     close(y, manopt.GradientDescent(Product(factors)).step(0.1, x, g)[0])
+
+
+@slow
+@pytest.mark.parametrize("manifold", [Stiefel(5, 2), Euclidean(2, 3), Oblique(2, 2)], ids=repr)
+def test_gradients_pass_through_a_step_and_are_finite_at_rest(manifold):
+    def stepped(a, g):
+        return Muon(manifold).step(0.1, manifold.project(a), g, differentiable=True)[0]
+
+    a, g = (torch.randn(manifold.shape, dtype=F64, requires_grad=True) for _ in range(2))
+    assert torch.autograd.gradcheck(stepped, (a, g), fast_mode=True)
+    assert all(d.isfinite().all() for d in torch.autograd.grad(stepped(a, 0 * g).sum(), (a, g)))

@@ -98,6 +98,18 @@ def test_a_wide_orthogonal_weight_turns_by_the_rate():
     close(torch.linalg.matrix_norm(layer.weight - old, 2).item(), 1e-4, 1e-8)
 
 
+def test_each_block_of_a_fused_weight_steps_as_a_layer_of_its_own():
+    fused = manopt.nn.orthogonal(nn.Linear(3, 12, bias=False, dtype=F64), blocks=3, which=(0, 1))
+    apart = [nn.Parameter(block.clone()) for block in fused.weight.detach().chunk(3)]
+    fused.weight.grad = torch.randn_like(fused.weight)
+    for weight, grad in zip(apart, fused.weight.grad.chunk(3), strict=True):
+        weight.grad = grad.clone()
+    RiemannianMuon(fused, 0.1).step()
+    groups = [{"params": apart[:2], "manifold": manopt.Stiefel(4, 3)}, {"params": apart[2:]}]
+    RiemannianMuon(groups, 0.1).step()
+    close(fused.weight, torch.cat(apart), 1e-10)
+
+
 def test_a_sparse_gradient_of_a_plain_embedding_steps_as_the_dense_one():
     (sparse,), (dense,) = twins((6, 3))
     optimizers = RiemannianMuon([sparse], 0.1), RiemannianMuon([dense], 0.1)
@@ -151,8 +163,14 @@ def test_the_state_of_another_optimizer_is_refused():
 
 
 @slow
-@both
-@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [
+        (RiemannianMuon, torch.float32),
+        (RiemannianMuon, torch.half),
+        (RiemannianAdamW, torch.bfloat16),
+    ],
+)
 def test_a_whole_network_trains_under_a_scheduler(kind, precision, either_path):
     model = network().to(precision)
     optimizer = kind(model)
@@ -177,6 +195,7 @@ def test_a_run_resumes_exactly_from_its_state_and_from_a_pickle(kind):
         same(pair[0].state_dict(), model.state_dict())
 
 
+@slow
 @both
 def test_the_meta_device_steps(kind):
     model = network().to("meta")

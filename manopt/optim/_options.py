@@ -105,7 +105,7 @@ class Steps:
         for member in members:
             weight = member.weight
             if member.free and step_of(member.layout).rule.per_tensor and not is_lazy(weight):
-                member.layout = _one_point(tuple(weight.shape), weight.is_complex())
+                member.layout = _one_point(tuple(member.own(weight).shape), weight.is_complex())
                 member.free = False  # Its entries may no longer be joined with those of others.
         return [step_of(member.layout) for member in members]
 

@@ -31,11 +31,10 @@ _PLAN = _plan(_RESOLUTION)
 
 
 def rescaled(a: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """Each point over a power of two near its largest entry, so that no square leaves the range."""
+    """Each point times the power of two that brings its largest entry near 1; and that factor."""
     size = largest(a.detach(), rank, keepdim=True)
-    # Complex division squares its divisor, so this is left to a product.
-    limit = -math.log2(torch.finfo(size.dtype).tiny) - 1
-    factor = (-size.log2().floor().clamp(-limit, limit)).exp2()
+    limit = -math.log2(torch.finfo(size.dtype).tiny) - 1  # The factor is a normal number.
+    factor = (-torch.where(size == 0, 1, size).log2().floor().clamp(-limit, limit)).exp2()
     return a * factor, factor
 
 
