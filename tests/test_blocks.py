@@ -117,14 +117,15 @@ def test_a_batch_of_wide_matrices():
 
 @pytest.mark.parametrize("make", cases(OPTIMIZERS))
 @pytest.mark.parametrize("layout", cases(LAYOUTS, 2))
-@pytest.mark.parametrize("count", [1, 2])
-def test_blocks_train_as_separate_weights_do(make, layout, count, device):
+def test_blocks_train_as_separate_weights_do(make, layout, device):
     options = layout[1]
     if make is OPTIMIZERS["muon"] and "batch_dims" in options and "which" in options:
         pytest.skip("Muon takes the free blocks of a whole batch as one matrix")
-    model = fused(layout, count, device=device)
+    model = fused(layout, 3, device=device)
     reference = apart(model, options)
-    agree(train(model, make(model)), train(reference, make(reference)), options)
+    for part in (model[:1], model[1:]):  # One weight alone, and a stack.
+        train(part, make(part))
+    agree(model, train(reference, make(reference)), options)
 
 
 @pytest.mark.slow

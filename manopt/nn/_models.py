@@ -37,7 +37,7 @@ def check(model: torch.nn.Module) -> dict[str, float]:
 def project_(model: Model) -> Model:
     """Move each constrained weight to the nearest point of its manifold. Returns the model.
 
-    Call it after whatever changes weights behind the optimizer: initialising, loading, averaging.
+    Call it after whatever changes weights behind the optimizer: initialising or loading.
     """
     for name, weight, constraint in list(constrained(model)):
         if (value := projection(weight, constraint, name)) is not None:

@@ -13,6 +13,7 @@ from .._sparse import touched_rows
 from ..manifolds._host import can_look
 from ..manifolds._torch import copy_each, norm_of_each
 from ..steppers._rule import State
+from ..steppers._step import POINT
 from ._member import Member
 
 # A parameter with more entries than this gains nothing from a stack.
@@ -31,7 +32,9 @@ class Batch:
     def own_gradient(self) -> Tensor:
         """As much of the gradient as this process holds."""
         weight: Any = self.first.weight
-        return self.first.view(self.first.own(local(placed_like(weight.grad, weight)).to_dense()))
+        grad = placed_like(weight.grad, weight)
+        grad = grad if grad.layout == torch.strided else local(grad).to_dense()
+        return self.first.view(local(self.first.own(grad)))
 
     def gradient(self) -> Tensor:
         """The gradient of what `load` gives."""
@@ -54,16 +57,30 @@ class Gathered(Batch):
     """A tensor that its shards cannot step alone. Every process steps all, and keeps its part."""
 
     def gradient(self) -> Tensor:
-        return self.first.view(whole(self.first.weight.grad))
+        return (
+            self.own_gradient if self.first.run else self.first.view(whole(self.first.weight.grad))
+        )
 
     def load(self) -> State:
         return {name: self.first.view(whole(a)) for name, a in self.first.tensors().items()}
 
     def stage(self, new: State) -> Callable[[], None]:
-        old = self.first.tensors()
+        member = self.first
         # A rule that draws random numbers has another result in each process; the first's holds.
-        source = None if self.first.step.promises.pure else 0
-        return super().stage({name: part_of(a, old[name], source) for name, a in new.items()})
+        source = None if member.step.promises.pure else 0
+        if not member.run:
+            old = member.tensors()
+            return super().stage({name: part_of(a, old[name], source) for name, a in new.items()})
+
+        def write() -> None:
+            slots = [member.view(member.state[key]) for key in member.keys.values()]
+            copy_each(slots, [new[name] for name in member.keys])
+            value = new[POINT]
+            member.assign(
+                torch.view_as_complex(value.contiguous()) if member.pairs else value, source
+            )
+
+        return write
 
 
 class Rows(Batch):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._constraint import Constraint
 from .._kernels import Kernel, takes
-from .._shards import assign, cuts, is_sharded, local, whole, zeros
+from .._shards import assign, cuts, is_sharded, local, part_of, whole, zeros
 from .._start import admit_tensor
 from ..manifolds import Euclidean
 from ..manifolds._host import has_values, is_capturing
@@ -33,7 +33,7 @@ class Member:
     unconstrained complex weight is pairs of real ones.
 
     A weight with free blocks has one member for each `run` of blocks. They share one dict of state,
-    in which the keys of each end in its run, as "exp_avg[0:2]" does.
+    in which the keys of each end in its run, as "exp_avg[0:2]" does. That state is never sharded.
     """
 
     def __init__(
@@ -57,11 +57,6 @@ class Member:
         #: Whether the weight was seen on its manifold.
         self.admitted = constraint is None
         self.mesh = weight.device_mesh if is_sharded(weight) else None  # type: ignore[attr-defined]
-        if self.mesh is not None and constraint and constraint.which:
-            raise ValueError(
-                f"{name} is sharded, so all its blocks must be constrained, but which is "
-                f"{constraint.which}; leave it out of fully_shard by ignored_params"
-            )
         self.state: dict[str, Any] = {}
         #: The key in `state` of each tensor that a step reads.
         self.keys: dict[str, str] = {}
@@ -83,8 +78,18 @@ class Member:
         return [Member(*given, run) for run in self.constraint.runs()]
 
     def own(self, a: Tensor) -> Tensor:
-        """This member's blocks of the weight, or of its gradient."""
-        return self.constraint.part(a, self.run) if self.constraint and self.run else a
+        """This member's blocks of the weight, or of its gradient. Every process must ask."""
+        if not (self.constraint and self.run):
+            return a
+        return self.constraint.part(a if self.mesh is None else whole(a), self.run)
+
+    def assign(self, value: Tensor, source: int | None = None) -> None:
+        """Write all of `own(weight)`: from each process's own `value`, or from the `source`'s."""
+        if self.constraint and self.run:
+            full = whole(self.weight).clone()
+            self.constraint.part(full, self.run).copy_(value)
+            value = full
+        local(self.weight).copy_(part_of(value, self.weight, source))
 
     def prepare(self, stored: dict[str, Any], step: Step) -> None:
         """Create what the state lacks, and bring the rest to the weight's device and dtype."""
@@ -109,6 +114,7 @@ class Member:
         #: Whether the rule may be given any batch of its points.
         self.divisible = step.promises.pointwise and not shared
         self.cut = cuts(weight, layout.axes if self.divisible else range(weight.ndim))
+        self.cut |= bool(self.run) and self.mesh is not None
         self.keys = {name: self.torch_keys.get(name, name) for name in self.forms}
         self._require_same_runs(stored)
         held = [key for key in self.keys.values() if state.get(key) is not None]
@@ -202,7 +208,7 @@ class Member:
         for name, form in self.forms.items():
             slot = slots[self.keys[name]]
             if form.kind == "tangent" and (v := whole(slot)).any():
-                assign(slot, self.step.motion.upgraded(whole(self.weight).to(v.dtype), v))
+                assign(slot, self.step.motion.upgraded(whole(self.own(self.weight)).to(v.dtype), v))
 
     def tensors(self) -> dict[str, Tensor]:
         """The weight and its state, by the names that a step has for them."""
@@ -228,7 +234,7 @@ class Member:
         cure = "manopt.nn.project_(model), or M.project for a bare tensor,"
         nearest = x if self.free else admit_tensor(self.layout.manifold, x, self.name, cure)
         if nearest is not x:
-            assign(weight, self.layout.to_weight(nearest, weight.shape))
+            self.assign(self.layout.to_weight(nearest, weight.shape))
         self.admitted = True
 
 
