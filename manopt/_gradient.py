@@ -18,7 +18,9 @@ from .manifolds.product import map_parts
 
 _thread = threading.local()
 # For a gradient whose graph was not kept: its function, and which parts of the point required grad.
-_MAKERS: "Notes[tuple[Gradient, list[bool]]]" = Notes()
+_MAKERS: "Notes[tuple[weakref.ref[Gradient], list[bool]]]" = Notes()
+# Only the latest gradient keeps its function alive, since a cost may hold much data.
+_LATEST: "Notes[Gradient]" = Notes()
 # For a point that requires grad: the memory of the last such gradient there.
 _RESULTS: "Notes[weakref.ref[torch.UntypedStorage]]" = Notes()
 
@@ -81,9 +83,10 @@ class Gradient:
 
     def _note(self, parts: list[Tensor], results: list[Tensor]) -> None:
         """So that a differentiable step does not take these results for constants."""
-        maker = self, [a.requires_grad for a in parts]
+        maker = weakref.ref(self), [a.requires_grad for a in parts]
+        _LATEST.clear()
         for a, g in zip(parts, results, strict=True):
-            _MAKERS[g] = maker
+            _MAKERS[g], _LATEST[g] = maker, self
             if a.requires_grad and not g.is_sparse:
                 _RESULTS[a] = weakref.ref(g.untyped_storage())
 
@@ -108,9 +111,10 @@ def keeping_graphs() -> Iterator[None]:
         _thread.keeps_graphs = before
 
 
-def maker_of(g: Tensor) -> tuple[Gradient, list[bool]] | None:
-    """The function that gave `g` without its graph, and which parts of its point required grad."""
-    return _MAKERS.get(g)
+def maker_of(g: Tensor) -> tuple[Gradient | None, list[bool]] | None:
+    """The function that gave `g` no graph, if it still exists; and which parts required grad."""
+    maker = _MAKERS.get(g)
+    return maker and (maker[0](), maker[1])
 
 
 def lost_graph(x: Tensor, g: Tensor) -> bool:

@@ -26,6 +26,9 @@ class Notes(Generic[Value]):
         entry = self._entries.get(id(a))
         return entry[1] if entry and entry[0]() is a else None
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def pop(self, a: Tensor) -> Value | None:
         value = self.get(a)
         self._entries.pop(id(a), None)
@@ -85,7 +88,7 @@ def requiring_create_graph(xs: list[Tensor]) -> Iterator[None]:
                 "manopt.gradient(cost). If a constant is what you want, detach x first."
             )
 
-    hooks = [x.register_hook(check) for x in xs if x.requires_grad]  # type: ignore[no-untyped-call]
+    hooks = [x.register_hook(check) for x in xs if x.requires_grad]
     try:
         yield
     finally:

@@ -1,7 +1,9 @@
 """Gradients through `step` and `many_steps`, against finite differences and closed forms."""
 
+import gc
 import math
 import pickle
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -249,6 +251,7 @@ def test_no_natural_gradient_function_drops_a_term(fixed_start, dtype):
         p.many(lambda x: (p.a + p.a.T) @ x.mul_(2) / 2),
         p.many(lambda x: buffer.copy_(plain(x))),
         p.singly(plain),
+        p.singly(lambda x: manopt.gradient(lambda z: p.cost(z))(x)),
         p.singly(manopt.gradient(p.cost, differentiable=True)),
     ):
         p.judge(y, atol=100 * torch.finfo(dtype).eps)
@@ -271,7 +274,7 @@ def test_a_graph_that_was_lost_is_reported():
         p.many(lambda x: x.detach().numpy())
     with pytest.warns(UserWarning, match="kept none at this x"):
         p.singly(lambda x: plain(x).clamp(-1, 1))
-    with pytest.raises(ValueError, match="called again"):
+    with pytest.raises(ValueError, match="calling that again"):
         p.singly(manopt.gradient(lambda x: x @ torch.randn_like(x)))
     with pytest.raises(ValueError, match="leave out compile"):
         p.many(plain, compile=True)
@@ -323,6 +326,42 @@ def test_without_the_flag_or_under_no_grad_nothing_has_a_graph():
     same(pickle.loads(pickle.dumps(results[0])), results[0])
 
 
+@slow
+def test_old_gradients_do_not_keep_their_costs_alive():
+    p = Rayleigh()
+    held, x, stepper = weakref.ref(p), p.x, p.stepper
+    p.g = g = manopt.gradient(p.cost)(x)
+    manopt.gradient(torch.sum)(x)
+    del p
+    gc.collect()
+    assert held() is None
+    with pytest.raises(ValueError, match="calling that again"):
+        stepper.step(0.1, x, g, differentiable=True)
+
+
+@slow
+def test_bad_arguments_are_named_where_a_step_is_blind(blind):
+    x, stepper = torch.tensor([0.6, 0.8]), GradientDescent(Sphere(2))
+    state = stepper.step(0.1, x, x)[1]
+    with pytest.raises(ValueError, match="lr must be finite and not negative"):
+        stepper.step(variable(-1), x, x, differentiable=True)
+    with pytest.raises(ValueError, match="far from its manifold"):
+        stepper.step(0.1, 3 * x, x, state, differentiable=True)
+    with pytest.raises(ValueError, match="far from its manifold"):
+        torch.func.grad(lambda y: stepper.step(0.1, y, x, differentiable=True)[0].sum())(3 * x)
+
+
+@slow
+@pytest.mark.parametrize("manifold", FAMILIES, ids=repr)
+def test_single_precision_agrees_with_double(manifold):
+    x, found = manifold.random_point(dtype=torch.float32), []
+    for start in (x, x.double()):
+        torch.manual_seed(1)
+        run, arguments = unrolled(Adam(manifold), start)
+        found.append([a.double() for a in torch.autograd.grad(run(*arguments).sum(), arguments)])
+    close(*found, 1e-4, 1e-4)
+
+
 def test_kernels_are_passed_by(monkeypatch):
     p = Rayleigh()
     p.lr = torch.tensor(0.2, dtype=F64)
@@ -344,7 +383,8 @@ def test_a_callback_sees_the_graph_and_may_end_the_run():
     p.judge(p.many(manopt.gradient(p.cost), 10, callback=callback))
     p.judge(path[0], p.exact(steps=1))
     same(recorder.points[1:], torch.stack(path).detach())
-    assert not recorder.history.cost.requires_grad and p.a.grad is None
+    assert not recorder.history.cost.requires_grad
+    assert p.a.grad is None
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -369,7 +409,8 @@ def test_under_vmap_a_bad_step_is_nan_and_counted():
 
     y, state = torch.vmap(step)(grads)
     close(y[0], torch.tensor([1, -1], dtype=F64) / 2**0.5)
-    assert y[1].isnan().all() and state["pending"].tolist() == [0, 1]
+    assert y[1].isnan().all()
+    assert state["pending"].tolist() == [0, 1]
     with pytest.raises(ValueError, match="nonfinite='raise' there"):
         torch.vmap(step)(grads, nonfinite="skip")
 
@@ -379,15 +420,21 @@ def test_under_vmap_a_bad_step_is_nan_and_counted():
 @pytest.mark.parametrize("make", [Adam, InPlace])
 def test_transforms_agree_with_autograd(manifold, make):
     run, arguments = unrolled(make(manifold), manifold.random_point(dtype=F64))
-    total = lambda *given: run(*given).sin().sum()
+
+    def total(*given):
+        return run(*given).sin().sum()
+
+    def twice(tensors):
+        return each(lambda a: torch.stack([a, a]), tensors)
+
     expected = torch.autograd.grad(total(*arguments), arguments)
     arguments = each(torch.detach, arguments)
     batched = torch.vmap(torch.func.grad(total, (0, 1, 2)))
-    twice = lambda tensors: each(lambda a: torch.stack([a, a]), tensors)
     close(batched(*twice(arguments)), twice(expected), 1e-10)
     close(torch.func.jacfwd(total, (0, 1, 2))(*arguments), expected, 1e-10)
 
 
+@slow
 def test_forward_mode_at_a_zero_second_moment():
     x = torch.ones(2, dtype=F64)
     with forward_ad.dual_level():
@@ -401,7 +448,10 @@ def test_a_compiled_step(compiler):
     stepper, x = Adam(Stiefel(4, 2)), Stiefel(4, 2).random_point(dtype=F64)
     x, state = stepper.step(0.1, x, torch.randn_like(x))
     inputs = variable(0.1), x.requires_grad_(), torch.randn_like(x, requires_grad=True)
-    step = lambda *given: stepper.step(*given, state, differentiable=True)[0]
+
+    def step(*given):
+        return stepper.step(*given, state, differentiable=True)[0]
+
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     close(*(torch.autograd.grad(f(*inputs).sin().sum(), inputs) for f in (compiled, step)), 1e-10)
 
@@ -463,12 +513,13 @@ def test_fixed_rank_takes_the_gradient_of_the_matrix():
     manifold = manopt.FixedRank(4, 3, 2)
     x, mask = manifold.random_point(dtype=F64), torch.rand(4, 3) < 0.6
 
-    def run(x, target, form):
-        gradient = lambda y: form((manifold.to_dense(y) - target) * mask)
+    def run(x, target):
+        def gradient(y):
+            g = manifold.to_dense(y) - target
+            return torch.sparse_coo_tensor(mask.nonzero().T, g[mask], (4, 3), check_invariants=True)
+
         y, _ = Momentum(manifold).many_steps(0.2, 2, gradient, x, differentiable=True)
         return manifold.to_dense(y)
 
     arguments = x.requires_grad_(), torch.randn(4, 3, dtype=F64, requires_grad=True)
-    indices = mask.nonzero().T
-    sparse = lambda g: torch.sparse_coo_tensor(indices, g[mask], g.shape, check_invariants=True)
-    assert gradcheck(lambda *given: run(*given, sparse), arguments, **CHECK)
+    assert gradcheck(run, arguments, **CHECK)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._gradient import Gradient, keeping_graphs, lost_graph, maker_of
 from .._graphs import requiring_create_graph
 from ..manifolds._host import has_values, is_capturing, is_traced
-from ..manifolds._inputs import tolerance
+from ..manifolds._inputs import number, tolerance
 from ..manifolds._linalg.products import all_finite
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
@@ -22,7 +22,7 @@ from ._state import read_gradient
 
 _CURE = (
     "Make it with manopt.gradient(cost, differentiable=True); or, if it is meant as a constant, "
-    "compute it under torch.no_grad()."
+    "detach it, or compute it under torch.no_grad()."
 )
 
 
@@ -34,10 +34,15 @@ def take(
     A bad step cannot be masked, since the NaN in it would reach every gradient as 0·NaN. So this
     waits for the verdict; and where none can be read, the point of a bad step is NaN.
     """
+    require_placed(good)
     new, good = whole.propose(lr, old, grads, good, differentiable=True)
     known = _read(good)
-    if known is not None:
-        return new if known else whole.refuse(old, grads)
+    if known:
+        return new
+    if known is False:
+        if isinstance(lr, Tensor) and _read(~lr.isfinite() | (lr < 0)):
+            number("lr", lr.item())
+        return whole.refuse(old, grads)
     if whole.rule.nonfinite == "skip":
         raise ValueError(
             "a differentiable step with nonfinite='skip' must read whether it is finite, which it "
@@ -46,6 +51,11 @@ def take(
     assert good is not True
     state = commit(good, new.state, old.state) | {"pending": old.state["pending"] + ~good}
     return Iterate([x * torch.where(good, 1, math.nan) for x in new.xs], state)
+
+
+def require_placed(placed: Verdict) -> None:
+    if _read(placed) is False:
+        raise ValueError("x is far from its manifold. Use M.project(x) to move it there.")
 
 
 def _read(good: Verdict) -> bool | None:
@@ -82,17 +92,15 @@ def with_graph(whole: PointStep, xs: list[Tensor], grad: Point) -> Point:
                 )
             continue
         function, tracked = maker
-        if function not in again:
-            point = [a if t else a.detach() for a, t in zip(xs, tracked, strict=False)]
+        if function and function not in again and len(tracked) == len(xs):
+            point = [a if t else a.detach() for a, t in zip(xs, tracked, strict=True)]
             with keeping_graphs():
-                found = (
-                    function(unflatten(whole.manifold, point)) if len(tracked) == len(xs) else None
-                )
-            again[function] = [] if found is None else flatten(whole.manifold, found, "grad")
-        if not (again[function] and _agree(again[function][i].detach(), g)):
+                found = function(unflatten(whole.manifold, point))
+            again[function] = flatten(whole.manifold, found, "grad")
+        if function not in again or not _agree(again[function][i].detach(), g):
             raise ValueError(
-                "grad is from manopt.gradient(cost), which kept no graph, and is not what that "
-                f"gives when called again at x. {_CURE}"
+                "grad is from manopt.gradient(cost), which kept no graph, and cannot be had by "
+                f"calling that again at x. {_CURE}"
             )
         parts[i] = again[function][i]
     return unflatten(whole.manifold, parts)

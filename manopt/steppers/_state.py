@@ -136,8 +136,8 @@ def read_rate(lr: Any, x: Tensor, name: str, keep_graph: bool = False) -> Scalar
             value = number(name, lr.item())
             if not keep_graph:
                 return value
-        lr = lr if keep_graph else lr.detach()
-        return lr.reshape(()).to(x.device, copy=True)  # A schedule may reuse its tensor.
+        kept = lr if keep_graph else lr.detach()
+        return kept.reshape(()).to(x.device, copy=True)  # A schedule may reuse its tensor.
     if torch.compiler.is_compiling():
         # A product stays symbolic, where torch.tensor(lr) would compile anew for every rate.
         rate: Tensor = x.new_ones((), dtype=rate_dtype(x)) * lr

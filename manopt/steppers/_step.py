@@ -4,19 +4,20 @@ import contextlib
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._kernels import Kernel, select
 from ..manifolds import Euclidean, Manifold
-from ..manifolds._host import can_look, has_values, on_host
+from ..manifolds._host import can_look, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
 from ..manifolds._linalg.autograd import with_value
 from ..manifolds._linalg.products import dot
 from ..manifolds._motion import Scalar
 from ._commit import Verdict, both, finite, finite_together
+from ._direction import direction, require_graph
 from ._marks import geometry_of
 from ._rule import Context, Promises, Rule, Slot, State
 
@@ -175,7 +176,8 @@ class Step:
         here = motion.locate(x)
         g = motion.gradient(here, egrad if self.unit == 1 else egrad * self.unit)
         square = _square if self.per_element else functools.partial(motion.square, here)
-        d, slots = self._direction(g, slots, Context(count, square, self.manifold, x))
+        context = Context(count, square, self.manifold, x)
+        d, slots = direction(self.rule, self.promises.pure, g, slots, context)
         if self.projects:
             d = self.manifold._unchecked.to_tangent(x, self._bounded(d))
         if self.decay and self.decoupled:
@@ -184,30 +186,8 @@ class Step:
         step = d * (lr * (-self.unit / self.scale))
         y, carried = motion.travel(here, step, [slots[name] for name in names], reach)
         if self.manifold._replaced and torch.is_grad_enabled():
-            _require_graph(f"the retraction of {self.manifold!r}", step, y)
+            require_graph(f"the retraction of {self.manifold!r}", step, y)
         return y, slots | dict(zip(names, carried, strict=True))
-
-    def _direction(self, g: Tensor, slots: State, context: Context) -> tuple[Tensor, State]:
-        """The rule's answer, checked."""
-        given = dict(slots)
-        if not self.promises.pure:
-            g, given = _copy(g), {name: _copy(slot) for name, slot in slots.items()}
-            context = context._replace(step=context.step.clone(), point=_copy(context.point))
-        recorded = torch.is_grad_enabled()
-        call = _recording_writes if recorded and not self.promises.pure else _call
-        answer: Any = call(self.rule, g, given, context)
-        title = f"{type(self.rule).__name__}.direction"
-        if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
-            got = type(answer).__name__
-            raise TypeError(f"{title} must return a direction and a dict of slots, got a {got}")
-        d, new = answer
-        if set(new) != set(slots):
-            raise ValueError(f"{title} must return the slots {list(slots)}, got {list(new)}")
-        new = {name: _like(slots[name], new[name], title, f"the slot {name!r}") for name in slots}
-        d = _like(g, d, title, "a direction")
-        if recorded:
-            _require_graph(title, g, d, *new.values())
-        return d, new
 
     def _bounded(self, d: Tensor) -> Tensor:
         # Transport can turn momentum into a coordinate whose second moment is still zero.
@@ -271,41 +251,6 @@ def reconciled(master: Tensor, x: Tensor) -> Tensor:
     Where the caller has changed `x` since the last step, the copy gives way.
     """
     return torch.where(master.to(x.dtype) == x, master, x)
-
-
-def _call(rule: Rule, g: Tensor, slots: State, context: Context) -> Any:
-    return rule.direction(g, slots, context)
-
-
-def _recording_writes(rule: Rule, g: Tensor, slots: State, context: Context) -> Any:
-    """The rule's answer, with copies saved for autograd, so that the rule may work in place."""
-    if not has_values(g):  # torch's transforms refuse the hooks.
-        return rule.direction(g, slots, context._replace(square=lambda v: context.square(_copy(v))))
-    with torch.autograd.graph.saved_tensors_hooks(lambda a: a.detach().clone(), lambda a: a):
-        return rule.direction(g, slots, context)
-
-
-def _require_graph(title: str, argument: Tensor, *results: Tensor) -> None:
-    if argument.requires_grad and not any(a.requires_grad for a in results):
-        raise NotImplementedError(
-            f"{title} must keep the graph for a differentiable step, but its result has none; "
-            "look for torch.no_grad, .detach(), .data or NumPy"
-        )
-
-
-def _like(model: Tensor, value: Any, title: str, what: str) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{title} must return {what} as a tensor, got a {type(value).__name__}")
-    if value.shape != model.shape:
-        got = tuple(value.shape)
-        raise ValueError(f"{title} must return {what} of shape {tuple(model.shape)}, got {got}")
-    if value.is_complex() and not model.is_complex():
-        raise TypeError(f"{title} must return {what} with real entries, got {value.dtype}")
-    return value.to(model)
-
-
-def _copy(a: Tensor) -> Tensor:
-    return a.clone(memory_format=torch.contiguous_format)
 
 
 def _square(g: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._start import admit, as_manifold, is_near, label, read_point, require_near
 from ..manifolds import Manifold
-from ..manifolds._host import can_look
+from ..manifolds._host import can_look, has_values
 from ..manifolds._inputs import choice, flag, integer, number
 from ..manifolds.base import Point
 from ..manifolds.product import flatten
@@ -149,6 +149,8 @@ class Stepper(Rule):
             admitted = admit(self.manifold, xs, "x")
             # To project only those starts that are off by a little would put a kink in the result.
             xs = xs if keep_graph else admitted
+            if keep_graph and not has_values(xs[0]):  # Which `admit` passes over.
+                _differentiable.require_placed(self._placed(Iterate(xs, {})))
         if state is None:
             return Iterate(xs, new_state(whole, xs))
         return Iterate(xs, read_state(whole, xs, state, keep_graph))
