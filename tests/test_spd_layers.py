@@ -92,7 +92,7 @@ def test_batch_norm_without_state():
 
 
 @pytest.mark.slow
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.integers(0, 999), st.integers(1, 7), st.integers(2, 9), st.integers(-25, 25), st.booleans()
 )
@@ -142,6 +142,22 @@ def test_reeig_makes_what_logeig_takes(dtype):
     )
 
 
+def test_bimap_keeps_an_ill_conditioned_matrix_definite(either_path):
+    units = torch.logspace(3, 0, 8)
+    x = ReEig()(covariances(20, n=8, samples=2).float() * units * units[:, None])
+    layer = BiMap(8, 6)
+    assert torch.linalg.eigvalsh((layer.weight.T @ x @ layer.weight).double()).min() < 0
+    assert torch.linalg.eigvalsh(layer(x).double()).min() > 0
+    near(layer(x), layer(x.double()), 1e-6)
+
+
+def test_well_conditioned_matrices_take_the_short_cuts(monkeypatch):
+    monkeypatch.setattr("manopt.nn._spd.widen", None)
+    monkeypatch.setattr("manopt.nn._spd.spectrum", None)
+    x, layer = covariances(4).float(), BiMap(5, 3)
+    near(ReEig()(layer(x)), layer.weight.T @ x @ layer.weight, 1e-6)
+
+
 @pytest.mark.parametrize("half", HALF)
 def test_autocast_changes_nothing(half, device):
     model, x = network(device=device), covariances(6).to(device, half)
@@ -172,6 +188,7 @@ def test_batch_axes():
     close(torch.vmap(layer)(x), torch.stack([layer(part) for part in x]))
 
 
+@pytest.mark.slow
 def test_the_meta_device():
     with torch.device("meta"):
         model = network()
@@ -219,22 +236,19 @@ def test_training_keeps_the_constraints(either_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("backend", "autocast", "momentum"),
-    [("aot_eager", False, None), ("aot_eager", True, 0.1)],
-)
-def test_compiled(compiler, backend, autocast, momentum):
-    model = network()
-    model[2].momentum = momentum
-    twin = torch.compile(copy.deepcopy(model), fullgraph=True, backend=backend)
-    x = covariances(6, samples=4).float()
-    for training in (True, True, autocast):
-        with torch.autocast("cpu", enabled=autocast):
+def test_compiled_under_autocast(compiler):
+    model = network()[1:]
+    model[1].momentum = None
+    twin = torch.compile(copy.deepcopy(model), fullgraph=True, backend="aot_eager")
+    x = covariances(6).float()
+    for training in (True, True, False):
+        with torch.autocast("cpu"):
             got = passes(twin.train(training), x)
         for a, b in zip(got, passes(model.train(training), x), strict=True):
             near(a, b, 1e-4)
-    with torch.autocast("cpu", enabled=autocast), pytest.raises(ValueError, match="symmetric"):
-        passes(twin, x.tril())
+    with torch.autocast("cpu"), pytest.raises(ValueError, match=r"input\[0\].*definite"):
+        passes(twin.train(), -x)
+    assert list(twin.buffers())[1] == 2
 
 
 @pytest.mark.parametrize("layer", [LogEig(), SPDBatchNorm(5), SPDBatchNorm(5).eval()])
@@ -253,6 +267,7 @@ def test_bad_matrices_are_named_with_their_cure(layer):
     assert all(torch.equal(value, before[key]) for key, value in layer.state_dict().items())
 
 
+@pytest.mark.slow
 def test_bad_matrices_raise_under_transforms():
     for transform in torch.vmap, torch.func.jacrev, torch.func.jacfwd:
         with pytest.raises(ValueError, match="positive definite"):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .autograd import NO_SECOND, apply
 from .factorisations import eigh, matrix_exp
+from .nested import nested
 from .products import gram, identity, matmul, sym
 
 
@@ -204,6 +205,7 @@ class _Derivative(torch.autograd.Function):
         return None, *(_along(ctx, i, grad) if ctx.needs_input_grad[i] else None for i in slots)
 
     @staticmethod
+    @nested
     def tangent(ctx: Any, *changes: Tensor) -> Tensor:
         total = _along(ctx, 1, changes[1])
         for i in range(5, len(changes)):

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..manifolds import SPD, Stiefel
-from ..manifolds._host import has_values
+from ..manifolds._host import can_look, has_values
 from ..manifolds._inputs import (
-    HALF,
     flag,
     integer,
     no_autocast,
@@ -27,6 +26,7 @@ from ._spd_checks import (
     RESOLUTION,
     autocasting,
     check_matrices,
+    clear_of_rounding,
     definite,
     indefinite_input,
     positive_spectrum,
@@ -73,12 +73,16 @@ class BiMap(torch.nn.Module):
         check_matrices("BiMap", x, self.n_in)
         dtype = result_dtype(x)
         # Autocast may reach the backward pass, where it leaves only double precision alone.
-        x = widen(x) if x.dtype in HALF or autocasting(x) else x
+        single = x.dtype == torch.float32 and not autocasting(x) and can_look(x)
         with no_autocast(x):
-            weight = self.weight.to(x.dtype)
-            # Each is one large product, with the batch among its rows.
-            y = sym(matmul(matmul(x, weight).mT.contiguous(), weight))
-            return y if y.dtype == dtype else round_definite(y, dtype)
+            if single and clear_of_rounding(y := self._product(x), x):
+                return y
+            return round_definite(self._product(widen(x)), dtype)
+
+    def _product(self, x: Tensor) -> Tensor:
+        weight = self.weight.to(x.dtype)
+        # Each is one large product, with the batch among its rows.
+        return sym(matmul(matmul(x, weight).mT.contiguous(), weight))
 
     def extra_repr(self) -> str:
         return f"n_in={self.n_in}, n_out={self.n_out}"

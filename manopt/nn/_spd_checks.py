@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..manifolds._host import has_values
+from ..manifolds._host import can_look, has_values
 from ..manifolds._inputs import check_dtype, working_dtype
 from ..manifolds._linalg.autograd import _stack
 from ..manifolds._linalg.definite import cholesky
-from ..manifolds._linalg.products import largest, matmul, sym, widen
+from ..manifolds._linalg.products import identity, largest, matmul, sym, widen
 from ..manifolds._linalg.spectral import Spectrum, spectrum
 
 # Relative to the largest entry. Products in bfloat16 leave a fraction of this.
@@ -126,6 +126,13 @@ def result_dtype(x: Tensor) -> torch.dtype:
     return working_dtype(x.dtype) if autocasting(x) else x.dtype
 
 
+def clear_of_rounding(y: Tensor, x: Tensor) -> bool:
+    """Whether all eigenvalues of `y` are far above the rounding of a product with `x`."""
+    size = x.detach().diagonal(dim1=-2, dim2=-1).abs().sum(-1)[..., None, None]
+    margin = RESOLUTION * torch.finfo(x.dtype).eps * size * identity(y)
+    return not torch.linalg.cholesky_ex(y.detach() - margin).info.any()
+
+
 def round_definite(y: Tensor, dtype: torch.dtype) -> Tensor:
     """Positive definite matrices in `dtype`, with the diagonal rounded up where they need it.
 
@@ -141,6 +148,6 @@ def round_definite(y: Tensor, dtype: torch.dtype) -> Tensor:
     bound = unit * roots * torch.minimum(sums, n * roots) + n * narrow.tiny * narrow.eps / 2
     margin = torch.diag_embed(2 * bound)
     safe = torch.linalg.cholesky_ex(data - margin).info == 0
-    if has_values(safe) and safe.all():
+    if can_look(safe) and safe.all():
         return y.to(dtype)
     return torch.where(safe[..., None, None], y, y + margin).to(dtype)

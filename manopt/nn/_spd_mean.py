@@ -18,6 +18,7 @@ from ..manifolds._inputs import no_autocast
 from ..manifolds._linalg.autograd import apply, with_value
 from ..manifolds._linalg.definite import cholesky, congruence, divide
 from ..manifolds._linalg.factorisations import eigh
+from ..manifolds._linalg.nested import nested
 from ..manifolds._linalg.products import gram, identity, largest, longest, matmul, sym
 from ..manifolds._linalg.spectral import EXP, LOG, SQRT, Spectrum, from_eigen, spectrum
 from ..manifolds.cones.spd import solve_hessian
@@ -127,6 +128,7 @@ class _Mean(torch.autograd.Function):
         return congruence(inverse.mT, z.derivative(LOG, w / z.matrix.shape[-3])), *[None] * 5
 
     @staticmethod
+    @nested
     def tangent(ctx: Any, change: Tensor, *_: Any) -> Tensor:
         root, inverse, z = _whitened(*ctx.saved_tensors)
         pull = z.derivative(LOG, congruence(inverse, change)).mean(-3, keepdim=True)
@@ -164,6 +166,7 @@ class _InverseHessian(torch.autograd.Function):
         return -total / z.matrix.shape[-3], None, None, u, None
 
     @staticmethod
+    @nested
     def tangent(ctx: Any, dz: Tensor, _: Tensor, __: Tensor, db: Tensor, ___: None) -> Tensor:
         z, w = Spectrum(*ctx.saved_tensors[:3]), ctx.saved_tensors[3]
         total = z.derivative(LOG, dz, sym(matmul(z.matrix, w)))
