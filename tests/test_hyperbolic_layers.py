@@ -227,6 +227,16 @@ def test_gradients_by_hand_are_those_of_the_formulas(model, learned, device, mon
     y, pull = torch.func.vjp(function, features, *values)
     close(got, (y, *pull(y.cos())), 1e-11)
     assert len(calls) == 4
+    jacobian = torch.autograd.functional.jacobian
+    close(jacobian(network, features, vectorize=True), torch.func.jacrev(network)(features), 1e-11)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_keeps_no_value_of_its_example():
+    network, (first, second) = Network(PoincareBall, learned=False), torch.randn(2, 4, 3)
+    close(torch.jit.trace(network, first)(second), network(second), 1e-6)
+    close(torch.export.export(network, (first,)).module()(second), network(second), 1e-6)
 
 
 @slow
@@ -273,8 +283,8 @@ def test_gradients_in_single_precision(model, distance):
         # Near the rim a long radial move of the input hardly moves the output, and that cancels.
         rim = model is PoincareBall and isinstance(layer, HyperbolicLinear)
         for got, wanted in zip(*results, strict=True):
-            allowed = 5e-5 + rim * 1e-7 * math.exp(distance)
-            assert (got - wanted).norm() < allowed * wanted.norm() + 1e-6
+            floor = 1e-6 + rim * 3e-7 * math.exp(distance)
+            assert (got - wanted).norm() < 5e-5 * wanted.norm() + floor
 
 
 @both_models

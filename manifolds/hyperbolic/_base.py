@@ -23,7 +23,8 @@ from ..base import Device
 from ._kink import chord_length
 from ._midpoint import midpoint
 from ._radial import Profile
-from ._range import RADIUS, explained, limit
+from ._range import RADIUS as RADIUS
+from ._range import explained, limit
 from .curvature import Curvature
 
 

@@ -32,7 +32,7 @@ class Rule(Protocol):
     def forward(self) -> Callable[..., tuple[Tensor, Sequence[Tensor]]]: ...
 
     #: It takes the cotangent, which gradients are needed, the tensors and what was saved.
-    #: It gives the gradients of log c and of the tensors.
+    #: It gives the gradients of log c and of the tensors. The cotangent may be under `vmap`.
     @property
     def backward(self) -> Callable[..., Gradients]: ...
 
@@ -66,7 +66,7 @@ def is_eager(*tensors: Tensor | None) -> bool:
     for a in tensors:
         if a is not None and not (has_values(a) and unpack_dual(a).tangent is None):
             return False
-    return True
+    return not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 class _ByHand(torch.autograd.Function):
@@ -83,7 +83,8 @@ class _ByHand(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return None, None, *ctx.rule.backward(grad, needs, *saved[1:])
         # Views, since one of the tensors may itself depend on another.
-        log_c, *tensors = inputs = [a if a is None else a.view_as(a) for a in saved[: len(needs)]]
+        inputs: list[Any] = [a if a is None else a.view_as(a) for a in saved[: len(needs)]]
+        log_c, *tensors = inputs
         c = ctx.c if log_c is None else widen(log_c.to(grad.device)).exp()
         wanted = [a for a, need in zip(inputs, needs, strict=True) if need]
         found = iter(torch.autograd.grad(ctx.rule.formula(c, *tensors), wanted, grad, True, True))

@@ -54,24 +54,24 @@ class Logits(NamedTuple):
             each = [a.reshape(-1, a.shape[-1]) for a in each]
         space, grad, products, u, angle, factor, time = each
         by_log_c = by_space = by_weight = None
-        by_u = (u * u).add_(1).rsqrt_().mul_(grad)  # But for the factor `size`.
+        by_u = grad * (u * u).add_(1).rsqrt_()  # But for the factor `size`.
         by_products = (by_u * factor).mul_(cosh)
         terms = by_products * products
         of_class, of_angles = terms.sum(0), (grad * angle).sum(0).mul_(size)
         with no_autocast(space):
             by_sinh = (time.mT @ by_u)[0].mul_(size)
-            by_bias = (by_sinh * cosh).addcmul_(of_class, sinh / cosh).mul_(self.root)
+            by_bias = (by_sinh * cosh).addcmul(of_class, sinh / cosh).mul_(self.root)
             if needs[0] or needs[1]:
                 of_point, by_time = terms.sum(1, True), by_u @ (size * sinh).unsqueeze(1)
                 outward = self.manifold._unlift(factor, time, of_point, by_time)
             if needs[0]:
                 # Logits are those at c = 1 of √c times the point and the bias, over √c.
-                of_points = of_point.addcmul_(outward, self.square.reshape(-1, 1)).sum()
+                of_points = of_point.addcmul(outward, self.square.reshape(-1, 1)).sum()
                 by_log_c = (of_points - of_angles.addcmul(by_bias, bias, value=-1).sum()) / 2
             if needs[1]:
-                by_space = (by_products @ weight).addcmul_(space, outward.mul_(self.root**2))
+                by_space = (by_products @ weight).addcmul(space, outward.mul_(self.root**2))
                 by_space = by_space.view_as(points)
             if needs[2]:
                 by_norm = (of_angles - of_class).div_(norm * norm).unsqueeze(1)
-                by_weight = (by_products.mT @ space).addcmul_(weight, by_norm)
+                by_weight = (by_products.mT @ space).addcmul(weight, by_norm)
         return by_log_c, by_space, by_weight, by_bias

@@ -6,10 +6,10 @@ The vectors stay in their precision, and the one number that each needs is found
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._linalg import series
-from .._linalg.products import row_dot
 from .._motion import Scalar
 from ._eager import Gradients, wide_square
 
@@ -62,17 +62,16 @@ class Radial(NamedTuple):
     def backward(self, grad: Tensor, needs: Sequence[bool], x: Tensor, *saved: Tensor) -> Gradients:
         length, cut, t, ratio, factor = saved
         slope, gain = self.profile.slope(t), self.profile.gain * self.profile.stretch
-        along, by_log_c = row_dot(grad, x), None
+        along, by_log_c, by_x = (grad * x).sum(-1, True), None, None
+        # By how much the map stretches more across `x` than along it.
         if self.max_norm is None:
-            excess = ratio.sub(slope, alpha=gain).mul_(along)
-            if needs[0]:
-                by_log_c = excess.sum() * -0.5
+            excess = of_c = ratio.sub(slope, alpha=gain)
         else:
-            if needs[0]:
-                by_log_c = ratio.addcmul(slope, cut / length, value=-gain).mul_(along).sum() * -0.5
-            # Where the length was cut, the result does not follow it.
-            excess = ratio.addcmul(slope, cut == length, value=-gain).mul_(along)
-        if not needs[1]:
-            return by_log_c, None
-        inward = excess.div_(length * length).to(x.dtype)
-        return by_log_c, (grad * factor).addcmul_(x, inward, value=-1)
+            excess = ratio.addcmul(slope, cut == length, value=-gain)
+            of_c = ratio.addcmul(slope, cut / length, value=-gain) if needs[0] else excess
+        if needs[0]:
+            by_log_c = (along * of_c).sum() * -0.5
+        if needs[1]:
+            inward = along.mul_(excess.div_(length * length))
+            by_x = torch.addcmul(grad * factor, x, inward, value=-1)
+        return by_log_c, by_x

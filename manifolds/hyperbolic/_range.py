@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling as is_compiling
 
-from .._host import can_look, is_compiling, on_host
+from .._host import can_look, on_host
 from .._inputs import HALF, working_dtype
 from .._linalg.products import all_finite
 from .._motion import Scalar
@@ -63,7 +64,7 @@ def in_range(
     return refuse(x, good, length if size is None else size, given, message)
 
 
-def explained(exp: Any) -> Callable[[Any, Tensor, Tensor], Tensor]:
+def explained(exp: Any) -> Any:
     """The method `exp`, which names the vector that leads out of range.
 
     Under autocast it takes a vector in half precision at a point in single precision.
@@ -121,10 +122,10 @@ def _refuse(blamed: Tensor, message: str) -> Tensor:
 
 
 # The compiler cannot branch on values, but calls an operator as it is.
-_OPERATORS = torch.library.Library("manopt", "FRAGMENT")  # type: ignore[no-untyped-call]
-_OPERATORS.define("refuse(Tensor blamed, str message) -> Tensor")  # type: ignore[no-untyped-call]
-_OPERATORS.impl("refuse", _refuse, "CPU")  # type: ignore[no-untyped-call]
-_OPERATORS.impl("refuse", lambda blamed, _: blamed.new_empty(()), "Meta")  # type: ignore[no-untyped-call]
+_OPERATORS = torch.library.Library("manopt", "FRAGMENT")
+_OPERATORS.define("refuse(Tensor blamed, str message) -> Tensor")
+_OPERATORS.impl("refuse", _refuse, "CPU")
+_OPERATORS.impl("refuse", lambda blamed, _: blamed.new_empty(()), "Meta")
 torch.library.register_vmap(
     "manopt::refuse", lambda info, axes, *given: (torch.ops.manopt.refuse(*given), None)
 )

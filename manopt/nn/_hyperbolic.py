@@ -88,9 +88,9 @@ class _Hyperplanes(torch.nn.Module):
 
     def _logits(self, manifold: Hyperbolic, x: Tensor) -> tuple[Tensor, torch.dtype]:
         """The logits in at least single precision, and the dtype of the layer's result."""
-        weight, bias = self.weight, self.bias
+        weight, given = self.weight, self.bias
         x, dtype = _read("x", x, manifold.shape[0], manifold, weight.dtype)
-        bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
+        bias = weight.new_zeros(weight.shape[0]) if given is None else given
         return _maps.logits(manifold, x, _as(weight, x.dtype), _as(bias, x.dtype)), dtype
 
 
