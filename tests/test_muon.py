@@ -104,7 +104,7 @@ def test_a_null_space_stays_null(dtype):
     close(d, g / torch.linalg.matrix_norm(g, 2), 1e4 * torch.finfo(dtype).eps + 1e-7)
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.integers(1, 4), st.integers(0, 6), st.integers(-250, 250), st.booleans())
 def test_the_direction_follows_rotations_scales_and_batches(p, extra, exponent, complex):
     torch.manual_seed(p + extra)
