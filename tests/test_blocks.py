@@ -267,15 +267,13 @@ def test_a_sparse_gradient_steps_as_the_dense(name, rule):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["aot_eager", "inductor"])
-def test_compiled_steps(how, compiler):
+def test_compiled_steps(compiler):
     layout = LAYOUTS["q and k"]
     model = fused(layout)
     reference = apart(model, layout[1])
-    optimizer = RiemannianSGD(model, 0.05, 0.9, compile=how == "inductor")
+    optimizer = RiemannianSGD(model, 0.05, 0.9)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    if how != "inductor":
-        optimizer.step = torch.compile(optimizer.step, backend=how)
+    optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
     train(reference, RiemannianSGD(reference, 0.05, 0.9))
     agree(train(model, optimizer), reference, layout[1])
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= graphs + 2

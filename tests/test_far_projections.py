@@ -15,7 +15,13 @@ def holding(value):
 
 
 @pytest.mark.parametrize("bind", [orthogonal, unit_norm])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float32,
+        *(pytest.param(a, marks=pytest.mark.slow) for a in (torch.bfloat16, torch.cfloat)),
+    ],
+)
 def test_a_fresh_layer_is_constrained_in_silence(bind, dtype):
     sizes = [(1, 1), (1, 7), (2, 2), (3, 2), (8, 8), (64, 64), (5, 90)]
     layers = [nn.Linear(*size) for size in sizes] + [nn.Conv2d(*size, 3) for size in sizes]

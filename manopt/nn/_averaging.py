@@ -67,7 +67,7 @@ class _Average:
                 plain[0].append(average)
                 plain[1].append(weight)
         if plain[0]:
-            get_ema_multi_avg_fn(1 - share)(*plain, count)  # type: ignore[no-untyped-call]
+            get_ema_multi_avg_fn(1 - share)(*plain, count)
         waiting, self.waiting = self.waiting, []
         parameters = set(self.model.parameters())
         for average, weight, constraint in waiting:
@@ -138,12 +138,12 @@ def _toward(manifold: Manifold, x: Tensor, y: Tensor, share: float) -> Tensor:
     """
     chordal = isinstance(manifold, Stiefel) or (manifold._ambient_metric and not manifold._quotient)
     with no_autocast(x):
-        point: Tensor = x.lerp(y, share)
+        point = x.lerp(y, share)
         if not chordal and share < 1:
             try:
                 point = manifold.geodesic(x, y, share)
             except NotImplementedError:
                 if manifold._quotient:  # The entries of two such tensors do not correspond.
                     point = manifold.retract(x, share * manifold._toward(x, y))
-        point = manifold.project(point)
-    return point
+        nearest: Tensor = manifold.project(point)
+    return nearest

@@ -46,7 +46,8 @@ class Member:
     ) -> None:
         self.weight, self.constraint, self.name = weight, constraint, name
         self.torch_keys = torch_keys
-        self.run, own = run or (None, constraint)
+        self.run: range | None = run[0] if run else None
+        own = run[1] if run else constraint
         self.suffix = "" if self.run is None else _suffix(self.run)
         self.pairs = bool(torch_keys) and own is None and weight.is_complex()
         complex = weight.is_complex() and not self.pairs
