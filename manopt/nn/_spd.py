@@ -217,8 +217,9 @@ class SPDBatchNorm(torch.nn.Module):
         share = 1 / (count + 1).to(mean.dtype) if self.momentum is None else self.momentum
         start = definite(sym(widen(running)), _BAD_RUNNING_MEAN)
         moved = round_definite(geodesic(start, mean, share), running.dtype)
-        running.copy_(require(moved, moved.isfinite().all(), _OVERFLOW))
-        count.add_(1)
+        # Both go through the check, since a compiler may write in any order.
+        for buffer, value in (running, moved), (count, count + 1):
+            buffer.copy_(require(value, moved.isfinite().all(), _OVERFLOW))
 
     def extra_repr(self) -> str:
         return (
