@@ -40,7 +40,11 @@ nav:
       - migrating.md
   - Use:
       - steppers.md
+      - differentiable_steps.md
       - networks.md
+      - frameworks.md
+      - hyperbolic_layers.md
+      - spd_layers.md
       - solvers.md
       - least_squares.md
       - constraints.md

@@ -46,7 +46,7 @@ from .solvers import (
     least_squares,
     minimize,
 )
-from .steppers import Adam, GradientDescent, Momentum, RMSProp, Slot, Stepper
+from .steppers import Adam, GradientDescent, Momentum, Muon, RMSProp, Slot, Stepper
 
 _compat.restore_names()
 _recipes.register()
@@ -67,6 +67,7 @@ __all__ = [
     "Lorentz",
     "Manifold",
     "Momentum",
+    "Muon",
     "NonFiniteError",
     "Oblique",
     "Orthogonal",

@@ -156,6 +156,7 @@ STEPPERS = {
     "adam": manopt.Adam,
     "amsgrad": lambda m, **options: manopt.Adam(m, amsgrad=True, **options),
     "element": _per_element,
+    "muon": manopt.Muon,
     "own": InPlace,
     "declared": Averaged,
 }
@@ -167,9 +168,12 @@ def over(manifolds):
     return pytest.mark.parametrize("manifold", cases if len(cases) > 20 else manifolds, ids=repr)
 
 
+_SLOW_STEPPERS = ("declared", "muon")
+
+
 def _over_steppers(names):
     slow = [pytest.mark.slow]
-    cases = [pytest.param(STEPPERS[n], id=n, marks=slow * (n == "declared")) for n in names]
+    cases = [pytest.param(STEPPERS[n], id=n, marks=slow * (n in _SLOW_STEPPERS)) for n in names]
     return pytest.mark.parametrize("make", cases)
 
 

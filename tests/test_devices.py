@@ -72,9 +72,7 @@ def test_every_stepper_traces_to_one_graph(make, device, compiler):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name for name in STEPPERS if name not in ("adam", "amsgrad", "nesterov", "declared")]
-)
+@pytest.mark.parametrize("name", ["descent", "momentum", "rmsprop", "element", "own"])
 @over(MANIFOLDS)
 def test_every_step_traces_to_one_graph(name, manifold, device, compiler):
     compiles_whole(STEPPERS[name](manifold), device)

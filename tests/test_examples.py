@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     p
     for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in p.read_text("utf-8")
+    # The frameworks take long to import, so their own slow tests run that page.
+    if "```python" in p.read_text("utf-8") and p.name != "frameworks.md"
 ]
 
 

@@ -5,6 +5,7 @@ from .adam import Adam
 from .base import Stepper
 from .gradient_descent import GradientDescent
 from .momentum import Momentum
+from .muon import Muon
 from .rmsprop import RMSProp
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Context",
     "GradientDescent",
     "Momentum",
+    "Muon",
     "RMSProp",
     "Slot",
     "Stepper",
