@@ -122,10 +122,9 @@ def _refuse(blamed: Tensor, message: str) -> Tensor:
 
 
 # The compiler cannot branch on values, but calls an operator as it is.
-_OPERATORS = torch.library.Library("manopt", "FRAGMENT")
-_OPERATORS.define("refuse(Tensor blamed, str message) -> Tensor")
-_OPERATORS.impl("refuse", _refuse, "CPU")
-_OPERATORS.impl("refuse", lambda blamed, _: blamed.new_empty(()), "Meta")
-torch.library.register_vmap(
-    "manopt::refuse", lambda info, axes, *given: (torch.ops.manopt.refuse(*given), None)
-)
+if not hasattr(torch.ops.manopt, "refuse"):  # A module that is reloaded finds it there.
+    _NAME = "manopt::refuse"
+    torch.library.define(_NAME, "(Tensor blamed, str message) -> Tensor")
+    torch.library.impl(_NAME, "CPU", _refuse)
+    torch.library.impl(_NAME, "Meta", lambda blamed, message: blamed.new_empty(()))
+    torch.library.register_vmap(_NAME, lambda info, axes, *a: (torch.ops.manopt.refuse(*a), None))
