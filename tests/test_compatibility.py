@@ -171,6 +171,7 @@ def test_a_product_and_its_stepper_pickled_before_weights_go_on_as_they_would_ha
 def stored_model():
     model = torch.nn.ModuleList([torch.nn.Linear(3, 2), torch.nn.Embedding(2, 2)]).double()
     manopt.nn.orthogonal(model[0])
+    model[1].weight.data /= 100
     manopt.nn.constrain(model[1], "weight", manopt.PoincareBall(2, manopt.Curvature().double()))
     return model
 
