@@ -207,7 +207,8 @@ def as_function(layer):
     names = [name for name, _ in layer.named_parameters()]
 
     def function(x, *values):
-        return torch.func.functional_call(layer, dict(zip(names, values, strict=True)), x)
+        named = dict(zip(names, values, strict=True))
+        return torch.func.functional_call(layer, named, x, tie_weights=False)
 
     return function, [p.detach().clone().requires_grad_() for p in layer.parameters()]
 
@@ -227,6 +228,7 @@ def test_gradients_by_hand_are_those_of_the_formulas(model, learned, device, mon
     y, pull = torch.func.vjp(function, features, *values)
     close(got, (y, *pull(y.cos())), 1e-11)
     assert len(calls) == 4
+    assert all(isinstance(a, nn.Parameter) for a in network.parameters())
     jacobian = torch.autograd.functional.jacobian
     close(jacobian(network, features, vectorize=True), torch.func.jacrev(network)(features), 1e-11)
 
