@@ -23,6 +23,7 @@ SPEEDS = {
     **dict.fromkeys(("T1", "T2", "T3"), "solves"),
     **dict.fromkeys(("L1", "L2", "L3"), "least_squares"),
     **dict.fromkeys(curved_steps.WORKLOADS, "curved_steps"),
+    "H1": "hyperbolic_layers",
     "K1": "constraints",
     "M1": "means",
     "U": "unconstrained",
@@ -63,7 +64,7 @@ def jobs(table, keys, device, rounds, data=None):
         return [data] * (key[0] == "L")
 
     if table == "speed":
-        alone = ("S1", "K1", "M1", "U")
+        alone = ("S1", "H1", "K1", "M1", "U")
         return timing.HEADER, {
             key: part(SPEEDS[key], *[key] * (key not in alone), device, rounds, *files(key))
             for key in keys
