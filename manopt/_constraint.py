@@ -20,8 +20,9 @@ class Constraint:
     "plain": the last axes are a point. "columns" and "rows": the weight, flattened after its first
     axis, is one matrix with those orthonormal. An int: the vectors along that (negative) axis.
 
-    Matrices may come after `batch_dims` axes, and be cut along their first axis into equal
-    `blocks`, each a point. Given `which`, the blocks that it does not list are free.
+    Matrices may come after `batch_dims` axes, and be cut into equal `blocks`, each a point: along
+    their first axis, or their second if `side_by_side`. Given `which`, the blocks that it does not
+    list are free.
     """
 
     manifold: Manifold
@@ -32,6 +33,7 @@ class Constraint:
     batch_dims: int = 0
     blocks: int = 1
     which: tuple[int, ...] | None = None
+    side_by_side: bool = False
 
     @classmethod
     def plain(cls, manifold: object, weight: Tensor, name: str) -> "Constraint":
@@ -63,11 +65,16 @@ class Constraint:
         first = self.ndim - len(self.manifold.shape) if self.layout == "plain" else self.batch_dims
         return tuple(range(first, self.ndim))
 
+    @property
+    def dim(self) -> int:
+        """The axis of the weight that is cut into blocks."""
+        return self.batch_dims + self.side_by_side
+
     def one_for_each_point(self, shape: torch.Size) -> tuple[int, ...]:
         """The shape that `arrange` reads as one number a point, for a weight of this shape."""
         sizes = [1 if axis in self.axes else size for axis, size in enumerate(shape)]
         if self.blocks > 1:
-            sizes[self.batch_dims] = self.blocks
+            sizes[self.dim] = self.blocks
         return tuple(sizes)
 
     def runs(self) -> list[tuple[range, "Constraint | None"]]:
@@ -85,15 +92,15 @@ class Constraint:
         """A view of these blocks of a tensor that is laid out like the weight."""
         if len(run) == self.blocks:
             return a
-        size = a.shape[self.batch_dims] // self.blocks
-        return a.narrow(self.batch_dims, run.start * size, len(run) * size)
+        size = a.shape[self.dim] // self.blocks
+        return a.narrow(self.dim, run.start * size, len(run) * size)
 
     def check(self, weight: Tensor, name: str) -> None:
         """Raise unless `weight` has a dtype and shape that this constraint fits."""
         check_dtype(name, weight.dtype, self.manifold._complex)
         if weight.ndim != self.ndim:
             raise ValueError(f"{name} had {self.ndim} axes when constrained, but has {weight.ndim}")
-        if self.blocks > 1 and weight.shape[self.batch_dims] % self.blocks:
+        if self.blocks > 1 and weight.shape[self.dim] % self.blocks:
             raise ValueError(
                 f"{name} was constrained in {self.blocks} equal blocks, but has shape "
                 f"{tuple(weight.shape)}"
@@ -108,8 +115,10 @@ class Constraint:
             return a
         matrix = a.flatten(self.batch_dims + 1 - self.ndim)
         if self.blocks > 1:
-            count = min(self.blocks, matrix.shape[-2])  # An axis of size 1 broadcasts.
-            matrix = matrix.unflatten(-2, (count, matrix.shape[-2] // count))
+            axis = -1 if self.side_by_side else -2
+            count = min(self.blocks, matrix.shape[axis])  # An axis of size 1 broadcasts.
+            matrix = matrix.unflatten(axis, (count, matrix.shape[axis] // count))
+            matrix = matrix.movedim(axis - 1, -3)
         if self.which is not None:
             matrix = torch.stack([matrix.select(-3, block) for block in self.which], -3)
         return matrix.mT if self.layout == "rows" else matrix
@@ -120,7 +129,10 @@ class Constraint:
             return a.movedim(-1, self.layout)
         if self.layout == "plain":
             return a
-        return (a.mT if self.layout == "rows" else a).reshape(shape)
+        matrix = a.mT if self.layout == "rows" else a
+        if self.side_by_side and self.blocks > 1:
+            matrix = matrix.movedim(-3, -2)
+        return matrix.reshape(shape)
 
     def to_points(self, weight: Tensor) -> Tensor:
         return self.arrange(weight if self.scale == 1 else weight / self.scale)

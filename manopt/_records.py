@@ -19,6 +19,8 @@ from .manifolds.geoopt import is_geoopt_parameter
 
 _ATTRIBUTE = "_manopt_record"
 _RECORDS: "weakref.WeakSet[Record]" = weakref.WeakSet()
+#: The records with a weight that no optimizer is yet known to have, as in an average of a model.
+UNATTENDED: "weakref.WeakSet[Record]" = weakref.WeakSet()
 # For a parameter that outlives its module, as after `torch.export`.
 _MARKS = WeakIdKeyDictionary()
 #: The live optimizers, whose groups may name manifolds.
@@ -46,6 +48,7 @@ class Record:
             if parameters.get(name) is not None:
                 _MARKS[parameters[name]] = Found(constraint, self.title(name))
         _RECORDS.add(self)
+        UNATTENDED.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies and unpickled models pass through __init__, and so join the list.
@@ -66,6 +69,7 @@ def record(module: torch.nn.Module, name: str, constraint: Constraint | None) ->
     constraints = {**(old.constraints if old else {}), name: constraint}
     if old:
         _RECORDS.discard(old)
+        UNATTENDED.discard(old)
     owner = f"{type(module).__name__}({module.extra_repr()})"
     setattr(module, _ATTRIBUTE, Record(owner, *members(module), constraints))
     if constraint is None:  # The old parameter may have moved, and kept its mark.
@@ -77,6 +81,24 @@ def record(module: torch.nn.Module, name: str, constraint: Constraint | None) ->
             ):
                 del _MARKS[weight]
     Record.edition += 1
+
+
+def lift(module: torch.nn.Module, name: str) -> bool:
+    """Free the parameter here and in the layers that it is tied to. Was it ever constrained?"""
+    weight, own = members(module)[0].get(name), getattr(module, _ATTRIBUTE, None)
+    places = [
+        (entry, key)
+        for entry in list(_RECORDS)
+        for key in entry.constraints
+        if weight is not None and entry.parameters.get(key) is weight
+    ]
+    if not (places or (own and name in own.constraints)):
+        return False
+    for entry, key in places:
+        if entry is not own or key != name:  # The marks of its own record are for `record`.
+            entry.constraints[key] = None
+    record(module, name, None)
+    return True
 
 
 def recorded(module: torch.nn.Module, name: str) -> Constraint | None:

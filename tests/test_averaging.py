@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import manopt
-from manopt.nn import check, constrain, multi_avg_fn, orthogonal, unit_norm
-from manopt.optim import RiemannianAdam
+from manopt.nn import check, constrain, multi_avg_fn, orthogonal, project_, unit_norm
+from manopt.optim import RiemannianAdam, _oversight
 
 SINGLE = [m for m in MANIFOLDS if not m._composite]
 
@@ -120,6 +120,7 @@ def test_blocks_are_averaged_one_by_one(device):
         close(average.module.w.data.cpu(), torch.cat(expected))
 
 
+@pytest.mark.filterwarnings("ignore:.*as in torch's EMA and SWA")
 @pytest.mark.parametrize("decay", [None, 0.9])
 def test_other_weights_and_buffers_are_averaged_as_by_torch(decay):
     model = nn.Sequential(unit_norm(nn.Linear(3, 3)), nn.Linear(3, 3), nn.BatchNorm1d(3))
@@ -138,6 +139,59 @@ def test_other_weights_and_buffers_are_averaged_as_by_torch(decay):
     assert ours["2.num_batches_tracked"] == 4
     for key in ours.keys() - {"0.weight", "2.num_batches_tracked"}:
         close(ours[key], theirs[key], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("own", "kept"), [(torch.bfloat16, torch.float32), (torch.float32, F64), (F64, torch.float32)]
+)
+def test_an_average_may_have_another_dtype_than_its_model(own, kept):
+    """As under Lightning's "bf16-true", which converts the model after it is copied."""
+    ball = manopt.PoincareBall(2, manopt.Curvature())
+    table = constrain(holding(ball.random_point(3)), "w", ball)
+    model = nn.ModuleList([orthogonal(nn.Linear(2, 5)), table, nn.BatchNorm1d(2)])
+    average = averaging(model, use_buffers=True).to(kept)
+    optimizer, history = RiemannianAdam(model.to(own), 0.05), []
+    for _ in range(2):
+        for weight in model.parameters():
+            weight.grad = torch.randn_like(weight)
+        optimizer.step()
+        average.update_parameters(model)
+        history.append({key: a.to(F64, copy=True) for key, a in model.state_dict().items()})
+    for key, a in average.module.state_dict().items():
+        mean = (history[0][key] + history[1][key]) / 2
+        close(a.to(F64), mean, 0.02 if key in ("0.weight", "1.w") else 1e-6)
+    assert max(check(average).values()) < 1e-6
+
+
+def follow(model, update, steps=9):
+    optimizer = RiemannianAdam(model, 0.1)
+    for _ in range(steps):
+        train(model, optimizer, 1)
+        update(model)
+
+
+@pytest.mark.parametrize("options", [{}, {"multi_avg_fn": get_ema_multi_avg_fn(0.9)}])
+def test_torchs_averages_are_warned_of_once(options, device):
+    model = network().to(device)
+    with pytest.warns(UserWarning, match="weight of .* has left .*manopt.nn.multi_avg_fn") as seen:
+        follow(model, AveragedModel(model, **options).update_parameters)
+    assert len(seen) == 1
+
+
+def test_copies_that_rest_or_stay_on_the_manifold_are_not_warned_of(monkeypatch):
+    model, resting = network(), network()
+    nn.init.ones_(resting[0].weight)
+    ours, projected = averaging(model[0]), AveragedModel(model[0])
+    looks, is_off = [], _oversight._is_off
+    monkeypatch.setattr(_oversight, "_is_off", lambda *a: looks.append(a[0]) or is_off(*a))
+
+    def update(model):
+        ours.update_parameters(model[0])
+        projected.update_parameters(model[0])
+        project_(projected)
+
+    follow(model, update)
+    assert len(looks) == 2 * 3  # At the 2nd, 4th and 8th change.
 
 
 def test_masks_stay_masks():

@@ -16,6 +16,7 @@ from torch import nn
 
 import manopt
 from manopt._kernels import Kernel
+from manopt._records import recorded
 from manopt.nn import check, clip_grad_norm_, orthogonal, project_, unconstrain
 from manopt.optim import RiemannianAdam, RiemannianOptimizer, RiemannianRMSprop, RiemannianSGD
 
@@ -33,7 +34,13 @@ OPTIMIZERS = {
 }
 LAYOUTS = {
     "q and k": ((12, 4), {"blocks": 3, "which": (0, 1)}),
+    "side by side": ((4, 9), {"blocks": 3, "dim": 1}),
     "heads": ((6, 5), {"blocks": 3}),
+    "square, side by side": ((4, 12), {"blocks": 3, "which": (0, 1), "dim": -1}),
+    "wide, side by side": ((2, 9), {"blocks": 3, "which": (0, 2), "dim": 1, "scale": 2}),
+    "large, side by side": ((70, 96), {"blocks": 2, "dim": 1}),
+    "input channels": ((3, 4, 2), {"blocks": 2, "dim": 1}),
+    "batch, side by side": ((2, 3, 6), {"batch_dims": 1, "blocks": 3, "which": (1, 2), "dim": 2}),
     "tall": ((10, 2), {"blocks": 2, "scale": 1.5}),
     "rows": ((3, 4), {"blocks": 3}),
     "ends": ((9, 2, 2), {"blocks": 3, "which": (2, 0), "scale": 0.5}),
@@ -50,12 +57,13 @@ def cases(table, quick=1):
     return [pytest.param(table[k], id=k, marks=m) for k, m in zip(table, slow, strict=True)]
 
 
-def pieces(a, blocks=1, which=None, batch_dims=0, scale=1.0):
+def pieces(a, blocks=1, which=None, dim=None, batch_dims=0, scale=1.0):
     """Each matrix of `a`, and whether it is constrained."""
+    axis = 0 if dim is None else dim % a.ndim - batch_dims
     return [
         (block, which is None or i in which)
         for index in itertools.product(*map(range, a.shape[:batch_dims]))
-        for i, block in enumerate(a[index].chunk(blocks))
+        for i, block in enumerate(a[index].chunk(blocks, axis))
     ]
 
 
@@ -148,7 +156,7 @@ def test_a_free_block_follows_torchs_adamw():
     close(model[0].w.data[8:], value.w.data)
 
 
-@pytest.mark.parametrize("name", ["heads", "q and k"])
+@pytest.mark.parametrize("name", ["heads", "q and k", "side by side"])
 def test_the_kernels_take_blocks(name, monkeypatch):
     points, run = [], Kernel.run
     monkeypatch.setattr(Kernel, "run", lambda self: points.append(self.job.points) or run(self))
@@ -157,7 +165,7 @@ def test_the_kernels_take_blocks(name, monkeypatch):
     train(model, RiemannianAdam(model), 2)
     if manopt._kernels._library.active is None:
         pytest.skip("the kernels are not built")
-    assert points == [{"heads": 3, "q and k": 2}[name]] * 2
+    assert points == [2 if name == "q and k" else 3] * 2
 
 
 @pytest.mark.parametrize("make", cases(OPTIMIZERS))
@@ -213,6 +221,23 @@ def test_the_state_of_other_blocks_is_refused(old, new):
     same([*second.parameters()], [*before.parameters()])
 
 
+@pytest.mark.parametrize("which", [None, [0], [0, 1]])
+def test_the_state_of_blocks_along_the_other_axis_is_refused(which):
+    first, second = (fused(((6, 6), {"blocks": 3, "which": which, "dim": dim})) for dim in (0, 1))
+    train(first, optimizer := OPTIMIZERS["element"](first), 1)
+    (other := OPTIMIZERS["element"](second)).load_state_dict(optimizer.state_dict())
+    with pytest.raises(ValueError, match="the state of .* belongs to"):
+        train(second, other)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_each_layout_is_listed_and_applied_again(layout):
+    model = fused(layout)
+    bare = nn.ModuleList([holding(model[0].w.data)])
+    manopt.nn.apply_constraints(bare, manopt.nn.constraints(model))
+    assert recorded(bare[0], "w") == recorded(model[0], "w")
+
+
 def test_blocks_may_be_chosen_anew_or_freed_during_a_run():
     model = fused(LAYOUTS["q and k"])
     train(model, optimizer := RiemannianAdam(model, 0.1))
@@ -240,7 +265,7 @@ def test_a_bad_gradient_in_a_free_block_or_a_bad_start_changes_nothing():
 
 
 @pytest.mark.parametrize("order", [1, 2, math.inf])
-@pytest.mark.parametrize("name", ["heads", "ends", "batch with free"])
+@pytest.mark.parametrize("name", ["heads", "ends", "batch with free", "wide, side by side"])
 def test_clipping_counts_blocks_as_separate_weights(order, name):
     model = fused(LAYOUTS[name])
     reference = apart(model, LAYOUTS[name][1])
@@ -300,6 +325,8 @@ def test_attention_and_recurrent_layers():
     ("options", "error", "message"),
     [
         ({"blocks": 4}, ValueError, r"blocks must divide axis 0 of weight.*\(6, 2\), got 4"),
+        ({"blocks": 3, "dim": 1}, ValueError, "blocks must divide axis 1"),
+        ({"blocks": 2, "dim": 2}, ValueError, "dim must be an axis"),
         ({"blocks": 0}, ValueError, "blocks must be at least 1"),
         ({"blocks": 3, "which": 1}, TypeError, "which must be a list"),
         ({"blocks": 3, "which": "01"}, TypeError, "which must be a list"),
@@ -315,3 +342,8 @@ def test_attention_and_recurrent_layers():
 def test_errors_name_the_option(options, error, message):
     with pytest.raises(error, match=message):
         orthogonal(nn.Linear(2, 6), **options)
+
+
+def test_blocks_are_cut_where_the_rows_or_the_columns_start():
+    with pytest.raises(ValueError, match="dim must be 0 or 1, .* got -1"):
+        orthogonal(nn.Conv1d(2, 2, 2), blocks=2, dim=-1)

@@ -186,7 +186,7 @@ BALL = {"type": "constrain", "manifold": {"type": "PoincareBall", "n": 6}}
         ("1.weight", {"scale": 2}, ValueError, "must have a 'type'"),
         ("1.weight", {"type": ["orthogonal"]}, ValueError, "type must be one of"),
         ("1.weight", {"type": "orthogonal", "block": 3}, ValueError, "'blocks'.*got 'block'"),
-        ("1.weight", {"type": "orthogonal", "dim": 0}, ValueError, "got 'dim'"),
+        ("1.weight", {"type": "orthogonal", "axis": 0}, ValueError, "got 'axis'"),
         ("1.weight", {"type": "orthogonal", "scale": "2"}, TypeError, "scale must be a number"),
         ("1.weight", {"type": "orthogonal", "blocks": 3.0}, TypeError, "blocks must be an int"),
         ("1.weight", {"type": "unit_norm", "dim": True}, TypeError, "dim must be an integer"),

@@ -52,6 +52,12 @@ def test_a_weight_without_a_direction_is_warned_of_at_the_callers_line(value, bi
     assert check(layer)["weight"] < 1e-6
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_rounding_of_half_precision_is_not_taken_for_rank(dtype):
+    with pytest.warns(UserWarning, match="of low rank"):
+        orthogonal(holding((torch.randn(40, 2) @ torch.randn(2, 12)).to(dtype)))
+
+
 def test_the_warning_gives_the_distance_and_as_an_error_changes_nothing():
     layer = holding(torch.zeros(8, 4))
     with pytest.raises(UserWarning, match=f"by {3 * math.sqrt(4):.3g},"):

@@ -192,6 +192,22 @@ def test_from_pretrained_needs_its_constraints_again(whole):
     same(resumed.state_dict(), model.state_dict())
 
 
+def test_the_queries_and_keys_of_gpt2_lie_side_by_side():
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=32, n_embd=6, n_layer=1, n_head=2, n_positions=8)
+    model = transformers.GPT2LMHeadModel(config)
+    layer = model.transformer.h[0].attn.c_attn
+    values = layer(torch.eye(6))[:, 12:]
+    entry = {"type": "orthogonal", "blocks": 3, "which": [0, 1], "dim": 1}
+    manopt.nn.apply_constraints(model, {"*.c_attn.weight": entry})
+    same(layer(torch.eye(6))[:, 12:], values)
+    hugging_face(model).train()
+    q, k, _ = (layer(torch.eye(6)) - layer.bias).detach().split(6, 1)
+    close([q @ q.T, k @ k.T], [torch.eye(6)] * 2, 1e-5)
+    assert manopt.nn.constraints(model) == {"transformer.h.0.attn.c_attn.weight": entry}
+
+
 def test_averaging_adapters_in_a_callback():
     import transformers
 
@@ -392,10 +408,22 @@ def test_weight_averaging_stays_on_the_manifold_and_resumes(decay):
     same(type(model).load_from_checkpoint("2.ckpt").state_dict(), model.state_dict())
 
 
+def test_lightnings_own_moving_average_is_warned_of():
+    from lightning.pytorch.callbacks import EMAWeightAveraging
+
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.filterwarnings("always", ".*EMA and SWA")
+        fit(classifier(), callbacks=[EMAWeightAveraging(decay=0.8)])
+    assert ["multi_avg_fn" in str(warning.message) for warning in seen] == [True]
+
+
 def test_stochastic_weight_averaging_and_a_projection():
     from lightning.pytorch.callbacks import StochasticWeightAveraging
 
     # It averages the weights with which each epoch starts, here from the second on.
-    fit(model := classifier(), epochs=4, callbacks=[StochasticWeightAveraging(RATE, 2)])
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.filterwarnings("always", ".*EMA and SWA")
+        fit(model := classifier(), epochs=4, callbacks=[StochasticWeightAveraging(RATE, 2)])
+    assert ["project_" in str(warning.message) for warning in seen] == [True]
     mean = sum(own["layers.0.weight"] for own in classifier_by_hand()[3::4]) / 3
     close(manopt.nn.project_(model).layers[0].weight.data, polar(mean), 1e-5)

@@ -130,9 +130,10 @@ def step_with_ones(model, optimizer):
 def test_an_average_of_weights_is_put_back_on_the_manifold():
     model = network()
     average, optimizer = torch.optim.swa_utils.AveragedModel(model), RiemannianAdam(model, 0.1)
-    for _ in range(4):
-        train(model, optimizer, 3)
-        average.update_parameters(model)
+    with pytest.warns(UserWarning, match="as in torch's EMA and SWA"):  # noqa: PT031
+        for _ in range(4):
+            train(model, optimizer, 3)
+            average.update_parameters(model)
     assert min(check(average).values()) > 1e-3
     assert max(check(project_(average)).values()) < 1e-14
 

@@ -69,6 +69,30 @@ def test_weights_that_are_free_or_freed_give_no_warning():
     assert manopt.nn.check(model) == {}
 
 
+def test_flat_space_cannot_be_left():
+    model = small(constrained=False)
+    manopt.nn.constrain(model[1], "weight", manopt.Euclidean(3, 8))
+    train(model, torch.optim.SGD(model.parameters(), 0.1), 1)
+    assert manopt.nn.check(model) == {"1.weight": 0}
+
+
+def test_an_optimizer_of_another_package_is_named_with_it():
+    model, kind = small(), type("RiemannianSGD", (torch.optim.SGD,), {"__module__": "geoopt.optim"})
+    with pytest.warns(UserWarning, match="^RiemannianSGD of geoopt knows nothing"):
+        train(model, kind(model.parameters(), 0.1), 1)
+
+
+@pytest.mark.parametrize("names", ["a", "b", "*"])
+@pytest.mark.parametrize("freed", ["a", "b", "ab"])
+def test_a_tied_weight_is_freed_in_all_its_layers(names, freed):
+    model = nn.ModuleDict({"a": nn.Embedding(5, 3), "b": nn.Linear(3, 5)})
+    model.b.weight = model.a.weight
+    manopt.nn.apply_constraints(model, {f"{names}.weight": "unit_norm"})
+    for name in freed:
+        manopt.nn.unconstrain(model[name])
+    assert manopt.nn.constraints(model) == manopt.nn.constraints(copy.deepcopy(model)) == {}
+
+
 class Wrapper(torch.optim.Optimizer):
     def __init__(self, inner):
         super().__init__(inner.param_groups, inner.defaults)
@@ -173,6 +197,77 @@ def test_lost_constraints_are_refused_until_they_are_back(make, options, device)
     same(bare.state_dict(), weights)
     manopt.nn.orthogonal(bare[1], **options)
     same(train(bare, resumed, 2), train(model, optimizer, 2))
+
+
+def resumed_without_notes(make, bind, shape, dtype=torch.float32, device=None):
+    """As `torch.distributed.checkpoint` or an earlier release leaves a state."""
+
+    def step(layer, optimizer):
+        layer.weight.grad = torch.randn_like(layer.weight)
+        optimizer.step()
+
+    start = torch.randn(shape, dtype=dtype, device=device)
+    layer = bind(nn.ParameterDict({"weight": nn.init.orthogonal_(start.float()).to(dtype)}))
+    optimizer = make(layer)
+    for _ in range(3):
+        step(layer, optimizer)
+    bare, state = nn.ParameterDict({"weight": layer.weight.data.clone()}), optimizer.state_dict()
+    state["state"] = {0: {key: a.clone() for key, a in state["state"][0].items()}}
+    (resumed := make(bare)).load_state_dict(state)
+    for _ in range(2):
+        step(bare, resumed)
+
+
+WITH_MOMENTUM = [
+    lambda layer: RiemannianAdam(layer, second_moment="element"),
+    lambda layer: RiemannianSGD(layer, 0.01, 0.9),
+    manopt.optim.RiemannianMuon,
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", WITH_MOMENTUM, ids=["adam", "sgd", "muon"])
+@pytest.mark.parametrize(
+    ("bind", "shape", "dtype"),
+    [
+        (manopt.nn.orthogonal, (7, 3), torch.float32),
+        (manopt.nn.orthogonal, (4, 4), F64),
+        (manopt.nn.orthogonal, (3, 2, 4), torch.bfloat16),
+        (manopt.nn.unit_norm, (7, 3), torch.float32),
+        (lambda layer: manopt.nn.orthogonal(layer, blocks=2, scale=3), (8, 3), torch.float32),
+    ],
+)
+def test_a_state_without_its_notes_is_known_by_its_values(make, bind, shape, dtype, device):
+    with pytest.warns(UserWarning, match="weight has no constraint.*apply_constraints") as seen:
+        resumed_without_notes(make, bind, shape, dtype, device)
+    assert len(seen) == 1
+    resumed_without_notes(make, lambda layer: layer, shape, dtype, device)  # A free run is silent.
+
+
+def test_a_wide_half_precision_weight_from_torchs_run_is_not_taken_for_a_constrained_one():
+    weight = nn.Parameter(torch.randn(2, 4000).sign().bfloat16())
+    weight.grad = torch.randn_like(weight)
+    (theirs := torch.optim.AdamW([weight])).step()
+    (ours := manopt.optim.RiemannianAdamW([weight])).load_state_dict(theirs.state_dict())
+    ours.step()
+    assert ours.state[weight]["step"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_on_a_model_without_its_constraints(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    model, bare = small(), small(constrained=False)
+    optimizer, resumed = (RiemannianAdam(a, second_moment="element") for a in (model, bare))
+    train(model, optimizer, 2)
+    checkpoint.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=tmp_path)
+    loaded = dict(enumerate(get_state_dict(bare, resumed)))
+    checkpoint.load(loaded, checkpoint_id=tmp_path)
+    set_state_dict(bare, resumed, model_state_dict=loaded[0], optim_state_dict=loaded[1])
+    with pytest.warns(UserWarning, match="has no constraint"):
+        train(bare, resumed, 1)
 
 
 # Learned curvature.

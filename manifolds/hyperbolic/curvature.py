@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._inputs import positive
 from .._linalg.products import widen
-from .._torch import SharedModule
+from .._shared_module import SharedModule
 
 #: The live curvatures that no optimizer is yet known to have.
 UNCLAIMED: "weakref.WeakSet[Curvature]" = weakref.WeakSet()
@@ -23,6 +23,8 @@ class Curvature(SharedModule):
     modules may share one. Calling it gives `c`, in double precision.
     """
 
+    _start = 0.0  # Older pickles do not say.
+
     def __init__(
         self,
         c: float = 1.0,
@@ -31,9 +33,13 @@ class Curvature(SharedModule):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        start = math.log(positive("c", c))
-        self.log_c = torch.nn.Parameter(torch.tensor(start, dtype=dtype, device=device))
+        self._start = math.log(positive("c", c))
+        self.log_c = torch.nn.Parameter(torch.tensor(self._start, dtype=dtype, device=device))
         UNCLAIMED.add(self)
+
+    def reset_parameters(self) -> None:
+        """Go back to the `c` that was given."""
+        torch.nn.init.constant_(self.log_c, self._start)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -56,7 +56,9 @@ class _Average:
         for average, weight, source in zip(averages, weights, sources, strict=True):
             if source in found:
                 self.waiting.append((average, weight, found[source]))
-            elif source in learned:
+                continue
+            weight = weight.to(average.dtype)  # An average may have more digits than its model.
+            if source in learned:
                 before = widen(average).clone()
                 self.log_c[source] = before, widen(weight), widen(average.lerp_(weight, share))
             elif not (average.is_floating_point() or average.is_complex()):
@@ -90,7 +92,7 @@ class _Average:
             return sources
         for pool in (parameters, tensors):
             alike = [a for a in pool if a.dtype == like.dtype]
-            for kin in (alike, [a for a in alike if a.device == like.device]):
+            for kin in (alike, [a for a in alike if a.device == like.device], pool):
                 if [a.shape for a in kin] == [a.shape for a in weights]:
                     return kin
         raise ValueError(
@@ -112,7 +114,7 @@ def _move(average: Tensor, weight: Tensor, constraint: Constraint, share: float)
             a.lerp_(b, share)
             continue
         x, y = own.to_points(a), own.to_points(b)
-        if average.dtype in HALF:
+        if average.dtype in HALF or weight.dtype != dtype:
             x, y = own.manifold.project(x), own.manifold.project(y)
         a.copy_(own.to_weight(_toward(own.manifold, x, y, share), a.shape))
     assign(average, old)

@@ -23,7 +23,7 @@ def warn_if_far(
     """Warn if `value`, the projection of `weight`, owes little to it."""
     manifold, dtype = constraint.manifold, working_dtype(weight.dtype)
     x, y = (constraint.to_points(a.to(dtype)) for a in (whole(weight), value))
-    if cause := _cause(manifold, x, y):
+    if cause := _cause(manifold, x, y, weight.dtype):
         distance = constraint.scale * safe_length(x - y, len(manifold.shape)).max().item()
         warnings.warn(
             f"{name} moved far, by {distance:.3g}, to get onto {manifold!r}: {cause}",
@@ -31,14 +31,14 @@ def warn_if_far(
         )
 
 
-def _cause(manifold: Manifold, x: Tensor, y: Tensor) -> str:
+def _cause(manifold: Manifold, x: Tensor, y: Tensor, stored: torch.dtype) -> str:
     if (outside := _beyond_edge(manifold, x, y)).any():
         return (
             f"{int(outside.sum())} of its {outside.numel()} points lay outside, and are now at the "
             "edge, where they hardly train. Initialise it first: with M.random_point, or on a ball "
             "near the origin, as manopt.nn.HyperbolicEmbedding does."
         )
-    if manifold.constant_norm and _degenerate(manifold, x, y):
+    if manifold.constant_norm and _degenerate(manifold, x, y, stored):
         return (
             "it was zero or of low rank, so the result is arbitrary and the layer's output has "
             "changed. Initialise it first; of LoRA's factors, constrain the one that is not zero."
@@ -62,7 +62,7 @@ def _beyond_edge(manifold: Manifold, x: Tensor, y: Tensor) -> Tensor:
     return outside & (largest(x, rank) > 0)  # Zero goes to the centre.
 
 
-def _degenerate(manifold: Manifold, x: Tensor, y: Tensor) -> bool:
+def _degenerate(manifold: Manifold, x: Tensor, y: Tensor, stored: torch.dtype) -> bool:
     """Whether a matrix has at most half the rank of a point, or most vectors are zero."""
     size = largest(x, len(manifold.shape), keepdim=True)
     if len(manifold.shape) < 2:  # One may be an embedding's padding row.
@@ -72,4 +72,8 @@ def _degenerate(manifold: Manifold, x: Tensor, y: Tensor) -> bool:
     # The squared cosine between a matrix and its polar factor is at most its share of full rank.
     x = x / size
     suspects = x[dot(x, y, 2).square() <= 0.51 * dot(x, x, 2) * dot(y, y, 2)]
-    return bool((2 * torch.linalg.matrix_rank(suspects) <= manifold.p).any())
+    # Rounding each entry to half precision moves a singular value by up to eps/2 of this norm.
+    rounding = torch.finfo(stored).eps / 2 * safe_length(suspects, 2)
+    noise = max(x.shape[-2:]) * torch.finfo(x.dtype).eps
+    rank = torch.linalg.matrix_rank(suspects, atol=rounding, rtol=rounding.new_tensor(noise))
+    return bool((2 * rank <= manifold.p).any())

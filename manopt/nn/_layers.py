@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._constraint import Constraint
-from .._records import find, record, recorded, require_agreement
+from .._records import find, lift, record, recorded, require_agreement
 from .._shards import assign
 from ..manifolds import Curvature, Manifold, Sphere, Stiefel
 from ..manifolds._inputs import Field, integer, positive
@@ -26,19 +26,21 @@ def orthogonal(
     scale: float = 1.0,
     blocks: int = 1,
     which: Sequence[int] | None = None,
+    dim: int | None = None,
     batch_dims: int = 0,
 ) -> Layer:
     """Make a weight `scale` times a matrix with orthonormal columns, or rows if it is wide.
 
     Axes after the first are flattened, so a convolution's filter bank is one matrix. `blocks` cuts
-    the first axis into equal slices, each a matrix of its own; those that `which` omits stay free.
-    With `batch_dims`, so many leading axes are a batch, and all this holds for the rest.
+    the first axis, or the second if that is `dim`, into equal slices, each a matrix of its own;
+    those that `which` omits stay free. With `batch_dims`, so many leading axes are a batch, and
+    the matrix starts at the next.
 
     The weight is projected now, unless it already complies. Returns the layer.
     """
     weight = parameter(layer, name)
     constraint = as_orthogonal(
-        weight, name, scale=scale, blocks=blocks, which=which, batch_dims=batch_dims
+        weight, name, scale=scale, blocks=blocks, which=which, dim=dim, batch_dims=batch_dims
     )
     return _bind(layer, name, constraint)
 
@@ -64,10 +66,12 @@ def constrain(layer: Layer, name: str, manifold: Manifold) -> Layer:
 
 
 def unconstrain(layer: Layer, name: str = "weight") -> Layer:
-    """Lift the constraint of a parameter, which keeps its value. Returns the layer."""
-    if recorded(layer, name) is None:
+    """Lift the constraint of a parameter, which keeps its value. Returns the layer.
+
+    A tied weight is freed in all its layers, by a call on any of them.
+    """
+    if not lift(layer, name):
         raise ValueError(f"{name} of this {type(layer).__name__} is not constrained")
-    record(layer, name, None)
     return layer
 
 
@@ -78,30 +82,36 @@ def as_orthogonal(
     scale: float = 1.0,
     blocks: int = 1,
     which: Sequence[int] | None = None,
+    dim: int | None = None,
     batch_dims: int = 0,
 ) -> Constraint:
     shape, first = tuple(weight.shape), integer("batch_dims", batch_dims, 0)
     if weight.ndim < first + 2:
         raise ValueError(f"{name} must have at least {first + 2} axes, got shape {shape}")
     scale, blocks = positive("scale", scale), integer("blocks", blocks, 1)
-    if shape[first] % blocks:
+    axis = first if dim is None else _axis(dim, weight, name)
+    if axis not in (first, first + 1):
         raise ValueError(
-            f"blocks must divide axis {first} of {name}, which has shape {shape}, got {blocks}"
+            f"dim must be {first} or {first + 1}, where the rows and the columns of {name} start, "
+            f"got {dim}"
         )
-    rows, columns = shape[first] // blocks, math.prod(shape[first + 1 :])
+    if shape[axis] % blocks:
+        raise ValueError(
+            f"blocks must divide axis {axis} of {name}, which has shape {shape}, got {blocks}"
+        )
+    block = [size // blocks if i == axis else size for i, size in enumerate(shape)]
+    rows, columns = block[first], math.prod(block[first + 1 :])
     manifold = Stiefel(max(rows, columns), min(rows, columns), field=_field(weight))
     chosen = _chosen(which, blocks)
     if rows >= columns and weight.ndim == first + 2 and blocks == 1:
         return Constraint(manifold, weight.ndim, "plain", scale)
-    return Constraint(
-        manifold, weight.ndim, "rows" if rows < columns else "columns", scale, first, blocks, chosen
-    )
+    layout: Literal["rows", "columns"] = "rows" if rows < columns else "columns"
+    side_by_side = blocks > 1 and axis > first
+    return Constraint(manifold, weight.ndim, layout, scale, first, blocks, chosen, side_by_side)
 
 
 def as_unit_norm(weight: Tensor, name: str, *, dim: int = -1) -> Constraint:
-    if integer("dim", dim, -weight.ndim) >= weight.ndim:
-        raise ValueError(f"dim must be an axis of {name}, which has {weight.ndim}, got {dim}")
-    axis = int(dim) % weight.ndim - weight.ndim
+    axis = _axis(dim, weight, name) - weight.ndim
     sphere = Sphere(weight.shape[axis], field=_field(weight))
     return Constraint(sphere, weight.ndim, "plain" if axis == -1 else axis)
 
@@ -124,6 +134,12 @@ def parameter(layer: torch.nn.Module, name: str) -> Tensor:
     if torch.nn.parameter.is_lazy(weight):
         raise ValueError(f"{name} has no shape yet; run the lazy layer once before constraining it")
     return weight
+
+
+def _axis(dim: int, weight: Tensor, name: str) -> int:
+    if integer("dim", dim, -weight.ndim) >= weight.ndim:
+        raise ValueError(f"dim must be an axis of {name}, which has {weight.ndim}, got {dim}")
+    return int(dim) % weight.ndim
 
 
 def _chosen(which: Sequence[int] | None, blocks: int) -> tuple[int, ...] | None:

@@ -23,7 +23,7 @@ from ._layers import adopt_curvature, as_orthogonal, as_unit_norm, parameter
 from ._models import Model, constrained, projection, require_model
 
 _KEYS = {
-    "orthogonal": ("scale", "blocks", "which", "batch_dims"),
+    "orthogonal": ("scale", "blocks", "which", "dim", "batch_dims"),
     "unit_norm": ("dim",),
     "constrain": ("manifold", "curvature"),
 }
@@ -122,10 +122,11 @@ def _described(constraint: Constraint, weight: Tensor) -> dict[str, Any]:
             "scale": constraint.scale,
             "blocks": constraint.blocks,
             "which": constraint.which and list(constraint.which),
+            "dim": constraint.dim if constraint.side_by_side else None,
             "batch_dims": constraint.axes[0],
         }
         if constraint == as_orthogonal(weight, "", **options):
-            defaults = {"scale": 1, "blocks": 1, "which": None, "batch_dims": 0}
+            defaults = {"scale": 1, "blocks": 1, "which": None, "dim": None, "batch_dims": 0}
             return {"type": "orthogonal"} | {k: a for k, a in options.items() if a != defaults[k]}
     return {"type": "constrain", "manifold": manifold.to_config()}
 

@@ -107,6 +107,7 @@ class Member:
         state = {key.removesuffix(suffix): a for key, a in stored.items() if key.endswith(suffix)}
         geometry = mark_of(state.get("step"))
         wanted = step.geometry + (f", {layout.blocks} blocks" if layout.blocks > 1 else "")
+        wanted += " side by side" if layout.side_by_side else ""
         points = layout.arrange(
             self.view(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
         )

@@ -1,8 +1,8 @@
-"""Warning of what no optimizer of ours can see: a constrained weight that another one steps, and a
-learned curvature that none steps.
+"""Warning of what no optimizer of ours can see: a constrained weight that another one steps, a copy
+that averaging takes off its manifold, and a learned curvature that none steps.
 
-Both are found by one hook, which torch calls after the step of any optimizer. It returns at once
-in a program that has neither.
+All are found by one hook, which torch calls after the step of any optimizer. It returns at once
+in a program that has no constraint and no curvature.
 """
 
 import contextlib
@@ -16,7 +16,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._records import _RECORDS, OPTIMIZERS, Record, find
+from .._constraint import Constraint
+from .._records import _RECORDS, OPTIMIZERS, UNATTENDED, Record, find
+from .._shards import is_sharded
+from ..manifolds import Euclidean
+from ..manifolds._host import has_values, is_capturing
 from ..manifolds._torch import never_compiled, versions_of
 from ..manifolds.geoopt import is_geoopt_parameter
 from ..manifolds.hyperbolic.curvature import UNCLAIMED, Curvature
@@ -28,6 +32,12 @@ class _Seen:
     def __init__(self) -> None:
         self.edition: Any = None
         self.warned = False
+        #: The ids of its parameters, when it had groups of these sizes.
+        self.own: set[int] = set()
+        self.sizes: list[int] = []
+        #: For constrained weights that it lacks: their versions, and how often those have changed.
+        self.others: weakref.WeakKeyDictionary[Record, tuple[Any, int]]
+        self.others = weakref.WeakKeyDictionary()
         #: Its constrained weights, each with the index of its group and its title.
         self.constrained: list[tuple[int, Tensor, str]] = []
         self.stamps: weakref.WeakKeyDictionary[Curvature, Any] = weakref.WeakKeyDictionary()
@@ -52,6 +62,8 @@ def oversee(optimizer: Optimizer) -> None:
         _follow(curvature, optimizer, seen)
     if not (seen.warned or optimizer in OPTIMIZERS):
         _warn_of_constraints(optimizer, seen)
+    if UNATTENDED:
+        _warn_of_averages(optimizer, seen)
 
 
 def _warn_of_constraints(optimizer: Optimizer, seen: _Seen) -> None:
@@ -69,7 +81,7 @@ def _warn_of_constraints(optimizer: Optimizer, seen: _Seen) -> None:
         seen.warned = True
         others = f" and {len(moved) - 1} more" if len(moved) > 1 else ""
         warnings.warn(
-            f"{type(optimizer).__name__} knows nothing of constraints, and moves {moved[0]}"
+            f"{_title(optimizer)} knows nothing of constraints, and moves {moved[0]}"
             f"{others} off the manifold. Use an optimizer of manopt.optim, such as RiemannianAdamW "
             "(give it to a Hugging Face Trainer as optimizers=(optimizer, None)), or lift the "
             "constraint with manopt.nn.unconstrain.",
@@ -82,7 +94,71 @@ def _constrained(groups: list[dict[str, Any]]) -> list[tuple[int, Tensor, str]]:
     found = {}
     with contextlib.suppress(ValueError):  # A fault in the records is for our optimizers to raise.
         found = find(a for _, a in placed if not is_geoopt_parameter(a))
-    return [(i, a, own.name) for i, a in placed if (own := found.get(id(a))) and own.constraint]
+    known = ((i, a, own) for i, a in placed if (own := found.get(id(a))))
+    return [(i, a, own.name) for i, a, own in known if _binds(own.constraint)]
+
+
+def _binds(constraint: Constraint | None) -> bool:
+    return constraint is not None and type(constraint.manifold) is not Euclidean
+
+
+def _title(optimizer: Optimizer) -> str:
+    """With its package, unless that is torch: geoopt's optimizers have the names of ours."""
+    name, package = type(optimizer).__name__, type(optimizer).__module__.partition(".")[0]
+    return name if package in ("torch", "__main__") else f"{name} of {package}"
+
+
+def _warn_of_averages(optimizer: Optimizer, seen: _Seen) -> None:
+    """Look at constrained weights that keep changing between steps, and are in no optimizer.
+
+    Looking waits for the device, so it is done at the 2nd, 4th, 8th, … change.
+    """
+    groups = optimizer.param_groups
+    if seen.sizes != (sizes := [len(group["params"]) for group in groups]):
+        seen.own, seen.sizes = {id(a) for group in groups for a in group["params"]}, sizes
+    for entry in list(UNATTENDED):
+        if not (others := [own for own in _weights(entry) if id(own[1]) not in seen.own]):
+            UNATTENDED.discard(entry)
+            continue
+        now = _versions(entry)
+        before, changes = seen.others.get(entry, (now, 0))
+        seen.others[entry] = now, (changes := changes + (now != before))
+        if now == before or changes < 2 or changes.bit_count() > 1:
+            continue
+        for name, weight, constraint in others:
+            if _is_off(weight, constraint):
+                for other, (versions, count) in seen.others.items():  # One warning for them all.
+                    if count or versions != _versions(other):
+                        UNATTENDED.discard(other)
+                warnings.warn(
+                    f"{entry.title(name)} is in no optimizer, but keeps changing and has left "
+                    f"{constraint.manifold!r}, as in torch's EMA and SWA. Give AveragedModel or "
+                    "Lightning's WeightAveraging multi_avg_fn=manopt.nn.multi_avg_fn(model, "
+                    "decay), or call manopt.nn.project_ on the average before you use it.",
+                    stacklevel=2,
+                )
+                return
+
+
+def _weights(entry: Record) -> list[tuple[str, Tensor, Constraint]]:
+    return [
+        (name, weight, constraint)
+        for name, constraint in entry.constraints.items()
+        if constraint and (weight := entry.parameters.get(name)) is not None
+    ]
+
+
+def _versions(entry: Record) -> list[Any]:
+    return versions_of([weight for _, weight, _ in _weights(entry)])
+
+
+def _is_off(weight: Tensor, constraint: Constraint) -> bool:
+    """Shards are passed over: the other processes may not come to gather them."""
+    if has_values(weight) and not (is_sharded(weight) or is_capturing(weight)):
+        with contextlib.suppress(TypeError, ValueError):  # For `check` and our optimizers to raise.
+            constraint.check(weight, "")
+            return not constraint.manifold.contains(constraint.to_points(weight.detach())).all()
+    return False
 
 
 def _is_zero(lr: Any) -> bool:

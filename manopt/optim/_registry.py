@@ -10,17 +10,10 @@ from .._records import Found, Record, find, homes, require_agreement
 from .._shards import local
 from ..manifolds._host import has_values
 from ..manifolds.hyperbolic.curvature import Curvature
-from ..steppers._marks import mark_of
 from ._curvature import LOG_CURVATURE
+from ._lost import refuse_lost
 from ._member import Member
 from ._native import Plan
-
-_CURVATURE = type(LOG_CURVATURE.manifold).__name__
-_CURE = (
-    "Files of weights hold none, so after from_pretrained or load_state_dict constrain the model "
-    "as before, for instance by manopt.nn.apply_constraints(model, spec) with the spec that "
-    "manopt.nn.constraints gave. To train without constraints, do not load this state."
-)
 
 
 @dataclass
@@ -92,7 +85,7 @@ class Registry:
         members = [member for group in groups for member in group.members]
         _refuse_untied(members)
         # A constraint that was lifted on purpose has left a record.
-        _refuse_lost(
+        refuse_lost(
             [m for m in members if m.weight not in before and m.weight not in self.found], state
         )
         self.groups, self.curvatures = groups, {}
@@ -116,31 +109,6 @@ class Registry:
         owner = self.found[weight].name if weight in self.found else ""
         place = f"parameter {i} of group {index}"
         return name or (f"{owner}, {place}," if owner else place)
-
-
-def _refuse_lost(members: list[Member], state: dict[Tensor, Any]) -> None:
-    """Raise for a weight that has no constraint, but had one when its state was made."""
-    for member in members:
-        # A weight with free blocks has a count for each run of them.
-        marks = filter(None, map(mark_of, state.get(member.weight, {}).values()))
-        flat = ("Euclidean", _CURVATURE)
-        geometry = next((own for own in marks if own.partition(",")[0] not in flat), None)
-        if geometry and member.constraint is None:
-            raise ValueError(
-                f"the state of {member.name} belongs to another manifold: it is for {geometry}, "
-                f"and the weight has no constraint. {_CURE}"
-            )
-
-
-def refuse_lost_curvature(loading: dict[str, Any], groups: list[dict[str, Any]]) -> None:
-    """A curvature that `constrain` added is lost too, and torch only says that sizes differ."""
-    stored, own = (sum(len(g["params"]) for g in a) for a in (loading["param_groups"], groups))
-    marks = (mark_of(state.get("step")) for state in loading["state"].values())
-    if stored > own and _CURVATURE in marks:
-        raise ValueError(
-            f"state_dict is for {stored} parameters and the optimizer has {own}. One of those is a "
-            f"learned Curvature, which the model lacks if it has no constraint. {_CURE}"
-        )
 
 
 def _refuse_untied(members: list[Member]) -> None:

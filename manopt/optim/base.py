@@ -20,11 +20,12 @@ from ..steppers._state import require_count
 from ._batches import Batch, Gathered
 from ._curvature import following
 from ._guard import Failures
+from ._lost import refuse_lost_curvature
 from ._member import Member
 from ._options import COMMON, Steps
 from ._oversight import oversee
 from ._plain import Scaler, TorchKernel
-from ._registry import Registry, refuse_lost_curvature
+from ._registry import Registry
 from ._step import Group, members_of, take_step
 from ._update import Compiler, Update
 
