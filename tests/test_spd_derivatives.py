@@ -217,3 +217,24 @@ def test_the_second_derivative_of_a_projection():
         return (c * manopt.SPD(4).project(x + t * u)).sum()
 
     near(backward(backward(f))(ZERO), differences(f)[1], 1e-6)
+
+
+@pytest.mark.slow
+def test_compiled_transforms_give_no_false_zero(compiler):
+    x, (u, c) = BATCHES["ties"](), directions(2, 3, 3, 3) / 4
+    norm = SPDBatchNorm(3, affine=False, track_running_stats=False)
+
+    def log(t):
+        return (c * spectral.spectrum(x + t * u).of(spectral.LOG)).sum()
+
+    def normalised(t):
+        return (c * norm(x + t * u)).sum()
+
+    def compiled(f, **options):
+        torch.compiler.reset()
+        return torch.compile(f, backend="aot_eager", **options)(ZERO)
+
+    for transform in jacfwd, torch.func.grad:
+        near(compiled(transform(log), fullgraph=True), differences(log)[0], 1e-8)
+    assert compiled(torch.func.grad(torch.func.grad(log)), fullgraph=True).isnan()
+    near(compiled(jacfwd(normalised)), differences(normalised)[0], 1e-8)

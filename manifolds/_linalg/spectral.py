@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch import transforms_active
 from .autograd import NO_SECOND, apply
 from .factorisations import eigh, matrix_exp
 from .nested import nested
@@ -149,17 +150,28 @@ class Spectrum(NamedTuple):
     def of(self, function: ScalarFunction, images: Tensor | None = None) -> Tensor:
         """`function` of the matrix; `images` are its values, where the caller knows them better."""
         images = function.value(self.values) if images is None else images
-        return apply(_Derivative, function, *self, images)
+        return _evaluate(function, *self, images)
 
     def derivative(self, function: ScalarFunction, *directions: Tensor) -> Tensor:
         """The derivative of that, once along each Hermitian direction."""
         matrix, vectors, *rest = torch.broadcast_tensors(self.matrix, self.vectors, *directions)
         values = self.values.expand(matrix.shape[:-1])
-        return apply(_Derivative, function, matrix, values, vectors, values.clone(), *rest)
+        return _evaluate(function, matrix, values, vectors, values.clone(), *rest)
 
 
 def spectrum(a: Tensor) -> Spectrum:
     return Spectrum(a, *eigh(a.detach()))
+
+
+def _evaluate(function: ScalarFunction, a: Tensor, *rest: Tensor) -> Tensor:
+    if not (torch.compiler.is_compiling() and transforms_active()):
+        return apply(_Derivative, function, a, *rest)
+    # Within `torch.func` the compiler drops a function's own rules, and so gives zeros. Plain
+    # operations keep the first derivative, and the last term makes the second NaN.
+    change = sym(a - a.detach())
+    value = _Derivative.forward(function, a, *rest)
+    kink = 1e-30 * (change.abs() ** 1.5).sum((-2, -1), keepdim=True)
+    return value + _Derivative.forward(function, a, *rest, change) + kink
 
 
 class _Derivative(torch.autograd.Function):

@@ -12,6 +12,7 @@ from ..manifolds._linalg.autograd import _stack
 from ..manifolds._linalg.definite import cholesky
 from ..manifolds._linalg.products import identity, largest, matmul, sym, widen
 from ..manifolds._linalg.spectral import Spectrum, spectrum
+from ..manifolds._torch import never_compiled
 
 # Relative to the largest entry. Products in bfloat16 leave a fraction of this.
 _ASYMMETRY = 1 / 32
@@ -37,6 +38,7 @@ def operation(schema: str, function: Callable[..., Any], shapes: Callable[..., A
         pairs = zip(arguments, axes, strict=True)
         return defined(*(_stack(a, axis, info.batch_size) for a, axis in pairs)), 0
 
+    @never_compiled  # After a graph break, the compiler would enter it and unroll its loops.
     def real(*arguments: Any) -> Any:
         return each(Tensor.contiguous, function(*arguments))
 

@@ -21,17 +21,21 @@ from ..manifolds._linalg.factorisations import eigh
 from ..manifolds._linalg.nested import nested
 from ..manifolds._linalg.products import gram, identity, largest, longest, matmul, sym
 from ..manifolds._linalg.spectral import EXP, LOG, SQRT, Spectrum, from_eigen, spectrum
+from ..manifolds._torch import never_compiled, transforms_active
 from ..manifolds.cones.spd import solve_hessian
 from ._spd_checks import operation
 
 # Newton's last step is taken from this many times the final accuracy.
 _LAST_STEP = 100
 _MOST_PRODUCTS = 200
+_apply_eagerly = never_compiled(apply)
 
 
 def batch_mean(points: Tensor, tol: float) -> Tensor:
     """The mean, to within a geodesic distance of about `tol`."""
-    return apply(_Mean, points, *_SEARCH(points.detach(), tol), tol).squeeze(-3)
+    # Within `torch.func` the compiler would drop the rules below, and give zeros.
+    attach = _apply_eagerly if torch.compiler.is_compiling() and transforms_active() else apply
+    return attach(_Mean, points, *_SEARCH(points.detach(), tol), tol).squeeze(-3)
 
 
 def geodesic(x: Tensor, y: Tensor, t: Tensor | float) -> Tensor:
