@@ -10,7 +10,7 @@ import manopt
 from manopt.nn import BiMap, LogEig, ReEig, SPDBatchNorm
 
 parser = arguments(__doc__, "spd_classifier")
-parser.add_argument("--epochs", type=int, default=6)
+parser.add_argument("--epochs", type=int, default=8)
 args = parser.parse_args()
 digits = load_digits()
 split = train_test_split(
@@ -30,7 +30,7 @@ def descriptors(images):
 
 def plain(inputs):
     """Logistic regression on standardised features."""
-    return nn.Flatten(), nn.BatchNorm1d(inputs), nn.Linear(inputs, 10)
+    return nn.Flatten(), nn.BatchNorm1d(inputs, momentum=0.3), nn.Linear(inputs, 10)
 
 
 models = {
