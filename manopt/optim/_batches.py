@@ -200,8 +200,9 @@ def sorted_into_batches(members: list[Member], look: bool) -> list[Batch]:
     alike: dict[Any, list[Member]] = {}
     for member in members:
         weight: Any = member.weight
-        # A point that spans the rows moves in all of them.
-        if weight.grad.layout != torch.strided and 0 not in member.layout.axes and not member.run:
+        # A point that spans the rows moves in all of them, and so does noise.
+        lazy = weight.grad.layout != torch.strided and not member.step.rule.draws_noise
+        if lazy and 0 not in member.layout.axes and not member.run:
             apart = member.divisible and (can_look(weight) or member.step.promises.pure)
             batches.append((Rows if apart else MaskedRows)([member]))
         elif member.cut:

@@ -10,6 +10,7 @@ from ..manifolds._host import can_look
 from ..manifolds._inputs import per_point
 from ..manifolds._motion import Scalar
 from ..steppers._commit import Verdict, both, commit
+from ..steppers._noise import SEED, successor
 from ..steppers._rule import State
 from ..steppers._state import rate_tensor
 from ..steppers._step import POINT, Form, Step
@@ -74,6 +75,8 @@ def updated(
     )
     if moves is not True and not moves.numel():  # No point has carried the verdict.
         new["step"] = old["step"] + allowed
+    if step.rule.draws_noise:  # A point that was held must not meet the same noise again.
+        new |= commit(allowed, {SEED: successor(old[SEED])}, {SEED: old[SEED]})
     # The built-in retractions repair rounding at every step.
     if stabilize and step.manifold._replaced:
         due = new["step"] % stabilize == 0

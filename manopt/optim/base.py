@@ -16,6 +16,7 @@ from ..manifolds._motion import Scalar
 from ..manifolds._torch import Unscaling, enclosing_backend, never_compiled
 from ..steppers import Stepper
 from ..steppers._marks import mark, mark_of
+from ..steppers._noise import SEED
 from ..steppers._state import require_count
 from ._batches import Batch, Gathered
 from ._curvature import following
@@ -26,6 +27,7 @@ from ._options import COMMON, Steps
 from ._oversight import oversee
 from ._plain import Scaler, TorchKernel
 from ._registry import Registry
+from ._seeds import draw_seed, missing_seeds
 from ._step import Group, members_of, take_step
 from ._update import Compiler, Update
 
@@ -111,7 +113,8 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             number("lr", float(param_group["lr"]))
             self.__steps.admit(param_group)
             self.__steps.follow(index, param_group)
-            self.__steps.of(index, self._manopt_registry.resolve(param_group, index))
+            members = self._manopt_registry.resolve(param_group, index)
+            draw_seed(param_group, self.__steps.of(index, members))
         except Exception:
             self._manopt_registry.withdraw(self.param_groups.pop(), index)
             raise
@@ -171,8 +174,12 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
 
     def __prepare(self, index: int, members: list[Member]) -> None:
         """Give each of these members of a group its step and its state."""
-        for member, step in zip(members, self.__steps.of(index, members), strict=True):
+        steps = self.__steps.of(index, members)
+        seeds = missing_seeds(self.param_groups[index], index, members, steps, self.state)
+        for member, step in zip(members, steps, strict=True):
             member.prepare(self.state[member.weight], step)
+            if member in seeds:
+                member.state[member.keys[SEED]].fill_(seeds[member])
 
     def _torch_kernel_for(
         self, options: dict[str, Any], lr: Scalar, like: Tensor, masked: bool

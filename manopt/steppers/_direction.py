@@ -17,7 +17,8 @@ def direction(
     given, recorded = dict(slots), torch.is_grad_enabled()
     if not pure:
         g, given = _copy(g), {name: _copy(slot) for name, slot in slots.items()}
-        context = context._replace(step=context.step.clone(), point=_copy(context.point))
+        lr = context.lr.clone() if isinstance(context.lr, Tensor) else context.lr
+        context = context._replace(step=context.step.clone(), point=_copy(context.point), lr=lr)
     answer: Any = (
         _allowing_writes(rule, g, given, context)
         if recorded and not pure

@@ -15,6 +15,7 @@ from ..manifolds.base import Point
 from ..manifolds.product import leaf_weights, leaves_of, unflatten
 from ._commit import Verdict, both, commit, finite, throughout
 from ._marks import mark
+from ._noise import SEED, derived_seed, successor
 from ._rule import Rule, State
 from ._step import POINT, Step
 
@@ -56,6 +57,12 @@ class PointStep:
             )
             for (path, leaf), weight in leaves
         ]
+        #: The keys of the seeds in a state, and their first values unless those are to be drawn.
+        self.seeds = {
+            prefix + SEED: None if step.seed is None else derived_seed(step.seed, prefix)
+            for step, _, prefix in self.factors
+            if rule.draws_noise
+        }
         self.geometry = "; ".join(factor.step.geometry for factor in self.factors)
 
     def advance(
@@ -122,13 +129,19 @@ class PointStep:
         if not skip and can_look(good) and not good:
             return self.refuse(old, grads)
         counter = "skipped" if skip else "pending"
-        return Iterate(new.xs, {**new.state, counter: old.state[counter] + ~good})
+        state = {**new.state, counter: old.state[counter] + ~good}
+        return Iterate(new.xs, state | self._next_seeds(old) if skip else state)
 
     def refuse(self, old: Iterate, grads: list[Any]) -> Iterate:
         """Raise or count a step that is known to be bad."""
         if self.rule.nonfinite == "raise":
             raise self._error(old, self._diagnosis(old, grads))
-        return Iterate(old.xs, {**old.state, "skipped": old.state["skipped"] + 1})
+        skipped = {"skipped": old.state["skipped"] + 1}
+        return Iterate(old.xs, old.state | skipped | self._next_seeds(old))
+
+    def _next_seeds(self, old: Iterate) -> State:
+        """Seeds move on after a skipped step too, whose noise would otherwise fail for ever."""
+        return {key: successor(old.state[key]) for key in self.seeds}
 
     def raise_pending(self, now: Iterate) -> None:
         """Raise the error of a masked step, if there was one. This waits for the device."""

@@ -50,6 +50,10 @@ class Context(NamedTuple):
     #: The manifold of this tensor, which on a `Product` is the factor; and the point on it.
     manifold: Manifold = None  # type: ignore[assignment]
     point: Tensor = None  # type: ignore[assignment]
+    #: The rate of this step: a number, or a real tensor with no axes.
+    lr: float | Tensor = None  # type: ignore[assignment]
+    #: For a rule that `draws_noise`, gives a new standard normal tangent vector, like `g`.
+    noise: Callable[[], Tensor] = None  # type: ignore[assignment]
 
 
 class Promises(NamedTuple):
@@ -114,6 +118,11 @@ class Rule(Configurable):
     @property
     def per_element(self) -> bool:
         """Whether `context.square` keeps the entries apart on every manifold."""
+        return False
+
+    @property
+    def draws_noise(self) -> bool:
+        """Whether `direction` may call `context.noise`, whose seed the state then holds."""
         return False
 
     @property

@@ -15,6 +15,7 @@ from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 from ..manifolds.product import flatten
 from ._marks import mark_of
+from ._noise import drawn_seed
 from ._point import PointStep
 from ._rule import State
 from ._step import RECODED, Form
@@ -46,6 +47,8 @@ def new_state(whole: PointStep, xs: list[Tensor]) -> State:
     for factor, x in zip(whole.factors, xs, strict=True):
         if x.dtype in HALF:
             state[factor.prefix + "master"] = x.float()
+    for key, first in whole.seeds.items():
+        state[key] = drawn_seed(xs[0].device) if first is None else state[key] + first
     return state
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._kernels import Kernel, select
 from ..manifolds import Euclidean, Manifold
+from ..manifolds._diffusion import Diffusion
 from ..manifolds._host import can_look, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
 from ..manifolds._linalg.autograd import with_value
@@ -19,6 +20,7 @@ from ..manifolds._motion import Scalar
 from ._commit import Verdict, both, finite, finite_together
 from ._direction import direction, require_graph
 from ._marks import geometry_of
+from ._noise import SEED, Noise, successor
 from ._rule import Context, Promises, Rule, Slot, State
 
 #: A step reads and writes a dict of tensors: the point under this name, its count of steps as
@@ -70,6 +72,9 @@ class Step:
         own_coordinates = self.per_element or not self.promises.coordinate_free
         self.projects = own_coordinates and not (flat and not manifold._replaced)
         self.motion = manifold._motion(own_coordinates)
+        self.diffusion = Diffusion(manifold, self.motion)
+        #: What the seeds of a rule that draws noise follow from, if not from torch's generator.
+        self.seed: int | None = getattr(rule, "seed", None)
         #: What a state must have been made for.
         self.geometry = geometry_of(manifold, self.motion.coordinates)
         #: Whether a state of format 1 has its vectors in the point's coordinates, unlike this step.
@@ -81,10 +86,11 @@ class Step:
         slots, title = self.rule.slots(shape), f"{type(self.rule).__name__}.slots"
         if not isinstance(slots, Mapping) or not all(isinstance(s, Slot) for s in slots.values()):
             raise TypeError(f"{title} must return a dict of manopt.Slot, got {slots!r}")
-        forms = {}
+        forms = {SEED: Form("shared", (), torch.int64)} if self.rule.draws_noise else {}
+        reserved = (*_RESERVED, *forms)
         for name, slot in slots.items():
-            if not isinstance(name, str) or name in _RESERVED:
-                raise ValueError(f"{title} must use strings other than {_RESERVED}, got {name!r}")
+            if not isinstance(name, str) or name in reserved:
+                raise ValueError(f"{title} must use strings other than {reserved}, got {name!r}")
             forms[name] = (
                 Form(slot.kind, shape, dtype)
                 if slot.shape is None
@@ -176,15 +182,20 @@ class Step:
         here = motion.locate(x)
         g = motion.gradient(here, egrad if self.unit == 1 else egrad * self.unit)
         square = _square if self.per_element else functools.partial(motion.square, here)
-        context = Context(count, square, self.manifold, x)
+        seed = slots.pop(SEED) if self.rule.draws_noise else None
+        noise = Noise(self.diffusion, x, seed)
+        context = Context(count, square, self.manifold, x, lr, noise)
         d, slots = direction(self.rule, self.promises.pure, g, slots, context)
+        if seed is not None:
+            slots[SEED] = successor(seed)
         if self.projects:
             d = self.manifold._unchecked.to_tangent(x, self._bounded(d))
         if self.decay and self.decoupled:
             d = torch.add(d, motion.gradient(here, x), alpha=self.decay)
         names = [name for name, form in forms.items() if form.kind == "tangent"]
         step = d * (lr * (-self.unit / self.scale))
-        y, carried = motion.travel(here, step, [slots[name] for name in names], reach)
+        travel = self.diffusion.travel if noise.draws else motion.travel
+        y, carried = travel(here, step, [slots[name] for name in names], reach)
         if self.manifold._replaced and torch.is_grad_enabled():
             require_graph(f"the retraction of {self.manifold!r}", step, y)
         return y, slots | dict(zip(names, carried, strict=True))
@@ -218,7 +229,8 @@ class Step:
             good = good if good is True else good | (y == x)  # A mask of −inf stays as it is.
             good = both(good, finite_together(own, 0)) if own else good
         for name, form in forms.items():
-            good = both(good, finite(new[name])) if form.kind == "shared" else good
+            if form.kind == "shared" and form.dtype != torch.int64:
+                good = both(good, finite(new[name]))
         if self.manifold._limit(working_dtype(y.dtype)):
             inside = self.manifold.contains(y)
             if not (can_look(inside) and inside.all()):

@@ -1,0 +1,72 @@
+"""Langevin dynamics (Welling and Teh, 2011), also with momentum (Chen, Fox and Guestrin, 2014)."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from ..manifolds._diffusion import obstacle
+from ..manifolds._inputs import integer, number
+from ..manifolds._motion import Scalar
+from ..manifolds.hyperbolic.curvature import Curvature
+from ..manifolds.product import leaves_of
+from ._rule import Context, Slot, State, declare
+from .base import Stepper
+
+
+@dataclass(frozen=True)
+class Langevin(Stepper):
+    """As the rate goes to 0, this samples exp(−cost / temperature) times the Riemannian volume.
+
+    With a standard normal tangent vector ξ, `p = momentum p + √lr g + √(2 T (1 − momentum)) ξ`, and
+    the step is `−√lr p`. The law of `p` so does not depend on the rate, which may change freely.
+    At temperature 0 and a constant rate, this is `Momentum` without dampening.
+
+    The noise follows from `seed`, or by default from torch's generator when the state is made.
+    """
+
+    temperature: float = 1.0
+    momentum: float = 0.0
+    _: KW_ONLY
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "temperature", number("temperature", self.temperature))
+        object.__setattr__(self, "momentum", number("momentum", self.momentum, below=1))
+        if self.seed is not None:
+            object.__setattr__(self, "seed", integer("seed", self.seed, 0))
+        super().__post_init__()
+        for _, leaf in leaves_of(self.manifold) if self.temperature else []:
+            reason = obstacle(leaf, self.momentum > 0)
+            if isinstance(getattr(leaf, "c", None), Curvature) and leaf._is_learned():
+                reason = "its volume changes with the learned curvature; give c as a number"
+            if reason:
+                raise ValueError(f"Langevin cannot sample on {leaf!r}: {reason}")
+
+    @property
+    def draws_noise(self) -> bool:
+        return True
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"momentum": Slot("tangent")} if self.momentum else {}
+
+    @declare(coordinate_free=True, pure=True)
+    def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        if not (self.temperature or self.momentum):
+            return g, {}
+        inverse_root = _inverse_root(context.lr)
+        p = g * (context.lr * inverse_root)
+        if self.momentum:
+            p = torch.add(p, state["momentum"], alpha=self.momentum)
+        if self.temperature:
+            spread = math.sqrt(2 * self.temperature * (1 - self.momentum))
+            p = torch.add(p, context.noise(), alpha=spread)
+        return p * inverse_root, {"momentum": p} if self.momentum else {}
+
+
+def _inverse_root(lr: Scalar) -> Scalar:
+    """1 / √lr; at the rate 0, where nothing moves, 1."""
+    if isinstance(lr, Tensor):
+        return torch.where(lr > 0, lr, 1).rsqrt()
+    return 1 / math.sqrt(lr) if lr > 1e-70 else 1.0  # Below that, float32 would overflow.
