@@ -99,6 +99,14 @@ MANIFOLDS = [
     manopt.Lorentz(2, c=0.4),
     manopt.Simplex(4),
     manopt.DoublyStochastic(3),
+    manopt.Flag(6, (1, 3, 4)),
+    manopt.Flag(4, (2, 3, 4), retraction="cayley"),
+    manopt.Flag(4, (1, 3), field="complex", retraction="qr"),
+    manopt.KendallShape(5, 3),
+    manopt.KendallShape(4, 2),
+    manopt.SpecialUnitary(3),
+    manopt.SpecialUnitary(2, retraction="qr"),
+    manopt.SpecialUnitary(4, retraction="cayley"),
     Product({"mean": manopt.PoincareBall(2), "spread": manopt.SPD(2)}),
 ]
 
@@ -113,6 +121,8 @@ SLOW = [m for i, m in enumerate(MANIFOLDS) if _geometry(m) in map(_geometry, MAN
 SLOW = [
     m for m in SLOW if m not in (Euclidean(3, 2), Sphere(5), SpecialOrthogonal(3), Stiefel(6, 3))
 ]
+# These are built from the formulas of others, and have quick tests in files of their own.
+SLOW += [m for m in MANIFOLDS if type(m).__name__ in ("Flag", "KendallShape", "SpecialUnitary")]
 
 
 def has(manifold, operation):
@@ -236,6 +246,8 @@ def invariants(manifold, x):
 
 def _invariant(manifold, x):
     batch = x.shape[: x.ndim - len(manifold.shape)]
-    if manifold._quotient:
+    if isinstance(manifold, manopt.Flag):
+        x = torch.cat([x[..., :k] @ x[..., :k].mH for k in manifold.signature], -1)
+    elif manifold._quotient:
         x = manifold.to_dense(x) if hasattr(manifold, "from_factors") else x @ x.mH
     return entries(x).reshape(*batch, -1)
