@@ -16,7 +16,9 @@ from .manifolds import (
     Elliptope,
     Euclidean,
     FixedRank,
+    Flag,
     Grassmann,
+    KendallShape,
     Lorentz,
     Manifold,
     Oblique,
@@ -29,6 +31,7 @@ from .manifolds import (
     SkewSymmetric,
     SpecialEuclidean,
     SpecialOrthogonal,
+    SpecialUnitary,
     Spectrahedron,
     Sphere,
     Stiefel,
@@ -36,6 +39,7 @@ from .manifolds import (
     Unitary,
     from_geoopt,
 )
+from .samplers import sample
 from .solvers import (
     Problem,
     Residuals,
@@ -46,7 +50,7 @@ from .solvers import (
     least_squares,
     minimize,
 )
-from .steppers import Adam, GradientDescent, Momentum, Muon, RMSProp, Slot, Stepper
+from .steppers import Adam, GradientDescent, Langevin, Momentum, Muon, RMSProp, Slot, Stepper
 
 _compat.restore_names()
 _recipes.register()
@@ -62,8 +66,11 @@ __all__ = [
     "Elliptope",
     "Euclidean",
     "FixedRank",
+    "Flag",
     "GradientDescent",
     "Grassmann",
+    "KendallShape",
+    "Langevin",
     "Lorentz",
     "Manifold",
     "Momentum",
@@ -86,6 +93,7 @@ __all__ = [
     "Solver",
     "SpecialEuclidean",
     "SpecialOrthogonal",
+    "SpecialUnitary",
     "Spectrahedron",
     "Sphere",
     "Status",
@@ -108,6 +116,7 @@ __all__ = [
     "optim",
     "penalties",
     "plot",
+    "sample",
     "save",
     "schedules",
     "show_config",

@@ -3,6 +3,7 @@
 from .adam import RiemannianAdam
 from .adamw import RiemannianAdamW
 from .base import RiemannianOptimizer
+from .langevin import RiemannianLangevin
 from .muon import RiemannianMuon
 from .rmsprop import RiemannianRMSprop
 from .sgd import RiemannianSGD
@@ -10,6 +11,7 @@ from .sgd import RiemannianSGD
 __all__ = [
     "RiemannianAdam",
     "RiemannianAdamW",
+    "RiemannianLangevin",
     "RiemannianMuon",
     "RiemannianOptimizer",
     "RiemannianRMSprop",

@@ -4,6 +4,7 @@ from ._rule import Context, Slot, declare
 from .adam import Adam
 from .base import Stepper
 from .gradient_descent import GradientDescent
+from .langevin import Langevin
 from .momentum import Momentum
 from .muon import Muon
 from .rmsprop import RMSProp
@@ -12,6 +13,7 @@ __all__ = [
     "Adam",
     "Context",
     "GradientDescent",
+    "Langevin",
     "Momentum",
     "Muon",
     "RMSProp",
