@@ -1,16 +1,15 @@
 """Matrices of a fixed rank, with the geometry of Vandereycken (2013)."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._framed import Framed
-from .._host import can_look
-from .._inputs import as_tensor, as_tensors, check_sizes, no_autocast, refuse_masked, working_dtype
+from .._inputs import as_tensor, as_tensors, check_sizes, integer, no_autocast, working_dtype
 from .._linalg.factorisations import matrix_rank, svd
 from .._linalg.polar import of_full_rank, polar, q_factor
 from .._linalg.products import (
@@ -18,6 +17,7 @@ from .._linalg.products import (
     add_product,
     gram,
     gram_defect,
+    identity,
     largest,
     length,
     matmul,
@@ -27,6 +27,9 @@ from .._linalg.products import (
 )
 from .._operations import operation
 from .._sparse import is_sparse, sparse_product, stored_entries
+from ._arguments import as_finite, as_indices
+from ._inverse import inverse, is_invertible
+from ._raising import checked_point, new_columns, new_value
 
 
 class Factors(NamedTuple):
@@ -80,20 +83,15 @@ class FixedRank(Framed[Factors], reference=True):
     def entries(self, x: Tensor, rows: Any, columns: Any) -> Tensor:
         """The matrix's entries at these pairs of indices, in O(rank) memory each."""
         u, s, v = self._locate(x)
-        rows, columns = _indices("rows", rows, self.m, x), _indices("columns", columns, self.n, x)
-        try:
-            rows, columns = torch.broadcast_tensors(rows, columns)
-        except RuntimeError:
-            got = f"{tuple(rows.shape)} and {tuple(columns.shape)}"
-            raise ValueError(f"rows and columns must broadcast, got shapes {got}") from None
+        rows, columns = as_indices(["rows", "columns"], [rows, columns], (self.m, self.n), x)
         left = matmul(u, s).index_select(-2, rows.flatten())
         values = (left * v.index_select(-2, columns.flatten())).sum(-1)
         return values.reshape(x.shape[:-2] + rows.shape)
 
     def from_factors(self, left: Tensor, right: Tensor) -> Tensor:
         """The point for `left @ right.T`, of an m × rank and an n × rank matrix."""
-        left = _matrices("left", left, (self.m, self.rank))
-        right = _matrices("right", right, (self.n, self.rank), left)
+        left = as_finite("left", left, (self.m, self.rank))
+        right = as_finite("right", right, (self.n, self.rank), left)
         with no_autocast(left):
             a, b = widen(left), widen(right)
             u, v = q_factor(a), q_factor(b)
@@ -105,10 +103,25 @@ class FixedRank(Framed[Factors], reference=True):
 
         Like that, it has no gradient where singular values repeat.
         """
-        a = _matrices("a", a, (self.m, self.n))
+        a = as_finite("a", a, (self.m, self.n))
         u, values, vh = svd(widen(a))
         left = (u * values.unsqueeze(-2))[..., : self.rank]
         return self.from_factors(left.to(a.dtype), vh.mT[..., : self.rank].to(a.dtype))
+
+    def raise_rank(
+        self, x: Tensor, by: int = 1, *, generator: torch.Generator | None = None
+    ) -> tuple[Self, Tensor]:
+        """The manifold whose rank is higher `by` this much, and a start on it that is near `x`.
+
+        The matrix keeps its singular values and vectors, and gains small ones in random directions.
+        """
+        larger = replace(self, rank=self.rank + integer("by", by, 1))
+        x = checked_point(self, x)
+        u, s, v = self._place(x)
+        u, v = (torch.cat([a, new_columns(a, by, generator)], -1) for a in (u, v))
+        corner = pad(identity(u[..., :by]), (self.rank, 0, self.rank, 0))
+        s = pad(s, (0, by, 0, by)) + new_value(s, x.dtype) * corner
+        return larger, _stacked(u, s, v).to(x.dtype)
 
     def project(self, a: Tensor) -> Tensor:
         """The nearest stack: orthonormal U and V, and S, moved by a sliver if it is singular."""
@@ -157,18 +170,18 @@ class FixedRank(Framed[Factors], reference=True):
         return _stacked(matmul(du, at.s), ds, matmul(dv, at.s.mT))
 
     def _unwhiten(self, at: Factors, w: Tensor) -> Tensor:
-        return self._divided(at, w, _inverse(at.s))
+        return self._divided(at, w, inverse(at.s))
 
     def _white_gradient(self, at: Factors, egrad: Tensor) -> Tensor:
-        return self._divided(at, egrad, _inverse(at.s).mT)
+        return self._divided(at, egrad, inverse(at.s).mT)
 
-    def _divided(self, at: Factors, a: Tensor, inverse: Tensor) -> Tensor:
+    def _divided(self, at: Factors, a: Tensor, back: Tensor) -> Tensor:
         p, m, q = self._locate(a)
-        return _stacked(matmul(across(at.u, p), inverse), m, matmul(across(at.v, q), inverse.mT))
+        return _stacked(matmul(across(at.u, p), back), m, matmul(across(at.v, q), back.mT))
 
     def _white_hessian(self, at: Factors, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
         # The cost's second derivative along a curve of factors whose product accelerates normally.
-        (gu, gs, gv), (du, ds, dv), back = self._locate(egrad), self._locate(v), _inverse(at.s)
+        (gu, gs, gv), (du, ds, dv), back = self._locate(egrad), self._locate(v), inverse(at.s)
         gu_back, gv_back = matmul(gu, back.mT), matmul(gv, back)
         bending = _stacked(
             matmul(du, sym(matmul(gs, at.s.mT) - gram(at.u, gu))) - matmul(gu_back, ds.mT),
@@ -182,10 +195,10 @@ class FixedRank(Framed[Factors], reference=True):
         # old V, then V from it and the new U. Small singular values do it no harm.
         p, m, q = self._locate(w)
         core = at.s + m
-        u = q_factor(add_product(at.u, p, _inverse(core), 1))
+        u = q_factor(add_product(at.u, p, inverse(core), 1))
         overlap = gram(at.u, u)
         within, beside = gram(core, overlap) + gram(p, u), matmul(q, overlap)
-        v = q_factor(add_product(at.v, beside, _inverse(within), 1))
+        v = q_factor(add_product(at.v, beside, inverse(within), 1))
         return _stacked(u, gram(add_product(beside, at.v, within, 1), v), v)
 
     def _carry(self, at: Factors, to: Factors, w: Tensor) -> Tensor:
@@ -210,12 +223,12 @@ class FixedRank(Framed[Factors], reference=True):
     def _defect(self, x: Tensor) -> Tensor:
         u, s, v = self._locate(x)
         frames = torch.maximum(largest(gram_defect(u), 2), largest(gram_defect(v), 2))
-        return torch.where(_invertible(s), frames, math.inf)
+        return torch.where(is_invertible(s), frames, math.inf)
 
     def _rank_fault(self, x: Tensor) -> str:
         """What to tell of a finite start that is refused for its rank; empty for any other."""
         s = self._locate(x).s
-        singular = s[~_invertible(s)]
+        singular = s[~is_invertible(s)]
         if not len(singular):
             return ""
         rank = matrix_rank(widen(singular[0]))
@@ -228,37 +241,3 @@ class FixedRank(Framed[Factors], reference=True):
 def _stacked(*parts: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
     return torch.cat([part.expand(*batch, -1, -1) for part in parts], -2)
-
-
-def _inverse(s: Tensor) -> Tensor:
-    inverse: Tensor = torch.linalg.inv_ex(widen(s)).inverse
-    return inverse.to(s.dtype)
-
-
-def _invertible(s: Tensor) -> Tensor:
-    return largest(_inverse(widen(s)), 2).isfinite() & largest(s, 2).isfinite()
-
-
-def _matrices(name: str, given: Any, shape: tuple[int, int], like: Tensor | None = None) -> Tensor:
-    a = as_tensor(name, given, like)
-    if a.shape[-2:] != shape:
-        raise ValueError(
-            f"{name} must have shape (..., {shape[0]}, {shape[1]}), got {tuple(a.shape)}"
-        )
-    if can_look(a) and not a.isfinite().all():
-        raise ValueError(f"{name} must be finite, but holds NaN or inf")
-    return a
-
-
-def _indices(name: str, given: Any, count: int, like: Tensor) -> Tensor:
-    refuse_masked(name, given)
-    indices = given if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
-    whole = not (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool)
-    if indices.numel() and not whole:
-        raise TypeError(f"{name} must hold integers, got {indices.dtype}")
-    indices = indices.to(like.device, torch.int64)
-    if can_look(indices) and indices.numel():
-        least, most = torch.aminmax(indices)
-        if least < 0 or most >= count:
-            raise IndexError(f"{name} must be in [0, {count}), got {least} to {most}")
-    return indices

@@ -1,13 +1,13 @@
 """Positive semidefinite matrices of a fixed rank, each held as a factor."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from .._inputs import Field, as_tensors, check_sizes, like_point
+from .._inputs import Field, as_tensors, check_sizes, integer, like_point
 from .._linalg.autograd import zero_where_equal
 from .._linalg.factorisations import matrix_rank
 from .._linalg.lyapunov import lyapunov
@@ -17,6 +17,7 @@ from .._operations import missing, operation
 from ..base import Manifold
 from ..euclidean import Euclidean
 from ..spheres.sphere import Sphere
+from ._raising import checked_point, new_columns, new_value
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,6 +64,19 @@ class _Factors(Manifold):
         """The n × n matrix xxᴴ that the factor `x` stands for."""
         return matmul(x, x.mH)
 
+    def raise_rank(
+        self, x: Tensor, by: int = 1, *, generator: torch.Generator | None = None
+    ) -> tuple[Self, Tensor]:
+        """The manifold whose rank is higher `by` this much, and a start on it that is near `x`.
+
+        The factor gains short random columns, which take it off the saddle that zeros would make.
+        """
+        larger = replace(self, rank=self.rank + integer("by", by, 1))
+        x = checked_point(self, x)
+        y = widen(x)
+        columns = new_value(y, x.dtype, degree=2) * new_columns(y, by, generator)
+        return larger, larger._total("project", torch.cat([y, columns], -1)).to(x.dtype)
+
     def project(self, a: Tensor) -> Tensor:
         """The nearest factor, moved by a sliver if that has too low a rank."""
         return self._total("project", of_full_rank(self._total("project", a)))
@@ -103,7 +117,8 @@ class _Factors(Manifold):
         # `project` alone is no cure: its sliver is so near a saddle that a solver stops there.
         return (
             f"it has rank {matrix_rank(widen(stuck[0]))}, not {self.rank}, and "
-            "no gradient can move its column of zeros. For the rank to grow, first add noise: "
+            "no gradient can move its column of zeros. To go on from a point of lower rank, use "
+            "`raise_rank` of its own manifold, or first add noise: "
             "x = x + 0.01 * x.abs().max() * torch.randn_like(x)"
         )
 
