@@ -16,6 +16,7 @@ from .hyperbolic.curvature import Curvature
 from .hyperbolic.models import Lorentz, PoincareBall
 from .low_rank.fixed_rank import FixedRank
 from .low_rank.psd import Elliptope, PSDFixedRank, Spectrahedron
+from .low_rank.tucker import Tucker
 from .probability.doubly_stochastic import DoublyStochastic
 from .probability.simplex import Simplex
 from .product import Product
@@ -51,6 +52,7 @@ __all__ = [
     "Sphere",
     "Stiefel",
     "Symmetric",
+    "Tucker",
     "Unitary",
     "from_geoopt",
 ]

@@ -36,6 +36,7 @@ from .manifolds import (
     Sphere,
     Stiefel,
     Symmetric,
+    Tucker,
     Unitary,
     from_geoopt,
 )
@@ -100,6 +101,7 @@ __all__ = [
     "Stepper",
     "Stiefel",
     "Symmetric",
+    "Tucker",
     "Unitary",
     "check_gradient",
     "check_hessian",

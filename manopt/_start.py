@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .manifolds import FixedRank, Manifold
+from .manifolds import FixedRank, Manifold, Tucker
 from .manifolds._host import has_values
 from .manifolds._inputs import as_tensor, check_shape, no_autocast, tolerance, working_dtype
 from .manifolds._linalg.products import safe_length
@@ -83,7 +83,7 @@ def admit_tensor(manifold: Manifold, x: Tensor, name: str, cure: str) -> Tensor:
 def _fault(manifold: Manifold, x: Tensor) -> str:
     """Why the finite `x` is off the manifold."""
     # Points of too low a rank are as near to the manifold as one likes, so a distance says nothing.
-    if isinstance(manifold, (FixedRank, _Factors)) and (fault := manifold._rank_fault(x)):
+    if isinstance(manifold, (FixedRank, Tucker, _Factors)) and (fault := manifold._rank_fault(x)):
         return fault
     limit = manifold._limit(working_dtype(x.dtype))
     distance = distance_from(manifold, x)

@@ -89,6 +89,7 @@ MANIFOLDS = [
     manopt.Symmetric(3),
     manopt.SkewSymmetric(3),
     manopt.FixedRank(4, 3, 2),
+    manopt.Tucker((4, 3, 3), (3, 2, 2)),
     manopt.PSDFixedRank(5, 2),
     manopt.PSDFixedRank(4, 2, field="complex"),
     manopt.Elliptope(5, 2),
@@ -123,6 +124,7 @@ SLOW = [
 ]
 # These are built from the formulas of others, and have quick tests in files of their own.
 SLOW += [m for m in MANIFOLDS if type(m).__name__ in ("Flag", "KendallShape", "SpecialUnitary")]
+SLOW += [m for m in MANIFOLDS if isinstance(m, manopt.Tucker)]  # So has this, which costs more.
 
 
 def has(manifold, operation):

@@ -47,7 +47,7 @@ def reach(manifold):
     leaves_ = parts(manifold)
     bounded = ("Simplex", "DoublyStochastic", "PSDFixedRank", "Elliptope", "Spectrahedron")
     near = any(
-        type(m).__name__ in (*bounded, "FixedRank", "KendallShape")
+        type(m).__name__ in (*bounded, "FixedRank", "Tucker", "KendallShape")
         or getattr(m, "metric", "") == "bures-wasserstein"
         for m in leaves_
     )

@@ -1,6 +1,6 @@
-"""The checks of the factors and indices that callers give the low-rank manifolds."""
+"""The checks of the sizes, factors and indices that callers give the low-rank manifolds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,18 @@ import torch
 from torch import Tensor
 
 from .._host import can_look
-from .._inputs import as_tensor, refuse_masked
+from .._inputs import as_tensor, integer, refuse_masked
+
+
+def as_integers(name: str, given: Any, least: int, count: int | None = None) -> tuple[int, ...]:
+    """An integer for each mode, of which there may have to be `count`."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, (str, Set, Mapping)) or not hasattr(given, "__iter__"):
+        raise TypeError(f"{name} must be a sequence with an integer for each mode, got {given!r}")
+    values = tuple(integer(f"each entry of {name}", value, least) for value in given)
+    if count not in (None, len(values)):
+        raise ValueError(f"{name} must have an entry for each of the {count} modes, got {values}")
+    return values
 
 
 def as_finite(name: str, given: Any, shape: tuple[int, ...], like: Tensor | None = None) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..manifolds import SPD, FixedRank, Manifold, Simplex, SpecialEuclidean, Sphere, _flow
+from ..manifolds import SPD, FixedRank, Manifold, Simplex, SpecialEuclidean, Sphere, Tucker, _flow
 from ..manifolds._framed import Framed
 from ..manifolds._image import Image
 from ..manifolds._linalg.products import length, widen
@@ -39,7 +39,7 @@ _REFUSED = (
         "its geodesics end at singular matrices. Use another metric, with its own volume",
     ),
     (
-        (FixedRank, _Factors),
+        (FixedRank, Tucker, _Factors),
         "its geodesics end where the rank falls. Sample the factors on a Product",
     ),
     (Weighted, "drawing a velocity takes a factor of B. Give B as a dense matrix"),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._start import label
-from ...manifolds import SPD, Euclidean, FixedRank, Manifold, Product, Stiefel
+from ...manifolds import SPD, Euclidean, FixedRank, Manifold, Product, Stiefel, Tucker
 from ...manifolds._linalg.factorisations import qr
 from ...manifolds.product import leaves_of
 from ...penalties import L1, GroupL1
@@ -160,10 +160,10 @@ def _term(given: Any, name: str, leaf: Manifold, x: Tensor, batch: tuple[int, ..
 def _require_ambient_metric(leaf: Manifold) -> None:
     if leaf._ambient_metric:
         return
-    if isinstance(leaf, FixedRank):
+    if isinstance(leaf, (FixedRank, Tucker)):
         raise ValueError(
             f"penalty= makes no sense on the quotient {leaf!r}: the entries of a point are those "
-            "of its factors, which many choices give for the same matrix"
+            "of its factors, which many choices give for the same product"
         )
     advice = 'add a penalty to the cost, and use method="nonsmooth"'
     if isinstance(leaf, Stiefel) and leaf.B is None:
