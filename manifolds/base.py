@@ -21,7 +21,7 @@ from ._inputs import (
 )
 from ._inputs import working_dtype as working
 from ._joined import Joined
-from ._linalg.products import dot, largest, length, safe_length
+from ._linalg.products import dot, largest, length, safe_length, smooth_at_zero
 from ._mean import frechet_mean
 from ._mean_search import Pull, Pulled
 from ._median import geometric_median
@@ -148,7 +148,9 @@ class Manifold(Configurable):
         scale = largest(v.detach(), len(self.shape))
         zero = scale == 0
         unit = v / per_point(self, torch.where(zero, 1, scale))
-        return scale * torch.where(zero, 1, self._unchecked.inner(x, unit, unit)).sqrt()
+        square = self._unchecked.inner(x, unit, unit)
+        size = scale * torch.where(zero, 1, square).sqrt()
+        return smooth_at_zero(size, zero, square, v, len(self.shape))
 
     @declare(2, "vector", ("to_tangent",), _tangent_at_end)
     def riemannian_gradient(self, x: Point, egrad: Point) -> Point:

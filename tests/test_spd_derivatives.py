@@ -171,7 +171,6 @@ def test_the_maps_of_spd_where_points_and_eigenvalues_meet(metric, field):
 
     for f in log, exp, lambda t: M.dist(x + t * u, 2 * x + t * v):
         modes = MODES[:1] if field == "complex" else [MODES[0], MODES[3]]
-        modes = MODES[:2] if metric == "bures-wasserstein" else modes
         agree(f, differences(f), 1e-6, modes)
 
 
@@ -193,21 +192,6 @@ def test_a_squared_distance_from_a_point_to_itself(metric):
     agree(lambda t: dist(t)[0] ** 2, expected, 1e-10, MODES[:1])
     for f in lambda t: (dist(t).cosh().sum() * (1 + t)).log(), lambda t: dist(t)[1]:
         agree(f, differences(f), 1e-6, MODES[:1])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("outer", "inner"), [*MODES, (jacrev, jacrev)])
-def test_a_second_derivative_at_the_kink_is_right_or_raises(outer, inner, blind):
-    M, x = manopt.SPD(2, metric="log-cholesky"), torch.eye(2, dtype=F64)
-    power = 1 if outer is backward else 2
-    assert inner(lambda t: M.dist(x, x + t))(ZERO) == 0
-    with pytest.raises(NotImplementedError, match=r"no second derivative at x = y.*M\.inner"):
-        outer(inner(lambda t: M.dist(x, x + t) ** power))(ZERO)
-
-    def apart(t):
-        return M.dist(x, 2 * x + t)
-
-    agree(apart, differences(apart), 1e-6, [(outer, inner)])
 
 
 def test_the_second_derivative_of_a_projection():

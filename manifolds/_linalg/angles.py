@@ -9,14 +9,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._torch import never_compiled
-from .autograd import apply, first_order_only
+from .autograd import apply
+from .dexp import inverse_dexp
 from .factorisations import eigh
 from .products import gram, identity, matmul, skew, sym
 from .small_rotations import small_exp, small_log
-from .spectral import ScalarFunction, exponential, from_eigen, in_eigenbasis
+from .spectral import ScalarFunction, exponential, from_eigen
 
 # At δ from a half turn the formula by cosines errs by eps / δ², so closer ones take a Schur form.
 _HALF_TURN_COSINE = -math.cos(0.05)
+# Gauss's rule for θ / sin θ = ∫ dφ / (1 + cos θ cos φ) up to φ = π/2, as pairs of cos φ and weight.
+_RULE = [
+    (math.cos(math.pi / 4 * (1 + node)), math.pi / 4 * float(weight))
+    for node, weight in zip(*np.polynomial.legendre.leggauss(14), strict=True)
+]
 
 
 class _AngleOverSine(ScalarFunction):
@@ -30,6 +36,13 @@ class _AngleOverSine(ScalarFunction):
         tangent = torch.where(gap < 1e-4, series, (cos * self.value(cos) - 1) / (gap * (1 + cos)))
         close = (a - b).abs() <= torch.finfo(a.dtype).eps ** (1 / 3)
         return torch.where(close, tangent, (self.value(a) - self.value(b)) / (a - b))
+
+    def divided(self, *points: Tensor) -> Tensor:
+        """For angles up to π/2. The integrand's divided differences are products: none cancels."""
+        stacked, total = torch.stack(points), torch.zeros_like(points[0])
+        for cos, weight in _RULE:
+            total = total + weight * (-cos) ** (len(points) - 1) / (1 + cos * stacked).prod(0)
+        return total
 
 
 #: θ / sin θ as a function of cos θ. Unlike θ itself, it is smooth at cos θ = 1.
@@ -72,33 +85,12 @@ class _RotationLog(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         change, log = ctx.saved_tensors
-        turn = _inverse_dexp(-log.detach(), skew(grad))
-        return first_order_only(matmul(identity(change) + change, turn), change)
+        return matmul(identity(change) + change, inverse_dexp(-log, skew(grad)))
 
     @staticmethod
     def tangent(ctx: Any, step: Tensor) -> Tensor:
         change, log = ctx.saved_tensors
-        turn = skew(gram(identity(change) + change, step))
-        return first_order_only(_inverse_dexp(log.detach(), turn), change)
-
-
-def dexp_weights(turn: Tensor) -> tuple[Tensor, Tensor]:
-    """The eigenvectors of a skew matrix Ω, and the weights there of δ ↦ exp(−Ω) Dexp(Ω)[δ]."""
-    angles, vectors = eigh(-1j * turn)
-    gaps = angles.unsqueeze(-1) - angles.unsqueeze(-2)
-    return vectors, torch.exp(-0.5j * gaps) * torch.sinc(gaps / math.tau)
-
-
-def reweighted(vectors: Tensor, weights: Tensor, turn: Tensor) -> Tensor:
-    """The skew matrix `turn` under such weights."""
-    change = in_eigenbasis(vectors, weights, turn.to(vectors.dtype))
-    return skew(change if turn.is_complex() else change.real)
-
-
-def _inverse_dexp(log: Tensor, turn: Tensor) -> Tensor:
-    """The change of `log` that multiplies its exponential on the right by `I + turn`."""
-    vectors, weights = dexp_weights(log)
-    return reweighted(vectors, 1 / weights, turn)
+        return inverse_dexp(log, skew(gram(identity(change) + change, step)))
 
 
 @never_compiled

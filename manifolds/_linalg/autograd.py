@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .nested import nested
+
 
 def apply(function: Any, *arguments: Any) -> Tensor:
     """The result of a `torch.autograd.Function` whose forward-mode rule is named `tangent`.
@@ -35,7 +37,7 @@ def _with_transforms(function: Any) -> Any:
         ]
         return apply(function, *stacked), 0
 
-    rules = {"setup_context": setup_context, "jvp": function.tangent, "vmap": vmap}
+    rules = {"setup_context": setup_context, "jvp": nested(function.tangent), "vmap": vmap}
     return type(function.__name__, (function,), {k: staticmethod(v) for k, v in rules.items()})
 
 

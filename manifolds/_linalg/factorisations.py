@@ -9,7 +9,9 @@ from torch import Tensor
 
 from .._host import on_host
 from .._inputs import has_double, like_point
-from .products import doubled, largest
+from .._torch import transforms_active
+from .kink import differentiated_twice
+from .products import doubled, largest, matmul
 
 # cuSOLVER refuses a batch of about 32,000 matrices, and counts the bytes of one in 32 bits.
 _MOST_MATRICES, _MOST_ENTRIES = 2**13, 2**26
@@ -37,6 +39,16 @@ def qr(a: Tensor) -> tuple[Tensor, Tensor]:
     """The thin QR factorisation. CUDA takes the matrices of a batch one by one."""
     q, r = _run(torch.linalg.qr, a)
     return q, r
+
+
+def solve(a: Tensor, b: Tensor, left: bool = True) -> Tensor:
+    """a⁻¹b, or ba⁻¹ if not `left`. A singular `a` raises nothing."""
+    if transforms_active() and differentiated_twice(a):
+        # torch's forward rule for a solve takes the LU factors for constants, and says nothing.
+        inverse = torch.linalg.inv_ex(a).inverse
+        return matmul(inverse, b) if left else matmul(b, inverse)
+    result: Tensor = torch.linalg.solve_ex(a, b, left=left).result
+    return result
 
 
 def matrix_exp(a: Tensor) -> Tensor:

@@ -1,84 +1,166 @@
-"""A length whose square has its second derivative at zero too."""
+"""The derivatives of a length where it is zero.
+
+A length d = √q has a kink there, yet d², cos d and a norm of several lengths are smooth. Their
+Hessian is f′(d) / 2d times that of q, and the chain rule loses the ratio 0 / 0. Where f′(0) is not
+zero the kink stays, and there is no second derivative across it.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from .._host import can_look, has_values
-from .autograd import apply
-from .nested import nested
-from .products import safe_length
+from .._host import has_values
+from .._torch import transforms_active
+from .autograd import apply, first_order_only
 
-_NO_SECOND = (
-    "dist has no second derivative at x = y, and that of its square can be taken there only by two "
-    "backward passes of torch.autograd; M.inner(x, v, v) with v = M.log(x, y) has it in every mode"
+# Its square is zero in single precision, where it and its inverse leave fourteen decades of range.
+_SLIVER = 2.0**-80
+_AT_KINK = (
+    "dist has no second derivative at x = y or at an antipode, nor has norm at zero; at x = y and "
+    "at zero, their squares have one"
 )
+_MIXED = "within torch.func, take the second derivative of a length of zero by a transform too"
 
 
-def distance(w: Tensor, rank: int) -> Tensor:
-    """`safe_length`, with a second derivative at zero that is right or raises."""
-    size = safe_length(w, rank)
-    zero = size.detach() == 0
-    if torch.compiler.is_compiling() or (can_look(zero) and not zero.any()):
-        return size
-    mask = zero.reshape(*zero.shape, *[1] * rank)
-    at_zero = apply(_Zero, w, mask).reshape(zero.shape)
-    return torch.where(zero, at_zero, safe_length(torch.where(mask, 1, w), rank))
+def length_at_zero(square: Tensor, vector: Tensor, rank: int) -> Tensor:
+    """The length of a `vector` of zeros, from its `square`. The gradient is zero.
+
+    Two backward passes of `torch.autograd` find the ratio by L'Hôpital's rule. Other ways to a
+    second derivative give no such chance, and get √(δ² + q) for a δ that no rounding can see.
+    """
+    if differentiated_twice(square):
+        size, flat = _SLIVER + square / (2 * _SLIVER), _SLIVER**0.5
+    elif torch.compiler.is_compiling():
+        return 0 * square
+    else:
+        size, flat = apply(_Zero, square), 0.0
+    return size if torch.compiler.is_compiling() else size + apply(_Kink, vector, rank, flat)
+
+
+def relayed(lengths: Tensor) -> Tensor:
+    """Zeros that hand a trace of their slope to `lengths` of zero, which so learn of a kink."""
+    return apply(_Relay, lengths)
+
+
+def differentiated_twice(a: Tensor) -> bool:
+    """Whether two transforms, or both modes of `torch.autograd`, are following `a`."""
+    if torch.compiler.is_compiling():  # They cannot be counted here.
+        return transforms_active() and a.requires_grad
+    if not transforms_active():
+        return a.requires_grad and unpack_dual(a).tangent is not None
+    count = _Count()
+    apply(_Counted, a, count)
+    return count.derivatives > 1
+
+
+class _Count:
+    derivatives = 0
+
+
+class _Counted(torch.autograd.Function):
+    """torch sets up a context for each reverse pass, and calls the rule for each forward one."""
+
+    @staticmethod
+    def forward(a: Tensor, count: _Count) -> Tensor:
+        return a.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, _Count], output: Tensor) -> None:
+        ctx.count = inputs[1]
+        ctx.count.derivatives += ctx.needs_input_grad[0]
+
+    @staticmethod
+    def tangent(ctx: Any, change: Tensor, _: None) -> Tensor:
+        ctx.count.derivatives += 1
+        return change
 
 
 class _Zero(torch.autograd.Function):
-    """The length d = |w| where it is zero.
-
-    The gradient of f(d) is f′(d) w / d. If f′(0) = 0, that is f″(0) w to first order, by
-    L'Hôpital's rule. A backward pass that is being recorded gets f′(d) with its graph, and so f″.
-    """
+    """A backward pass that is being recorded gets f′(d) with its graph, and so the limit f″(0)."""
 
     @staticmethod
-    def forward(w: Tensor, mask: Tensor) -> Tensor:
-        return w.real.new_zeros(mask.shape)
+    def forward(square: Tensor) -> Tensor:
+        return torch.zeros_like(square)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs, output)
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
-        w, mask, d = ctx.saved_tensors
+    def backward(ctx: Any, slope: Tensor) -> Tensor:
+        square, d = ctx.saved_tensors
+        if not (torch.is_grad_enabled() and slope.requires_grad):
+            return torch.zeros_like(slope)
         if not has_values(slope):  # Within torch.func that graph may be another transform's.
-            return apply(_Refusal, w, mask, mask, False), None
-        result = apply(_Refusal, w, mask & (slope != 0), mask, False)
-        if torch.is_grad_enabled() and slope.requires_grad and mask.any():
-            (bend,) = torch.autograd.grad(slope.sum(), d, create_graph=True, materialize_grads=True)
-            result = result + torch.where(mask, bend, 0) * w
-        return result, None
+            return first_order_only(torch.zeros_like(slope), square, _MIXED)
+        # A function that is smooth in the vectors couples no length of zero to another length.
+        (second,) = torch.autograd.grad(slope.sum(), d, create_graph=True, materialize_grads=True)
+        return second.nan_to_num(0, 0, 0) / 2
 
     @staticmethod
-    @nested
-    def tangent(ctx: Any, *_: Any) -> Tensor:
-        w, mask, d = ctx.saved_tensors
-        return apply(_Refusal, w, mask, mask, False).real.sum_to_size(d.shape)
+    def tangent(ctx: Any, change: Tensor) -> Tensor:
+        return torch.zeros_like(change)
+
+
+class _Kink(torch.autograd.Function):
+    """Zeros. Where f′ is larger than `flat`, their gradient refuses to be differentiated."""
+
+    @staticmethod
+    def forward(vector: Tensor, rank: int, flat: float) -> Tensor:
+        return vector.real.new_zeros(vector.shape[: vector.ndim - rank])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int, float], output: Tensor) -> None:
+        vector, ctx.rank, ctx.flat = inputs
+        ctx.save_for_backward(vector)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        steep = (slope.abs() > ctx.flat).reshape((*slope.shape, *[1] * ctx.rank))
+        return apply(_Refusal, ctx.saved_tensors[0], steep, False), None, None
+
+    @staticmethod
+    def tangent(ctx: Any, change: Tensor, *_: None) -> Tensor:
+        return _Kink.forward(change, ctx.rank, ctx.flat)
+
+
+class _Relay(torch.autograd.Function):
+    @staticmethod
+    def forward(lengths: Tensor) -> Tensor:
+        return torch.zeros_like(lengths)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        """Nothing is kept."""
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> Tensor:
+        return slope.detach() * _SLIVER**0.5
+
+    @staticmethod
+    def tangent(ctx: Any, change: Tensor) -> Tensor:
+        return torch.zeros_like(change)
 
 
 class _Refusal(torch.autograd.Function):
-    """Zeros, whose derivative raises if the mask for its mode, reverse or forward, is set."""
+    """Zeros, whose derivative raises if it moves a vector that is marked `steep`."""
 
     @staticmethod
-    def forward(a: Tensor, reverse: Tensor, forward: Tensor, asked: bool) -> Tensor:
-        if asked and not a.is_meta and reverse.any():
-            raise NotImplementedError(_NO_SECOND)
+    def forward(a: Tensor, steep: Tensor, is_change: bool) -> Tensor:
+        if is_change and has_values(a) and steep.any() and (steep & (a != 0)).any():
+            raise NotImplementedError(_AT_KINK)
         return torch.zeros_like(a)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[1:3])
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        mask = ctx.saved_tensors[0]
-        return apply(_Refusal, grad, mask, mask, True), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Refusal.tangent(ctx, grad), None, None
 
     @staticmethod
     def tangent(ctx: Any, change: Tensor, *_: Any) -> Tensor:
-        mask = ctx.saved_tensors[1]
-        return apply(_Refusal, change, mask, mask, True)
+        return apply(_Refusal, change, ctx.saved_tensors[0], True)

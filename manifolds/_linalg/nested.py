@@ -22,7 +22,7 @@ class _Primals:
 
 
 def nested(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A decorator for a `tangent` rule.
+    """The `tangent` rule, as `autograd.apply` hands it to torch.
 
     torch runs one with forward mode off at every level, so that `jacfwd` of `jacfwd` would take
     the rule's own operations for constants, and say nothing.

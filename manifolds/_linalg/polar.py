@@ -11,48 +11,53 @@ from .._inputs import tolerance
 from .autograd import apply
 from .factorisations import qr, svd, svdvals
 from .householder import householder_q
-from .lyapunov import lyapunov
+from .lyapunov import Lyapunov
 from .newton_schulz import newton_schulz_step
-from .products import add_product, gram, largest, matmul, skew, sym
+from .products import add_product, gram, identity, largest, matmul, skew, sym
 
 
-def polar(a: Tensor, proper: bool = False) -> Tensor:
+def polar(a: Tensor, proper: bool = False, floor: Tensor | float = 0.0) -> Tensor:
     """A nearest matrix to `a` with orthonormal columns, and with determinant +1 if `proper`.
 
-    A rank-deficient matrix has many, and gets one of them. A matrix that is not finite gets NaN.
+    A rank-deficient matrix may have many, and gets one of them; derivatives hold that choice fixed.
+    They take singular values for zero up to rounding, or up to the `floor` of a computed `a`.
+    A matrix that is not finite gets NaN.
     """
     scale = largest(a.detach(), 2, keepdim=True)
     finite = scale.isfinite()
-    a = torch.where(finite, a / torch.where(finite & (scale > 0), scale, 1), 0)
-    return torch.where(finite, apply(_Polar, a, proper), math.nan)
+    scale = torch.where(finite & (scale > 0), scale, 1)
+    a = torch.where(finite, a / scale, 0)
+    return torch.where(finite, apply(_Polar, a, proper, floor / scale), math.nan)
 
 
 class _Polar(torch.autograd.Function):
     """The SVD's own derivative divides by σᵢ − σⱼ; that of UVᴴ needs only σᵢ + σⱼ."""
 
     @staticmethod
-    def forward(a: Tensor, proper: bool) -> Tensor:
+    def forward(a: Tensor, proper: bool, floor: Tensor) -> Tensor:
         u, _, vh = svd(a)
         if proper:
             u = orient(u, torch.linalg.slogdet(vh).sign)
         return newton_schulz_step(matmul(u, vh))  # The SVD's rounding grows with the size.
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0], output)
+    def setup_context(ctx: Any, inputs: tuple[Tensor, bool, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output, inputs[2])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        a, q = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        a, q, floor = ctx.saved_tensors
         stretch, along = sym(gram(q, a)), gram(q, grad)
-        result = 2 * matmul(q, skew(lyapunov(stretch, skew(along))))
+        rounding = 8 * torch.finfo(a.dtype).eps * largest(stretch.detach(), 2, keepdim=True)
+        equations = Lyapunov(stretch, rounding + floor)
+        result = 2 * matmul(q, skew(equations.solve_skew(skew(along))))
         if a.shape[-2] > a.shape[-1]:
-            across = add_product(grad, q, along, -1)
-            result = result + torch.linalg.solve_ex(stretch, across, left=False).result
-        return result, None
+            inverse = equations.solve(2 * identity(stretch))
+            result = add_product(result, add_product(grad, q, along, -1), inverse, 1)
+        return result, None, None
 
     @staticmethod
-    def tangent(ctx: Any, change: Tensor, _: None) -> Tensor:
+    def tangent(ctx: Any, change: Tensor, *_: Any) -> Tensor:
         return _Polar.backward(ctx, change)[0]  # A projection's derivative is self-adjoint.
 
 

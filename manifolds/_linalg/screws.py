@@ -11,17 +11,15 @@ from torch import Tensor
 
 from .._host import can_look
 from . import series
-from .angles import dexp_weights, reweighted, rotation_log
+from .angles import rotation_log
 from .newton_schulz import newton_schulz_step
-from .products import add_product, dot, gram, identity, length, longest, matmul, skew, widen
+from .products import add_product, dot, identity, length, longest, matmul, widen
 from .skew_coordinates import skew_coordinates, skew_matrix
 
 # Up to this angle, Taylor's series of this degree is exact to rounding, with two derivatives.
 _TAYLOR_ANGLE, _TAYLOR_DEGREE = 0.25, 13
 # The longest turn that is exponentiated where no value can be read.
 _LONGEST_BLIND_TURN = 1e6
-# The logarithm without a closed form has right derivatives up to this order.
-_ORDERS = 3
 
 
 def screw_exp(turn: Tensor, shift: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -38,7 +36,9 @@ def screw_log(rotation: Tensor, translation: Tensor | None = None) -> tuple[Tens
     """The turn, with angles up to π, and the shift."""
     if _has_closed_form(rotation):
         return _small_log(rotation, translation)
-    turn = _corrected_log(rotation)
+    # Near a half turn, `rotation_log` magnifies any defect in single precision.
+    precise = newton_schulz_step(widen(rotation))
+    turn = rotation_log(precise - identity(precise)).to(rotation.dtype)
     if translation is None:
         return turn, turn[..., :0]
     # The singular values of V lie in [2/π, 1], so its inverse is harmless.
@@ -118,18 +118,3 @@ def _exp_by_squaring(turn: Tensor, shift: Tensor | None, angle: float) -> tuple[
             moved = add_product(moved, change, moved, 0.5)
         change = add_product(2 * change, change, change, 1)
     return eye + change, moved
-
-
-def _corrected_log(rotation: Tensor) -> Tensor:
-    """A detached logarithm, which gets its derivatives from corrections of size zero.
-
-    Each is a step of Newton's method with a fixed Jacobian, and makes one more order right.
-    """
-    # Near a half turn, `rotation_log` magnifies any defect in single precision.
-    precise = newton_schulz_step(widen(rotation.detach()))
-    turn = rotation_log(precise - identity(precise)).to(rotation.dtype)
-    vectors, weights = dexp_weights(turn)
-    for _ in range(_ORDERS):
-        residual = skew(gram(_exp_by_squaring(turn, None, math.pi)[0], rotation))
-        turn = turn + reweighted(vectors, 1 / weights, residual - residual.detach())
-    return turn

@@ -10,7 +10,6 @@ from torch import Tensor
 from .._torch import transforms_active
 from .autograd import NO_SECOND, apply
 from .factorisations import eigh, matrix_exp
-from .nested import nested
 from .products import gram, identity, matmul, sym
 
 
@@ -217,7 +216,6 @@ class _Derivative(torch.autograd.Function):
         return None, *(_along(ctx, i, grad) if ctx.needs_input_grad[i] else None for i in slots)
 
     @staticmethod
-    @nested
     def tangent(ctx: Any, *changes: Tensor) -> Tensor:
         total = _along(ctx, 1, changes[1])
         for i in range(5, len(changes)):

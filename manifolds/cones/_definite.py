@@ -9,9 +9,8 @@ from torch import Tensor
 
 from .._framed import Framed
 from .._host import can_look
-from .._inputs import Field, like_point, real_dtype, tolerance
+from .._inputs import Field, real_dtype, tolerance
 from .._linalg.definite import cholesky
-from .._linalg.kink import distance
 from .._linalg.products import largest, matmul, plus_adjoint, sym, widen
 from .._linalg.spectral import EXP, Floor, spectrum
 
@@ -68,9 +67,6 @@ class Definite(Framed[Place]):
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
         return sym(a)
-
-    def dist(self, x: Tensor, y: Tensor) -> Tensor:
-        return like_point(distance(self._log(self._place(x), self._place(y)), 2), x)
 
     def _held(self, y: Tensor) -> Tensor:
         return torch.where(_is_definite(y), y, math.nan)

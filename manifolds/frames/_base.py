@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._inputs import check_sizes, choice
 from .._linalg.angles import rotation_exp
+from .._linalg.factorisations import solve
 from .._linalg.newton_schulz import newton_schulz_step, orthonormalize
 from .._linalg.polar import polar, q_factor
 from .._linalg.products import (
@@ -107,8 +108,7 @@ class Frames(Manifold):
         along = self._gram(x, v)
         across = add_product(v, x, along, -1)
         core = identity(along) - skew(along) / 2 + self._gram(across, across) / 4
-        y: Tensor = torch.linalg.solve_ex(core, 2 * x + across, left=False).result - x
-        return y.to(dtype)
+        return (solve(core, 2 * x + across, left=False) - x).to(dtype)
 
     def _gram(self, a: Tensor, b: Tensor) -> Tensor:
         """The inner products of columns of length n, which `Weighted` takes with a matrix B."""

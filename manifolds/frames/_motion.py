@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._linalg.factorisations import solve
 from .._linalg.products import gram, matmul, skew
 from .._motion import Motion
 
@@ -17,8 +18,7 @@ class SkewMotion(Motion):
 
     def encode(self, x: Tensor, v: Tensor) -> Tensor:
         # Unlike xᴴv, this loses nothing where a subclass has made the points something else.
-        turn: Tensor = torch.linalg.solve_ex(x, v).result
-        return turn
+        return solve(x, v)
 
     def decode(self, x: Tensor, w: Tensor) -> Tensor:
         return matmul(x, w)

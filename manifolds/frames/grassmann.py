@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._inputs import Field
+from .._inputs import Field, like_point, tolerance
 from .._linalg.angles import ANGLE_OVER_SINE
 from .._linalg.polar import polar
 from .._linalg.products import add_product, gram, identity, matmul, sym, widen
@@ -48,14 +48,24 @@ class Grassmann(Frames, reference=True):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`exp(x, log(x, y))` spans what `y` spans, in the basis that is nearest to `x`."""
-        dtype = x.dtype
-        x, y = widen(x), widen(y)
-        rotation, cosines = _align(self._gram(y, x))
+        here, there = widen(x), widen(y)
+        return _lengthened(self._sines(here, there), self._gram(there, here)).to(x.dtype)
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        """The norm of the principal angles."""
+        if self._replaced:
+            return self._unchecked.norm(x, self._unchecked.log(x, y))
+        # Near a right angle the derivative of `log` is huge and that of its length is not. For the
+        # terms to cancel, the bases are made orthonormal and the vector is not rounded.
+        here, there = widen(x), widen(y)
+        left, right = (1.5 * identity(a) - self._gram(a, a) / 2 for a in (there, here))
+        overlap = matmul(matmul(left, self._gram(there, here)), right)
+        v = _lengthened(matmul(self._sines(here, there), left), overlap)
+        return like_point(self._unchecked.norm(here, v), x)
+
+    def _sines(self, x: Tensor, y: Tensor) -> Tensor:
         # y − x has the same tangent part as y, and is exact for close bases.
-        sines = matmul(
-            self._unchecked.to_tangent(x, self._unchecked.to_tangent(x, y - x)), rotation
-        )
-        return matmul(sines, spectrum(cosines).of(ANGLE_OVER_SINE)).to(dtype)
+        return self._unchecked.to_tangent(x, self._unchecked.to_tangent(x, y - x))
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         dtype = x.dtype
@@ -71,7 +81,13 @@ class _WeightedGrassmann(Weighted, Grassmann, reference=True):
     pass
 
 
+def _lengthened(sines: Tensor, overlap: Tensor) -> Tensor:
+    """The logarithm, from the tangent part of y and from yᴴx."""
+    rotation, cosines = _align(overlap)
+    return matmul(matmul(sines, rotation), spectrum(cosines).of(ANGLE_OVER_SINE))
+
+
 def _align(overlap: Tensor) -> tuple[Tensor, Tensor]:
     """From yᴴx: the R that brings yR nearest to x, and xᴴyR, with the cosines as eigenvalues."""
-    rotation = polar(overlap)
+    rotation = polar(overlap, floor=tolerance(overlap.dtype))
     return rotation, sym(gram(rotation, overlap))

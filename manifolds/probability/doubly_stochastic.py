@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._host import can_look
 from .._inputs import check_sizes, tolerance
+from .._linalg.factorisations import solve
 from .._linalg.products import identity, largest, widen
 from ..cones.positive import raised
 from ._fisher import Fisher
@@ -102,5 +103,4 @@ def _solve(x: Tensor, shares: Tensor, sums: Tensor) -> Tensor:
     # The second term fixes the constant in β, and the shift keeps rounding from being magnified.
     constant = degrees.mT / degrees.sum(-2, keepdim=True)
     laplacian = eye * (1 + 64 * limits.eps) + constant - weights / degrees
-    solution: Tensor = torch.linalg.solve_ex(laplacian, sums.mT / degrees).result
-    return solution.mT
+    return solve(laplacian, sums.mT / degrees).mT

@@ -44,7 +44,9 @@ class Simplex(Fisher, reference=True):
         ranks = torch.arange(1, self.n + 1, device=a.device)
         levels = (lowered.sort(-1, descending=True).values.cumsum(-1) - 1) / ranks
         inside = raised((lowered - levels.amax(-1, keepdim=True)).relu().to(a.dtype), 1)
-        return self._balanced(torch.where(nearly, a, inside))
+        # A point keeps its tiny entries, and still has the derivative of the nearest one.
+        kept = a - (a - a.detach()).mean(-1, keepdim=True)
+        return self._balanced(torch.where(nearly, kept, inside))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         at = self._place(x)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._group import Group
 from .._inputs import Field, check_sizes
-from .._linalg.products import largest, length
+from .._linalg.products import largest, length_of_lengths
 from ..base import Manifold
 from .sphere import Sphere
 
@@ -27,7 +27,7 @@ class _Spheres(Manifold):
 
     def _each(self, operation: str, *tensors: Tensor) -> Tensor:
         result: Tensor = getattr(self._sphere._unchecked, operation)(*map(self._vectors, tensors))
-        return length(result, 1) if operation == "dist" else self._restore(result)
+        return length_of_lengths(result) if operation == "dist" else self._restore(result)
 
     def project(self, a: Tensor) -> Tensor:
         return self._each("project", a)
