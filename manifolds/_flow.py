@@ -114,7 +114,8 @@ class ShapeFlow(Flow):
     """
 
     def advance(self, z: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
-        end, velocity = great_circle(_centred(z).flatten(-2), w.flatten(-2))
+        # The kicks would magnify any rounding of the centre.
+        end, velocity = great_circle(_centred(z).flatten(-2), _centred(w).flatten(-2))
         return end.view(z.shape), velocity.view(z.shape)
 
     def vertical(self, z: Tensor, egrad: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ MODULES = [
     "optim",
     "penalties",
     "plot",
+    "samplers",
     "schedules",
     "solvers",
     "steppers",

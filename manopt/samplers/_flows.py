@@ -87,6 +87,8 @@ def _is_geodesic(flow: _flow.Flow, z: Tensor) -> bool:
 
     One of the lengths suffices, since a long step may meet a wall.
     """
+    # Several directions, since the same noise may have made the point, and then be normal there.
+    z = z.expand(4, *z.shape)
     noise = _noise(z.shape, torch.Generator().manual_seed(0), z.dtype, z.device)
     direction = flow.tangent(z, noise)
     size = length(z, flow.rank, keepdim=True)
@@ -97,7 +99,7 @@ def _is_geodesic(flow: _flow.Flow, z: Tensor) -> bool:
         ahead, behind = (flow.advance(z, w * t)[0] for t in (1e-3, -1e-3))
         bending = flow.tangent(z, ahead + behind - 2 * z) / 1e-6
         error = length(end - twice, flow.rank) + length(bending, flow.rank) / 1000
-        if (error <= 1e-6 * length(w, flow.rank)).any():
+        if (error <= 1e-6 * length(w, flow.rank)).all(0).any():
             return True
     return False
 

@@ -22,7 +22,7 @@ class Trajectory(NamedTuple):
 
     start: State
     end: State
-    #: The change of energy; inf if no step was good, or if the energy diverged.
+    #: The change of energy; inf if it diverged, and NaN if the first step left the support.
     error: Tensor
     diverged: Tensor
     #: The sum of the steps' velocities, and the last velocity, as distances a step.
@@ -30,10 +30,14 @@ class Trajectory(NamedTuple):
     velocities: list[Tensor]
 
 
-def integrate(target: Target, start: State, steps: list[Tensor], count: int) -> Trajectory:
+def integrate(
+    target: Target, start: State, steps: list[Tensor], count: int, warming: bool
+) -> Trajectory:
     """`count` leapfrog steps from a random velocity, with these steps for the variables.
 
     Velocities are kept as distances a step. A step that differs between variables is a mass matrix.
+    While `warming`, a chain that gains more than it could in equilibrium is still on its way to
+    the mode, and is forgiven an error in proportion.
     """
     kicks = [step * step / 2 for step in steps]
     masses = [0.25 / kick for kick in kicks]
@@ -47,7 +51,7 @@ def integrate(target: Target, start: State, steps: list[Tensor], count: int) -> 
 
     state, velocities = start, target.velocities(start, steps)
     first = energy(velocities, state)
-    error, good = torch.full_like(first, math.inf), torch.ones_like(first, dtype=torch.bool)
+    error, good = torch.full_like(first, math.nan), torch.ones_like(first, dtype=torch.bool)
     displacements = [torch.zeros_like(w) for w in velocities]
     for _ in range(count):
         halfway = kicked(velocities, state)
@@ -58,6 +62,8 @@ def integrate(target: Target, start: State, steps: list[Tensor], count: int) -> 
         velocities = kicked([w for _, w in ends], after)
         displacements = list(map(torch.add, displacements, halfway))
         change = energy(velocities, after) - first
+        if warming:
+            change -= (after.log_density - start.log_density - target.entries - 10).relu() / 2
         stable = good & (change < DIVERGENCE) & (change > -math.inf)
         if can_look(stable) and stable.all():
             state, error = after, change

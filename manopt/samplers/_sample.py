@@ -96,7 +96,7 @@ class _Run:
     def iterate(self, iteration: int) -> None:
         target, tuning = self.target, self.tuning
         steps, count = tuning.jittered(iteration)
-        path = integrate(target, self.state, steps, count)
+        path = integrate(target, self.state, steps, count, iteration < tuning.warmup)
         self.state, accepted = metropolis(target, path)
         for factor in self.disconnected:
             self.state = reflect(target, self.state, factor)
@@ -134,10 +134,10 @@ class _Run:
             divergences=diverged,
             steps=steps / max(draws, 1),
             x=self.target.as_point(self.state.points),
-            message=self._message(acceptance),
+            message=self._message(acceptance, values),
         )
 
-    def _message(self, acceptance: Tensor) -> str:
+    def _message(self, acceptance: Tensor, values: Tensor) -> str:
         notes, tuning = [], self.tuning
         if diverged := int(self.tally.diverged.sum()):
             notes.append(
@@ -146,12 +146,24 @@ class _Run:
             )
         if self.tally.draws >= 20 and (stuck := int((acceptance < 0.2).sum())):
             notes.append(f"Chains that rejected most trajectories: {stuck}. Raise warmup.")
+        if self.tally.draws >= 20 and (ratio := _r_hat(values)) > 1.2:
+            notes.append(
+                f"The log density differs between chains or drifts (R-hat {ratio:.3g}), so the "
+                "draws do not represent one density yet. Raise warmup, and look for several modes."
+            )
         if tuning.length > max(0.8 * tuning.max_steps, 8):
             notes.append(
                 "Trajectories are cut short by max_steps, so chains mix slowly. Raise it, or "
                 "decorrelate the variables; and check that the density has a finite integral."
             )
         return " ".join(notes)
+
+
+def _r_hat(values: Tensor) -> float:
+    """Gelman and Rubin's ratio of the spread of all draws to that within halves of chains."""
+    half = values.shape[1] // 2
+    within, means = torch.var_mean(torch.cat([values[:, :half], values[:, -half:]]), 1)
+    return (1 - 1 / half + means.var() / within.mean()).sqrt().item()
 
 
 def _kept(state: State) -> list[Tensor]:

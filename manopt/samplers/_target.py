@@ -80,6 +80,8 @@ class Target:
                 )
         if not self.chains:
             raise ValueError(f"x0 must hold at least one chain, got the batch {tuple(self.batch)}")
+        #: How many entries a chain has, which bounds its kinetic energy in equilibrium.
+        self.entries = sum(x.numel() for x in x0) // self.chains
         #: Whether autograd has found any gradient.
         self.differentiable = False
         points = [x.reshape(self.chains, *x.shape[value.ndim :]) for x in x0]

@@ -12,6 +12,7 @@ from ._target import Target, per_chain, squared, total
 
 # Leapfrog on a unit Gaussian is unstable beyond this step.
 _LARGEST_STEP = 2.0
+_SLOPE = 0.25
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -29,6 +30,7 @@ class Tuning:
         self.length = float(min(8, max_steps))
         self._ends = _window_ends(warmup)
         self._sums: list[Tensor] = []
+        self._misses = torch.zeros_like(self.step)
         self._mean_step, self._mean_length = self.step.log(), math.log(self.length)
 
     def jittered(self, iteration: int) -> tuple[list[Tensor], int]:
@@ -43,9 +45,13 @@ class Tuning:
         """Robbins–Monro steps on the logarithms, of which the last are averaged."""
         gain = max(2 / (1 + iteration / 10) ** 0.75, 0.2)
         probability = (-path.error).clamp_max(0).exp()
-        self.step = (self.step * (gain * (probability - self.acceptance)).exp()).clamp(
-            1e-30, _LARGEST_STEP
-        )
+        # Beside an edge of the support, half of all steps leave it, however short they are. So
+        # only a run of them counts against the step.
+        outside = probability.isnan()
+        self._misses = (self._misses + 1) * outside
+        penalty = (self._misses * (1 - self.acceptance) / 3).clamp_max(self.acceptance)
+        surplus = torch.where(outside, -penalty, probability - self.acceptance)
+        self.step = (self.step * (gain * surplus).exp()).clamp(1e-30, _LARGEST_STEP)
         self.length *= math.exp(gain / 2 * self._wants_length(path, count))
         self.length = min(max(self.length, 1.0), self.max_steps)
         self._record(path, probability.masked_fill(path.diverged, 0))
@@ -64,15 +70,16 @@ class Tuning:
         """Positive if longer trajectories would go further for their cost.
 
         The squared distance over the time t is greatest where d log(distance) / d log(t) is 1/2.
-        That slope is 1 on a straight line, and negative after a U-turn.
+        That slope is 1 on a straight line, and negative after a U-turn. The aim is lower, since the
+        narrow directions turn first and would hide a wide one.
         """
         parts = list(zip(path.displacements, path.velocities, self.scales, strict=True))
         outward = total([dot(d, w, 0) / scale**2 for d, w, scale in parts])
         slope = count * outward / total([squared(d) / scale**2 for d, _, scale in parts])
         # At the edge of the support, a smaller step would not help; a shorter trajectory does.
         slope = slope.clamp(-1, 1).masked_fill(path.diverged, -1)
-        mean = slope.masked_fill(path.error.isinf(), math.nan).nanmean().item()
-        return 0.0 if math.isnan(mean) else mean - 0.5
+        mean = slope.where(path.error.isfinite(), math.nan).nanmean().item()
+        return 0.0 if math.isnan(mean) else mean - _SLOPE
 
     def _record(self, path: Trajectory, weight: Tensor) -> None:
         """Add up the squared changes of position and of gradient, weighted by their acceptance."""
