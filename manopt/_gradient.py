@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from ._graphs import Notes, differentiable_gradients
+from ._graphs import LOST, Notes, differentiable_gradients, uses_others
 from .manifolds import FixedRank, Manifold
 from .manifolds._inputs import as_tensor, flag, holds_complex
 from .manifolds._torch import transforms_active
@@ -21,8 +22,6 @@ _thread = threading.local()
 _MAKERS: "Notes[tuple[weakref.ref[Gradient], list[bool]]]" = Notes()
 # Only the latest gradient keeps its function alive, since a cost may hold much data.
 _LATEST: "Notes[Gradient]" = Notes()
-# For a point that requires grad: the memory of the last such gradient there.
-_RESULTS: "Notes[weakref.ref[torch.UntypedStorage]]" = Notes()
 
 
 def gradient(
@@ -45,6 +44,8 @@ class Gradient:
     """A class and not a closure, so that it pickles whenever the cost does."""
 
     differentiable = False  # Older pickles do not say.
+    #: False if the results go straight into ordinary steps.
+    noted = True
 
     def __init__(self, cost: Callable[[Point], Tensor], differentiable: bool = False) -> None:
         self.__wrapped__, self.differentiable = cost, differentiable
@@ -60,7 +61,8 @@ class Gradient:
         def track(part: Any) -> Tensor:
             parts.append(a := as_tensor("x", part, complex=holds_complex(part)))
             # A copy, so that the derivative is partial where `cost` also holds the point as data.
-            leaves.append(a.clone().requires_grad_() if wanted else fresh_leaf(a))
+            copied = wanted or unpack_dual(a).tangent is not None  # Forward mode needs no graph.
+            leaves.append(a.clone().requires_grad_() if copied else fresh_leaf(a))
             return leaves[-1]
 
         with torch.enable_grad():
@@ -76,19 +78,24 @@ class Gradient:
                 "gradient; look for .detach(), .item(), NumPy or torch.inference_mode"
             )
         results = filled(grads, leaves)
-        if recording and not wanted:
-            self._note(parts, results)
+        if wanted:
+            for g in results:
+                LOST.kept(g)
+        elif recording and self.noted:
+            self._note(
+                parts, results, any(a.requires_grad for a in parts) or uses_others(total, leaves)
+            )
         whole = iter(results)
         return map_parts(lambda _: next(whole), x)
 
-    def _note(self, parts: list[Tensor], results: list[Tensor]) -> None:
+    def _note(self, parts: list[Tensor], results: list[Tensor], has_graph: bool) -> None:
         """So that a differentiable step does not take these results for constants."""
         maker = weakref.ref(self), [a.requires_grad for a in parts]
         _LATEST.clear()
         for a, g in zip(parts, results, strict=True):
             _MAKERS[g], _LATEST[g] = maker, self
-            if a.requires_grad and not g.is_sparse:
-                _RESULTS[a] = weakref.ref(g.untyped_storage())
+            if has_graph and a.layout == g.layout == torch.strided:
+                LOST.add(a, g)
 
     def _total(self, x: Point) -> Tensor:
         value = self.__wrapped__(x)
@@ -117,13 +124,12 @@ def maker_of(g: Tensor) -> tuple[Gradient | None, list[bool]] | None:
     return maker and (maker[0](), maker[1])
 
 
-def lost_graph(x: Tensor, g: Tensor) -> bool:
-    """Whether a gradient at `x` was given without its graph, and `g` is not just that, detached.
-
-    Each such gradient is asked about once.
-    """
-    memory = _RESULTS.pop(x)
-    return memory is not None and (g.layout != torch.strided or memory() is not g.untyped_storage())
+def unnoted(function: Callable[[Point], Point]) -> Callable[[Point], Point]:
+    """`function`, for a loop that differentiates none of its results."""
+    if type(function) is Gradient:
+        function = Gradient(function.__wrapped__, function.differentiable)
+        function.noted = False
+    return function
 
 
 def filled(grads: Any, leaves: list[Tensor]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,12 +13,12 @@ Value = TypeVar("Value")
 
 
 class Notes(Generic[Value]):
-    """A value for each of some tensors while they live. An attribute would be pickled with them."""
+    """A value for each of some objects while they live. An attribute would be pickled with them."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._entries: dict[int, tuple[weakref.ref[Any], Value]] = {}
 
-    def __setitem__(self, a: Tensor, value: Value) -> None:
+    def __setitem__(self, a: Any, value: Value) -> None:
         key, entries = id(a), self._entries
         entries[key] = weakref.ref(a, lambda _: entries.pop(key, None)), value
 
@@ -29,7 +29,7 @@ class Notes(Generic[Value]):
     def clear(self) -> None:
         self._entries.clear()
 
-    def pop(self, a: Tensor) -> Value | None:
+    def pop(self, a: Any) -> Value | None:
         value = self.get(a)
         self._entries.pop(id(a), None)
         return value
@@ -40,7 +40,9 @@ def differentiable_gradients(total: Tensor, inputs: list[Tensor]) -> Sequence[Te
 
     torch takes a `Function` whose backward is not recorded to have a second derivative of zero.
     """
-    hooks = [node.register_hook(_recorded(node.name())) for node in _custom_nodes(total, inputs)]
+    ends = {a.grad_fn for a in inputs}
+    custom = [a for a in nodes(total, ends.__contains__) if isinstance(a, BackwardCFunction)]
+    hooks = [node.register_hook(_recorded(node.name())) for node in custom]
     # With a seed that requires grad, so does the result of every backward that is recorded.
     seed = torch.ones_like(total, requires_grad=bool(hooks))
     try:
@@ -50,15 +52,76 @@ def differentiable_gradients(total: Tensor, inputs: list[Tensor]) -> Sequence[Te
             hook.remove()
 
 
-def _custom_nodes(total: Tensor, inputs: list[Tensor]) -> Iterator[Any]:
-    seen, pending = {None, *(a.grad_fn for a in inputs)}, [total.grad_fn]
+def nodes(a: Tensor, is_last: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """The nodes of the graph of `a`, from its end and no further than those that are the last."""
+    seen: set[Any] = {None}
+    pending: list[Any] = [a.grad_fn]
     while pending:
-        node: Any = pending.pop()
+        node = pending.pop()
         if node not in seen:
             seen.add(node)
-            pending.extend(child for child, _ in node.next_functions)
-            if isinstance(node, BackwardCFunction):
-                yield node
+            if not (is_last and is_last(node)):
+                pending += [child for child, _ in node.next_functions]
+            yield node
+
+
+def uses_others(total: Tensor, leaves: list[Tensor]) -> bool:
+    """Whether `total` depends on a tensor that requires grad, besides `leaves`."""
+    own = set(map(id, leaves))
+    return any(hasattr(node, "variable") and id(node.variable) not in own for node in nodes(total))
+
+
+class LostGraphs:
+    """The points at which, or near which, a gradient was given without the graph that it has.
+
+    Near a point is whatever was computed from it before the next step, as in Nesterov's method.
+    """
+
+    _LOST, _KEPT, _STEPPED = "manopt.lost", "manopt.kept", "manopt.step"
+
+    def __init__(self) -> None:
+        self._leaves: Notes[weakref.ref[torch.UntypedStorage]] = Notes()
+
+    def add(self, x: Tensor, g: Tensor) -> None:
+        memory = weakref.ref(g.untyped_storage())
+        if x.grad_fn is None:  # By its memory, since it may be the point, detached.
+            self._leaves[x.untyped_storage()] = memory
+        for node in nodes(x, lambda a: self._LOST in a.metadata or self._STEPPED in a.metadata):
+            if not hasattr(node, "variable"):
+                node.metadata[self._LOST] = memory
+            elif _has_memory(node.variable):
+                self._leaves[node.variable.untyped_storage()] = memory
+
+    def kept(self, g: Tensor) -> None:
+        if g.grad_fn is not None:
+            g.grad_fn.metadata[self._KEPT] = True
+
+    def stepped_to(self, x: Tensor) -> None:
+        if x.grad_fn is not None:
+            x.grad_fn.metadata[self._STEPPED] = True
+
+    def may_be_in(self, x: Tensor, g: Any) -> bool:
+        """Whether there is such a gradient, and `g` is not just that, detached. It tells once."""
+        memory = self._leaves.pop(x.untyped_storage())
+        if x.grad_fn is not None:
+            memory = x.grad_fn.metadata.pop(self._LOST, memory)
+        node = getattr(g, "grad_fn", None)
+        if memory is None or (node is not None and self._KEPT in node.metadata):
+            return False
+        if not _has_memory(g) or g.requires_grad or memory() is not g.untyped_storage():
+            return True
+        try:
+            g.detach_()  # Which changes nothing, but tells a view from the result of `detach`.
+        except RuntimeError:
+            return True
+        return False
+
+
+LOST = LostGraphs()
+
+
+def _has_memory(a: Any) -> bool:
+    return isinstance(a, Tensor) and a.layout == torch.strided
 
 
 def _recorded(name: str) -> Any:

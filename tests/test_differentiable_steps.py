@@ -272,14 +272,48 @@ def test_a_graph_that_was_lost_is_reported():
         p.many(lambda x: torch.autograd.grad(p.cost(x), x)[0])
     with pytest.raises(TypeError, match="computed in torch"):
         p.many(lambda x: x.detach().numpy())
-    with pytest.warns(UserWarning, match="kept none at this x"):
-        p.singly(lambda x: plain(x).clamp(-1, 1))
     with pytest.raises(ValueError, match="calling that again"):
         p.singly(manopt.gradient(lambda x: x @ torch.randn_like(x)))
     with pytest.raises(ValueError, match="leave out compile"):
         p.many(plain, compile=True)
     with pytest.raises(ValueError, match="differentiable must be"):
         p.stepper.step(0.1, p.x, p.x, differentiable="yes")
+
+
+@pytest.mark.parametrize(
+    ("change", "fixed_start"),
+    [
+        *[(lambda f, x: f(x).clamp(-1, 1), fixed) for fixed in (False, True)],
+        *[(lambda f, x: f(x) + 0.1 * x, fixed) for fixed in (False, True)],
+        (lambda f, x: f(x).add_(0.1 * x), False),
+        (lambda f, x: f(x).view(3), False),
+        (lambda f, x: f(x).numpy(force=True), False),
+        (lambda f, x: 2 * f(x.detach()), False),
+        (lambda f, x: f(2 * x.flip(0)) / 2, False),
+    ],
+)
+def test_a_changed_gradient_that_has_lost_its_graph_warns_at_each_step(change, fixed_start):
+    p = Rayleigh()
+    p.x.requires_grad_(not fixed_start)
+    plain, kept = manopt.gradient(p.cost), manopt.gradient(p.cost, differentiable=True)
+    with pytest.warns(UserWarning, match="kept no graph at this x") as caught:
+        p.singly(lambda x: change(plain, x))
+    assert len(caught) == 3
+    p.singly(lambda x: change(torch.no_grad()(lambda y: plain(y)), x))
+    # A gradient at the end of a run casts no suspicion on the next from the same start.
+    plain(p.singly(lambda x: change(kept, x)))
+    p.judge(p.singly(lambda x: 1 * kept(x)))
+    plain(p.x)  # Nor does one that is seen to have no part in grad.
+    p.judge(p.singly(kept))
+
+
+def test_forward_mode_follows_a_gradient_that_keeps_no_graph():
+    x, v = torch.randn(2, 3, dtype=F64)
+    gradient = manopt.gradient(lambda y: y.pow(4).sum() / 4)
+    with forward_ad.dual_level():
+        y = forward_ad.make_dual(x, v)
+        y, _ = GradientDescent(Euclidean(3)).step(0.1, y, gradient(y) + y, differentiable=True)
+        close(forward_ad.unpack_dual(y).tangent, v - 0.1 * (3 * x**2 + 1) * v)
 
 
 @pytest.mark.parametrize("kind", ["recorded", "once", "numpy"])

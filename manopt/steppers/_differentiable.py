@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._gradient import Gradient, keeping_graphs, lost_graph, maker_of
-from .._graphs import requiring_create_graph
+from .._gradient import Gradient, keeping_graphs, maker_of
+from .._graphs import LOST, requiring_create_graph
 from ..manifolds._host import has_values, is_capturing, is_traced
 from ..manifolds._inputs import number, tolerance
 from ..manifolds._linalg.products import all_finite
@@ -21,8 +21,8 @@ from ._problem import Problem
 from ._state import read_gradient
 
 _CURE = (
-    "Make it with manopt.gradient(cost, differentiable=True); or, if it is meant as a constant, "
-    "detach it, or compute it under torch.no_grad()."
+    "Make it with manopt.gradient(cost, differentiable=True); or, if it is meant as a constant "
+    "or has no part in grad, compute it under torch.no_grad()."
 )
 
 
@@ -38,6 +38,8 @@ def take(
     new, good = whole.propose(lr, old, grads, good, differentiable=True)
     known = _read(good)
     if known:
+        for x in new.xs if has_values(new.xs[0]) else []:
+            LOST.stepped_to(x)
         return new
     if known is False:
         if isinstance(lr, Tensor) and _read(~lr.isfinite() | (lr < 0)):
@@ -78,16 +80,12 @@ def with_graph(whole: PointStep, xs: list[Tensor], grad: Point) -> Point:
     parts = flatten(whole.manifold, grad, "grad")
     again: dict[Gradient, list[Tensor]] = {}
     for i, (x, g) in enumerate(zip(xs, parts, strict=True)):
-        if not isinstance(g, Tensor):
-            continue
-        lost = lost_graph(x, g)
-        if g.requires_grad:
-            continue
-        if (maker := maker_of(g)) is None:
+        lost = g is not None and LOST.may_be_in(x, g)
+        if not isinstance(g, Tensor) or g.requires_grad or (maker := maker_of(g)) is None:
             if lost:  # Only a suspicion, since `g` may have nothing to do with that gradient.
                 warnings.warn(
-                    "grad has no graph, so it counts as a constant; and manopt.gradient(cost) "
-                    f"kept none at this x. {_CURE}",
+                    "manopt.gradient(cost) kept no graph at this x, so its part in grad counts as "
+                    f"a constant, and the derivatives through this step lack a term. {_CURE}",
                     stacklevel=3,
                 )
             continue

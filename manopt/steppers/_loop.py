@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._gradient import unnoted
 from .._looping import is_true, progress_bar
 from ..manifolds._host import can_look
 from ..manifolds._motion import Scalar
@@ -50,8 +51,10 @@ def run(
                 # A callback may change what the next gradient or rate is, so nothing runs ahead.
                 if callback is None:
                     loop.run_fused(loop.compiled, report)
-            elif native and callback is None:
-                loop.run_native(native, report, _BAR_EVERY if progress else len(steps))
+            else:
+                problem.grad_function = unnoted(problem.grad_function)
+                if native and callback is None:
+                    loop.run_native(native, report, _BAR_EVERY if progress else len(steps))
             loop.run_singly(callback, report)
         whole.raise_pending(loop.now)
     except BaseException as error:
