@@ -108,6 +108,8 @@ def test_an_optimizer_steps_as_on_the_plain_path(build, manifold, kind, batch, c
     (make, options), entries = kind, math.prod(manifold.shape)
     if not manifold._ambient_metric:
         options = {name: value for name, value in options.items() if value != "element"}
+    if isinstance(manifold, Lorentz):  # No kernel takes its decoupled decay.
+        options = {name: value for name, value in options.items() if "decoupled" not in name}
 
     def run():
         torch.manual_seed(0)

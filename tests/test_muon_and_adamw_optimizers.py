@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import pickle
 
 import pytest
@@ -127,6 +128,26 @@ def test_plain_weights_step_as_in_torchs_adamw(options, device):
     ours, theirs = twins((3, 2), (4,), dtype=F64, device=device)
     step_alike(RiemannianAdamW(ours, 0.1, **options), torch.optim.AdamW(theirs, 0.1, **options))
     close(ours, theirs)
+
+
+@both
+@pytest.mark.parametrize(
+    ("manifold", "x", "share"),
+    [
+        (manopt.SPD(2), 1e3 * torch.eye(2), 1),
+        (manopt.SPD(2), 1e12 * torch.eye(2), 1),
+        (manopt.SPD(2), 0.5 * torch.eye(2), 0.25),
+        (manopt.SPD(2, metric="log-euclidean"), 1e3 * torch.eye(2), 1),
+        (manopt.Lorentz(2), torch.tensor([math.cosh(12), math.sinh(12), 0]), 1),
+        (manopt.PoincareBall(2), torch.tensor([0.5, 0]), (0.75 / 2) ** 2),
+        (manopt.PoincareBall(2), torch.zeros(2), 0),
+    ],
+)
+def test_decay_shrinks_a_point_no_faster_than_a_plain_weight(kind, manifold, x, share):
+    weight = nn.Parameter(x.clone())
+    weight.grad = torch.zeros_like(x)
+    kind([{"params": [weight], "manifold": manifold}], lr=0.01, weight_decay=0.1).step()
+    assert (weight - (1 - 1e-3 * share) * x).norm() <= 3e-6 * x.norm()
 
 
 def test_adamw_leaves_decay_out_in_silence_where_it_has_no_meaning():

@@ -4,18 +4,18 @@ import contextlib
 import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._kernels import Kernel, select
-from ..manifolds import Euclidean, Manifold
+from ..manifolds import Euclidean, Lorentz, Manifold
 from ..manifolds._diffusion import Diffusion
 from ..manifolds._host import can_look, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
 from ..manifolds._linalg.autograd import with_value
-from ..manifolds._linalg.products import dot
+from ..manifolds._linalg.products import dot, length
 from ..manifolds._motion import Scalar
 from ._commit import Verdict, both, finite, finite_together
 from ._direction import direction, require_graph
@@ -143,7 +143,8 @@ class Step:
     def kernel(self, points: Tensor, forms: dict[str, Form]) -> Kernel | None:
         """A native form of this step for tensors like `points`, if there is one."""
         kernel = select(self.manifold, self.rule, points)
-        if kernel is None:
+        # Of the manifolds with kernels, only this one needs the cut in `_outward`.
+        if kernel is None or (self.decay and self.decoupled and isinstance(self.manifold, Lorentz)):
             return None
         job = kernel.job
         kinds = ["tangent"] * job.vectors + ["moment"] * job.moments
@@ -168,6 +169,17 @@ class Step:
         names = (POINT, *kernel.slots, "step")
         return dict(zip(names, (*new, count + 1), strict=True)) if new else None
 
+    def _outward(self, here: Any, x: Tensor) -> Tensor:
+        """The gradient of ½|x|², cut so that decay shrinks |x| by no greater share than torch's.
+
+        That share is the squared norm of the gradient of |x|, which a metric may make any size.
+        """
+        if self.manifold._ambient_metric:
+            return self.motion.gradient(here, x)
+        size = length(x, self.rank, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
+        slope = self.motion.gradient(here, x / size)
+        return slope * (size / self.motion.square(here, slope).clamp_min(1))
+
     def _move(
         self,
         lr: Scalar,
@@ -191,7 +203,7 @@ class Step:
         if self.projects:
             d = self.manifold._unchecked.to_tangent(x, self._bounded(d))
         if self.decay and self.decoupled:
-            d = torch.add(d, motion.gradient(here, x), alpha=self.decay)
+            d = torch.add(d, self._outward(here, x), alpha=self.decay)
         names = [name for name, form in forms.items() if form.kind == "tangent"]
         step = d * (lr * (-self.unit / self.scale))
         travel = self.diffusion.travel if noise.draws else motion.travel
