@@ -34,6 +34,8 @@ ITERATED = [
     manopt.Spectrahedron(5, 2),
     manopt.PSDFixedRank(5, 3),
     manopt.SpecialEuclidean(3),
+    manopt.SpecialUnitary(3),
+    manopt.Flag(6, (1, 2)),
 ]
 
 
@@ -82,8 +84,22 @@ def test_closed_forms_meet_the_dual_bound(manifold):
 @pytest.mark.parametrize("manifold", ITERATED, ids=repr)
 def test_the_iteration_comes_near_the_dual_bound(manifold):
     x = manifold.random_point(8, dtype=F64)
-    require_steepest(manifold, x, noise(x), 0.02)
-    require_steepest(manifold, x, noise(x)[..., :1] @ noise(x)[..., :1, :], 0.02)
+    gap = 0.04 if isinstance(manifold, manopt.SpecialUnitary) else 0.02
+    require_steepest(manifold, x, noise(x), gap)
+    require_steepest(manifold, x, noise(x)[..., :1] @ noise(x)[..., :1, :], gap)
+
+
+@slow
+@pytest.mark.parametrize(
+    "manifold",
+    [m for m in MANIFOLDS if not isinstance(m, (Product, Euclidean)) and m._ambient_metric],
+    ids=repr,
+)
+def test_every_direction_is_tangent_and_of_norm_one_at_most(manifold):
+    x = manifold.random_point(dtype=F64)
+    d = direction(manifold, x, noise(x))
+    close(manifold.to_tangent(x, d), d, 1e-8)
+    assert torch.linalg.matrix_norm(torch.atleast_2d(d).flatten(1), 2) <= 1 + 1e-8
 
 
 def test_tall_frames_gain_on_the_projected_sign():

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..manifolds import Grassmann, Manifold, SkewSymmetric, Symmetric
+from ..manifolds import Grassmann, Manifold, SkewSymmetric, SpecialUnitary, Symmetric
 from ..manifolds._linalg.products import across, dot, gram, matmul, skew
 from ..manifolds.frames.stiefel import StiefelGeometry
 from ._matrix_sign import over, sign, softly_clipped, spectral_bound
@@ -20,7 +20,8 @@ def steepest(manifold: Manifold, x: Tensor, g: Tensor, shape: tuple[int, int]) -
     if len(manifold.shape) == 2 and manifold._replaced.isdisjoint(("project", "to_tangent")):
         if isinstance(manifold, _CLOSED_UNDER_SIGN):
             return sign(g)
-        if isinstance(manifold, StiefelGeometry):
+        # The sign of a matrix whose trace is zero may have a trace.
+        if isinstance(manifold, StiefelGeometry) and not isinstance(manifold, SpecialUnitary):
             return _on_frames(x, g)
     return _by_splitting(manifold, x, g, shape)
 
