@@ -20,9 +20,13 @@ COMPLEX = tuple(_REAL)
 WITHOUT_DOUBLE = ("mps",)
 
 
+def _device_type(a: Tensor) -> str:
+    return "cpu" if a.is_cpu else a.device.type  # The latter takes several times as long.
+
+
 def has_double(a: Tensor) -> bool:
     """Whether the device of `a` has double precision."""
-    return a.device.type not in WITHOUT_DOUBLE
+    return _device_type(a) not in WITHOUT_DOUBLE
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -66,12 +70,15 @@ def tolerance(dtype: torch.dtype) -> float:
     return math.pow(torch.finfo(dtype).eps, 2 / 3)
 
 
+def is_autocast(a: Tensor) -> bool:
+    """Whether autocast is on for the device of `a`."""
+    device = _device_type(a)
+    return device != "meta" and torch.is_autocast_enabled(device)
+
+
 def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
     """A context that switches autocast off on the device of `like`."""
-    device = like.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return nullcontext()
+    return torch.autocast(like.device.type, enabled=False) if is_autocast(like) else nullcontext()
 
 
 def integer(name: str, value: Any, least: int) -> int:
@@ -233,6 +240,9 @@ def check_shape(name: str, a: Tensor, manifold: Any) -> None:
 def as_tensors(manifold: Any, names: Sequence[str], values: Sequence[Any]) -> list[Tensor]:
     """The arguments of one operation, as tensors that agree with each other and the manifold."""
     like = next((value for value in values if isinstance(value, Tensor)), None)
+    if like is not None and len(values) > 1 and is_autocast(like):
+        values = _without_half(values)
+        like = next(value for value in values if isinstance(value, Tensor))
     if like is not None:
         check_dtype(
             names[[value is like for value in values].index(True)], like.dtype, manifold._complex
@@ -250,3 +260,28 @@ def as_tensors(manifold: Any, names: Sequence[str], values: Sequence[Any]) -> li
             got = ", ".join(f"{n} {tuple(t.shape)}" for n, t in zip(names, tensors, strict=True))
             raise ValueError(f"the batch axes must broadcast, got shapes {got}") from None
     return tensors
+
+
+def _without_half(values: Sequence[Any]) -> Sequence[Any]:
+    """Autocast makes some tensors half and leaves others. The former take the latter's dtype."""
+    full = [a.dtype for a in values if isinstance(a, Tensor) and a.dtype in FLOATS[:2]]
+    return [
+        a.to(full[0]) if full and isinstance(a, Tensor) and a.dtype in HALF else a for a in values
+    ]
+
+
+def as_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
+    """The `weights` of points along the first axis of `batch`, with all its axes. None is read."""
+    if isinstance(given, Tensor) and not given.is_complex():
+        given = given.to(like.dtype)
+    elif not isinstance(given, Tensor) and np.asarray(given).dtype == bool:
+        given = np.asanyarray(given).astype(float)
+    weights = as_tensor("weights", given, like)
+    fits = all(a == 1 or b == 1 or a == b for a, b in zip(weights.shape, batch, strict=False))
+    if weights.shape[:1] != batch[:1] or weights.ndim not in (1, len(batch)) or not fits:
+        raise ValueError(
+            f"weights must have shape {tuple(batch[:1])}, or as many axes as the batch "
+            f"{tuple(batch)} and broadcast against it, got {tuple(weights.shape)}; "
+            "for several weightings of the same points, pass points[:, None]"
+        )
+    return weights if weights.ndim == len(batch) else weights.reshape(-1, *[1] * (len(batch) - 1))

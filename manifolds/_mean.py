@@ -3,14 +3,13 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ._host import has_values
 from ._inputs import (
-    as_tensor,
     as_tensors,
+    as_weights,
     has_double,
     no_autocast,
     per_point,
@@ -100,20 +99,8 @@ def read_weights(given: Any, batch: torch.Size, like: Tensor) -> Tensor:
     """Weights that sum to 1 along the first axis, broadcast against the batch."""
     if given is None:
         return like.new_full(batch, 1 / batch[0])
-    if isinstance(given, Tensor) and not given.is_complex():
-        given = (given if has_double(given) else given.cpu()).to(like.dtype)
-    elif not isinstance(given, Tensor) and np.asarray(given).dtype == bool:
-        given = np.asanyarray(given).astype(float)
-    weights = as_tensor("weights", given, like)
-    sizes = zip(weights.shape[1:], batch[1:], strict=False)
-    fits = all(1 in pair or pair[0] == pair[1] for pair in sizes)
-    if weights.shape[:1] != batch[:1] or weights.ndim not in (1, len(batch)) or not fits:
-        raise ValueError(
-            f"weights must have shape {tuple(batch[:1])}, or as many axes as the batch "
-            f"{tuple(batch)} and broadcast against it, got {tuple(weights.shape)}; "
-            "for several weightings of the same points, pass points[:, None]"
-        )
-    weights = weights.reshape(*weights.shape, *[1] * (len(batch) - weights.ndim))
+    moved = isinstance(given, Tensor) and not has_double(given)  # As the points are.
+    weights = as_weights(given.cpu() if moved else given, batch, like)
     heaviest = weights.detach().amax(0)
     if not ((weights >= 0).all() and (heaviest > 0).all() and heaviest.isfinite().all()):
         raise ValueError("weights must be finite and not negative, with a positive sum")

@@ -1,4 +1,4 @@
-"""A module that several parents share, in the two methods that torch offers to subclasses."""
+"""A module that several parents share, in the methods that torch offers to subclasses."""
 
 import weakref
 from typing import Any
@@ -12,6 +12,12 @@ class SharedModule(torch.nn.Module):
     Safetensors refuses entries that share memory, so in a `state_dict` all but its first are
     copies. In loading, the first that is there counts, and stands for the others.
     """
+
+    def named_modules(
+        self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Any:
+        # Always once: `functional_call` does not restore a module that it meets twice.
+        return super().named_modules(memo, prefix, remove_duplicate=True)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         first = _SAVED.get(self, lambda: None)()

@@ -231,6 +231,8 @@ def test_the_squared_distance_is_right_to_second_order_where_points_meet(model, 
     hessian = torch.autograd.functional.hessian
     got = hessian(cost(lambda x, y: manifold.dist(x, y) ** 2), points)
     close(got, hessian(cost(smooth), points), 1e-10)
+    twice = torch.func.jacrev(torch.func.jacrev(cost(lambda x, y: manifold.dist(x, y) ** 2)))
+    close(twice(points), got, 1e-10)
     x = points.clone().requires_grad_()
     for power in (1, 1.5):
         total = (manifold.dist(x, points) ** power).sum()

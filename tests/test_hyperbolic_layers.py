@@ -19,7 +19,7 @@ from torch import nn
 
 import manopt
 from manopt import Curvature, Lorentz, PoincareBall
-from manopt.manifolds.hyperbolic import _logits, _radial
+from manopt.manifolds.hyperbolic import _logits, _midpoint, _radial
 from manopt.nn import (
     FromHyperbolic,
     HyperbolicEmbedding,
@@ -358,6 +358,40 @@ def test_derivatives_of_the_midpoint(model, tied):
     close([a.double() for a in got], list(wanted), 1e-5)
 
 
+@both_models
+@pytest.mark.parametrize("distance", [0.5, pytest.param(12, marks=slow)])
+@pytest.mark.parametrize(
+    ("batch", "weighting"),
+    [
+        ((4, 3, 1), (4, 1, 2)),
+        *(
+            pytest.param(*shapes, marks=slow)
+            for shapes in [
+                ((4, 3), (4,)),
+                ((1,), (1,)),
+                ((4, 1), (4, 3)),
+                ((40, 1, 9), (40, 90, 9)),
+            ]
+        ),
+    ],
+)
+def test_the_midpoint_by_hand_in_single_precision(model, distance, batch, weighting, monkeypatch):
+    manifold, calls, own = model(3, Curvature(0.7)), [], _midpoint.Centroid.backward
+    monkeypatch.setattr(_midpoint.Centroid, "backward", lambda *a: calls.append(1) or own(*a))
+    into = ToHyperbolic(manifold, None)
+    centre = into(distance * directions(3, dtype=torch.float32))
+    points = manifold.mobius_add(centre, into(torch.randn(*batch, 3) / 2)).detach()
+    weights = torch.rand(weighting)
+    seed, results = torch.randn_like(manifold.midpoint(points, weights)), []
+    for dtype in (torch.float32, F64):
+        inputs = [a.to(dtype, copy=True).requires_grad_() for a in (points, weights)]
+        y = manifold.midpoint(*inputs)
+        results.append([y, *torch.autograd.grad(y, [*inputs, manifold.c.log_c], seed.to(dtype))])
+    assert len(calls) == 1
+    for got, wanted in zip(*results, strict=True):
+        assert (got - wanted).norm() < 2e-5 * (wanted.norm() + 0.2 * y.norm())
+
+
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
@@ -398,6 +432,24 @@ def test_half_precision(model, half, device):
     assert rounded.dtype == half
     close(rounded.float(), wanted[0], 0.05)
     assert manifold.contains(stack[0](features)).all()
+
+
+@pytest.mark.parametrize(
+    "manifold", [PoincareBall(3), Lorentz(3), manopt.Sphere(3), manopt.SPD(2)], ids=repr
+)
+def test_under_autocast_half_precision_joins_single(manifold, device):
+    x = manifold.random_point(2, device=device)
+    y = manifold.random_point(device=device).bfloat16()
+    v = manifold.random_tangent(x).bfloat16()
+    calls = [("dist", y, x), ("log", x, y), ("exp", x, v), ("inner", x, v, v.float())]
+    calls += [("parallel_transport", x, y, v), ("geodesic", x, y, 0.3), ("norm", x, v)]
+    for name, *given_ in calls:
+        call = getattr(manifold, name)
+        with torch.autocast(device.type, torch.bfloat16):
+            got = call(*given_)
+        same(got, call(*(a.float() if torch.is_tensor(a) else a for a in given_)))
+    with pytest.raises(TypeError, match="must have the point's dtype"):
+        manifold.dist(x, y)
 
 
 def out_of_range(model):
@@ -493,6 +545,45 @@ def test_copies_and_the_meta_device(model):
         layer.weight.data.fill_(math.nan)
         layer.reset_parameters()
     assert empty(features.double()).isfinite().all()
+
+
+def test_a_curvature_starts_again_from_its_first_value():
+    with torch.device("meta"):
+        table = HyperbolicEmbedding(3, Lorentz(2, Curvature(0.3)))
+        model = nn.Sequential(table, FromHyperbolic(table.manifold))
+    model.to_empty(device="cpu")
+    table.reset_parameters()  # Before that of its child.
+    assert Lorentz(2, 0.3).contains(table.weight).all()
+    table.curvature.log_c.data.fill_(2)
+    old = Curvature.__new__(Curvature)
+    old.__setstate__(
+        {k: v for k, v in vars(copy.deepcopy(table.curvature)).items() if k != "_start"}
+    )
+    for curvature, start in [(table.double().curvature, math.log(0.3)), (old, 2)]:
+        assert curvature.log_c == 2
+        curvature.log_c.data.fill_(math.nan)
+        curvature.reset_parameters()
+        assert curvature.log_c.item() == pytest.approx(start)
+
+
+def test_a_functional_call_leaves_a_shared_curvature_in_its_place():
+    network, features = Network(PoincareBall), torch.randn(2, 3)
+    before, other = list(network.parameters()), copy.deepcopy(network)
+    other.first.c.log_c.data += 0.3
+    given_ = {name: a.detach() for name, a in other.named_parameters()}
+    close(torch.func.functional_call(network, given_, features), other(features), 1e-6)
+    assert all(a is b for a, b in zip(network.parameters(), before, strict=True))
+    torch.func.functional_call(network, other.state_dict(), features)
+    with pytest.warns(UserWarning, match="plain tensor in place of its parameter"):
+        torch.optim.SGD(before).step()
+
+
+def test_a_layer_takes_no_curvature_that_it_would_not_use():
+    network = Network(Lorentz)
+    network.table.curvature = network.into.curvature
+    for layer in (network.into, network.out_of, network.logits, network.table):
+        with pytest.raises(AttributeError, match="cannot be replaced"):
+            layer.curvature = Curvature()
 
 
 def test_the_names_in_a_state_dict():

@@ -16,11 +16,10 @@ from .._framed import Framed
 from .._host import can_look, is_differentiated
 from .._inputs import as_tensor, batch_sizes, check_sizes, like_point, point_dtype, positive
 from .._linalg import series
-from .._linalg.products import length, matmul, row_dot, widen
+from .._linalg.products import length, matmul, row_dot, smooth_length, widen
 from .._motion import Scalar
 from .._operations import operation
 from ..base import Device
-from ._kink import chord_length
 from ._midpoint import midpoint
 from ._radial import Profile
 from ._range import RADIUS as RADIUS
@@ -44,6 +43,8 @@ class Hyperbolic(Framed[Spot]):
     #: At c = 1, the length of `_space(x)` from the distance of x from the origin; and the reverse.
     _outward: ClassVar[Profile]
     _inward: ClassVar[Profile]
+    #: The point (x₀, x) of that hyperboloid has `_space` x / (1 + `_pole` x₀).
+    _pole: ClassVar[int]
 
     exp = explained(Framed.exp)
 
@@ -155,8 +156,9 @@ class Hyperbolic(Framed[Spot]):
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
         at, to = self._place(x), self._place(y)
-        sinh = chord_length(self._chord(at, to)) * (at.c / (at.gap * to.gap)).sqrt()
-        return like_point((2 * sinh.asinh() / at.c**0.5).squeeze(-1), x)
+        factor = (at.c / (at.gap * to.gap)).sqrt().squeeze(-1)
+        sinh = smooth_length(self._chord(at, to), 1) * factor
+        return like_point(2 * sinh.asinh() / at.c**0.5, x)
 
     def _from_origin(self, w: Tensor) -> Tensor:
         c = self._curvature(w)
@@ -167,6 +169,15 @@ class Hyperbolic(Framed[Spot]):
         if isinstance(self.c, Curvature):
             return self.c().to(a.device)  # type: ignore[no-any-return]
         return self.c if isinstance(self.c, float) else self._curvature(widen(a.new_empty(0)))
+
+    def _root(self, beside: Tensor) -> Scalar:
+        """The value of √c, as a number if it can be read."""
+        c = self.c
+        if isinstance(c, float):
+            return math.sqrt(c)
+        if isinstance(c, Curvature) and can_look(log_c := c.log_c):
+            return math.exp(log_c.item() / 2)
+        return torch.as_tensor(self._curvature_beside(beside)).detach().sqrt()
 
     def _curvature(self, like: Tensor) -> Scalar:
         c = self.c() if isinstance(self.c, Curvature) else self.c

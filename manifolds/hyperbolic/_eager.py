@@ -41,7 +41,7 @@ def evaluate(rule: Rule, manifold: Any, *tensors: Tensor) -> Tensor:
     """`rule` at these tensors and the curvature of `manifold`."""
     c = manifold.c
     log_c = c.log_c if isinstance(c, Curvature) else None
-    if isinstance(c, Tensor) or not is_eager(log_c, *tensors):
+    if isinstance(c, Tensor) or not is_eager(*tensors, log_c):
         return rule.formula(manifold._curvature_beside(tensors[0]), *tensors)
     return _ByHand.apply(rule, c, log_c, *tensors)  # type: ignore[no-untyped-call, no-any-return]
 
@@ -61,12 +61,11 @@ def wide_square(x: Tensor) -> Tensor:
     return row_dot(wide, wide)
 
 
-def is_eager(*tensors: Tensor | None) -> bool:
+def is_eager(first: Tensor, *others: Tensor | None) -> bool:
     """Whether nothing but a backward pass can ask for derivatives."""
-    for a in tensors:
-        if a is not None and not (has_values(a) and unpack_dual(a).tangent is None):
-            return False
-    return not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if not has_values(first) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    return all(a is None or unpack_dual(a).tangent is None for a in (first, *others))
 
 
 class _ByHand(torch.autograd.Function):

@@ -9,7 +9,6 @@ import math
 import torch
 from torch import Tensor
 
-from .._host import can_look
 from .._inputs import HALF
 from .._motion import Scalar
 from ._base import Hyperbolic
@@ -17,13 +16,12 @@ from ._eager import evaluate, wide_length, wide_square
 from ._logits import Logits
 from ._radial import Radial, shortening
 from ._range import in_range, limit, radius, refuse, seen_below
-from .curvature import Curvature
 
 
 def exp_at_origin(
     manifold: Hyperbolic, features: Tensor, max_norm: float | None, dtype: torch.dtype
 ) -> Tensor:
-    root, length = _root(manifold, features), wide_length(features)
+    root, length = manifold._root(features), wide_length(features)
     rule = Radial(manifold._outward, max_norm, root, length)
     x = manifold._completed(evaluate(rule, manifold, features)).to(dtype)
     if dtype not in HALF:
@@ -71,19 +69,9 @@ def from_distances(
     return in_range(manifold, x, root**2, [distances], message, distance)
 
 
-def _root(manifold: Hyperbolic, beside: Tensor) -> Scalar:
-    """The value of √c, as a number if it can be read."""
-    c = manifold.c
-    if isinstance(c, float):
-        return math.sqrt(c)
-    if isinstance(c, Curvature) and can_look(log_c := c.log_c):
-        return math.exp(log_c.item() / 2)
-    return torch.as_tensor(manifold._curvature_beside(beside)).detach().sqrt()
-
-
 def _read_points(manifold: Hyperbolic, x: Tensor) -> tuple[Tensor, Scalar, Tensor]:
     """The entries that determine `x`, √c, and the length of those. Far points are refused."""
-    space, root = manifold._space(x), _root(manifold, x)
+    space, root = manifold._space(x), manifold._root(x)
     length, bound = wide_length(space), manifold._extent(radius(x.dtype)) / root
     if not seen_below(length, bound):
         message = (

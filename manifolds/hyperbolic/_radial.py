@@ -21,8 +21,8 @@ class Profile(NamedTuple):
     """An odd function h(θ) = gain · f(stretch · θ), with f(t) = t + first·t³ + second·t⁵ + …"""
 
     f: Callable[[Tensor], Tensor]
-    #: The derivative of f.
-    slope: Callable[[Tensor], Tensor]
+    #: The derivative of f, from t and f(t).
+    slope: Callable[[Tensor, Tensor], Tensor]
     first: float
     second: float
     gain: float = 1.0
@@ -55,23 +55,31 @@ class Radial(NamedTuple):
         length = self.length.clamp_min(_SHORTEST)
         cut = length if self.max_norm is None else length.clamp_max(self.max_norm)
         t = cut * (self.root * stretch)
-        ratio = f(t).div_(length).mul_(gain / self.root)
-        factor = ratio.to(x.dtype)
-        return x * factor, (length, cut, t, ratio, factor)
+        value = f(t)
+        ratio = (value * (gain / self.root)).div_(length)
+        factor = _rounded(ratio, x)
+        return x * factor, (length, t, value, ratio, factor)
 
     def backward(self, grad: Tensor, needs: Sequence[bool], x: Tensor, *saved: Tensor) -> Gradients:
-        length, cut, t, ratio, factor = saved
-        slope, gain = self.profile.slope(t), self.profile.gain * self.profile.stretch
-        along, by_log_c, by_x = (grad * x).sum(-1, True), None, None
-        # By how much the map stretches more across `x` than along it.
+        length, t, value, ratio, factor = saved
+        slope, gain = self.profile.slope(t, value), self.profile.gain * self.profile.stretch
+        along, by_log_c, by_x = (grad * x).sum(-1, True, dtype=ratio.dtype), None, None
+        # By how much the map stretches more across `x` than along it, times `along`.
         if self.max_norm is None:
-            excess = of_c = ratio.sub(slope, alpha=gain)
+            excess = of_c = along.mul_(ratio.sub(slope, alpha=gain))
         else:
-            excess = ratio.addcmul(slope, cut == length, value=-gain)
-            of_c = ratio.addcmul(slope, cut / length, value=-gain) if needs[0] else excess
+            excess = along * ratio.addcmul(slope, length <= self.max_norm, value=-gain)
+            if needs[0]:
+                of_c = along * ratio.addcmul(
+                    slope, (self.max_norm / length).clamp_max_(1), value=-gain
+                )
         if needs[0]:
-            by_log_c = (along * of_c).sum() * -0.5
+            by_log_c = of_c.sum() * -0.5
         if needs[1]:
-            inward = along.mul_(excess.div_(length * length))
+            inward = _rounded(excess.div_(length * length), x)
             by_x = torch.addcmul(grad * factor, x, inward, value=-1)
         return by_log_c, by_x
+
+
+def _rounded(a: Tensor, like: Tensor) -> Tensor:
+    return a.float() if like.itemsize == 4 else a  # In half the time of `to`.

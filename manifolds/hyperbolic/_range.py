@@ -65,10 +65,7 @@ def in_range(
 
 
 def explained(exp: Any) -> Any:
-    """The method `exp`, which names the vector that leads out of range.
-
-    Under autocast it takes a vector in half precision at a point in single precision.
-    """
+    """The method `exp`, which names the vector that leads out of range."""
 
     def formula(self: Any, x: Tensor, v: Tensor) -> Tensor:
         y: Tensor = exp.formula(self, x, v)
@@ -82,21 +79,10 @@ def explained(exp: Any) -> Any:
         )
         return refuse(y, good, length, [x, v], message)
 
-    checked = _with_checks(formula, "exp", 2, "point")
-
-    @functools.wraps(exp)  # This keeps `exp.formula`, which gives NaN, for the library's own use.
-    def public(self: Any, x: Tensor, v: Tensor) -> Tensor:
-        tensors = isinstance(x, Tensor) and isinstance(v, Tensor)
-        if tensors and v.dtype in HALF and x.dtype not in HALF and is_autocast(v):
-            v = v.to(x.dtype)
-        return checked(self, x, v)  # type: ignore[no-any-return]
-
-    public.wrapper = public  # type: ignore[attr-defined]
+    # This keeps `exp.formula`, which gives NaN, for the library's own use.
+    public: Any = functools.wraps(exp)(_with_checks(formula, "exp", 2, "point"))
+    public.wrapper = public
     return public
-
-
-def is_autocast(a: Tensor) -> bool:
-    return not a.is_meta and torch.is_autocast_enabled(a.device.type)
 
 
 def refuse(y: Tensor, good: Tensor, size: Tensor, given: Sequence[Tensor], message: str) -> Tensor:

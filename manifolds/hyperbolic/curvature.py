@@ -11,6 +11,8 @@ from .._inputs import positive
 from .._linalg.products import widen
 from .._shared_module import SharedModule
 
+#: The live curvatures, but for those that are known to have lost their parameter.
+WHOLE: "weakref.WeakSet[Curvature]" = weakref.WeakSet()
 #: The live curvatures that no optimizer is yet known to have.
 UNCLAIMED: "weakref.WeakSet[Curvature]" = weakref.WeakSet()
 
@@ -23,8 +25,6 @@ class Curvature(SharedModule):
     modules may share one. Calling it gives `c`, in double precision.
     """
 
-    _start = 0.0  # Older pickles do not say.
-
     def __init__(
         self,
         c: float = 1.0,
@@ -35,14 +35,31 @@ class Curvature(SharedModule):
         super().__init__()
         self._start = math.log(positive("c", c))
         self.log_c = torch.nn.Parameter(torch.tensor(self._start, dtype=dtype, device=device))
-        UNCLAIMED.add(self)
+        self._enlist()
 
     def reset_parameters(self) -> None:
         """Go back to the `c` that was given."""
         torch.nn.init.constant_(self.log_c, self._start)
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        # c outlives `to_empty`, which comes once for each layer that shares it. For such a layer
+        # may draw its points before this module is reset.
+        before = self.log_c.data
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if before.is_meta:
+            self.reset_parameters()
+        else:
+            self.log_c.data.copy_(before)
+        return self
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_start" not in state:  # Older pickles say only where it has got to.
+            self._start = 0.0 if self.log_c.is_meta else self.log_c.item()
+        self._enlist()
+
+    def _enlist(self) -> None:
+        WHOLE.add(self)
         UNCLAIMED.add(self)
 
     def forward(self) -> Tensor:

@@ -24,10 +24,9 @@ class PoincareBall(Hyperbolic, reference=True):
     `c` is a number, a tensor to differentiate by, or a `Curvature` to learn.
     """
 
-    _outward = Profile(torch.tanh, lambda t: t.cosh().pow_(-2), -1 / 3, 2 / 15, stretch=0.5)
-    _inward = Profile(
-        torch.atanh, lambda t: torch.rsub(t * t, 1).reciprocal_(), 1 / 3, 1 / 5, gain=2.0
-    )
+    _pole = 1
+    _outward = Profile(torch.tanh, lambda t, _: t.cosh().pow_(-2), -1 / 3, 2 / 15, stretch=0.5)
+    _inward = Profile(torch.atanh, lambda _, f: (cosh := f.cosh()) * cosh, 1 / 3, 1 / 5, gain=2.0)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,8 +95,9 @@ class Lorentz(Hyperbolic, reference=True):
     Minkowski product cancels. `c` is as on `PoincareBall`.
     """
 
-    _outward = Profile(torch.sinh, torch.cosh, 1 / 6, 1 / 120)
-    _inward = Profile(torch.asinh, lambda t: (1 + t * t).rsqrt_(), -1 / 6, 3 / 40)
+    _pole = 0
+    _outward = Profile(torch.sinh, lambda t, _: t.cosh(), 1 / 6, 1 / 120)
+    _inward = Profile(torch.asinh, lambda _, f: f.cosh().reciprocal_(), -1 / 6, 3 / 40)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -12,21 +12,36 @@ from ..manifolds._inputs import (
     check_dtype,
     flag,
     integer,
+    is_autocast,
     point_dtype,
     positive,
     working_dtype,
 )
+from ..manifolds._torch import members
 from ..manifolds.base import Device
 from ..manifolds.hyperbolic import _maps
 from ..manifolds.hyperbolic._base import Hyperbolic
-from ..manifolds.hyperbolic._range import is_autocast
 from ._layers import constrain
 
 # √c times the typical distance of a new embedding from the origin.
 _START = 1e-2
 
 
-class ToHyperbolic(torch.nn.Module):
+class _Layer(torch.nn.Module):
+    """A layer that holds the `Curvature` of its manifold, for it to be trained and saved."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = members(self)[1].get(name) if isinstance(value, Curvature) else None
+        # The copies that `DataParallel` makes have no parameter.
+        if isinstance(held, Curvature) and value is not held and list(value.parameters()):
+            raise AttributeError(
+                f"{name} is that of the layer's manifold, and cannot be replaced; make the layer "
+                "on a manifold that has the new Curvature"
+            )
+        super().__setattr__(name, value)
+
+
+class ToHyperbolic(_Layer):
     """Features `(..., n)` as points: the exponential map at the origin.
 
     A point is as far from the origin as its features are long. Those longer than `max_norm` are
@@ -46,7 +61,7 @@ class ToHyperbolic(torch.nn.Module):
         return f"{self.manifold!r}, max_norm={self.max_norm}"
 
 
-class FromHyperbolic(torch.nn.Module):
+class FromHyperbolic(_Layer):
     """Points as features `(..., n)`: the logarithm at the origin, which undoes `ToHyperbolic`."""
 
     def __init__(self, manifold: Manifold) -> None:
@@ -61,7 +76,7 @@ class FromHyperbolic(torch.nn.Module):
         return repr(self.manifold)
 
 
-class _Hyperplanes(torch.nn.Module):
+class _Hyperplanes(_Layer):
     """A hyperplane for each row of `weight`. Neither that nor `bias` is constrained."""
 
     bias: torch.nn.Parameter | None
@@ -155,7 +170,7 @@ class HyperbolicLinear(_Hyperplanes):
         return f"{self.in_manifold!r}, {self.out_manifold!r}, {options}"
 
 
-class HyperbolicEmbedding(torch.nn.Embedding):
+class HyperbolicEmbedding(_Layer, torch.nn.Embedding):
     """A table of `count` points, which start near the origin.
 
     Its weight is constrained, so it needs an optimizer of `manopt.optim`.

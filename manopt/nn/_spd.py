@@ -12,6 +12,7 @@ from ..manifolds._host import can_look, has_values
 from ..manifolds._inputs import (
     flag,
     integer,
+    is_autocast,
     no_autocast,
     number,
     point_dtype,
@@ -24,7 +25,6 @@ from ..manifolds._linalg.spectral import INVERSE_SQRT, LOG, SQRT, Floor, Spectru
 from ._layers import constrain
 from ._spd_checks import (
     RESOLUTION,
-    autocasting,
     check_matrices,
     clear_of_rounding,
     definite,
@@ -73,7 +73,7 @@ class BiMap(torch.nn.Module):
         check_matrices("BiMap", x, self.n_in)
         dtype = result_dtype(x)
         # Autocast may reach the backward pass, where it leaves only double precision alone.
-        single = x.dtype == torch.float32 and not autocasting(x) and can_look(x)
+        single = x.dtype == torch.float32 and not is_autocast(x) and can_look(x)
         with no_autocast(x):
             if single and clear_of_rounding(y := self._product(x), x):
                 return y

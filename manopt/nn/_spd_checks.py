@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..manifolds._host import can_look, has_values
-from ..manifolds._inputs import check_dtype, working_dtype
+from ..manifolds._inputs import check_dtype, is_autocast, working_dtype
 from ..manifolds._linalg.autograd import _stack
 from ..manifolds._linalg.definite import cholesky
 from ..manifolds._linalg.products import identity, largest, matmul, sym, widen
@@ -119,13 +119,9 @@ def positive_spectrum(x: Tensor, message: str) -> Spectrum:
     return Spectrum(x, require(parts.values, passed, message), parts.vectors)
 
 
-def autocasting(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
-
-
 def result_dtype(x: Tensor) -> torch.dtype:
     """That of the input; under autocast, single precision at least."""
-    return working_dtype(x.dtype) if autocasting(x) else x.dtype
+    return working_dtype(x.dtype) if is_autocast(x) else x.dtype
 
 
 def clear_of_rounding(y: Tensor, x: Tensor) -> bool:

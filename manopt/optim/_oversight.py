@@ -11,6 +11,7 @@ import warnings
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -21,9 +22,9 @@ from .._records import _RECORDS, OPTIMIZERS, UNATTENDED, Record, find
 from .._shards import is_sharded
 from ..manifolds import Euclidean
 from ..manifolds._host import has_values, is_capturing
-from ..manifolds._torch import never_compiled, versions_of
+from ..manifolds._torch import members, never_compiled, versions_of
 from ..manifolds.geoopt import is_geoopt_parameter
-from ..manifolds.hyperbolic.curvature import UNCLAIMED, Curvature
+from ..manifolds.hyperbolic.curvature import UNCLAIMED, WHOLE, Curvature
 
 
 class _Seen:
@@ -47,7 +48,7 @@ _SEEN = WeakIdKeyDictionary()
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if _RECORDS or UNCLAIMED:
+    if _RECORDS or WHOLE:
         oversee(optimizer)
 
 
@@ -58,6 +59,8 @@ register_optimizer_step_post_hook(_after_step)
 def oversee(optimizer: Optimizer) -> None:
     """Compare with what this optimizer was last seen with."""
     seen = _SEEN.get(optimizer) or _SEEN.setdefault(optimizer, _Seen())
+    for curvature in list(WHOLE):
+        _warn_if_replaced(curvature)
     for curvature in list(UNCLAIMED):
         _follow(curvature, optimizer, seen)
     if not (seen.warned or optimizer in OPTIMIZERS):
@@ -173,6 +176,18 @@ def _is_wrapper(optimizer: Optimizer) -> bool:
         if any(isinstance(part, Optimizer) and part is not optimizer for part in parts):
             return True
     return False
+
+
+def _warn_if_replaced(curvature: Curvature) -> None:
+    if not isinstance(members(curvature)[0].get("log_c"), torch.nn.Parameter | None):
+        WHOLE.discard(curvature)
+        UNCLAIMED.discard(curvature)
+        warnings.warn(
+            "A Curvature holds a plain tensor in place of its parameter, so it is never trained. "
+            "torch.func.functional_call leaves one behind if it gets several names for a shared "
+            "module, as from a state_dict; give it those of named_parameters().",
+            stacklevel=2,
+        )
 
 
 def _follow(curvature: Curvature, optimizer: Optimizer, seen: _Seen) -> None:
