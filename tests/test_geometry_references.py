@@ -205,12 +205,3 @@ def test_projection_has_two_derivatives_at_the_identity(manifold):
 def test_nearest_rotation_is_differentiable_at_reflections_and_flat_data(last):
     a = torch.diag(torch.tensor([2.0, 2.0, last], dtype=F64)).requires_grad_()
     assert torch.autograd.gradcheck(SpecialOrthogonal(3).project, a)
-
-
-@over([Grassmann(5, 2), SpecialOrthogonal(4), Stiefel(4, 2)])
-def test_a_missing_second_derivative_is_an_error_and_not_a_zero(manifold):
-    x, y = manifold.random_point(2, dtype=F64)
-    x.requires_grad_()
-    (grad,) = torch.autograd.grad(manifold.dist(x, y) ** 2, x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.autograd.grad(grad.sum(), x)

@@ -24,24 +24,24 @@ _AT_KINK = (
 _MIXED = "within torch.func, take the second derivative of a length of zero by a transform too"
 
 
-def length_at_zero(square: Tensor, vector: Tensor, rank: int) -> Tensor:
+def length_at_zero(square: Tensor, vector: Tensor, rank: int, of_lengths: bool = False) -> Tensor:
     """The length of a `vector` of zeros, from its `square`. The gradient is zero.
 
     Two backward passes of `torch.autograd` find the ratio by L'Hôpital's rule. Other ways to a
     second derivative give no such chance, and get √(δ² + q) for a δ that no rounding can see.
     """
     if differentiated_twice(square):
-        size, flat = _SLIVER + square / (2 * _SLIVER), _SLIVER**0.5
+        sliver = square.new_full((), _SLIVER)  # torch would widen a scalar's tangent by a float.
+        size, flat = sliver + square / (sliver + sliver), _SLIVER**0.5
     elif torch.compiler.is_compiling():
         return 0 * square
     else:
         size, flat = apply(_Zero, square), 0.0
-    return size if torch.compiler.is_compiling() else size + apply(_Kink, vector, rank, flat)
-
-
-def relayed(lengths: Tensor) -> Tensor:
-    """Zeros that hand a trace of their slope to `lengths` of zero, which so learn of a kink."""
-    return apply(_Relay, lengths)
+    if torch.compiler.is_compiling():
+        return size
+    return size + (
+        apply(_Relay, vector.sum(-1)) if of_lengths else apply(_Kink, vector, rank, flat)
+    )
 
 
 def differentiated_twice(a: Tensor) -> bool:
@@ -127,6 +127,8 @@ class _Kink(torch.autograd.Function):
 
 
 class _Relay(torch.autograd.Function):
+    """Zeros that hand a trace of their slope to lengths of zero, which so learn of a kink."""
+
     @staticmethod
     def forward(lengths: Tensor) -> Tensor:
         return torch.zeros_like(lengths)

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling as is_compiling
 from .._host import can_look, is_differentiated, is_traced, on_host
 from .._inputs import has_double
 from .._torch import onednn_product, products_lose_digits
-from .kink import differentiated_twice, length_at_zero, relayed
+from .kink import differentiated_twice, length_at_zero
 
 # Below this many multiplications a matrix, a fused loop beats a call into BLAS.
 _FUSED_PRODUCT = 8192
@@ -80,7 +80,9 @@ def safe_length(a: Tensor, rank: int) -> Tensor:
     return smooth_length(a, rank, _scaled_length)
 
 
-def smooth_length(a: Tensor, rank: int, norm: Callable[[Tensor, int], Tensor] = length) -> Tensor:
+def smooth_length(
+    a: Tensor, rank: int, norm: Callable[[Tensor, int], Tensor] = length, of_lengths: bool = False
+) -> Tensor:
     """The Euclidean `norm`, of which a smooth function has its second derivative at zero too."""
     if not is_differentiated(a):
         return norm(a, rank)
@@ -91,7 +93,7 @@ def smooth_length(a: Tensor, rank: int, norm: Callable[[Tensor, int], Tensor] = 
     if can_look(a) and not zero.any():
         return norm(a, rank).to(dtype)
     size, null = norm(torch.where(zero, 1, a), rank), torch.where(zero, a, 0)
-    at_zero = length_at_zero(dot(null, null, rank), null, rank)
+    at_zero = length_at_zero(dot(null, null, rank), null, rank, of_lengths)
     return torch.where(zero.reshape(size.shape), at_zero, size).to(dtype)
 
 
@@ -104,10 +106,7 @@ def smooth_at_zero(size: Tensor, zero: Tensor, square: Tensor, vector: Tensor, r
 
 def length_of_lengths(lengths: Tensor) -> Tensor:
     """The norm along the last axis, of the lengths of several vectors."""
-    size = safe_length(lengths, 1)
-    if is_compiling() or not is_differentiated(size) or (can_look(size) and size.all()):
-        return size
-    return size + torch.where(size == 0, relayed(lengths.sum(-1)), 0)
+    return smooth_length(lengths, 1, _scaled_length, of_lengths=True)
 
 
 def _scaled_length(a: Tensor, rank: int) -> Tensor:

@@ -136,6 +136,16 @@ class Floor(ScalarFunction):
         return 0.0  # On one side of the kink the slopes are exact, so their differences are too.
 
 
+class Step(Floor):
+    """1 above `least`, and 0 below: the matrix is the projector on the leading eigenvectors."""
+
+    def value(self, a: Tensor) -> Tensor:
+        return (1 + (a - self.least).sign()) / 2
+
+    def slope(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.where(a == b, 0, (self.value(a) - self.value(b)) / (a - b))
+
+
 EXP, LOG, SQRT, INVERSE_SQRT = _Exp(), _Log(), _Sqrt(), _InverseSqrt()
 
 

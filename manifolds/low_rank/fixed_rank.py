@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from .._framed import Framed
 from .._inputs import as_tensor, as_tensors, check_sizes, integer, no_autocast, working_dtype
-from .._linalg.factorisations import matrix_rank, svd
+from .._linalg.factorisations import matrix_rank
 from .._linalg.polar import of_full_rank, polar, q_factor
 from .._linalg.products import (
     across,
@@ -25,6 +25,7 @@ from .._linalg.products import (
     sym,
     widen,
 )
+from .._linalg.truncation import truncated
 from .._operations import operation
 from .._sparse import is_sparse, sparse_product, stored_entries
 from ._arguments import as_finite, as_indices
@@ -99,14 +100,13 @@ class FixedRank(Framed[Factors], reference=True):
             return _stacked(u, of_full_rank(s), v).to(left.dtype)
 
     def from_dense(self, a: Tensor) -> Tensor:
-        """The nearest point to the m × n matrix `a`, by torch's SVD.
+        """The nearest point to the m × n matrix `a`.
 
-        Like that, it has no gradient where singular values repeat.
+        Where singular values tie across the cut there are many, and the gradient is NaN.
         """
         a = as_finite("a", a, (self.m, self.n))
-        u, values, vh = svd(widen(a))
-        left = (u * values.unsqueeze(-2))[..., : self.rank]
-        return self.from_factors(left.to(a.dtype), vh.mT[..., : self.rank].to(a.dtype))
+        left, right = truncated(widen(a), self.rank)
+        return self.from_factors(left.to(a.dtype), right.to(a.dtype))
 
     def raise_rank(
         self, x: Tensor, by: int = 1, *, generator: torch.Generator | None = None

@@ -99,6 +99,11 @@ class _Factors(Manifold):
         v = self._total("log", here, _aligned(here, widen(y)))
         return zero_where_equal(x, y, _horizontal(here, v)).to(x.dtype)
 
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        # Near the cut locus the derivative of `log` is huge, and cancels only if it is not rounded.
+        here, there = (x, y) if self._replaced else (widen(x), widen(y))
+        return like_point(self._unchecked.norm(here, self._unchecked.log(here, there)), x)
+
     def contains(self, x: Tensor) -> Tensor:
         # A solve may end at a lower rank, so only a column of zeros, which never moves, is refused.
         return super().contains(x) & _moves(as_tensors(self, ["x"], [x])[0])
@@ -177,7 +182,9 @@ def _moves(x: Tensor) -> Tensor:
 
 
 def _aligned(x: Tensor, y: Tensor) -> Tensor:
-    return matmul(y, polar(gram(y, x)))
+    sizes = gram(y.detach().abs(), x.detach().abs())  # The overlap's rounding is relative to this.
+    floor = x.shape[-1] * 16 * torch.finfo(x.dtype).eps * largest(sizes, 2, keepdim=True)
+    return matmul(y, polar(gram(y, x), floor=floor))
 
 
 def _horizontal(y: Tensor, a: Tensor) -> Tensor:
