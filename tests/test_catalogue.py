@@ -266,12 +266,6 @@ def test_a_matrix_option_is_a_copy():
     assert manifold == Stiefel(5, 2, B=MASS.tolist()) != Stiefel(5, 2, B=b)
 
 
-def test_a_logarithm_that_is_not_found_is_an_error():
-    manifold = Stiefel(6, 3)
-    with pytest.raises(ValueError, match="did not converge"):
-        manifold.log(*manifold.random_point(2, 200, dtype=F64))
-
-
 def test_the_simplex_refuses_counts_and_a_base_on_its_boundary():
     simplex, shares = manopt.Simplex(3), [0.2, 0.3, 0.5]
     assert simplex.dist([1, 0, 0], shares).item() == pytest.approx(2 * np.arccos(0.2**0.5))

@@ -1,11 +1,9 @@
-"""The logarithm on the Stiefel manifold, which has no closed form.
+"""The logarithm on the Stiefel manifold, which has no closed form, and two derivatives of it.
 
-A geodesic stays in the span of its two ends, so the search has at most 2p rows, and starts at the
-first p axes. There a velocity [A; B] has the generator Ω = [2βA, −Bᴴ; B, 0], and leads to the first
-p columns of exp(Ω), times exp((1 − 2β)A), where β is the weight that the metric gives to A.
+A shortest geodesic stays in the span of its two ends, so the search has at most 2p rows.
 
-The first guess is from the iteration of Zimmermann (2017) for the canonical metric, which shortens
-a rotation that takes one frame to the other. Levenberg–Marquardt steps then aim it at the target.
+The derivatives are those of Newton's iteration for exp(x, v) = y, started at the solution and with
+the Jacobian held. Its steps are zero, and each makes one more order of derivatives exact.
 """
 
 from typing import Any
@@ -13,144 +11,128 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._linalg.angles import dexp_weights, reweighted, rotation_exp, rotation_log
-from .._linalg.autograd import apply, first_order_only, zero_where_equal
-from .._linalg.krylov import conjugate_gradients
-from .._linalg.polar import orient, polar, q_factor
-from .._linalg.products import add_product, dot, gram, identity, length, matmul, skew
+from .._host import is_differentiated
+from .._linalg.autograd import apply, zero_where_equal
+from .._linalg.factorisations import svd
+from .._linalg.nested import nested
+from .._linalg.products import add_product, gram, length, matmul
+from .._torch import never_compiled
+from ._aim import Aim, Derivative, weighted
 from ._base import Frames, flow
+from ._search import shortest
 
-_GUESSES, _MOST_STEPS = 6, 100
+_ORDERS = 2
+# At a conjugate point the Jacobian is singular. This holds the choice among the geodesics there.
+_DAMPING = 1e-18
 
 
+@never_compiled
 def shoot(frames: Frames, x: Tensor, y: Tensor) -> Tensor:
-    """A tangent vector at `x` whose geodesic ends at `y`."""
+    """The velocity of the shortest geodesic from `x` to `y`."""
+    raw, weight = frames._unchecked, frames._turn_weight
     x, y = torch.broadcast_tensors(x, y)
-    p, weight = frames.p, frames._turn_weight
-    beside = frames._q_factor(torch.cat([x, y], -1).detach())[..., p:]
-    along = frames._gram(x, y)
-    across = add_product(y, x, along, -1)
-    within = frames._gram(beside, across)
-    velocity = apply(_Shot, torch.cat([along, within], -2), weight)
-    turn, leave = velocity[..., :p, :], velocity[..., p:, :]
-    # This term is zero. Its derivative is the response to changes that leave the span.
-    outside = add_product(across, beside, within, -1)
-    spread = flow(turn.detach(), gram(leave, leave).detach(), weight)[1]
-    response = torch.linalg.inv_ex(spread).inverse.nan_to_num(0, 0, 0)
-    v = matmul(x, turn) + matmul(beside, leave) + matmul(outside - outside.detach(), response)
+    start, end = raw.project(x), raw.project(y)
+    here, there = start.detach(), end.detach()
+    beside = frames._q_factor(torch.cat([here, there], -1))[..., frames.p :]
+    across = frames._gram(beside, frames._across(here, there))
+    velocity = apply(_Search, torch.cat([frames._gram(here, there), across], -2), weight)
+    span = torch.cat([here, beside], -1)
+    v = matmul(span, velocity)
+    if is_differentiated(start) or is_differentiated(end):
+        response = _response(velocity, weight)
+        for _ in range(_ORDERS):
+            miss = end - raw.exp(start, raw.to_tangent(start, v))
+            miss = miss - miss.detach()
+            within = frames._gram(span, miss)
+            v = v + matmul(span, apply(_Correction, within, velocity, weight, False))
+            v = v + matmul(add_product(miss, span, within, -1), response)
+        change = raw.to_tangent(start, v) + apply(_Remainder, x + y, _ORDERS)
+        v = v.detach() + (change - change.detach())
     return zero_where_equal(x, y, v)
 
 
-class _Aim:
-    """Where a velocity leads, and the derivative of that, in the frame of the geodesic's end."""
-
-    def __init__(self, velocity: Tensor, weight: float) -> None:
-        self.p, self.weight = velocity.shape[-1], weight
-        generator, turn = self._generators(velocity, 2 * weight, 1)
-        self.left, self.right = rotation_exp(generator), rotation_exp((1 - 2 * weight) * turn)
-        self.outer = dexp_weights(generator)
-        self.inner = dexp_weights((2 * weight - 1) * turn)
-
-    def _generators(self, a: Tensor, top: float, bottom: float) -> tuple[Tensor, Tensor]:
-        turn = skew(a[..., : self.p, :])
-        columns = torch.cat([top * turn, 2 * bottom * a[..., self.p :, :]], -2)
-        return skew(torch.nn.functional.pad(columns, (0, a.shape[-2] - self.p))), turn
-
-    def seen_from_end(self, a: Tensor) -> Tensor:
-        return matmul(gram(self.left, a), self.right.mH)
-
-    def forward(self, change: Tensor) -> Tensor:
-        generator, turn = self._generators(change, 2 * self.weight, 1)
-        moved = reweighted(*self.outer, generator)[..., : self.p]
-        return self._joined(moved, 1, 1, reweighted(*self.inner, turn))
-
-    def adjoint(self, miss: Tensor) -> Tensor:
-        generator, turn = self._generators(miss, 1, 1 / 2)
-        moved = reweighted(self.outer[0], self.outer[1].conj(), generator)[..., : self.p]
-        turned = reweighted(self.inner[0], self.inner[1].conj(), turn)
-        return self._joined(moved, 2 * self.weight, 2, turned)
-
-    def _joined(self, moved: Tensor, top: float, bottom: float, turned: Tensor) -> Tensor:
-        first = top * moved[..., : self.p, :] + (1 - 2 * self.weight) * turned
-        return torch.cat([first, bottom * moved[..., self.p :, :]], -2)
-
-    def solve(self, b: Tensor, damping: Tensor | float, accuracy: Tensor | float) -> Tensor:
-        """The solution of the normal equations."""
-        return conjugate_gradients(
-            lambda z: self.adjoint(self.forward(z)) + damping * z,
-            _tangent(b),
-            lambda u, v: dot(u, v, 2, keepdim=True),
-            accuracy,
-            min(4 * b.shape[-2] * self.p, 300),
-        )[0]
+def _response(velocity: Tensor, weight: float) -> Tensor:
+    """The matrix by which a change of the end that leaves the span changes the velocity."""
+    turn, leave = velocity.nan_to_num().tensor_split([velocity.shape[-1]], -2)
+    u, values, vh = svd(flow(turn, gram(leave, leave), weight)[1])
+    return matmul(vh.mH * (values / (values.square() + _DAMPING)).unsqueeze(-2), u.mH)
 
 
-def _tangent(a: Tensor) -> Tensor:
-    p = a.shape[-1]
-    return torch.cat([skew(a[..., :p, :]), a[..., p:, :]], -2)
+class _Search(torch.autograd.Function):
+    """A function of constants. It is here to see the values under `vmap`."""
 
-
-def _first_guess(target: Tensor) -> Tensor:
-    p, real = target.shape[-1], not target.is_complex()
-    square = torch.nn.functional.pad(target, (0, target.shape[-2] - p))
-    rotation = torch.cat([target, q_factor(square)[..., p:]], -1)
-    rest = (orient(rotation) if real else rotation)[..., p:]
-    rest = matmul(rest, polar(rest[..., p:, :].mH, proper=real))
-    for _ in range(_GUESSES):
-        generator = rotation_log(torch.cat([target, rest], -1) - identity(rotation))
-        rest = matmul(rest, rotation_exp(-generator[..., p:, p:]))
-    return generator[..., :p]
-
-
-class _Shot(torch.autograd.Function):
     @staticmethod
     def forward(target: Tensor, weight: float) -> Tensor:
-        if target.is_meta:
-            return torch.empty_like(target)
-        rows, p = target.shape[-2:]
-        start = torch.eye(rows, p, dtype=target.dtype, device=target.device)
-        known = length(target, 2, keepdim=True).isfinite()
-        target = polar(torch.where(known, target, start))
-        goal = 8 * rows * torch.finfo(target.dtype).eps
-
-        def try_out(velocity: Tensor) -> tuple[_Aim, Tensor, Tensor]:
-            aim = _Aim(velocity, weight)
-            miss = aim.seen_from_end(target) - start
-            return aim, miss, length(miss, 2, keepdim=True)
-
-        velocity = _first_guess(target)
-        aim, miss, error = try_out(velocity)
-        caution = torch.full_like(error, 0.1)
-        for _ in range(_MOST_STEPS):
-            if (error <= goal).all():
-                return torch.where(known, velocity, torch.nan)
-            step = aim.solve(aim.adjoint(miss), caution * error, error.clamp(1e-6, 0.01))
-            trial = velocity + torch.where(error <= goal, 0, step)
-            outcome = try_out(trial)
-            better = outcome[2] < error
-            velocity = torch.where(better, trial, velocity)
-            caution = torch.where(better, caution / 2, caution * 8).clamp_max(1e6)
-            aim, miss, error = outcome if (better | (error <= goal)).all() else try_out(velocity)
-        raise ValueError(
-            f"log on the Stiefel manifold did not converge for {(~(error <= goal)).sum()} of "
-            f"{error.numel()} pairs, and misses by up to {error.max():.2g}; they are too far apart"
-        )
+        return torch.empty_like(target) if target.is_meta else shortest(target, weight)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0], output)
-        ctx.weight = inputs[1]
+        pass
+
+    tangent = None
+
+
+class _Correction(torch.autograd.Function):
+    """The linear map from a change of the end to that of a fixed velocity; or its adjoint."""
+
+    @staticmethod
+    def forward(b: Tensor, velocity: Tensor, weight: float, adjoint: bool) -> Tensor:
+        return _corrected(b, velocity, weight, adjoint)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, float, bool], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+        ctx.weight, ctx.adjoint = inputs[2:]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (velocity,) = ctx.saved_tensors
+        return apply(_Correction, grad, velocity, ctx.weight, not ctx.adjoint), None, None, None
+
+    @staticmethod
+    @nested
+    def tangent(ctx: Any, change: Tensor, *_: Any) -> Tensor:
+        return apply(_Correction, change, *ctx.saved_tensors, ctx.weight, ctx.adjoint)
+
+
+def _corrected(b: Tensor, velocity: Tensor, weight: float, adjoint: bool) -> Tensor:
+    if b.is_meta:
+        return torch.empty_like(b)
+    aim, root = Aim(velocity, weight), weight ** (-0.5 if adjoint else 0.5)
+    b = weighted(b if adjoint else aim.seen_from_end(b), root)
+    damping = torch.full_like(length(velocity, 2, keepdim=True), _DAMPING)
+    z, found = Derivative(aim, adjoint).solve(b, damping, 1e-14, 20 * b.shape[-2] * b.shape[-1])
+    known = length(b + velocity, 2, keepdim=True).isfinite()
+    if not found.all() and (known & ~found).any():
+        raise ValueError(
+            "the derivative of log on the Stiefel manifold did not converge; "
+            "x and y are too near a pair that many shortest geodesics join"
+        )
+    z = weighted(torch.where(known, z, torch.nan), 1 / root)
+    return aim.seen_from_start(z) if adjoint else z
+
+
+class _Remainder(torch.autograd.Function):
+    """Zero, with so many derivatives of zero. One more raises, where it would be wrong."""
+
+    @staticmethod
+    def forward(a: Tensor, orders: int) -> Tensor:
+        if orders < 0:
+            raise NotImplementedError(
+                "log and dist have no third derivative on the Stiefel manifold with n > p"
+            )
+        return torch.zeros_like(a)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0])
+        ctx.orders = inputs[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        target, velocity = ctx.saved_tensors
-        aim = _Aim(velocity.detach(), ctx.weight)
-        miss = aim.forward(aim.solve(grad, 0, 1e-14))
-        return first_order_only(matmul(matmul(aim.left, miss), aim.right), target), None
+        return grad * apply(_Remainder, *ctx.saved_tensors, ctx.orders - 1), None
 
     @staticmethod
+    @nested
     def tangent(ctx: Any, change: Tensor, _: None) -> Tensor:
-        target, velocity = ctx.saved_tensors
-        aim = _Aim(velocity.detach(), ctx.weight)
-        step = aim.solve(aim.adjoint(aim.seen_from_end(change)), 0, 1e-14)
-        return first_order_only(step, target)
+        return _Remainder.backward(ctx, change)[0]

@@ -36,7 +36,7 @@ class StiefelGeometry(Frames):
         return self._unchecked.to_tangent(y, v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        """Raises between a rotation and a reflection, or if its search does not converge."""
+        """By a search if n > p. Raises between a rotation and a reflection."""
         if self.n == self.p:
             return matmul(widen(x), self._generator(x, y)).to(x.dtype)
         return shoot(self, self._precise(x), self._precise(y)).to(x.dtype)
