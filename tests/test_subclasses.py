@@ -1,7 +1,6 @@
 """A subclass of a built-in manifold keeps its parent's state, and its overrides take effect."""
 
 import copy
-import dataclasses
 import pickle
 
 import pytest
@@ -24,7 +23,7 @@ def subclassed(manifold, **methods):
 
     kind = type("Own", (type(manifold),), {k: override(k, v) for k, v in methods.items()})
     if not hasattr(manifold, "_shape"):
-        return kind(**{f.name: getattr(manifold, f.name) for f in dataclasses.fields(manifold)})
+        return kind(**manifold._arguments())
     return kind(*manifold.shape, **({"field": "complex"} if manifold._complex else {}))
 
 
