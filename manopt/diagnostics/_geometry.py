@@ -110,7 +110,7 @@ class _Probe:
         self._same("exp keeps its speed", space.norm(y, (ahead - behind) / 2e-5), space.norm(x, v))
 
     def logarithm(self) -> None:
-        space, x, v = self.space, self.x, self.v / 2
+        space, x, v = self.space, self.x, self._before_the_cut_locus(self.v / 2)
         y = self._do("exp", x, v)
         self._same("log inverts exp", self._do("log", x, y), v)
         self._same(
@@ -153,6 +153,19 @@ class _Probe:
                 if self._do("exp", self.x, 2 * v).isfinite().all():
                     break
                 v = v / 2
+        return v
+
+    def _before_the_cut_locus(self, v: Tensor) -> Tensor:
+        """`v`, halved for as long as `log` finds a shorter geodesic with the same end."""
+        space, x = self.space, self.x
+        for _ in range(20):
+            y = self._do("exp", x, v)
+            w = self._do("log", x, y)
+            saved = space.norm(x, v) - space.norm(x, w)
+            if not (saved > 1e-7).any():
+                break
+            missed = space.norm(y, self._do("log", y, self._do("exp", x, w)))
+            v = torch.where((saved > 1e-7) & (missed < 1e-9), v / 2, v)
         return v
 
     def _same(self, name: str, actual: object, expected: object) -> None:
