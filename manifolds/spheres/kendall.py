@@ -8,12 +8,15 @@ from torch import Tensor
 
 from .._inputs import integer, like_point
 from .._linalg.autograd import zero_where_equal
+from .._linalg.lyapunov import Lyapunov
 from .._linalg.polar import polar
-from .._linalg.products import dot, gram, largest, length, matmul, widen
+from .._linalg.products import add_product, dot, gram, largest, length, matmul, skew, widen
 from .._operations import operation
 from ..base import Manifold
-from ..low_rank.psd import _horizontal
 from .sphere import Sphere
+
+# The squared width of a pre-shape below which it counts as having no extent in a plane.
+_THINNEST = 1e-9
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -21,9 +24,9 @@ class KendallShape(Manifold, reference=True):
     """The shapes of `landmarks` points in `dim` dimensions (Kendall, 1984).
 
     A point is a pre-shape: a landmarks × dim matrix x whose rows sum to zero, with unit Frobenius
-    norm. It stands for all xR with a rotation R, which a cost must not tell apart. A mirror image
-    is another shape. The geometry is that of the sphere of pre-shapes, less the directions that
-    only rotate one.
+    norm. It stands for all xR with a rotation R, which a cost must not tell apart. Reflections are
+    not removed. The geometry is that of the sphere of pre-shapes, less the directions that only
+    rotate one.
 
     The arguments are kept as `shape`. The attribute `dim` is, as ever, the manifold's dimension.
     """
@@ -103,6 +106,18 @@ class KendallShape(Manifold, reference=True):
 
 def _centred(a: Tensor) -> Tensor:
     return a - a.mean(-2, keepdim=True)
+
+
+def _horizontal(x: Tensor, a: Tensor) -> Tensor:
+    """`a`, less its part xΩ with a skew Ω.
+
+    A turn of collinear landmarks about their line moves only their rounding, and is left alone.
+    """
+    x, v = widen(x), widen(a)
+    equations = Lyapunov(gram(x, x), _THINNEST)
+    for _ in range(2):  # xᵀx squares the condition number, so refine once.
+        v = add_product(v, x, equations.solve_skew(2 * skew(gram(x, v))), -1)
+    return like_point(v, a)
 
 
 def _preshape(a: Tensor) -> Tensor:
