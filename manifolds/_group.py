@@ -39,7 +39,7 @@ class Group(Manifold):
 
     @operation(1)
     def group_log(self, x: Tensor) -> Tensor:
-        """The inverse of `group_exp` that turns by no more than π. A reflection has none."""
+        """The inverse of `group_exp` that turns the least. A reflection has none."""
         return self._group_log(x)
 
     def hat(self, coordinates: Tensor) -> Tensor:

@@ -79,6 +79,9 @@ def test_groups_obey_their_laws(manifold):
     close(times(e, x), x)
     close(times(x, manifold.inverse(x)), e)
     assert manifold.contains(torch.stack([e, times(x, y), manifold.inverse(x)])).all()
+    square = times(x, x)  # Never a reflection, and so it has a logarithm.
+    half = manifold.group_exp(manifold.group_log(square) / 2)
+    close(times(half, half), square)
 
 
 def test_rigid_motions_compose_as_matrices():
