@@ -235,6 +235,30 @@ def test_gradients_by_hand_are_those_of_the_formulas(model, learned, device, mon
 
 @slow
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_subclass_of_curvature_gives_the_c_that_counts():
+    class Bounded(Curvature):
+        def forward(self):
+            return super().forward().clamp_max(0.5)
+
+    features = torch.randn(3, 2)
+    got, wanted = (ToHyperbolic(Lorentz(2, c))(features) for c in (Bounded(2), 0.5))
+    close(got, wanted, 1e-6)
+
+
+@both_models
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_the_logits_of_distant_hyperplanes(model, dtype, by_hand):
+    c = Curvature(4.0, dtype=dtype)
+    manifold = model(3, c if by_hand else c())
+    layer, x = HyperbolicLogits(manifold, 3, dtype=dtype), manifold.random_point(dtype=dtype)
+    layer.bias.data = torch.tensor([25.0, -60, 500], dtype=dtype)
+    y = layer(x)
+    assert relative(y, exact_logits(model(3, 4.0), x, layer)) < 10 * torch.finfo(dtype).eps
+    by_bias, by_weight = torch.autograd.grad(y.sum(), [layer.bias, layer.weight])
+    close(by_bias, layer.weight.norm(dim=1), 1e-5)
+    close((by_weight * layer.weight).sum(1), y, 1e-3)  # A logit is homogeneous in its row.
+
+
 def test_a_trace_keeps_no_value_of_its_example():
     network, (first, second) = Network(PoincareBall, learned=False), torch.randn(2, 4, 3)
     close(torch.jit.trace(network, first)(second), network(second), 1e-6)

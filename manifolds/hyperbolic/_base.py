@@ -175,7 +175,7 @@ class Hyperbolic(Framed[Spot]):
         c = self.c
         if isinstance(c, float):
             return math.sqrt(c)
-        if isinstance(c, Curvature) and can_look(log_c := c.log_c):
+        if type(c) is Curvature and can_look(log_c := c.log_c):
             return math.exp(log_c.item() / 2)
         return torch.as_tensor(self._curvature_beside(beside)).detach().sqrt()
 

@@ -40,8 +40,8 @@ class Rule(Protocol):
 def evaluate(rule: Rule, manifold: Any, *tensors: Tensor) -> Tensor:
     """`rule` at these tensors and the curvature of `manifold`."""
     c = manifold.c
-    log_c = c.log_c if isinstance(c, Curvature) else None
-    if isinstance(c, Tensor) or not is_eager(*tensors, log_c):
+    log_c = c.log_c if type(c) is Curvature else None  # A subclass may give another c.
+    if (log_c is None and not isinstance(c, float)) or not is_eager(*tensors, log_c):
         return rule.formula(manifold._curvature_beside(tensors[0]), *tensors)
     return _ByHand.apply(rule, c, log_c, *tensors)  # type: ignore[no-untyped-call, no-any-return]
 

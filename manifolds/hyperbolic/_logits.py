@@ -19,6 +19,8 @@ from ._eager import Gradients, wide_square
 
 # Weights shorter than this count as zero, and have no direction.
 _SHORTEST = 1e-15
+# Beyond this √c·b, the square of that sinh may overflow, and distances only grow as b does.
+_FARTHEST = {torch.float32: 28, torch.float64: 300}
 
 
 class Logits(NamedTuple):
@@ -40,11 +42,12 @@ class Logits(NamedTuple):
     ) -> tuple[Tensor, Sequence[Tensor]]:
         factor, time = self.manifold._lift(square, space.dtype)
         norm, offset = length(weight, 1).clamp_min(_SHORTEST), bias * root
-        size, cosh, sinh = norm / root, offset.cosh(), offset.sinh()
+        near = offset.clamp(-_FARTHEST[space.dtype], _FARTHEST[space.dtype])
+        size, cosh, sinh = norm / root, near.cosh(), near.sinh()
         with no_autocast(space):
             products = torch.nn.functional.linear(space, weight)
         u = torch.addcmul(products * factor * (cosh / size), time, sinh)
-        angle = u.asinh()
+        angle = u.asinh() + (offset - near)
         return angle * size, (products, u, angle, factor, time, norm, size, cosh, sinh)
 
     def backward(self, grad: Tensor, needs: Sequence[bool], *saved: Tensor) -> Gradients:
