@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,10 @@ class Langevin(Stepper):
     """As the rate goes to 0, this samples exp(−cost / temperature) times the Riemannian volume.
 
     With a standard normal tangent vector ξ, `p = momentum p + √lr g + √(2 T (1 − momentum)) ξ`, and
-    the step is `−√lr p`. The law of `p` so does not depend on the rate, which may change freely.
-    At temperature 0 and a constant rate, this is `Momentum` without dampening.
+    the step is `−√lr p`. At temperature 0 and a constant rate, this is `Momentum` without dampening.
+
+    The rate may change freely. As in the leapfrog method, half of the gradient's kick belongs to
+    the last move and is damped with it, so the √lr of `g` is a mean of this rate's and the last's.
 
     The noise follows from `seed`, or by default from torch's generator when the state is made.
     """
@@ -49,20 +52,27 @@ class Langevin(Stepper):
         return True
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"momentum": Slot("tangent")} if self.momentum else {}
+        slots = {"momentum": Slot("tangent"), "root_rate": Slot("free", shape=())}
+        return slots if self.momentum else {}
 
     @declare(coordinate_free=True, pure=True)
     def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         if not (self.temperature or self.momentum):
             return g, {}
         inverse_root = _inverse_root(context.lr)
-        p = g * (context.lr * inverse_root)
+        root = context.lr * inverse_root
         if self.momentum:
-            p = torch.add(p, state["momentum"], alpha=self.momentum)
+            root = torch.zeros_like(state["root_rate"]) + root
+            last = torch.where(context.step > 1, state["root_rate"], root)
+            kick = torch.add(root, last, alpha=self.momentum) / (1 + self.momentum)
+            p = torch.add(g * kick, state["momentum"], alpha=self.momentum)
+        else:
+            p = g * root
         if self.temperature:
             spread = math.sqrt(2 * self.temperature * (1 - self.momentum))
             p = torch.add(p, context.noise(), alpha=spread)
-        return p * inverse_root, {"momentum": p} if self.momentum else {}
+        slots: dict[str, Any] = {"momentum": p, "root_rate": root} if self.momentum else {}
+        return p * inverse_root, slots
 
 
 def _inverse_root(lr: Scalar) -> Scalar:
