@@ -81,11 +81,22 @@ def test_thomson(example):
     assert [gap < 1e-9 for gap in figures(example("thomson"), "gap")] == [True, True]
 
 
-@pytest.mark.parametrize("nodes", [500, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("nodes", [200, pytest.param(2000, marks=pytest.mark.slow)])
 def test_max_cut(example, nodes):
     output = example("max_cut", "--nodes", nodes)
     assert [gap < 1e-12 for gap in figures(output, "known value")] == [True, True]
     assert [0 <= gap < 1e-5 for gap in figures(output, "dual bound")] == [True]
+    values = [float(value) for value in re.findall(r"rank \d+ +value (\S+)", output)]
+    assert values == sorted(values)
+    assert len(values) > 1 or nodes < 2000  # The small graph needs no higher rank.
+
+
+@pytest.mark.slow
+def test_bayesian_procrustes(example):
+    output = example("bayesian_procrustes")
+    sampled = figures(output, "sampled")
+    assert sampled == pytest.approx(figures(output, "quadrature"), rel=0.08)
+    assert sampled[0] > 2 * max(sampled[1:])
 
 
 def test_robust_procrustes(example):
