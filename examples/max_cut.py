@@ -1,9 +1,11 @@
 """The max-cut relaxation by Burer and Monteiro: maximise trace(YᵀLY) / 4 over unit rows.
 
+The rank of Y is doubled until the dual problem shows that a higher one would gain nothing.
 The cost is NumPy with a SciPy sparse Laplacian, so its gradient is written by hand.
 """
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 import torch
 from common import arguments, save_plot
@@ -13,7 +15,7 @@ from scipy.sparse.linalg import eigsh
 import manopt
 
 parser = arguments(__doc__, "max_cut")
-parser.add_argument("--nodes", type=int, default=10_000)
+parser.add_argument("--nodes", type=int, default=2000, help="the proof takes 8 × nodes² bytes")
 args = parser.parse_args()
 
 
@@ -23,15 +25,31 @@ def quarter_laplacian(first, second):
     return laplacian((edges + edges.T).sign()).tocsr() / 4
 
 
-def relax(matrix, rank, **options):
+def relax(matrix, manifold, start=None, **options):
     def cost(y):
         return -np.sum(y.cpu().numpy() * (matrix @ y.cpu().numpy()))
 
-    sphere = manopt.Sphere(rank)
-    start = sphere.random_point(matrix.shape[0], dtype=torch.float64, device=args.device)
+    if start is None:
+        start = manifold.random_point(dtype=torch.float64, device=args.device)
     return manopt.minimize(
-        cost, sphere, start, grad=lambda y: -2 * (matrix @ y.cpu().numpy()), **options
+        cost, manifold, start, grad=lambda y: -2 * (matrix @ y.cpu().numpy()), **options
     )
+
+
+def dual_slack(matrix, y):
+    """S = diag λ − L/4, for the multipliers λ that are the terms of the value at y.
+
+    Any feasible X has trace(LX)/4 = Σλ − trace(SX) ≤ Σλ − n·(the smallest eigenvalue of S).
+    """
+    return scipy.sparse.diags(np.sum(y * (matrix @ y), axis=1)) - matrix
+
+
+def smallest_eigenvalue(slack, tol):
+    """An estimate from below, if Lanczos has missed none. The shift makes `tol` absolute."""
+    n = slack.shape[0]
+    shifted = slack + scipy.sparse.eye(n)
+    values, vectors = eigsh(shifted, k=1, which="SA", tol=tol, ncv=min(n, 60), v0=np.ones(n))
+    return values[0] - 1 - np.linalg.norm(shifted @ vectors - values * vectors)
 
 
 ring = np.arange(5)
@@ -43,23 +61,32 @@ for name, matrix, known in [
     ("5-cycle", cycle, (25 + 5 * 5**0.5) / 8),
     ("Petersen", petersen, 12.5),
 ]:
-    value = -relax(matrix, 5).cost.item()
+    value = -relax(matrix, manopt.Elliptope(matrix.shape[0], 5)).cost.item()
     print(f"{name:<9} value {value:.9f}  gap to the known value: {abs(value - known):.1e}")
 
 n = args.nodes
 ends = np.random.default_rng(0).integers(n, size=5 * n)
 matrix = quarter_laplacian(np.arange(5 * n) % n, ends)
-result = relax(matrix, 32, tol=1e-6, memory=5)
-y, value = result.x.cpu().numpy(), -result.cost.item()
+manifold, start, curves = manopt.Elliptope(n, 8), None, {}
+while True:
+    result = relax(matrix, manifold, start, tol=1e-6, memory=5)
+    curves[f"rank {manifold.rank}"] = result.history.grad_norm
+    value, slack = -result.cost.item(), dual_slack(matrix, result.x.cpu().numpy())
+    least = smallest_eigenvalue(slack, 1e-6)
+    print(
+        f"{n} nodes  rank {manifold.rank:<3} value {value:.4f}  {result.iterations:>4} iterations  "
+        f"smallest eigenvalue of the dual slack: {least:.1e}"
+    )
+    if -n * least < 2e-6 * value or 2 * manifold.rank > n:
+        break
+    manifold, start = manifold.raise_rank(result.x, by=manifold.rank)
 
-# Any multipliers λ bound the relaxation by Σλ + n·(the largest eigenvalue of L/4 − diag λ).
-# The optimum's are the terms of its value. The shift by 1 makes eigsh's tolerance absolute.
-multipliers = np.sum(y * (matrix @ y), axis=1)
-shifted = matrix + scipy.sparse.diags(1 - multipliers)
-values, vectors = eigsh(shifted, k=1, which="LA", tol=1e-7, ncv=min(n, 60), v0=np.ones(n))
-excess = values[0] - 1 + np.linalg.norm(shifted @ vectors - values * vectors)
+# The proof: Cholesky's method raises an error unless every eigenvalue is above the one claimed.
+# The margin is for its rounding, and for close eigenvalues that Lanczos has not told apart.
+least = 2 * least - 1e-9
+scipy.linalg.cholesky((slack - least * scipy.sparse.eye(n)).toarray("F"), overwrite_a=True)
 print(
-    f"{n} nodes  value {value:.4f} in {result.iterations} iterations  "
-    f"relative gap to the dual bound: {n * excess / value:.1e}"
+    f"No cut exceeds {value - n * least:.4f}. "
+    f"Relative gap to the dual bound: {-n * least / value:.1e}"
 )
-save_plot(args.plot, {f"max-cut, {n} nodes": {"L-BFGS": result.history.grad_norm}}, "gradient norm")
+save_plot(args.plot, {f"max-cut, {n} nodes": curves}, "gradient norm")
