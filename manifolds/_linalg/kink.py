@@ -34,7 +34,7 @@ def length_at_zero(square: Tensor, vector: Tensor, rank: int, of_lengths: bool =
         sliver = square.new_full((), _SLIVER)  # torch would widen a scalar's tangent by a float.
         size, flat = sliver + square / (sliver + sliver), _SLIVER**0.5
     elif torch.compiler.is_compiling():
-        return 0 * square
+        return square**1.5  # Zero with its gradient, and NaN to nested forward modes.
     else:
         size, flat = apply(_Zero, square), 0.0
     if torch.compiler.is_compiling():
