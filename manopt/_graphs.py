@@ -41,7 +41,9 @@ def differentiable_gradients(total: Tensor, inputs: list[Tensor]) -> Sequence[Te
     torch takes a `Function` whose backward is not recorded to have a second derivative of zero.
     """
     ends = {a.grad_fn for a in inputs}
-    custom = [a for a in nodes(total, ends.__contains__) if isinstance(a, BackwardCFunction)]
+    custom: list[Any] = [
+        a for a in nodes(total, ends.__contains__) if isinstance(a, BackwardCFunction)
+    ]
     hooks = [node.register_hook(_recorded(node.name())) for node in custom]
     # With a seed that requires grad, so does the result of every backward that is recorded.
     seed = torch.ones_like(total, requires_grad=bool(hooks))
@@ -93,20 +95,15 @@ class LostGraphs:
                 self._leaves[node.variable.untyped_storage()] = memory
 
     def kept(self, g: Tensor) -> None:
-        if g.grad_fn is not None:
-            g.grad_fn.metadata[self._KEPT] = True
+        _notes_on(g)[self._KEPT] = True
 
     def stepped_to(self, x: Tensor) -> None:
-        if x.grad_fn is not None:
-            x.grad_fn.metadata[self._STEPPED] = True
+        _notes_on(x)[self._STEPPED] = True
 
     def may_be_in(self, x: Tensor, g: Any) -> bool:
         """Whether there is such a gradient, and `g` is not just that, detached. It tells once."""
-        memory = self._leaves.pop(x.untyped_storage())
-        if x.grad_fn is not None:
-            memory = x.grad_fn.metadata.pop(self._LOST, memory)
-        node = getattr(g, "grad_fn", None)
-        if memory is None or (node is not None and self._KEPT in node.metadata):
+        memory = _notes_on(x).pop(self._LOST, self._leaves.pop(x.untyped_storage()))
+        if memory is None or self._KEPT in _notes_on(g):
             return False
         if not _has_memory(g) or g.requires_grad or memory() is not g.untyped_storage():
             return True
@@ -118,6 +115,11 @@ class LostGraphs:
 
 
 LOST = LostGraphs()
+
+
+def _notes_on(a: Any) -> dict[str, Any]:
+    """What is kept with the node that gave `a`, if there is one."""
+    return getattr(getattr(a, "grad_fn", None), "metadata", {})
 
 
 def _has_memory(a: Any) -> bool:
