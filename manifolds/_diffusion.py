@@ -31,8 +31,8 @@ def obstacle(manifold: Manifold, momentum: bool) -> str:
     if not manifold._ambient_metric or isinstance(own, Framed):
         if replaced:
             return (
-                f"it has its own {', '.join(replaced)} under another metric than the surrounding "
-                "space's, for which neither isotropic noise nor geodesics are known"
+                f"it has its own {', '.join(replaced)} and a metric that need not be the "
+                "surrounding space's, so no isotropic noise is known"
             )
         if not isinstance(own, (Framed, Frames, Image)):
             return "no isotropic noise is known for its metric"
