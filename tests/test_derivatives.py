@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from derivatives import disagreements, times, wave
+from derivatives import MODES, disagreements, times, wave
 from support import F64, MANIFOLDS, each, has, noise, over, scaled
+
+from manopt import Grassmann, SpecialOrthogonal, Unitary
 
 CASES = ("anywhere", "at the same point", "very near", "tied values", "along rank one")
 
@@ -66,9 +68,7 @@ def tangents(manifold, x, count):
     return [scaled(0.5, manifold.random_tangent(x)) for _ in range(count)]
 
 
-@over(MANIFOLDS)
-@pytest.mark.slow
-def test_two_derivatives_of_every_operation(manifold):
+def check_every_operation(manifold):
     named = operations(manifold)
     x, v = edge_cases(manifold)
     y = (manifold.exp if "exp" in named else manifold.retract)(x, v)
@@ -89,3 +89,30 @@ def test_two_derivatives_of_every_operation(manifold):
     wrong = disagreements(f, (len(named), len(CASES)))
     wrong = [([*named][i], CASES[j], mode, order, *rest) for mode, order, (i, j), *rest in wrong]
     assert not wrong, "\n".join(map(str, wrong))
+
+
+@over(MANIFOLDS)
+@pytest.mark.slow
+def test_two_derivatives_of_every_operation(manifold):
+    check_every_operation(manifold)
+
+
+@over([Grassmann(5, 2), SpecialOrthogonal(4, retraction="qr")])
+@pytest.mark.slow
+def test_the_same_in_the_code_for_accelerators(manifold, blind):
+    check_every_operation(manifold)
+
+
+@over([Grassmann(4, 2), SpecialOrthogonal(4), Unitary(2)])
+@pytest.mark.slow
+def test_a_third_derivative_of_the_logarithm(manifold):
+    x, v = edge_cases(manifold)
+    y, u = manifold.exp(x, v), manifold.random_tangent(x)
+
+    def slope(t):
+        def f(s):
+            return wave(manifold.log(manifold.retract(x, times(s, u / 2)), y))
+
+        return torch.func.jvp(f, (t,), (torch.ones_like(t),))[1]
+
+    assert not disagreements(slope, (len(CASES),), MODES[:2])

@@ -292,3 +292,17 @@ def test_a_compiled_gradient_at_coincident_points(manifold, compiler):
     t = ZERO.clone().requires_grad_()
     compiled = torch.compile(f, backend="aot_eager", fullgraph=True)
     close(torch.autograd.grad(compiled(t), t), torch.autograd.grad(f(t), t))
+
+
+@slow
+def test_compiled_transforms_at_repeated_singular_values(compiler):
+    M = SpecialOrthogonal(4)
+    x, change = M.random_point(dtype=F64), torch.randn(4, 4, dtype=F64)
+
+    def f(t):
+        return M.project(x + t * change)[0, 1]
+
+    for transform, whole in (torch.func.grad, True), (torch.func.jacfwd, False):
+        torch.compiler.reset()
+        slope = torch.compile(transform(f), backend="aot_eager", fullgraph=whole)(ZERO)
+        close(slope, M.to_tangent(x, change)[0, 1])

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from .._torch import never_compiled
 from .nested import nested
 
 
@@ -16,12 +18,23 @@ def apply(function: Any, *arguments: Any) -> Tensor:
     """
     if not torch.compiler.is_compiling():
         call = _with_transforms(function).apply
+    elif _in_forward_mode():
+        # The compiler would differentiate `forward` itself, which fails where values repeat.
+        return _apply_eagerly(function, *arguments)
     elif torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments):
         call = function.apply
     else:
         call = function.forward
     result: Tensor = call(*arguments)
     return result
+
+
+_apply_eagerly = never_compiled(apply)
+
+
+def _in_forward_mode() -> bool:
+    probe = torch.empty(())
+    return unpack_dual(probe).primal is not probe  # Within a dual level it is a view.
 
 
 @functools.cache
