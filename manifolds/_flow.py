@@ -75,6 +75,19 @@ class Flow:
         return add_product(frame, normal, gram(normal, frame), -2).reshape(z.shape)
 
 
+class StillFlow(Flow):
+    """With no dimension there is one point, or the two points ±z."""
+
+    def tangent(self, z: Tensor, a: Tensor) -> Tensor:
+        return torch.zeros_like(a)
+
+    def advance(self, z: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        return z, w
+
+    def reflected(self, z: Tensor, noise: Tensor) -> Tensor:
+        return -z
+
+
 class LinearFlow(Flow):
     def advance(self, z: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
         return z + w, w

@@ -52,7 +52,7 @@ def flow_of(manifold: Manifold, x: Tensor) -> _flow.Flow:
         raise _refusal(manifold, "geoopt's expmap may be clamped or a retraction. Use manopt's own")
     replaced = manifold._replaced & _GEOMETRY
     if not replaced and (built_in := _built_in(manifold, manifold)):
-        return built_in
+        return built_in if manifold.dim else _flow.StillFlow(manifold)
     try:
         manifold.exp(x, torch.zeros_like(x))
     except NotImplementedError:

@@ -163,7 +163,8 @@ def _r_hat(values: Tensor) -> float:
     """Gelman and Rubin's ratio of the spread of all draws to that within halves of chains."""
     half = values.shape[1] // 2
     within, means = torch.var_mean(torch.cat([values[:, :half], values[:, -half:]]), 1)
-    return (1 - 1 / half + means.var() / within.mean()).sqrt().item()
+    # The floor is for a constant density, whose values differ by rounding alone.
+    return (1 - 1 / half + means.var() / (within.mean() + 1e-4)).sqrt().item()
 
 
 def _kept(state: State) -> list[Tensor]:

@@ -119,14 +119,15 @@ class Target:
         leaves = [x.detach().requires_grad_() for x in points]
         with torch.enable_grad():
             value = _checked(self.function(self.as_point(leaves)))
+            summed = value.sum()
         if value.shape != self.batch:
             raise ValueError(
                 f"log_density must always return the shape {tuple(self.batch)}, one value a "
                 f"chain, got {tuple(value.shape)}"
             )
         egrads: Any = [None] * len(leaves)
-        if value.requires_grad:
-            egrads = torch.autograd.grad(value, leaves, torch.ones_like(value), allow_unused=True)
+        if summed.requires_grad:
+            egrads = torch.autograd.grad(summed, leaves, allow_unused=True)
         self.differentiable |= any(g is not None for g in egrads)
         values = value.detach().to(points[0].device).reshape(-1)
         return widen(values), list(map(widen, filled(egrads, leaves)))

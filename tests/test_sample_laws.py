@@ -1,0 +1,320 @@
+"""The moments of the draws, against closed forms, quadrature and importance sampling."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from scipy import integrate, special
+from support import F64, MASS, PLANES, Cylinder
+
+import manopt
+
+slow = pytest.mark.slow
+
+
+def draw(log_density, manifold, chains=200, count=50, dtype=F64, warmup=60):
+    x0 = manifold.random_point(chains, dtype=dtype)
+    samples = manopt.sample(log_density, manifold, x0, count, warmup=warmup).samples
+    assert manifold.contains(samples).all()
+    return samples
+
+
+def score(values, expected, error=0.0):
+    """The largest error of a mean, in standard errors, which the independent chains give."""
+    means = values.double().mean(1)
+    variance = means.var(0) / len(means)
+    assert (variance < values.double().var((0, 1)) / 500).all(), "the chains hardly mix"
+    return ((means.mean(0) - expected).abs() / (variance + error**2).sqrt()).max().item()
+
+
+def expectation(statistic, density, low, high):
+    weighted = integrate.quad(lambda t: statistic(t) * density(t), low, high)[0]
+    return weighted / integrate.quad(density, low, high)[0]
+
+
+def weighted_mean(values, log_weights):
+    """An estimate by importance sampling, and its standard error."""
+    weights = log_weights.softmax(0)
+    mean = weights @ values
+    return mean, (weights * (values - mean)).norm()
+
+
+def trace(x):
+    return x.diagonal(dim1=-2, dim2=-1).sum(-1).real
+
+
+@pytest.mark.parametrize(
+    ("n", "kappa", "dtype"),
+    [
+        (3, 5.0, torch.float32),
+        pytest.param(2, 0.1, F64, marks=slow),
+        pytest.param(50, 30.0, F64, marks=slow),
+        pytest.param(4, 1e6, F64, marks=slow),
+    ],
+)
+def test_von_mises_fisher(n, kappa, dtype):
+    x = draw(lambda x: kappa * x[..., 0], manopt.Sphere(n), dtype=dtype)
+    mean = special.ive(n / 2, kappa) / special.ive(n / 2 - 1, kappa)
+    assert score(x[..., 0], mean) < 4
+    assert score(x[..., 1] ** 2, mean / kappa) < 4
+
+
+@slow
+def test_matrix_fisher_on_rotations(dtype):
+    """The normaliser is an integral of Bessel functions, and the mean its logarithmic slope."""
+    rotations, s = manopt.SpecialOrthogonal(3), np.array([6.0, 2.0, -1.0])
+    u, v = rotations.random_point(2, dtype=dtype)
+    f = u * torch.tensor(s, dtype=dtype) @ v.T
+
+    def mean(i):
+        a, b = np.delete(s, i)
+
+        def density(t):
+            bessel = special.i0((a - b) * (1 - t) / 2) * special.i0((a + b) * (1 + t) / 2)
+            return bessel * math.exp(s[i] * t)
+
+        return expectation(lambda t: t, density, -1, 1)
+
+    x = draw(lambda x: (f * x).sum((-2, -1)), rotations, dtype=dtype)
+    assert score(u.T @ x @ v, torch.tensor([mean(i) for i in range(3)]).diag()) < 4
+
+
+SCALE = torch.tensor([[4.0, 1.5, 0], [1.5, 1, 0], [0, 0, 0.05]], dtype=F64)
+
+
+def wishart_score(volume, manifold, dtype=F64):
+    freedom, precision = 7, SCALE.inverse().to(dtype)
+
+    def log_density(x):
+        return ((freedom - 4) * x.logdet() - trace(precision @ x)) / 2 + volume(x)
+
+    x = draw(log_density, manifold, 100, dtype=dtype)
+    halves = special.digamma((freedom - np.arange(3)) / 2).sum()
+    return max(score(x, freedom * SCALE), score(x.logdet(), halves + (2 * SCALE).logdet()))
+
+
+@slow
+def test_wishart(dtype):
+    assert wishart_score(lambda x: 2 * x.logdet(), manopt.SPD(3), dtype) < 4
+
+
+@slow
+def test_wishart_fails_with_a_wrong_volume():
+    assert wishart_score(lambda x: 1.5 * x.logdet(), manopt.SPD(3)) > 15
+
+
+@slow
+def test_complex_wishart():
+    x = draw(lambda x: 5 * x.det().real.log() - trace(x), manopt.SPD(2, field="complex"))
+    assert score(trace(x), 10) < 4
+    assert score(x[..., 0, 1].imag ** 2, 2.5) < 4
+
+
+@slow
+@pytest.mark.parametrize("metric", ["log-euclidean", "log-cholesky"])
+def test_a_gaussian_in_a_flat_chart_of_spd(metric):
+    spd, centre = manopt.SPD(2, metric=metric), SCALE[:2, :2]
+    x = draw(lambda x: -2 * spd.dist(x, centre) ** 2, spd, 100, 40, warmup=50)
+    assert score(4 * spd.dist(x, centre) ** 2, spd.dim) < 4
+
+
+@slow
+@pytest.mark.parametrize(
+    ("space", "dtype"), [(manopt.PoincareBall(3), torch.float32), (manopt.Lorentz(2, c=2.0), F64)]
+)
+def test_a_gaussian_in_hyperbolic_distance(space, dtype):
+    centre = space.random_point(dtype=dtype)
+    squares = space.dist(draw(lambda x: -(space.dist(x, centre) ** 2), space, dtype=dtype), centre)
+    squares = squares.square()
+
+    def mean(radius):
+        return expectation(np.square, lambda r: math.exp(-r * r) * radius(r) ** (space.n - 1), 0, 9)
+
+    assert score(squares, mean(lambda r: math.sinh(space.c**0.5 * r))) < 4
+    assert score(squares, mean(lambda r: r)) > 8  # With the volume of flat space.
+
+
+@slow
+def test_the_volumes_that_the_manual_lists():
+    """A gamma law, a Dirichlet law, and Gaussians in the entries of the hyperbolic models."""
+    alpha = torch.tensor([0.8, 2.0, 5.0], dtype=F64)
+    manifold = manopt.Product(
+        (manopt.Positive(3), manopt.Simplex(3), manopt.PoincareBall(2, c=0.5), manopt.Lorentz(2))
+    )
+
+    def log_density(point):
+        g, p, b, y = point
+        plain = ((alpha - 1) * (g * p).log() - g).sum(-1)
+        plain = plain - (20 * b**2 + y[..., 1:] ** 2 / 2).sum(-1)
+        volumes = (g.log() + p.log() / 2).sum(-1) + 2 * (1 - 0.5 * (b**2).sum(-1)).log()
+        return plain + volumes + y[..., 0].log()
+
+    g, p, b, y = draw(log_density, manifold)
+    assert score(g, alpha) < 4
+    assert score(p, alpha / alpha.sum()) < 4
+    assert score(b**2, 1 / 40) < 4
+    assert score(y[..., 1:] ** 2, 1) < 4
+
+
+@slow
+@pytest.mark.parametrize(
+    "manifold",
+    [
+        manopt.Stiefel(4, 2),
+        manopt.Stiefel(4, 3, metric="canonical"),
+        manopt.Stiefel(3, 2, field="complex"),
+        manopt.Stiefel(5, 2, B=MASS),
+        manopt.Orthogonal(3),
+        manopt.Unitary(2),
+        manopt.SpecialUnitary(3),
+        manopt.Oblique(3, 2),
+        manopt.ComplexCircle(2),
+        manopt.Sphere(5, radius=2.0, subspace=PLANES, complement=True),
+        manopt.Grassmann(5, 2),
+        manopt.Grassmann(3, 1, field="complex"),
+        manopt.Flag(4, (1, 3)),
+        manopt.Flag(3, (1, 2, 3), field="complex"),
+    ],
+    ids=lambda manifold: repr(manifold)[:40],
+)
+def test_a_compact_manifold_against_weighted_uniform_points(manifold):
+    uniform = manifold.random_point(40_000, dtype=F64)
+    a = torch.randn(manifold.shape, dtype=uniform.dtype)
+    if isinstance(manifold, manopt.Flag):
+        a = torch.randn(manifold.n, 2, dtype=uniform.dtype)
+
+    def log_density(x):
+        if isinstance(manifold, manopt.Flag):
+            spans = [a[:, i].conj() @ x[..., :k] for i, k in enumerate(manifold.signature[:2])]
+            return torch.cat(spans, -1).abs().square().sum(-1) / 2
+        if isinstance(manifold, manopt.Grassmann):
+            return (a.mH @ x).abs().square().sum((-2, -1)) / 2
+        return (a.conj() * x).real.flatten(-a.ndim).sum(-1)
+
+    x = draw(log_density, manifold, 100, 40, warmup=25)
+    values = log_density(uniform)
+    assert score(log_density(x), *weighted_mean(values, values)) < 4
+    assert score(log_density(x), values.mean()) > 8
+
+
+@slow
+def test_both_components_of_the_orthogonal_group_get_their_share():
+    x0 = torch.eye(3, dtype=F64).expand(200, 3, 3)
+    x = manopt.sample(lambda x: x.det() / 2, manopt.Orthogonal(3), x0, 80, warmup=20).samples
+    assert score(x.det(), math.tanh(0.5)) < 4
+
+
+@slow
+def test_a_sign_beside_a_line():
+    manifold = manopt.Product((manopt.Sphere(1, radius=2.0), manopt.Euclidean()))
+    sign, x = draw(lambda p: p[1] / 4 - (p[1] - p[0][..., 0] / 4) ** 2 / 2, manifold)
+    assert score(sign, 2 * math.tanh(1 / 8)) < 4
+    assert score(x, 1 / 4 + math.tanh(1 / 8) / 2) < 4
+
+
+@slow
+def test_plane_triangles_are_a_sphere_of_radius_one_half():
+    shapes = manopt.KendallShape(3, 2)
+    centre = shapes.random_point(dtype=F64)
+
+    def height(x):
+        overlap = torch.view_as_complex(x) @ torch.view_as_complex(centre).conj()
+        return 2 * overlap.abs() ** 2 - 1
+
+    x = draw(lambda x: 3 * height(x), shapes, warmup=25)
+    assert score((2 * shapes.dist(x, centre)).cos(), 1 / math.tanh(3) - 1 / 3) < 4
+
+
+@slow
+@pytest.mark.parametrize("landmarks", [3, 5])
+def test_shapes_in_space_have_the_volume_of_the_quotient(landmarks):
+    """It is that of the pre-shapes, over the volume ∏ √(λᵢ + λⱼ) of each orbit."""
+    shapes = manopt.KendallShape(landmarks, 3)
+
+    def elongation(x):
+        return (x.mT @ x).square().sum((-2, -1))
+
+    uniform = shapes.random_point(100_000, dtype=F64)
+    orbits = (1 - torch.linalg.eigvalsh(uniform.mT @ uniform)).log().sum(-1) / 2
+    values = elongation(uniform)
+    drawn = elongation(draw(lambda x: 2 * elongation(x), shapes, warmup=25))
+    assert score(drawn, *weighted_mean(values, 2 * values - orbits)) < 4
+    assert score(drawn, *weighted_mean(values, 2 * values)) > 8
+
+
+@slow
+def test_a_product_with_factors_of_very_different_scales():
+    """The spread of a translation depends on a direction, and a rotation is uniform."""
+    widths = torch.tensor([1e-3, 1.0, 1e3], dtype=F64)
+    manifold = manopt.Product(
+        {"flat": manopt.Euclidean(3), "u": manopt.Sphere(3), "pose": manopt.SpecialEuclidean(3)},
+        weights={"flat": 1, "u": 100, "pose": 0.1},
+    )
+
+    def log_density(x):
+        gaps = torch.cat([x["flat"] / widths, x["pose"][..., :3, 3] - 2 * x["u"]], -1)
+        return 3 * x["u"][..., 0] - gaps.square().sum(-1) / 2
+
+    x = draw(log_density, manifold, 100, warmup=120)
+    mean = 1 / math.tanh(3) - 1 / 3
+    assert score((x["flat"] / widths) ** 2, 1) < 4
+    assert score(x["u"][..., 0], mean) < 4
+    assert score(x["pose"][..., 0, 3], 2 * mean) < 4
+    assert score(trace(x["pose"][..., :3, :3]) ** 2, 1) < 4
+
+
+@slow
+@pytest.mark.parametrize(
+    "space", [manopt.Symmetric(3), manopt.SkewSymmetric(3), manopt.Euclidean(2, field="complex")]
+)
+def test_a_gaussian_in_a_linear_space(space):
+    def square(x):
+        return x.abs().square().flatten(-len(space.shape)).sum(-1)
+
+    assert score(square(draw(lambda x: -square(x) / 2, space)), space.dim) < 4
+
+
+@slow
+def test_trajectories_that_leave_the_support_are_rejected_and_counted(either_path):
+    def log_density(x):
+        return torch.where(x > 0, -x * x / 2, -math.inf)
+
+    result = manopt.sample(log_density, manopt.Euclidean(), torch.ones(300), 100, warmup=60)
+    assert result.samples.min() > 0
+    assert score(result.samples, math.sqrt(2 / math.pi)) < 4
+    assert (result.divergences > 0).all()
+    assert (result.divergences <= (100 * (1 - result.acceptance)).round()).all()
+
+
+@dataclass(frozen=True)
+class Tube(Cylinder):
+    def exp(self, x, v):
+        angle = (x[..., 0] * v[..., 1] - x[..., 1] * v[..., 0]) / self.radius**2
+        a, b, height = x.unbind(-1)
+        ring = [a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()]
+        return torch.stack([*ring, height + v[..., 2]], -1)
+
+
+@slow
+def test_a_users_manifold():
+    x = draw(lambda x: x[..., 0] - x[..., 2] ** 2 / 2, Tube(), count=30, warmup=30)
+    assert score(x[..., 0], 2 * special.i1(2) / special.i0(2)) < 4
+    assert score(x[..., 2] ** 2, 1) < 4
+
+
+@slow
+def test_an_exp_that_stops_at_a_wall_piles_nothing_there():
+    class Interval(manopt.Euclidean):
+        def project(self, a):
+            return a.clamp(-1, 1)
+
+        def to_tangent(self, x, a):
+            return a
+
+        def exp(self, x, v):
+            return self.project(x + v)
+
+    result = manopt.sample(lambda x: x, Interval(), torch.zeros(300, dtype=F64), 100, warmup=50)
+    assert score(result.samples, 1 / math.tanh(1) - 1) < 4
