@@ -24,6 +24,7 @@ SPEEDS = {
     **dict.fromkeys(("L1", "L2", "L3"), "least_squares"),
     **dict.fromkeys(curved_steps.WORKLOADS, "curved_steps"),
     "H1": "hyperbolic_layers",
+    "N2": "spd_layers",
     "K1": "constraints",
     "M1": "means",
     "U": "unconstrained",
@@ -31,6 +32,7 @@ SPEEDS = {
 OTHERS = {
     "convergence": "time to a given accuracy",
     "scaling": "time and memory at ten times each size",
+    "sampling": "effective samples a second",
     "startup": "import and compilation",
     "memory": "a million steps",
     "evaluations": "the evaluations that solves take",
@@ -64,7 +66,7 @@ def jobs(table, keys, device, rounds, data=None):
         return [data] * (key[0] == "L")
 
     if table == "speed":
-        alone = ("S1", "H1", "K1", "M1", "U")
+        alone = ("S1", "H1", "N2", "K1", "M1", "U")
         return timing.HEADER, {
             key: part(SPEEDS[key], *[key] * (key not in alone), device, rounds, *files(key))
             for key in keys
