@@ -38,7 +38,7 @@ class Flag(Frames, reference=True):
         object.__setattr__(self, "signature", signature)
         super().__post_init__()
         blocks = [torch.ones(size, size, device="cpu") for size in self._sizes]
-        object.__setattr__(self, "_same_block", Matrix(torch.block_diag(*blocks)))  # type: ignore[no-untyped-call]
+        object.__setattr__(self, "_same_block", Matrix(torch.block_diag(*blocks)))
 
     @property
     def p(self) -> int:
@@ -61,7 +61,7 @@ class Flag(Frames, reference=True):
 
     def _toward(self, x: Tensor, y: Tensor) -> Tensor:
         """The chord to the frame of the flag `y` that is nearest to `x`."""
-        pairs = zip(x.split(self._sizes, -1), y.split(self._sizes, -1), strict=True)  # type: ignore[no-untyped-call]
+        pairs = zip(x.split(self._sizes, -1), y.split(self._sizes, -1), strict=True)
         return torch.cat([matmul(b, polar(gram(b, a))) for a, b in pairs], -1) - x
 
 

@@ -88,7 +88,7 @@ class KendallShape(Manifold, reference=True):
         return self._unchecked.to_tangent(x, ehess_v - dot(x, egrad, 2, keepdim=True) * v)
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        return _preshape(self._on_sphere("exp", x, v).unflatten(-1, self.shape))  # type: ignore[no-untyped-call]
+        return _preshape(self._on_sphere("exp", x, v).unflatten(-1, self.shape))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`exp(x, log(x, y))` is `align(y, x)`."""
@@ -126,7 +126,7 @@ def _preshape(a: Tensor) -> Tensor:
     a = a / 2
     a = a - a[..., :1, :]
     scale = largest(a.detach(), 2, keepdim=True)
-    axes = torch.eye(*a.shape[-2:], dtype=a.dtype, device=a.device)  # type: ignore[call-overload]
+    axes = torch.eye(*a.shape[-2:], dtype=a.dtype, device=a.device)
     a = _centred(torch.where(scale == 0, axes, a / torch.where(scale == 0, 1, scale)))
     return a / length(a, 2, keepdim=True)
 
