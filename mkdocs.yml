@@ -48,6 +48,7 @@ nav:
       - solvers.md
       - least_squares.md
       - constraints.md
+      - sampling.md
       - extending.md
       - plots.md
       - checkpoints.md
@@ -56,6 +57,7 @@ nav:
   - Geometry:
       - manifolds.md
       - families.md
+      - derivatives.md
       - precision.md
   - Look up:
       - performance.md

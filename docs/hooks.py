@@ -15,8 +15,15 @@ FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>',
 def on_files(files, config):
     lines = ["# API reference", "The operations of all manifolds are under `Manifold`."]
     modules = [manopt.manifolds, manopt, manopt.schedules, manopt.nn, manopt.optim, manopt.plot]
+    modules += [
+        manopt.losses,
+        manopt.penalties,
+        manopt.diagnostics,
+        manopt.solvers,
+        manopt.samplers,
+    ]
     seen = set()
-    for module in [*modules, manopt.losses, manopt.penalties, manopt.diagnostics, manopt.solvers]:
+    for module in modules:
         names = [
             name
             for name in sorted(module.__all__, key=lambda name: (name != "Manifold", name.lower()))
