@@ -118,11 +118,11 @@ def test_the_nearest_matrix_of_lower_rank(shape):
 
 COINCIDENT = [
     Sphere(3),
-    Product((Sphere(3), manopt.Oblique(2, 2))),
     *(
         pytest.param(m, marks=slow)
         for m in (
             manopt.Euclidean(),
+            Product((Sphere(3), manopt.Oblique(2, 2))),
             Grassmann(4, 2),
             SpecialOrthogonal(4),
             manopt.SpecialEuclidean(3),
@@ -240,6 +240,10 @@ CUT_LOCUS = {
     "frames of one column": (Stiefel(3, 1), negated),
     "orthogonal factors": (manopt.PSDFixedRank(5, 2), orthogonal_factor),
     "orthogonal shapes": (manopt.KendallShape(4, 2), orthogonal_shape),
+    "shapes with no overlap": (
+        manopt.KendallShape(6, 2),
+        lambda m, x: m.project(orthogonal_factor(m, x)),
+    ),
 }
 
 

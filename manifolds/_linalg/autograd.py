@@ -50,7 +50,8 @@ def _with_transforms(function: Any) -> Any:
         ]
         return apply(function, *stacked), 0
 
-    rules = {"setup_context": setup_context, "jvp": nested(function.tangent), "vmap": vmap}
+    jvp = nested(function.tangent)
+    rules: dict[str, Any] = {"setup_context": setup_context, "jvp": jvp, "vmap": vmap}
     return type(function.__name__, (function,), {k: staticmethod(v) for k, v in rules.items()})
 
 

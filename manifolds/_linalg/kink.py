@@ -17,6 +17,8 @@ from .autograd import apply, first_order_only
 
 # Its square is zero in single precision, where it and its inverse leave fourteen decades of range.
 _SLIVER = 2.0**-80
+# At that length a smooth function has a smaller slope than this, and one with a kink a larger.
+_TRACE = 2.0**-40
 _AT_KINK = (
     "dist has no second derivative at x = y or at an antipode, nor has norm at zero; at x = y and "
     "at zero, their squares have one"
@@ -32,7 +34,7 @@ def length_at_zero(square: Tensor, vector: Tensor, rank: int, of_lengths: bool =
     """
     if differentiated_twice(square):
         sliver = square.new_full((), _SLIVER)  # torch would widen a scalar's tangent by a float.
-        size, flat = sliver + square / (sliver + sliver), _SLIVER**0.5
+        size, flat = sliver + square / (sliver + sliver), _TRACE
     elif torch.compiler.is_compiling():
         return square**1.5  # Zero with its gradient, and NaN to nested forward modes.
     else:
@@ -97,7 +99,7 @@ class _Zero(torch.autograd.Function):
             return first_order_only(torch.zeros_like(slope), square, _MIXED)
         # A function that is smooth in the vectors couples no length of zero to another length.
         (second,) = torch.autograd.grad(slope.sum(), d, create_graph=True, materialize_grads=True)
-        return second.nan_to_num(0, 0, 0) / 2
+        return torch.nan_to_num(second, 0, 0, 0) / 2
 
     @staticmethod
     def tangent(ctx: Any, change: Tensor) -> Tensor:
@@ -139,7 +141,7 @@ class _Relay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> Tensor:
-        return slope.detach() * _SLIVER**0.5
+        return slope.detach() * _TRACE
 
     @staticmethod
     def tangent(ctx: Any, change: Tensor) -> Tensor:

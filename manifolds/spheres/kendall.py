@@ -134,5 +134,6 @@ def _preshape(a: Tensor) -> Tensor:
 def _aligned(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """In double precision, the pre-shape of `x`, and that of `y` rotated to be nearest to it."""
     here, there = _preshape(widen(x)), _preshape(widen(y))
-    turned = matmul(there, polar(gram(there, here), proper=True))
+    rounding = 32 * torch.finfo(here.dtype).eps  # Of the overlap, however small that is.
+    turned = matmul(there, polar(gram(there, here), proper=True, floor=rounding))
     return here, here + zero_where_equal(x, y, turned - here)
