@@ -74,6 +74,11 @@ def require(a: Tensor, passed: Tensor, message: str) -> Tensor:
 
 def check_matrices(layer: str, x: object, n: int | None = None) -> None:
     """Raise unless `x` holds real square matrices, of size `n` if that is given."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise NotImplementedError(
+            f"{layer} branches on values, which torch.jit.trace would fix at those of its "
+            "example; use torch.export or torch.compile"
+        )
     if not isinstance(x, Tensor):
         raise TypeError(f"the input of {layer} must be a tensor, got {type(x).__name__}")
     check_dtype(f"the input of {layer}", x.dtype, False)
