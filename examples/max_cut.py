@@ -15,7 +15,7 @@ from scipy.sparse.linalg import eigsh
 import manopt
 
 parser = arguments(__doc__, "max_cut")
-parser.add_argument("--nodes", type=int, default=2000, help="the proof takes 8 × nodes² bytes")
+parser.add_argument("--nodes", type=int, default=10_000, help="the proof takes 8 × nodes² bytes")
 args = parser.parse_args()
 
 

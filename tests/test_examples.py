@@ -81,14 +81,14 @@ def test_thomson(example):
     assert [gap < 1e-9 for gap in figures(example("thomson"), "gap")] == [True, True]
 
 
-@pytest.mark.parametrize("nodes", [200, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("nodes", [200, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_max_cut(example, nodes):
     output = example("max_cut", "--nodes", nodes)
     assert [gap < 1e-12 for gap in figures(output, "known value")] == [True, True]
     assert [0 <= gap < 1e-5 for gap in figures(output, "dual bound")] == [True]
     values = [float(value) for value in re.findall(r"rank \d+ +value (\S+)", output)]
     assert values == sorted(values)
-    assert len(values) > 1 or nodes < 2000  # The small graph needs no higher rank.
+    assert len(values) > 1 or nodes == 200  # The small graph needs no higher rank.
 
 
 @pytest.mark.slow
