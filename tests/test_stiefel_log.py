@@ -106,7 +106,8 @@ def test_a_pair_that_is_not_finite_spoils_no_other():
     y[0, 0, 0] = math.nan
     lengths = M.dist(x.requires_grad_(), y)
     (grad,) = torch.autograd.grad(lengths.square().sum() / 2, x)
-    assert lengths[0].isnan() and grad[0].isnan().any()
+    assert lengths[0].isnan()
+    assert grad[0].isnan().any()
     close(M.to_tangent(x, grad)[1:], -M.log(x[1:], y[1:]))
     assert M.log(x[:0], y[:0]).shape == (0, 4, 2)
 
@@ -142,7 +143,7 @@ def test_two_derivatives_far_apart_and_at_one_point(M):
         entries = (M.log(here[0], there[0]) * mix).sum((1, 2)).real
         return torch.stack([entries, M.dist(here[1], there[1]) ** 2])
 
-    assert not disagreements(f, (2, 3), ALL_MODES if M == Stiefel(4, 2) else [backward_twice])
+    assert not disagreements(f, (2, 3), ALL_MODES if M.n == 4 else [backward_twice])
 
 
 @slow

@@ -4,6 +4,8 @@ There a velocity [A; B] has the generator Ω = [2βA, −Bᴴ; B, 0], and leads 
 exp(Ω), times exp((1 − 2β)A), where β is the weight that the metric gives to A.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -44,8 +46,8 @@ class Derivative:
         self.weight, self.p = aim.weight, aim.turn.shape[-1]
         self.outer = dexp_weights(aim.generator)
         self.inner = dexp_weights((2 * aim.weight - 1) * aim.turn)
-        both = (self._forward, self._adjoint)
-        self.there, self.back = both[::-1] if adjoint else both
+        self.there: Callable[[Tensor], Tensor] = self._adjoint if adjoint else self._forward
+        self.back: Callable[[Tensor], Tensor] = self._forward if adjoint else self._adjoint
 
     def solve(
         self, b: Tensor, damping: Tensor, accuracy: Tensor | float, most: int
@@ -102,7 +104,8 @@ def _generators(a: Tensor, top: float, bottom: float) -> tuple[Tensor, Tensor]:
 
 
 def _entries(a: Tensor) -> Tensor:
-    return torch.cat([a.real, a.imag], -1).flatten(-2) if a.is_complex() else a.flatten(-2)
+    parts = torch.cat([a.real, a.imag], -1) if a.is_complex() else a
+    return parts.reshape(*parts.shape[:-2], parts.shape[-2] * parts.shape[-1])
 
 
 def _basis(like: Tensor) -> Tensor:
