@@ -53,6 +53,22 @@ def fsdp():
         assert max(manopt.nn.check(model).values()) < 1e-13
 
 
+def langevin():
+    def make(params, seed=None):
+        return manopt.optim.RiemannianLangevin(params, temperature=0.1, momentum=0.5, seed=seed)
+
+    model = network()
+    torch.manual_seed(rank)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    train(wrapped, make(wrapped.parameters()), rows=MINE)
+    replicas = [None, None]
+    dist.all_gather_object(replicas, model.state_dict())
+    same(*replicas)
+
+    seeded, model = functools.partial(make, seed=3), shard(network())
+    close(gathered(train(model, seeded(model.parameters()), rows=MINE)), trained(seeded))
+
+
 def fsdp_from_meta():
     with torch.device("meta"):
         model = network()

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
         "fsdp_rules_that_differ_by_process",
         "fsdp_held_row",
         "checkpoint",
+        "langevin",
     ],
 )
 def test_two_processes(case, tmp_path):
