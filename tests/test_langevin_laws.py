@@ -75,8 +75,13 @@ def test_the_law_holds_while_the_rate_changes(rates, momentum):
 @momenta
 def test_von_mises_fisher_beside_a_gaussian_in_a_weighted_product(momentum):
     M = Product((Sphere(3, radius=2.0), Euclidean(2)), weights=(0.25, 3.0))
-    cost = lambda x: -1.5 * x[0][:, 0] + 2 * squares(x[1])
-    statistic = lambda x: torch.stack([x[0][:, 0] / 2, squares(x[1])], 1)
+
+    def cost(x):
+        return -1.5 * x[0][:, 0] + 2 * squares(x[1])
+
+    def statistic(x):
+        return torch.stack([x[0][:, 0] / 2, squares(x[1])], 1)
+
     found = average(M, cost, statistic, momentum, 0.02, chains=2000)
     close(found, torch.tensor([1 / math.tanh(3) - 1 / 3, 0.5], dtype=F64), 0.015)
 
@@ -108,7 +113,10 @@ def test_the_optimizer_finds_a_posterior_from_minibatches(momentum):
 
 def test_momentum_keeps_its_energy_on_a_large_sphere():
     mean = special.ive(25, 20) / special.ive(24, 20)
-    first = lambda x: x[:, 0]
+
+    def first(x):
+        return x[:, 0]
+
     found = average(Sphere(50), lambda x: -20 * first(x), first, 0.95, 0.004)
     assert found == pytest.approx(mean, rel=0.03)
 
@@ -123,7 +131,9 @@ def test_momentum_keeps_its_energy_on_a_large_sphere():
     ids=repr,
 )
 def test_matrix_fisher_on_rotations(M, momentum):
-    density = lambda angle: (1 - math.cos(angle)) * math.exp(3 * math.cos(angle))
+    def density(angle):
+        return (1 - math.cos(angle)) * math.exp(3 * math.cos(angle))
+
     mean = expectation(lambda angle: (1 + 2 * math.cos(angle)) / 3, density, 0, math.pi)
     eye = torch.eye(3, dtype=F64)
     start = eye.repeat(700, 1, 1)
@@ -135,7 +145,10 @@ def test_matrix_fisher_on_rotations(M, momentum):
 @pytest.mark.parametrize("options", [{"retraction": "qr"}, {"metric": "canonical"}, {"B": MASS}])
 def test_a_column_of_a_frame_is_von_mises_fisher(options, momentum):
     root = torch.linalg.cholesky(MASS) if "B" in options else torch.eye(5, dtype=F64)
-    entry = lambda x: x[..., 1] @ root[:, 0]
+
+    def entry(x):
+        return x[..., 1] @ root[:, 0]
+
     found = average(Stiefel(5, 2, **options), lambda x: -3 * entry(x), entry, momentum, 0.012)
     assert found == pytest.approx(special.ive(2.5, 3) / special.ive(1.5, 3), abs=0.025)
 
@@ -144,7 +157,10 @@ def test_a_column_of_a_frame_is_von_mises_fisher(options, momentum):
 def test_wishart(momentum):
     # The invariant volume is det(x)^(−3/2) times Lebesgue's.
     scale = torch.tensor([[2.0, 0.5], [0.5, 1.0]], dtype=F64)
-    cost = lambda x: trace(torch.linalg.solve(scale, x)) / 2 - 3 * torch.logdet(x)
+
+    def cost(x):
+        return trace(torch.linalg.solve(scale, x)) / 2 - 3 * torch.logdet(x)
+
     found = average(SPD(2), cost, lambda x: x, momentum, 0.02, x=6 * scale.repeat(700, 1, 1))
     close(found / 6, scale, 0.06)
 
@@ -157,7 +173,10 @@ def test_wishart(momentum):
 )
 def test_a_gaussian_in_a_flat_chart(M, momentum):
     centre = M.random_point(dtype=F64)
-    square = lambda x: M.dist(centre, x).square()
+
+    def square(x):
+        return M.dist(centre, x).square()
+
     found = average(M, lambda x: square(x) / 2, square, momentum, 0.05, steps=200)
     assert found == pytest.approx(3, rel=0.06)
 
@@ -165,8 +184,12 @@ def test_a_gaussian_in_a_flat_chart(M, momentum):
 @momenta
 @pytest.mark.parametrize("M", [manopt.PoincareBall(3), manopt.Lorentz(3, c=0.5)], ids=repr)
 def test_a_gaussian_in_hyperbolic_distance(M, momentum):
-    density = lambda r: math.exp(-r * r) * math.sinh(M.c**0.5 * r) ** 2
-    square = lambda x: M.dist(M.origin(dtype=F64), x).square()
+    def density(r):
+        return math.exp(-r * r) * math.sinh(M.c**0.5 * r) ** 2
+
+    def square(x):
+        return M.dist(M.origin(dtype=F64), x).square()
+
     found = average(M, square, square, momentum, 0.02, chains=1000, steps=400)
     assert found == pytest.approx(expectation(lambda r: r * r, density, 0, 10), rel=0.06)
 
@@ -196,7 +219,9 @@ class Ellipse(manopt.Manifold):
 
 @momenta
 def test_a_retraction_of_first_order_leaves_no_bias(momentum):
-    speed = lambda t: math.hypot(2 * math.sin(t), math.cos(t))
+    def speed(t):
+        return math.hypot(2 * math.sin(t), math.cos(t))
+
     mean = expectation(lambda t: math.cos(t) ** 2, speed, 0, math.pi)
     found = average(Ellipse(), None, lambda x: x[:, 0] ** 2 / 4, momentum, 0.01, chains=4000)
     assert found == pytest.approx(mean, abs=0.012)

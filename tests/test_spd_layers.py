@@ -319,10 +319,10 @@ def test_the_example(example):  # noqa: F811
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_trace_is_refused_and_an_export_serves_other_inputs():
     layers = [ReEig(0.5), BiMap(3, 2), SPDBatchNorm(2), LogEig()]
-    example = torch.eye(3).repeat(2, 1, 1)
+    batch = torch.eye(3).repeat(2, 1, 1)
     for layer, size in zip(layers, (3, 3, 2, 2), strict=True):
         with pytest.raises(NotImplementedError, match="torch.export"):
-            torch.jit.trace(layer, example[:, :size, :size])
+            torch.jit.trace(layer, batch[:, :size, :size])
     model = torch.nn.Sequential(*layers).eval()
     singular = torch.diag_embed(torch.tensor([[2.0, 0, 0], [0, 0.1, 3]]))
-    close(torch.export.export(model, (example,)).module()(singular), model(singular), 1e-5)
+    close(torch.export.export(model, (batch,)).module()(singular), model(singular), 1e-5)

@@ -21,7 +21,7 @@ class Langevin(Stepper):
     """As the rate goes to 0, this samples exp(−cost / temperature) times the Riemannian volume.
 
     With a standard normal tangent vector ξ, `p = momentum p + √lr g + √(2 T (1 − momentum)) ξ`, and
-    the step is `−√lr p`. At temperature 0 and a constant rate, this is `Momentum` without dampening.
+    the step is `−√lr p`. At temperature 0 and a constant rate, this is undampened `Momentum`.
 
     The rate may change freely. As in the leapfrog method, half of the gradient's kick belongs to
     the last move and is damped with it, so the √lr of `g` is a mean of this rate's and the last's.
