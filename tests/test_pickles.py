@@ -1,6 +1,7 @@
-"""Pickles of release 77bb057 open and go on as they would have; new ones hold no caches."""
+"""Stored pickles open and go on as they would have; new ones hold no caches."""
 
 import io
+import json
 import pickle
 import pickletools
 import subprocess
@@ -16,9 +17,12 @@ import manopt
 FIXTURES = Path(__file__).parent / "fixtures"
 OBJECTS = torch.load(FIXTURES / "objects_v1.pt", weights_only=False)
 MODELS = torch.load(FIXTURES / "models_v1.pt", weights_only=True)
+ADDITIONS = torch.load(FIXTURES / "additions_v1.pt", weights_only=False)
 
 
-@pytest.mark.parametrize("run", OBJECTS["runs"], ids=lambda run: run["repr"][:70])
+@pytest.mark.parametrize(
+    "run", OBJECTS["runs"] + ADDITIONS["runs"], ids=lambda run: run["repr"][:70]
+)
 def test_a_pickled_stepper_and_manifold_go_on(run):
     stepper, x = run["stepper"], run["x"]
     assert repr(stepper) == run["repr"]
@@ -76,8 +80,22 @@ def test_pickled_functions_still_work():
     close(OBJECTS["gradient"](torch.zeros(2)), torch.ones(2))
 
 
-def opened(name):
-    return torch.load(io.BytesIO(MODELS[name]["file"].numpy().tobytes()), weights_only=False)
+@pytest.mark.parametrize("run", ADDITIONS["runs"], ids=lambda run: run["repr"][:70])
+def test_a_checkpoint_goes_on(run, tmp_path):
+    (path := tmp_path / "run.pt").write_bytes(run["checkpoint"].numpy().tobytes())
+    stepper, x, state = manopt.load(path)
+    assert stepper == run["stepper"]
+    close(stepper.step(0.05, x, x.sin(), state)[0], run["next"][0])
+
+
+def test_pickled_samples_are_whole():
+    stored = ADDITIONS["chain"]
+    close(stored["result"].samples, stored["samples"], 0)
+    close(stored["result"].acceptance, stored["acceptance"], 0)
+
+
+def opened(stored):
+    return torch.load(io.BytesIO(stored["file"].numpy().tobytes()), weights_only=False)
 
 
 def stepped(optimizer):
@@ -91,7 +109,7 @@ def stepped(optimizer):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("by_state_dict", [False, True])
 def test_a_whole_model_and_its_optimizer_train_on(name, by_state_dict):
-    stored, (model, optimizer) = MODELS[name], opened(name)
+    stored, (model, optimizer) = MODELS[name], opened(MODELS[name])
     if by_state_dict:
         optimizer.load_state_dict(stored["state_dict"])
     allowed = 0.01 if name == "bfloat16" else 1e-12
@@ -100,6 +118,20 @@ def test_a_whole_model_and_its_optimizer_train_on(name, by_state_dict):
     distances = manopt.nn.check(model)
     assert len(distances) == 7
     assert max(distances.values()) < 2 * allowed
+
+
+@pytest.mark.parametrize("name", ADDITIONS["models"])
+@pytest.mark.parametrize("by_state_dict", [False, True])
+def test_stored_layers_train_on(name, by_state_dict):
+    stored = ADDITIONS["models"][name]
+    model, optimizer = opened(stored)
+    assert manopt.nn.constraints(model) == json.loads(stored["constraints"])
+    if by_state_dict:
+        stepped(optimizer)
+        model.load_state_dict(stored["weights"])
+        optimizer.load_state_dict(stored["state_dict"])
+    stepped(optimizer)
+    close(model(stored["input"]), stored["next"])
 
 
 @pytest.mark.slow
