@@ -115,7 +115,24 @@ def test_a_divergent_trajectory_leaves_its_chain_in_place(either_path):
     assert result.divergences.tolist() == [0, 5]
     assert result.acceptance[0] > 0 == result.acceptance[1]
     assert torch.equal(result.samples[1], x0[1].expand(5, 3))
-    assert "diverged: 5" in result.message
+    assert "NaN or +inf, or left the range of the dtype: 5" in result.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("beyond", [math.nan, math.inf, -math.inf])
+def test_only_minus_infinity_is_an_edge_of_the_support(beyond):
+    result = run(lambda x: (-x * x / 2).where(x < 1, beyond), manopt.Euclidean(), torch.zeros(50))
+    assert result.divergences.any()
+    assert ("cut off" in result.message) == (beyond != -math.inf)
+
+
+@pytest.mark.slow
+def test_mass_beyond_the_range_of_the_dtype_is_reported():
+    """This gamma law has an eighth of its mass below the least float32, and 4e-7 in float64."""
+    for dtype in (torch.float32, F64):
+        x0 = torch.ones(50, 1, dtype=dtype)
+        result = run(lambda x: (0.02 * x.log() - x).sum(-1), manopt.Positive(1), x0, 20, 30)
+        assert ("cut off" in result.message) == (dtype != F64)
 
 
 def test_chains_in_modes_of_different_heights_are_reported():

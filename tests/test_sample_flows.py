@@ -137,3 +137,18 @@ def test_a_geometry_of_the_users_is_refused_unless_it_is_exact(manifold, why):
 def test_a_density_on_a_quotient_must_not_depend_on_the_basis(manifold):
     with pytest.raises(ValueError, match="changes when their columns are rotated"):
         manopt.sample(lambda x: x[..., 0, 0], manifold, manifold.random_point(4), 1)
+
+
+@pytest.mark.parametrize(
+    ("manifold", "batch", "log_density"),
+    [
+        (manopt.Grassmann(3, 1), (), lambda x: x[2, 0]),
+        (manopt.Grassmann(3, 1), (2,), lambda x: (x[0] * x[1]).sum()),
+        (manopt.Grassmann(4, 2), (20,), lambda x: x[..., :2, :].det()),
+        (manopt.Grassmann(3, 1, B=torch.eye(3) + 1), (20,), lambda x: x[..., 0, 0]),
+        (manopt.Flag(3, (1, 2)), (3,), lambda x: x[..., 0, 0] * x[..., 0, 1]),
+    ],
+)
+def test_nor_on_the_signs_of_its_columns(manifold, batch, log_density):
+    with pytest.raises(ValueError, match="changes when their columns are negated"):
+        manopt.sample(log_density, manifold, manifold.random_point(*batch), 1)

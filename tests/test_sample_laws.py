@@ -288,6 +288,20 @@ def test_trajectories_that_leave_the_support_are_rejected_and_counted(either_pat
     assert (result.divergences <= (100 * (1 - result.acceptance)).round()).all()
 
 
+@slow
+@pytest.mark.parametrize("field", ["real", "complex"])
+def test_a_gradient_of_nan_cuts_nothing_off(field):
+    def log_density(x):  # Below 0, the side of `where` that is not used makes the gradient NaN.
+        t = x.real
+        return -torch.where(t > 0, t.sqrt() ** 4, t * t) / 2 - (x - t).abs() ** 2
+
+    space = manopt.Euclidean(field=field)
+    x0 = space.random_point(300, dtype=F64) * 0 + 1
+    x = manopt.sample(log_density, space, x0, 150, warmup=0).samples[:, 50:].real
+    assert score(x, 0) < 4
+    assert score(x * x, 1) < 4
+
+
 @dataclass(frozen=True)
 class Tube(Cylinder):
     def exp(self, x, v):

@@ -15,6 +15,8 @@ from ._target import State, Target, select, squared, total
 
 #: A trajectory whose energy rises by this much has diverged.
 DIVERGENCE = 1000.0
+# One whose energy has risen by less than this is where the density has mass.
+_ACCURATE = 1.0
 
 
 class Trajectory(NamedTuple):
@@ -25,6 +27,8 @@ class Trajectory(NamedTuple):
     #: The change of energy; inf if it diverged, and NaN if the first step left the support.
     error: Tensor
     diverged: Tensor
+    #: Whether it was accurate until it met NaN, +inf or the end of the dtype's range.
+    cut: Tensor
     #: The sum of the steps' velocities, and the last velocity, as distances a step.
     displacements: list[Tensor]
     velocities: list[Tensor]
@@ -52,7 +56,7 @@ def integrate(
     state, velocities = start, target.velocities(start, steps)
     first = energy(velocities, state)
     error, good = torch.full_like(first, math.nan), torch.ones_like(first, dtype=torch.bool)
-    displacements = [torch.zeros_like(w) for w in velocities]
+    displacements, cut = [torch.zeros_like(w) for w in velocities], ~good
     for _ in range(count):
         halfway = kicked(velocities, state)
         ends = [
@@ -70,12 +74,13 @@ def integrate(
             continue
         # A chain that has diverged rests at its last good point while the others go on.
         unstable = good & ~stable & after.log_density.isfinite()
+        cut |= good & ~(after.log_density < math.inf) & ~(error > _ACCURATE)
         state, good = after.where(stable, state), stable
         error = change.where(good, error).masked_fill(unstable, math.inf)
         velocities = select(good, velocities, [torch.zeros_like(w) for w in velocities])
         if can_look(good) and not good.any():
             break
-    return Trajectory(start, state, error, ~good, displacements, velocities)
+    return Trajectory(start, state, error, ~good, cut, displacements, velocities)
 
 
 def metropolis(target: Target, path: Trajectory) -> tuple[State, Tensor]:

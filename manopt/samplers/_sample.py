@@ -82,6 +82,7 @@ class _Tally(NamedTuple):
     steps: int
     accepted: Tensor
     diverged: Tensor
+    cut: Tensor
 
 
 class _Run:
@@ -91,7 +92,7 @@ class _Run:
         self.stores = [x.new_empty(len(x), num_samples, *x.shape[1:]) for x in _kept(self.state)]
         zeros = torch.zeros_like(self.state.log_density, dtype=torch.int64)
         # Replaced as a whole, so that an interrupt finds the counts in agreement.
-        self.tally = _Tally(0, 0, zeros, zeros)
+        self.tally = _Tally(0, 0, zeros, zeros, zeros)
 
     def iterate(self, iteration: int) -> None:
         target, tuning = self.target, self.tuning
@@ -108,9 +109,8 @@ class _Run:
         old = self.tally
         for store, x in zip(self.stores, _kept(self.state), strict=True):
             store[:, old.draws] = x
-        self.tally = _Tally(
-            old.draws + 1, old.steps + count, old.accepted + accepted, old.diverged + path.diverged
-        )
+        counts = old.accepted + accepted, old.diverged + path.diverged, old.cut + path.cut
+        self.tally = _Tally(old.draws + 1, old.steps + count, *counts)
 
     def _require_digits(self) -> None:
         """The Metropolis test compares differences of the log density with 1."""
@@ -124,7 +124,7 @@ class _Run:
             )
 
     def result(self) -> SampleResult:
-        draws, steps, accepted, diverged = self.tally
+        draws, steps, accepted, diverged, _ = self.tally
         *samples, values = (store[:, :draws].contiguous() for store in self.stores)
         acceptance = accepted.to(values.dtype) / draws
         return SampleResult(
@@ -139,7 +139,13 @@ class _Run:
 
     def _message(self, acceptance: Tensor, values: Tensor) -> str:
         notes, tuning = [], self.tuning
-        if diverged := int(self.tally.diverged.sum()):
+        if cut := int(self.tally.cut.sum()):
+            notes.append(
+                "Trajectories that met a log density of NaN or +inf, or left the range of the "
+                f"dtype: {cut}. The law of the draws is cut off there. Where the density is 0, "
+                "return -inf; otherwise look for an overflow, or use float64."
+            )
+        if diverged := int(self.tally.diverged.sum()) - cut:
             notes.append(
                 f"Trajectories diverged: {diverged}. That is harmless at an edge of the density's "
                 "support; otherwise chains may miss a narrow region, so raise target_acceptance."
@@ -154,7 +160,8 @@ class _Run:
         if tuning.length > max(0.8 * tuning.max_steps, 8):
             notes.append(
                 "Trajectories are cut short by max_steps, so chains mix slowly. Raise it, or "
-                "decorrelate the variables; and check that the density has a finite integral."
+                "decorrelate the variables; and check that the density has a finite integral, and "
+                "that its gradient is not NaN in places, as from the unused side of torch.where."
             )
         return " ".join(notes)
 

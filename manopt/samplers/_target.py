@@ -13,6 +13,7 @@ from ..manifolds import Manifold
 from ..manifolds._host import can_look
 from ..manifolds._linalg.products import all_finite, widen
 from ..manifolds.base import Point, _noise
+from ..manifolds.frames._base import Frames
 from ..manifolds.product import leaves_of, unflatten
 from ._flows import flow_of
 
@@ -88,7 +89,7 @@ class Target:
         # A start in single precision is off the manifold by more than the flow allows.
         exact = zip(self.flows, self.leaves, map(widen, points), strict=True)
         positions = [flow.position(leaf.project(x)) for flow, leaf, x in exact]
-        self.start = self._evaluate(positions, points)
+        self.start = self._evaluate(positions, points, raw=True)
         self._require_finite(self.start)
 
     def as_point(self, points: list[Tensor]) -> Point:
@@ -110,8 +111,13 @@ class Target:
         )
         return state._replace(log_density=state.log_density.where(held, math.nan))
 
-    def _evaluate(self, positions: list[Tensor], points: list[Tensor]) -> State:
+    def _evaluate(self, positions: list[Tensor], points: list[Tensor], raw: bool = False) -> State:
+        """Unless `raw`, an entry of the gradient that is not finite counts as 0.
+
+        Any kick that is a function of the position keeps the law. To reject would cut it off.
+        """
         values, egrads = self._differentiate(points)
+        egrads = egrads if raw else list(map(_finite_part, egrads))
         parts = zip(self.flows, positions, egrads, strict=True)
         return State(positions, points, [flow.gradient(z, g) for flow, z, g in parts], values)
 
@@ -181,6 +187,8 @@ class Target:
             )
         if any(leaf._quotient for leaf in self.leaves):
             self._require_invariance(moved)
+            for state in (start, moved):
+                self._require_no_signs(state, rounding)
 
     def _require_invariance(self, state: State) -> None:
         egrads = self._differentiate(state.points)[1]
@@ -190,12 +198,27 @@ class Target:
             vertical = flow.vertical(z, g)
             slope, whole = (total([squared(a)]).sqrt() for a in (vertical, g))
             if (slope > 0.01 + 10 * self.eps**0.5 * whole).any():
-                raise ValueError(
-                    f"log_density must have one value for all the matrices that stand for a point "
-                    f"of {leaf!r}, but it changes when their columns are rotated"
-                )
+                raise ValueError(_BASIS.format(leaf, "are rotated"))
+
+    def _require_no_signs(self, state: State, rounding: Tensor) -> None:
+        """No small rotation changes the sign of a real column, so no gradient shows that."""
+        generator, known = torch.Generator().manual_seed(0), state.log_density.isfinite()
+        slack = 0.01 + rounding + 16 * self.eps * state.log_density.abs()
+        for i, (leaf, x) in enumerate(zip(self.leaves, state.points, strict=True)):
+            if not (leaf._quotient and isinstance(leaf, Frames)):
+                continue
+            for _ in range(max(16 // self.chains, 2)):
+                signs = _noise(x[..., :1, :].shape, generator, torch.float32, x.device).sign()
+                points = [*state.points[:i], x * signs, *state.points[i + 1 :]]
+                gap = (self._differentiate(points)[0] - state.log_density).abs()
+                if (known & ~(gap <= slack)).any():
+                    raise ValueError(_BASIS.format(leaf, "are negated"))
 
 
+_BASIS = (
+    "log_density must have one value for all the matrices that stand for a point of {!r}, but it "
+    "changes when their columns {}"
+)
 _RANDOM = (
     "log_density must give the same value at the same point, but two calls differed; for "
     "minibatches, use manopt.Langevin"
@@ -204,6 +227,10 @@ _MIXED = (
     "each value of log_density(x) must depend on its own chain's point alone, but they share "
     "points; sum over the axes of one chain only"
 )
+
+
+def _finite_part(a: Tensor) -> Tensor:
+    return a.where(a.isfinite(), 0) if a.is_complex() else a.nan_to_num(0, 0, 0)
 
 
 def _checked(value: Any) -> Tensor:
