@@ -218,3 +218,42 @@ def test_a_rule_of_ones_own_may_draw_noise():
     assert Walk(Euclidean(2)).step(0.1, x, x)[0].var() == pytest.approx(2, rel=0.05)
     with pytest.raises(TypeError, match="draws_noise"):
         Forgetful(Euclidean(2)).step(0.1, x, x)
+
+
+@pytest.mark.parametrize("M", [Sphere(3), MIXED], ids=["sphere", "product"])
+def test_a_seeded_run_does_not_go_on_without_its_state(M):
+    stepper, start = Langevin(M, seed=0), M.random_point()
+
+    def by_step(x, *state):
+        return stepper.step(0.01, x, pull(x), *state)
+
+    def by_loop(x, *state):
+        return stepper.many_steps(0.01, 1, pull, x, *state)
+
+    for advance in (by_step, by_loop):
+        first, (x, state) = advance(start), advance(start)
+        same(first[0], x)
+        with pytest.raises(ValueError, match="repeats the noise"):
+            advance(x)
+        advance(x, state)
+
+
+def test_a_frozen_or_unused_parameter_stays():
+    used, frozen, unused = (torch.nn.Parameter(torch.zeros(2)) for _ in range(3))
+    optimizer = RiemannianLangevin([used, frozen, unused])
+    for _ in range(2):
+        before = frozen.detach().clone()
+        optimizer.zero_grad()
+        (used + frozen).sum().backward()
+        optimizer.step()
+        frozen.requires_grad_(False)
+    same(frozen.detach(), before)
+    assert not unused.any()
+
+
+def test_decoupled_decay_is_refused():
+    weights = [torch.nn.Parameter(torch.zeros(2))]
+    with pytest.raises(ValueError, match="decoupled_weight_decay must be False"):
+        manopt.optim.RiemannianOptimizer(
+            weights, Langevin, momentum=0.5, weight_decay=1.0, decoupled_weight_decay=True
+        )

@@ -253,3 +253,26 @@ def test_the_walk_has_no_drift_of_its_own(M):
     walk = Diffusion(M, motion)
     y, _ = walk.travel(motion.locate(xs), 1e-3 * walk.noise(xs, axes), [], None)
     assert M.norm(x, M.log(x, y).sum(0)) < 1e-3 * 1e-6
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_to_start_anew_with_momentum_keeps_the_temperature(length):
+    x, stepper = torch.zeros(20000), Langevin(Euclidean(), 2.0, 0.8)
+    for _ in range(150):
+        x, _ = stepper.many_steps(0.04, length, lambda x: x, x)
+    assert x.var() == pytest.approx(2, rel=0.04)
+
+
+def test_a_parameter_that_half_of_the_minibatches_use_is_sampled_or_refused():
+    def variance(set_to_none):
+        shared, rare = (torch.nn.Parameter(torch.zeros(10000)) for _ in range(2))
+        optimizer = manopt.optim.RiemannianLangevin([{"params": shared}, {"params": rare}], 0.02)
+        for i in range(200):
+            optimizer.zero_grad(set_to_none)
+            (shared.square() / 2 + (rare.square() if i % 2 else 0)).sum().backward()
+            optimizer.step()
+        return rare.detach().var()
+
+    assert variance(False) == pytest.approx(1, rel=0.06)
+    with pytest.raises(ValueError, match="set_to_none=False"):
+        variance(True)

@@ -46,6 +46,21 @@ def missing_seeds(
     }
 
 
+def require_gradients(
+    group: dict[str, Any], members: list[Member], state: dict[Tensor, Any]
+) -> None:
+    """A parameter that sits out some steps misses their noise, and so is sampled too cold."""
+    for member in members if group.get("temperature") else ():
+        weight = member.weight
+        idle = weight.grad is None and weight.requires_grad
+        if idle and SEED + member.suffix in state.get(weight, ()):
+            raise ValueError(
+                f"{member.name} must have a gradient at every step once it is sampled, got None. "
+                "Where a minibatch does not use it, call zero_grad(set_to_none=False); to hold it "
+                "still, set requires_grad to False"
+            )
+
+
 def _of_first_process(seed: int) -> int:
     box = [seed]
     if torch.distributed.is_available() and torch.distributed.is_initialized():

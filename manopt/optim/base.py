@@ -27,7 +27,7 @@ from ._options import COMMON, Steps
 from ._oversight import oversee
 from ._plain import Scaler, TorchKernel
 from ._registry import Registry
-from ._seeds import draw_seed, missing_seeds
+from ._seeds import draw_seed, missing_seeds, require_gradients
 from ._step import Group, members_of, take_step
 from ._update import Compiler, Update
 
@@ -145,7 +145,8 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             compiler = next(known for known in self.__traced if known.backend == backend)
         fresh, groups, registry = not self.state, [], self._manopt_registry
         with torch.no_grad():
-            for index, plan in enumerate(registry.current(self.param_groups, self.state)):
+            plans = registry.current(self.param_groups, self.state)
+            for index, plan in enumerate(plans):
                 options = self.param_groups[index]
                 edition = self.__steps.follow(index, options)
                 prepare = functools.partial(self.__prepare, index)
@@ -154,6 +155,8 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
                     options = options | edition.numbers | self.__steps.taken_over
                     groups.append(Group(bound, rest, options, self._torch_kernel_for))
             if groups:
+                for options, plan in zip(self.param_groups, plans, strict=True):
+                    require_gradients(options, plan.members, self.state)
                 curved = registry.curvatures and following(
                     registry.curvatures, members_of(groups), self.state
                 )

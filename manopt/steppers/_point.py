@@ -1,5 +1,6 @@
 """A step of a whole point, taken entirely or not at all."""
 
+import weakref
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,7 +13,7 @@ from ..manifolds._inputs import HALF
 from ..manifolds._linalg.products import all_finite
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
-from ..manifolds.product import leaf_weights, leaves_of, unflatten
+from ..manifolds.product import flatten, leaf_weights, leaves_of, unflatten
 from ._commit import Verdict, both, commit, finite, throughout
 from ._marks import mark
 from ._noise import SEED, derived_seed, successor
@@ -63,6 +64,8 @@ class PointStep:
             for step, _, prefix in self.factors
             if rule.draws_noise
         }
+        #: Where the seed was given, the tensors that the last call moved its point to.
+        self._reached: list[weakref.ref[Tensor]] = []
         self.geometry = "; ".join(factor.step.geometry for factor in self.factors)
 
     def advance(
@@ -153,6 +156,26 @@ class PointStep:
     def result(self, now: Iterate) -> tuple[Point, State]:
         """The point and state as the caller has them."""
         return unflatten(self.manifold, now.xs), self.marked(dict(now.state))
+
+    def remember(self, given: Point, now: Iterate) -> Iterate:
+        """Note, for `require_new_start`, that a call has gone from the point `given` to `now`."""
+        if (
+            any(first is not None for first in self.seeds.values())
+            and not torch.compiler.is_compiling()
+        ):
+            pairs = zip(flatten(self.manifold, given, "x"), now.xs, strict=True)
+            self._reached = [weakref.ref(y) for x, y in pairs if y is not x]
+        return now
+
+    def require_new_start(self, given: Point) -> None:
+        """A new state has the first seed again, and must not follow the steps that it has made."""
+        if torch.compiler.is_compiling() or not self._reached:
+            return
+        if any(x is y() for x in flatten(self.manifold, given, "x") for y in self._reached):
+            raise ValueError(
+                "state must be the one that came with x, got None: with a seed, a new state "
+                "repeats the noise that led to x. Pass the state on, or leave out seed"
+            )
 
     def marked(self, state: State) -> State:
         mark(state["step"], self.geometry)

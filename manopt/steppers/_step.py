@@ -60,6 +60,11 @@ class Step:
         self.rule, self.manifold, self.rank = rule, manifold, len(manifold.shape)
         self.unit, self.scale, self.decoupled = weight**-0.5, scale, decoupled
         self.decay = 0.0 if manifold.constant_norm else decay
+        if self.decay and decoupled and rule.draws_noise and getattr(rule, "temperature", 0):
+            raise ValueError(
+                "decoupled_weight_decay must be False for a rule that samples, since the prior "
+                "of weight_decay has to pass through the rule as the gradient does"
+            )
         self.promises: Promises = getattr(rule.direction, "promises", Promises())
         self.longest = self.promises.longest(rule) if self.promises.longest else math.inf
         flat = isinstance(manifold, Euclidean)

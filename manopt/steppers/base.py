@@ -83,8 +83,10 @@ class Stepper(Rule):
         if can_look(now.xs[0]) or self._built[1].saw(now.state["pending"]):  # type: ignore[attr-defined]
             whole.raise_pending(now)
         if keep:
-            return whole.result(_differentiable.take(whole, rate, now, grads, good))
-        return whole.result(whole.take(rate, now, grads, good))
+            now = _differentiable.take(whole, rate, now, grads, good)
+        else:
+            now = whole.take(rate, now, grads, good)
+        return whole.result(whole.remember(x, now))
 
     def many_steps(
         self,
@@ -131,7 +133,8 @@ class Stepper(Rule):
         tracked = [getattr(a, "requires_grad", False) for a in flatten(self.manifold, x, "x")]
         kind = _differentiable.DifferentiableProblem if keep else Problem
         problem = kind(self._whole, lr_function, grad_function, tracked, start.xs[0])
-        return self._whole.result(run(problem, steps, start, callback, progress, compile))
+        end = run(problem, steps, start, callback, progress, compile)
+        return self._whole.result(self._whole.remember(x, end))
 
     def check(self, x: Point, state: State) -> None:
         """Raise `NonFiniteError` if a step was masked and not yet reported. Waits for the device.
@@ -152,6 +155,7 @@ class Stepper(Rule):
             if keep_graph and not has_values(xs[0]):  # Which `admit` passes over.
                 _differentiable.require_placed(self._placed(Iterate(xs, {})))
         if state is None:
+            whole.require_new_start(x)
             return Iterate(xs, new_state(whole, xs))
         return Iterate(xs, read_state(whole, xs, state, keep_graph))
 

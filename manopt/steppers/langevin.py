@@ -25,6 +25,7 @@ class Langevin(Stepper):
 
     The rate may change freely. As in the leapfrog method, half of the gradient's kick belongs to
     the last move and is damped with it, so the √lr of `g` is a mean of this rate's and the last's.
+    The first step draws `p` in equilibrium, so that to start anew does not cool the chain.
 
     The noise follows from `seed`, or by default from torch's generator when the state is made.
     """
@@ -61,16 +62,18 @@ class Langevin(Stepper):
             return g, {}
         inverse_root = _inverse_root(context.lr)
         root = context.lr * inverse_root
+        spread: Scalar = math.sqrt(2 * self.temperature * (1 - self.momentum))
         if self.momentum:
             root = torch.zeros_like(state["root_rate"]) + root
-            last = torch.where(context.step > 1, state["root_rate"], root)
+            begun = context.step > 1
+            last = torch.where(begun, state["root_rate"], 0 if self.temperature else root)
+            spread *= torch.where(begun, 1, torch.full_like(root, (1 - self.momentum**2) ** -0.5))
             kick = torch.add(root, last, alpha=self.momentum) / (1 + self.momentum)
             p = torch.add(g * kick, state["momentum"], alpha=self.momentum)
         else:
             p = g * root
         if self.temperature:
-            spread = math.sqrt(2 * self.temperature * (1 - self.momentum))
-            p = torch.add(p, context.noise(), alpha=spread)
+            p = p + spread * context.noise()
         slots: dict[str, Any] = {"momentum": p, "root_rate": root} if self.momentum else {}
         return p * inverse_root, slots
 
