@@ -180,3 +180,10 @@ def test_the_extreme_sizes_pass_the_check(shape):
     for seed in range(4):
         generator = torch.Generator().manual_seed(seed)
         assert manopt.check_manifold(KendallShape(*shape), generator=generator).passed
+
+
+def test_a_geodesic_takes_the_raw_landmarks_that_log_and_dist_take():
+    M = KendallShape(5, 3)
+    x, y = 3 * torch.randn(2, 5, 3, dtype=F64) + 10
+    close(M.exp(x, M.log(x, y)), M.align(y, x))
+    close(M.dist(x, M.geodesic(x, y, 0.25)), M.dist(x, y) / 4)

@@ -88,7 +88,7 @@ class KendallShape(Manifold, reference=True):
         return self._unchecked.to_tangent(x, ehess_v - dot(x, egrad, 2, keepdim=True) * v)
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        return _preshape(self._on_sphere("exp", x, v).unflatten(-1, self.shape))
+        return _preshape(self._on_sphere("exp", _preshape(x), v).unflatten(-1, self.shape))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`exp(x, log(x, y))` is `align(y, x)`."""
