@@ -116,6 +116,35 @@ def test_the_nearest_matrix_of_lower_rank(shape):
     assert not disagreements(lambda t: wave(M.to_dense(M.from_dense(a + times(t, change)))), (4,))
 
 
+@slow
+@pytest.mark.parametrize("sizes", [(4, 3, 3), (7, 2, 2)])
+def test_the_higher_order_svd_of_a_tensor_that_has_the_ranks(sizes):
+    M = manopt.Tucker(sizes, (2, 2, 2))
+    tied = torch.zeros(sizes, dtype=F64)
+    tied[0, 0, 0] = tied[1, 1, 1] = 1
+    a = torch.stack([tied, M.to_dense(M.random_point(dtype=F64))])
+    change = torch.randn_like(a) / 4
+    assert not disagreements(lambda t: wave(M.to_dense(M.from_dense(a + times(t, change)))), (2,))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_a_rank_that_falls_short_has_no_gradient_and_spoils_no_other(dtype):
+    left, right, weights = (torch.randn(2, n, 2, dtype=dtype) for n in (5, 2, 5))
+    left[0] = left[0, :, :1] * torch.tensor([1, 0.3], dtype=dtype)
+    matrix, tensor = manopt.FixedRank(5, 2, 2), manopt.Tucker((5, 2), (2, 2))
+    for M, point in (
+        (matrix, lambda a: matrix.from_factors(a, right)),
+        (matrix, lambda a: matrix.from_dense(a @ right.mT)),
+        (tensor, lambda a: tensor.from_factors(torch.eye(2, dtype=dtype), [a, right])),
+        (tensor, lambda a: tensor.from_dense(a @ right.mT)),
+    ):
+        dense = M.to_dense(point(left.requires_grad_()))
+        (gradient,) = torch.autograd.grad(dense, left, weights)
+        assert dense.isfinite().all()
+        assert gradient[0].isnan().all()
+        assert torch.allclose(gradient[1], weights[1] @ right[1], atol=1e-3)
+
+
 COINCIDENT = [
     Sphere(3),
     *(

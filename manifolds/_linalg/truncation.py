@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .._host import is_differentiated
-from .factorisations import svd
+from .factorisations import svd, svdvals
+from .polar import of_full_rank, q_factor
 from .products import gram, matmul
 from .spectral import Spectrum, Step
 
@@ -25,6 +26,26 @@ def truncated(a: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         return matmul(a, basis), dual
     basis, dual = _leading(a.mT, values, u, rank)
     return dual, gram(a, basis)
+
+
+def leading_frame(a: Tensor, rank: int) -> Tensor:
+    """The first `rank` left singular vectors of `a`, with the derivatives of their span."""
+    if not is_differentiated(a):
+        return svd(a)[0][..., :rank]
+    return q_factor(truncated(a, rank)[0])
+
+
+def core_of_full_rank(a: Tensor) -> Tensor:
+    """`of_full_rank`, for the core of a matrix in frames that were computed from that matrix.
+
+    If its rank falls short, rounding has chosen the frames, so the derivatives are NaN.
+    """
+    if is_differentiated(a):
+        values = svdvals(a.detach().nan_to_num(0, 0, 0)).unsqueeze(-2)
+        rounding = torch.finfo(a.dtype).eps + 8 * torch.finfo(torch.float64).eps
+        short = values[..., -1:] <= rounding * values[..., :1]
+        a = a + short * ((a - a.detach()).square() + ~short).sqrt()  # Zero, with a slope of 0 / 0.
+    return of_full_rank(a)
 
 
 def _leading(a: Tensor, values: Tensor, vectors: Tensor, rank: int) -> tuple[Tensor, Tensor]:

@@ -25,7 +25,7 @@ from .._linalg.products import (
     sym,
     widen,
 )
-from .._linalg.truncation import truncated
+from .._linalg.truncation import core_of_full_rank, truncated
 from .._operations import operation
 from .._sparse import is_sparse, sparse_product, stored_entries
 from ._arguments import as_finite, as_indices
@@ -97,7 +97,7 @@ class FixedRank(Framed[Factors], reference=True):
             a, b = widen(left), widen(right)
             u, v = q_factor(a), q_factor(b)
             s = matmul(gram(u, a), gram(b, v)).to(working_dtype(left.dtype))
-            return _stacked(u, of_full_rank(s), v).to(left.dtype)
+            return _stacked(u, core_of_full_rank(s), v).to(left.dtype)
 
     def from_dense(self, a: Tensor) -> Tensor:
         """The nearest point to the m × n matrix `a`.

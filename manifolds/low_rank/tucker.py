@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from .._framed import Framed
 from .._inputs import as_tensors, integer, no_autocast, working_dtype
-from .._linalg.factorisations import matrix_rank, svd
+from .._linalg.factorisations import matrix_rank
 from .._linalg.polar import of_full_rank, polar, q_factor
 from .._linalg.products import (
     across,
@@ -28,6 +28,7 @@ from .._linalg.products import (
     sym,
     widen,
 )
+from .._linalg.truncation import core_of_full_rank, leading_frame
 from .._operations import operation
 from ._arguments import as_finite, as_indices, as_integers
 from ._inverse import inverse, is_invertible
@@ -140,22 +141,22 @@ class Tucker(Framed[Place], reference=True):
         with no_autocast(core):
             frames = [q_factor(a) for a in factors]
             flat = _in_frames(widen(core).flatten(-len(self.ranks)), factors, frames)
-            flat = self._of_full_rank(flat.to(working_dtype(core.dtype)))
+            flat = self._each_unfolding(core_of_full_rank, flat.to(working_dtype(core.dtype)))
             return _joined(flat, frames).to(core.dtype)
 
     def from_dense(self, a: Tensor) -> Tensor:
         """The truncated higher-order SVD of `a`: within √(number of modes) of the least error.
 
-        Like torch's SVD, it has no gradient where singular values repeat.
+        Where an unfolding's singular values tie across the cut, the gradient is NaN.
         """
         a = as_finite("a", a, self.sizes)
         with no_autocast(a):
             flat = widen(a).flatten(-len(self.sizes))
             frames = [
-                svd(unfold(flat, self.sizes, k))[0][..., :r] for k, r in enumerate(self.ranks)
+                leading_frame(unfold(flat, self.sizes, k), r) for k, r in enumerate(self.ranks)
             ]
             core = multiply(flat, [u.mT for u in frames]).to(working_dtype(a.dtype))
-            return _joined(self._of_full_rank(core), frames).to(a.dtype)
+            return _joined(self._each_unfolding(core_of_full_rank, core), frames).to(a.dtype)
 
     def raise_rank(
         self, x: Tensor, by: int | Sequence[int] = 1, *, generator: torch.Generator | None = None
@@ -187,7 +188,7 @@ class Tucker(Framed[Place], reference=True):
     def project(self, a: Tensor) -> Tensor:
         """The nearest vector: orthonormal factors, and the core, moved by a sliver if need be."""
         core, factors = self._split(a)
-        return _joined(self._of_full_rank(core), [polar(u) for u in factors])
+        return _joined(self._each_unfolding(of_full_rank, core), [polar(u) for u in factors])
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
         """The change that moves the tensor as `a` does, and turns no factor against the core."""
@@ -203,9 +204,9 @@ class Tucker(Framed[Place], reference=True):
         shapes = zip(flat, self.sizes, self.ranks, strict=True)
         return core, [a.reshape(*x.shape[:-1], n, r) for a, n, r in shapes]
 
-    def _of_full_rank(self, core: Tensor) -> Tensor:
+    def _each_unfolding(self, change: Callable[[Tensor], Tensor], core: Tensor) -> Tensor:
         for k in range(len(self.ranks)):
-            core = fold(of_full_rank(unfold(core, self.ranks, k)), self.ranks, k)
+            core = fold(change(unfold(core, self.ranks, k)), self.ranks, k)
         return core
 
     # The coordinates (M, P₁, P₂, …), with UₖᵀPₖ = 0, stand for a sum of orthogonal terms: the core
@@ -293,8 +294,8 @@ class Tucker(Framed[Place], reference=True):
 
     def _draw(self, noise: Tensor) -> Tensor:
         core, factors = self._split(noise)
-        for k in [*range(len(self.ranks))] * 2:  # So that no unfolding is near to a lower rank.
-            core = fold(polar(unfold(core, self.ranks, k)), self.ranks, k)
+        for _ in range(2):  # So that no unfolding is near to a lower rank.
+            core = self._each_unfolding(polar, core)
         return _joined(core, [polar(u) for u in factors])
 
     def _defect(self, x: Tensor) -> Tensor:
