@@ -152,7 +152,7 @@ def test_retractions_of_a_batch_need_no_loop_over_it(manifold, request):
 
 def test_the_stiefel_logarithm_of_a_batch_needs_no_loop_over_it(blind):
     manifold = manopt.Stiefel(5, 2)
-    x = manifold.random_point(6, dtype=F64)
+    x = manifold.random_point(40, dtype=F64)
     v = manifold.random_tangent(x)
     with spy("qr") as looping:
         close(manifold.log(x, manifold.exp(x, v)), v, 1e-10)

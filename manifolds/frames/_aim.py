@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .._linalg.angles import rotation_exp
 from .._linalg.dexp import dexp_weights, reweighted
-from .._linalg.factorisations import qr
 from .._linalg.krylov import conjugate_gradients
+from .._linalg.polar import q_factor
 from .._linalg.products import dot, gram, identity, length, matmul, skew
 
 # Up to this many entries in a velocity, a factorisation costs less than conjugate gradients.
@@ -65,9 +65,9 @@ class Derivative:
         rows = _entries(basis)
         images = self.there(basis.view(len(basis), *[1] * (b.ndim - 2), *b.shape[-2:]))
         jacobian = matmul(_entries(images).movedim(0, -2), rows.T).mT
-        q, r = qr(torch.cat([jacobian, damping.sqrt() * identity(jacobian)], -2))
+        q = q_factor(damped := torch.cat([jacobian, damping.sqrt() * identity(jacobian)], -2))
         aimed = gram(q[..., : len(basis), :], (_entries(b) @ rows.T).unsqueeze(-1))
-        z = torch.linalg.solve_triangular(r, aimed, upper=True).squeeze(-1)
+        z = torch.linalg.solve_triangular(gram(q, damped), aimed, upper=True).squeeze(-1)
         z = (z.to(b.dtype) @ basis.flatten(1)).view(b.shape)
         return z, torch.ones_like(damping, dtype=torch.bool)
 

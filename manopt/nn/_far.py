@@ -13,6 +13,7 @@ from .._constraint import Constraint
 from .._shards import whole
 from ..manifolds import SPD, DoublyStochastic, Manifold, PoincareBall, Positive, Simplex
 from ..manifolds._inputs import tolerance, working_dtype
+from ..manifolds._linalg.factorisations import svdvals
 from ..manifolds._linalg.products import dot, largest, safe_length, sym
 from ..manifolds.frames._base import Frames
 
@@ -75,5 +76,6 @@ def _degenerate(manifold: Manifold, x: Tensor, y: Tensor, stored: torch.dtype) -
     # Rounding each entry to half precision moves a singular value by up to eps/2 of this norm.
     rounding = torch.finfo(stored).eps / 2 * safe_length(suspects, 2)
     noise = max(x.shape[-2:]) * torch.finfo(x.dtype).eps
-    rank = torch.linalg.matrix_rank(suspects, atol=rounding, rtol=rounding.new_tensor(noise))
+    values = svdvals(suspects)
+    rank = (values > torch.maximum(rounding[..., None], noise * values[..., :1])).sum(-1)
     return bool((2 * rank <= manifold.p).any())
