@@ -129,10 +129,17 @@ def test_second_derivatives_are_refused_and_not_wrong():
 
 
 def test_a_cost_without_a_second_derivative_is_refused():
-    group = manopt.SpecialOrthogonal(4)
-    y = group.random_point(dtype=F64).requires_grad_()
+    y = torch.randn(4, 3, dtype=F64, requires_grad=True)
     with pytest.raises(ValueError, match="differentiate twice"):
-        minimize(lambda x: group.dist(x, y) ** 2, group, differentiable=True, dtype=F64)
+        minimize(lambda x: torch.cdist(x[None], y).square().sum(), Sphere(3), differentiable=True)
+
+
+def test_the_nearest_rotation_to_a_rotation_moves_with_it():
+    group = manopt.SpecialOrthogonal(4)
+    y, weights = group.random_point(dtype=F64).requires_grad_(), torch.randn(4, 4, dtype=F64)
+    x = minimize(lambda x: group.dist(x, y) ** 2, group, differentiable=True, dtype=F64).x
+    (grad,) = torch.autograd.grad((weights * x).sum(), y)
+    close(group.to_tangent(y, grad), group.to_tangent(y, weights), 1e-7)
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

@@ -234,7 +234,6 @@ def test_gradients_by_hand_are_those_of_the_formulas(model, learned, device, mon
 
 
 @slow
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_subclass_of_curvature_gives_the_c_that_counts():
     class Bounded(Curvature):
         def forward(self):
@@ -259,6 +258,7 @@ def test_the_logits_of_distant_hyperplanes(model, dtype, by_hand):
     close((by_weight * layer.weight).sum(1), y, 1e-3)  # A logit is homogeneous in its row.
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_trace_keeps_no_value_of_its_example():
     network, (first, second) = Network(PoincareBall, learned=False), torch.randn(2, 4, 3)
     close(torch.jit.trace(network, first)(second), network(second), 1e-6)

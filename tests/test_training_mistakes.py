@@ -115,7 +115,7 @@ def test_a_program_without_constraints_is_not_examined(monkeypatch):
     monkeypatch.setattr(_oversight, "oversee", calls.append)
     train(constrained := small(), optimizer := torch.optim.Adam(constrained.parameters()), 1)
     monkeypatch.setattr(_oversight, "_RECORDS", ())
-    monkeypatch.setattr(_oversight, "UNCLAIMED", ())
+    monkeypatch.setattr(_oversight, "WHOLE", ())
     train(model, torch.optim.Adam(model.parameters()), 1)
     assert calls == [optimizer]
 
