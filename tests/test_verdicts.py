@@ -379,3 +379,16 @@ def test_the_zero_of_a_wrong_gradient_is_no_success():
         max_iterations=50,
     )
     assert not result.success
+
+
+@pytest.mark.parametrize(("kind", "scale"), [(torch.float32, 1e-10), (torch.float64, 1e-20)])
+@pytest.mark.parametrize(
+    "manifold", [manopt.FixedRank(6, 5, 2), manopt.Tucker((4, 4, 4), (2, 2, 2))], ids=repr
+)
+def test_tiny_data_of_low_rank_are_not_taken_for_zero(manifold, kind, scale):
+    truth = manifold.to_dense(manifold.random_point(dtype=kind))
+    result = manopt.minimize(
+        lambda x: (manifold.to_dense(x) - scale * truth).square().sum(), manifold
+    )
+    assert result.success
+    close(manifold.to_dense(result.x) / scale, truth, 1000 * torch.finfo(kind).eps)

@@ -70,7 +70,9 @@ class Probe:
         # An entry that tends to zero too has only the way that it has come to be compared with.
         near, fine = variables.spanned(x, travel.clamp_max(1)), max(tol, eps)
         own = self.sizes.where(~variables.flat, near.minimum(variables.spanned(x, x.abs())))
-        vanished = (fine * own + fine**1.5 * near) * (whole <= fine**2 * total)
+        # A whole matrix of low rank that shrinks is more often small data than a zero.
+        zero = (fine**1.5 * near).where(variables.flat, fine**2.5 * near)
+        vanished = (fine * own + zero) * (whole <= fine**2 * total)
         self.excused = lengths <= tolerances.resolution + vanished
         self.promised = problem.inner(x, here.grad, step * ~self.excused).abs() / 2
         #: The move of each variable that would cost what its step promises.
