@@ -13,6 +13,7 @@ from ..manifolds._inputs import no_autocast
 from ..manifolds.base import Device, Point
 from ._driver import Ending, Limits, Run, descend
 from ._implicit import attach_gradients
+from ._invariance import warn_unless_invariant
 from ._methods import choose_solver
 from ._objective import Functions, Objective, Sample
 from ._setup import (
@@ -142,6 +143,7 @@ def minimize(
                 if (best.status == Status.STOPPED).any():
                     break
             assert best is not None
+            warn_unless_invariant(problem, run.here)
             if differentiable and isinstance(problem, Constrained):
                 return attach_kkt_gradients(problem, best.x, best.notes, best.result(problem))
             if differentiable:

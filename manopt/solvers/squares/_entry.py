@@ -16,6 +16,7 @@ from ...manifolds.base import Device, Point
 from ...manifolds.product import flatten
 from .._driver import Limits, Run, descend
 from .._implicit import attach_gradients
+from .._invariance import warn_unless_invariant
 from .._setup import given_start, read_tolerances
 from ..result import Entry
 from ._covariance import Covariance
@@ -74,7 +75,9 @@ def least_squares(
             if differentiable and tol is None and gtol is None:
                 fit.tol = 16 * fit.eps
             solver = MatrixFree() if fit.matrix_free else LevenbergMarquardt()
-            ending = descend(Run(solver, fit, fit.first_sample(), limits), None, callback, progress)
+            run = Run(solver, fit, fit.first_sample(), limits)
+            ending = descend(run, None, callback, progress)
+            warn_unless_invariant(fit, run.here)
             result, covariance = ending.result(fit), Covariance(fit, ending.x, ending.status)
             if differentiable:
                 precondition = None if fit.matrix_free else fit.inverse_at(ending.x)
