@@ -44,8 +44,11 @@ class Simplex(Fisher, reference=True):
         ranks = torch.arange(1, self.n + 1, device=a.device)
         levels = (lowered.sort(-1, descending=True).values.cumsum(-1) - 1) / ranks
         inside = raised((lowered - levels.amax(-1, keepdim=True)).relu().to(a.dtype), 1)
-        # A point keeps its tiny entries, and still has the derivative of the nearest one.
-        kept = a - (a - a.detach()).mean(-1, keepdim=True)
+        # A point keeps its digits and tiny entries, and still has the nearest one's derivative.
+        shift = (a.sum(-1, keepdim=True) - 1) / self.n
+        room = a.amin(-1, keepdim=True) / 100
+        shifted = (shift.abs() > torch.finfo(a.dtype).eps) & (shift.abs() < room)
+        kept = a - shift.where(shifted, shift - shift.detach())
         return self._balanced(torch.where(nearly, kept, inside))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
