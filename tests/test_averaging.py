@@ -146,6 +146,8 @@ def test_other_weights_and_buffers_are_averaged_as_by_torch(decay):
 )
 def test_an_average_may_have_another_dtype_than_its_model(own, kept):
     """As under Lightning's "bf16-true", which converts the model after it is copied."""
+    if own == torch.bfloat16 and torch.__version__ < "2.13":
+        pytest.skip("the AveragedModel of torch 2.10 refuses this pair of dtypes")
     ball = manopt.PoincareBall(2, manopt.Curvature())
     table = constrain(holding(ball.random_point(3)), "w", ball)
     model = nn.ModuleList([orthogonal(nn.Linear(2, 5)), table, nn.BatchNorm1d(2)])

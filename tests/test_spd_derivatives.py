@@ -100,7 +100,8 @@ def test_reeig_into_logeig_against_mpmath(values):
     def f(t):
         return (c * LogEig()(ReEig(0.01)(x + t * u + t * t * v))).sum()
 
-    agree(f, expected, 1e-6 if values[1] > 0.01 > values[0] else 1e-10, MODES[:1])
+    # Astride the floor, an eigenvalue's rounding is a millionth of the gap.
+    agree(f, expected, 1e-5 if values[1] > 0.01 > values[0] else 1e-10, MODES[:1])
 
 
 def test_rank_deficient_covariances_in_float32():
