@@ -129,9 +129,14 @@ def test_second_derivatives_are_refused_and_not_wrong():
 
 
 def test_a_cost_without_a_second_derivative_is_refused():
-    y = torch.randn(4, 3, dtype=F64, requires_grad=True)
+    sphere = manopt.Sphere(3)
+    points = sphere.project(torch.randn(4, 3, dtype=F64) + 3).requires_grad_()
+
+    def cost(x):  # A mean has only a first derivative.
+        return -sphere.frechet_mean(torch.cat([x[None], points]))[0]
+
     with pytest.raises(ValueError, match="differentiate twice"):
-        minimize(lambda x: torch.cdist(x[None], y).square().sum(), Sphere(3), differentiable=True)
+        minimize(cost, sphere, points[0].detach(), differentiable=True, max_iterations=2)
 
 
 def test_the_nearest_rotation_to_a_rotation_moves_with_it():

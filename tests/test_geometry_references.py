@@ -126,9 +126,8 @@ def test_log_at_and_near_a_half_turn(n, planes, short, dtype):
     x, y = x.to(dtype), (x @ basis @ generator.matrix_exp() @ basis.T).to(dtype)
     v = manifold.log(x, y)
     close(manifold.exp(x, v), y, max(rounding(dtype), 2e-12))
-    assert v.norm().item() == pytest.approx(
-        angle * math.sqrt(2 * planes), abs=100 * rounding(dtype)
-    )
+    allowed = max(100 * rounding(dtype), 1e-11)  # At 0.051, rounding grows by π / sin³ θ.
+    assert v.norm().item() == pytest.approx(angle * math.sqrt(2 * planes), abs=allowed)
 
 
 def test_log_of_an_exact_half_turn():
