@@ -427,3 +427,19 @@ def test_stochastic_weight_averaging_and_a_projection():
     assert ["project_" in str(warning.message) for warning in seen] == [True]
     mean = sum(own["layers.0.weight"] for own in classifier_by_hand()[3::4]) / 3
     close(manopt.nn.project_(model).layers[0].weight.data, polar(mean), 1e-5)
+
+
+def test_stochastic_weight_averaging_renews_the_mean_of_spd_matrices():
+    from lightning.pytorch.callbacks import StochasticWeightAveraging
+
+    def matrices(inputs):
+        return torch.diag_embed(inputs.exp())
+
+    def training_step(self, batch):
+        return self.layers(self.norm(matrices(batch[0]))).square().mean()
+
+    model = classifier(False, RiemannianAdamW, training_step=training_step)
+    model.norm = manopt.nn.SPDBatchNorm(6)
+    fit(model, callbacks=[StochasticWeightAveraging(RATE, 2)])
+    close(model.norm.running_mean, matrices(INPUTS.mean(0)), 1e-5)
+    assert model.norm.momentum == 0.1

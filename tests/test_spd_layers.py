@@ -326,3 +326,28 @@ def test_a_trace_is_refused_and_an_export_serves_other_inputs():
     model = torch.nn.Sequential(*layers).eval()
     singular = torch.diag_embed(torch.tensor([[2.0, 0, 0], [0, 0.1, 3]]))
     close(torch.export.export(model, (batch,)).module()(singular), model(singular), 1e-5)
+
+
+def test_update_bn_finds_the_mean_anew():
+    batches, layer = covariances(2, 6), SPDBatchNorm(5, dtype=F64)
+    layer(100 * covariances(6))
+    torch.optim.swa_utils.update_bn(batches, nn.Sequential(layer).eval())
+    means = [mean_riemann(batch.numpy(), tol=1e-12) for batch in batches]
+    close(layer.running_mean, torch.from_numpy(geodesic_riemann(*means, 0.5)), 1e-8)
+    assert (layer.momentum, layer.training, layer.num_batches_tracked) == (0.1, False, 2)
+    frozen, layer.track_running_stats = layer.running_mean.clone(), False
+    torch.optim.swa_utils.update_bn(3 * batches, layer)
+    close(layer.running_mean, frozen, 0)
+
+
+def test_no_layer_of_torchs_takes_the_place_of_the_normalisation():
+    model = network()
+    with pytest.raises(AttributeError, match="convert_sync_batchnorm only the other parts"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert type(model[2]) is SPDBatchNorm
+
+
+def test_torch_func_drops_the_running_mean():
+    x, layer = covariances(2, 4), SPDBatchNorm(5, dtype=F64)
+    expected = torch.stack([layer(batch) for batch in x])
+    close(torch.vmap(torch.func.replace_all_batch_norm_modules_(layer))(x), expected, 1e-10)

@@ -22,6 +22,7 @@ from ..manifolds._inputs import (
 from ..manifolds._linalg.definite import congruence
 from ..manifolds._linalg.products import identity, largest, matmul, sym, widen
 from ..manifolds._linalg.spectral import INVERSE_SQRT, LOG, SQRT, Floor, Spectrum, spectrum
+from ._batch_norm import BatchNorm
 from ._layers import constrain
 from ._spd_checks import (
     RESOLUTION,
@@ -131,7 +132,7 @@ class LogEig(torch.nn.Module):
             return sym(parts.of(LOG)).to(dtype)
 
 
-class SPDBatchNorm(torch.nn.Module):
+class SPDBatchNorm(BatchNorm):
     """x ↦ CxCᵀ with C = B^½ M^-½, which moves the mean M of a batch to the learned `bias` B.
 
     This is the Riemannian batch normalisation of Brooks et al. (2019). M is the affine-invariant
@@ -172,9 +173,10 @@ class SPDBatchNorm(torch.nn.Module):
 
     @torch.no_grad()
     def reset_running_stats(self) -> None:
-        if self.running_mean is not None and self.num_batches_tracked is not None:
-            self.running_mean.copy_(identity(self.running_mean))
-            self.num_batches_tracked.zero_()
+        running, count = self.running_mean, self.num_batches_tracked
+        if self.track_running_stats and running is not None and count is not None:
+            running.copy_(identity(running))
+            count.zero_()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -215,7 +217,10 @@ class SPDBatchNorm(torch.nn.Module):
         if running is None or count is None:
             return
         share = 1 / (count + 1).to(mean.dtype) if self.momentum is None else self.momentum
-        start = definite(sym(widen(running)), _BAD_RUNNING_MEAN)
+        start = sym(widen(running))
+        if self.momentum is None:  # The first mean owes nothing to it, and Lightning zeroes it.
+            start = torch.where(count == 0, mean, start)
+        start = definite(start, _BAD_RUNNING_MEAN)
         moved = round_definite(geodesic(start, mean, share), running.dtype)
         # Both go through the check, since a compiler may write in any order.
         for buffer, value in (running, moved), (count, count + 1):
