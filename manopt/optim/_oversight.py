@@ -129,18 +129,22 @@ def _warn_of_averages(optimizer: Optimizer, seen: _Seen) -> None:
         if now == before or changes < 2 or changes.bit_count() > 1:
             continue
         for name, weight, constraint in others:
-            if _is_off(weight, constraint):
+            if is_off(weight, constraint):
                 for other, (versions, count) in seen.others.items():  # One warning for them all.
                     if count or versions != _versions(other):
                         UNATTENDED.discard(other)
-                warnings.warn(
-                    f"{entry.title(name)} is in no optimizer, but keeps changing and has left "
-                    f"{constraint.manifold!r}, as in torch's EMA and SWA. Give AveragedModel or "
-                    "Lightning's WeightAveraging multi_avg_fn=manopt.nn.multi_avg_fn(model, "
-                    "decay), or call manopt.nn.project_ on the average before you use it.",
-                    stacklevel=2,
-                )
+                subject = f"{entry.title(name)} is in no optimizer, but keeps changing and"
+                warn_of_average(subject, constraint, 2)
                 return
+
+
+def warn_of_average(subject: str, constraint: Constraint, stacklevel: int) -> None:
+    warnings.warn(
+        f"{subject} has left {constraint.manifold!r}, as in torch's EMA and SWA. Give "
+        "AveragedModel or Lightning's WeightAveraging multi_avg_fn=manopt.nn.multi_avg_fn(model, "
+        "decay), or call manopt.nn.project_ on the average before you use it.",
+        stacklevel=stacklevel + 1,
+    )
 
 
 def _weights(entry: Record) -> list[tuple[str, Tensor, Constraint]]:
@@ -155,7 +159,7 @@ def _versions(entry: Record) -> list[Any]:
     return versions_of([weight for _, weight, _ in _weights(entry)])
 
 
-def _is_off(weight: Tensor, constraint: Constraint) -> bool:
+def is_off(weight: Tensor, constraint: Constraint) -> bool:
     """Shards are passed over: the other processes may not come to gather them."""
     if has_values(weight) and not (is_sharded(weight) or is_capturing(weight)):
         with contextlib.suppress(TypeError, ValueError):  # For `check` and our optimizers to raise.
