@@ -673,3 +673,20 @@ def test_the_example(monkeypatch, capsys, tmp_path):
     accuracies = re.findall(r"test accuracy: (\S+)", capsys.readouterr().out)
     assert [float(value) > 0.9 for value in accuracies] == [True, True]
     assert (tmp_path / "plots" / "hyperbolic_classifier.png").exists()
+
+
+@both_models
+def test_a_pretrained_table_keeps_its_points_and_its_constraint(model):
+    M = model(3)
+    points = M.random_point(5, dtype=F64)
+    assert not HyperbolicEmbedding.from_pretrained(points, manifold=M).weight.requires_grad
+    table = HyperbolicEmbedding.from_pretrained(points, freeze=False, manifold=M)
+    assert torch.equal(table(torch.arange(5)), points)
+    M.dist(table(torch.tensor(0)), points[1]).backward()
+    manopt.optim.RiemannianSGD(table, lr=0.01).step()
+    assert M.dist(table.weight[0], points[0]).item() == pytest.approx(0.01, rel=0.02)
+    points[2] = 9
+    with pytest.raises(ValueError, match="row 2 is not"):
+        HyperbolicEmbedding.from_pretrained(points, manifold=M)
+    with pytest.raises(ValueError, match="count"):
+        HyperbolicEmbedding.from_pretrained(points[0], manifold=M)

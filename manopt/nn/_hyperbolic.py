@@ -1,7 +1,7 @@
 """Layers of a hyperbolic network, for `PoincareBall` and `Lorentz`."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -191,6 +191,29 @@ class HyperbolicEmbedding(_Layer, torch.nn.Embedding):
         self.manifold = _adopt(self, "", manifold)
         self.reset_parameters()
         constrain(self, "weight", manifold)
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls, embeddings: Tensor, freeze: bool = True, *, manifold: Manifold, sparse: bool = False
+    ) -> Self:
+        """A table that holds a copy of these points. As torch's, it is frozen by default."""
+        manifold = _hyperbolic("manifold", manifold)
+        size = manifold.shape[0]
+        _read("embeddings", embeddings, size, manifold)
+        if embeddings.ndim != 2:
+            shape = tuple(embeddings.shape)
+            raise ValueError(f"embeddings must have shape (count, {size}), got {shape}")
+        if not (inside := manifold.contains(embeddings)).all():
+            raise ValueError(
+                f"embeddings must be points of {manifold!r}, but row {int((~inside).nonzero()[0])} "
+                "is not; manopt.nn.ToHyperbolic turns features into points"
+            )
+        like: dict[str, Any] = {"device": embeddings.device, "dtype": embeddings.dtype}
+        table = cls(len(embeddings), manifold, sparse, **like)
+        with torch.no_grad():
+            table.weight.copy_(embeddings)
+        table.weight.requires_grad_(not flag("freeze", freeze))
+        return table
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
