@@ -1,5 +1,7 @@
 """A cost that tells apart the tensors that stand for one point."""
 
+import warnings
+
 import pytest
 import torch
 from support import F64
@@ -36,3 +38,39 @@ def test_so_do_residuals_of_the_entries(linear_solver):
         manopt.least_squares(
             lambda x: (x - target).flatten(), M, start, linear_solver=linear_solver
         )
+
+
+BY_VALUES = [{"grad": "finite-differences"}, {"method": "nelder-mead"}]
+
+
+class Measured(manopt.Grassmann):
+    def dist(self, x, y):
+        return (x @ x.mT - y @ y.mT).norm(dim=(-2, -1))
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+@pytest.mark.parametrize(
+    ("M", "options"), [*((manopt.Grassmann(3, 2), a) for a in BY_VALUES), (Measured(3, 2), {})]
+)
+def test_the_warning_needs_no_gradient_and_covers_a_subclass(M, options, dtype):
+    start, target = M.random_point(2, dtype=dtype)
+    with pytest.warns(UserWarning, match="columns are rotated"):
+        manopt.minimize(
+            lambda x: 1e-6 * (x - target).square().sum(), M, start, max_iterations=2, **options
+        )
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+@pytest.mark.parametrize("columns", [2, 3])
+def test_rounding_is_not_taken_for_a_slope(columns, dtype):
+    M = manopt.Grassmann(3, columns)
+    target = M.random_point(500, dtype=dtype)
+    with warnings.catch_warnings(action="error"):
+        result = manopt.minimize(
+            lambda x: columns - (x.mT @ target).square().sum((-2, -1)),
+            M,
+            target,
+            method="nelder-mead",
+            max_iterations=1,
+        )
+    assert result.cost.abs().max() < 100 * torch.finfo(dtype).eps

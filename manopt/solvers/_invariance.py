@@ -1,35 +1,51 @@
 """On a quotient manifold, a cost must have one value for all the tensors that stand for a point."""
 
+import functools
 import warnings
+from collections.abc import Callable
 
 from torch import Tensor
 
 from ..manifolds import Manifold
+from ..manifolds._linalg.products import widen
 from ._objective import Sample
 from ._space import dot, fixed_generator
 from .problem import Problem
 
 _STEP = 1e-5
+_FAR = 0.01
 
 
-def warn_unless_invariant(problem: Problem, here: Sample) -> None:
+def warn_unless_invariant(problem: Problem, here: Sample, *, differenced: bool = False) -> None:
     """Warn if the cost has a slope along those tensors, which no step can follow.
 
-    The gradient tells where to look and two more costs decide, since it may be only rounding.
+    A first estimate of that slope may be only rounding, so two more costs further out decide. It
+    comes from the gradient, unless there is none, or it is `differenced` along the tangents alone.
     """
     space, x = problem._space, here.x
-    names = [repr(leaf) for leaf in space.leaves if leaf._quotient]
-    if not (names and space.plain and space.count):
+    names = [repr(leaf) for leaf in space.leaves if _is_quotient(leaf)]
+    if not (names and space.count):
         return
-    v = space.join(space.each(_vertical, x, x * space.noise(fixed_generator()), wide=True))
-    slope = dot(here.egrad, v)
-    suspect = slope.abs() > 1e-4 * dot(here.egrad.abs(), v.abs())
-    if not (suspect := suspect & (slope.abs() > 100 * problem.noise(here))).any():
+    a = x * space.noise(fixed_generator())
+    v = space.join(space.each(_vertical, x, a, wide=True))
+
+    def cost_at(direction: Tensor, t: float) -> Tensor:
+        return problem.cost(space.join(space.each(_moved, x, t * direction)))
+
+    if differenced:
+        slope = _slope(functools.partial(cost_at, v), _FAR / 8)
+        across = space.join(space.each(_horizontal, x, a, wide=True))
+        suspect = slope.abs() * _FAR > 1e-4 * (cost_at(across, _FAR) - here.cost).abs()
+        noise = 4 * problem.eps * here.cost.abs()
+        for roundings in (-7, 5, 11):
+            noise = noise.fmax((cost_at(v, roundings * problem.eps) - here.cost).abs() * 8)
+    else:
+        slope, noise = dot(here.egrad, v), problem.noise(here)
+        suspect = slope.abs() > 1e-4 * dot(here.egrad.abs(), v.abs())
+    if not (suspect := suspect & (slope.abs() > 100 * noise)).any():
         return
-    ahead, behind = (
-        problem.cost(space.join(space.each("project", x + t * v))) for t in (0.01, -0.01)
-    )
-    if (suspect & (((ahead - behind) / 0.02 - slope).abs() < slope.abs() / 10)).any():
+    further = _slope(functools.partial(cost_at, v), _FAR)
+    if (suspect & ((further - slope).abs() < slope.abs() / 10)).any():
         warnings.warn(
             f"cost must have one value for all the tensors that stand for a point of "
             f"{' and '.join(names)}, but it changes when their columns are rotated, so the result "
@@ -39,10 +55,26 @@ def warn_unless_invariant(problem: Problem, here: Sample) -> None:
         )
 
 
+def _is_quotient(leaf: Manifold) -> bool:
+    """A subclass that changes these two operations may have other points."""
+    return leaf._quotient and leaf._replaced.isdisjoint({"project", "to_tangent"})
+
+
+def _slope(cost_at: Callable[[float], Tensor], t: float) -> Tensor:
+    return (cost_at(t) - cost_at(-t)) / (2 * t)
+
+
+def _moved(leaf: Manifold, x: Tensor, v: Tensor) -> Tensor:
+    return leaf._unchecked.project(x + v) if _is_quotient(leaf) else x
+
+
+def _horizontal(leaf: Manifold, x: Tensor, a: Tensor) -> Tensor:
+    """The part of `a` that changes the point."""
+    return leaf._unchecked.to_tangent(widen(x), widen(a)) if _is_quotient(leaf) else widen(0 * a)
+
+
 def _vertical(leaf: Manifold, x: Tensor, a: Tensor) -> Tensor:
     """The part of `a` that changes the tensor `x`, and not the point that it stands for."""
-    if not leaf._quotient:
-        return 0 * a
-    raw = leaf._unchecked
-    along = (raw.project(x + _STEP * a) - raw.project(x - _STEP * a)) / (2 * _STEP)
-    return along - raw.to_tangent(x, along)
+    x, a = widen(x), widen(a)
+    along = (_moved(leaf, x, _STEP * a) - _moved(leaf, x, -_STEP * a)) / (2 * _STEP)
+    return along - _horizontal(leaf, x, along)

@@ -143,7 +143,8 @@ def minimize(
                 if (best.status == Status.STOPPED).any():
                     break
             assert best is not None
-            warn_unless_invariant(problem, run.here)
+            differenced = functions.differenced or not solver.uses_gradient
+            warn_unless_invariant(problem, run.here, differenced=differenced)
             if differentiable and isinstance(problem, Constrained):
                 return attach_kkt_gradients(problem, best.x, best.notes, best.result(problem))
             if differentiable:
