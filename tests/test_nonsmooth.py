@@ -307,3 +307,28 @@ def test_every_manifold_finds_the_tip_of_a_cone(manifold, blind):
     result = solve(cost, manifold, x0, tol=1e-4)
     assert result.success.all()
     assert (result.cost < 1e-7).all()
+
+
+@slow
+def test_steps_that_undo_each_other_end_a_descent():
+    """At the minimum, one entry hops between two neighbouring numbers."""
+    a = torch.tensor([[1.0, 0], [0, 0], [1, -1], [0, -1], [-1, 0], [0, -1]])
+    b = torch.tensor([0.0, 1, -2, 0, 0, -2])
+
+    def cost(x):
+        residuals = (a * x).sum(-1) - b
+        return torch.maximum(0.9 * residuals, -0.1 * residuals).sum()
+
+    result = solve(cost, Euclidean(2), torch.zeros(2), max_iterations=1000)
+    assert result.success
+    assert (result.x - torch.tensor([0, 2])).abs().max() < 1e-5
+
+
+@slow
+def test_regressions_on_nearly_dependent_columns():
+    cost, best = regression(5, 4)
+    turn = torch.linalg.qr(torch.randn(5, 5, dtype=F64)).Q
+    mix, start = turn * torch.logspace(0, -5, 5, dtype=F64), torch.zeros(4, 5, dtype=F64)
+    result = solve(lambda x: cost(x @ mix), Euclidean(5), start, max_iterations=1200)
+    assert result.success.all()
+    assert (result.cost - best).abs().max() < 1e-8

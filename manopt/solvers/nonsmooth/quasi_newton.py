@@ -27,6 +27,8 @@ _MOST_DIMENSIONS = 1000
 _RESTART = 1 / 8
 # The descents in a row that may find nothing lower.
 _MOST_FAILURES = 9
+# The steps of the first descent, for each dimension.
+_FIRST_STEPS = 40
 
 
 @dataclass
@@ -155,6 +157,7 @@ class Nonsmooth(Solver):
         state.leading = state.leading | (active & (new.cost < state.here.cost))
         state.here = new.where(active & state.leading, state.here)
         slot = problem.iterations.long().remainder(len(state.points)).expand_as(new.x)[None]
+        net = (new.x - state.points.gather(0, slot)[0]).abs() / len(state.points)
         for ring, rows in ((state.points, new.x), (state.grads, new.grad)):
             ring.scatter_(0, slot, rows.where(active, ring.gather(0, slot)))
         # A leap across a floor says nothing of a variable's range.
@@ -163,10 +166,15 @@ class Nonsmooth(Solver):
         state.steepest = state.steepest.fmax(new.grad.abs())
         faded = state.recent.where(~active | (state.idle > 0), state.recent / 2)
         state.recent = faded.fmax(new.egrad.abs())
-        gain = dot(old.egrad, new.x - old.x).abs()
+        # Steps may undo each other for ever, so their mean over the ring counts too.
+        gain = dot(old.egrad, new.x - old.x).abs().fmin(dot(state.recent, net))
         errors = entry_errors(problem, new.x, state.travel, problem.eps**0.5, 1)
         state.idle = (state.idle + 1) * (gain <= dot(state.recent, errors))
         spent = state.descent.exhausted | (state.idle > len(state.points) / 2)
+        if not (state.descents or limited):
+            # The first descent starts with short steps, which a gentle valley lengthens too slowly.
+            late = problem.iterations > _FIRST_STEPS * (problem.dim + 2)
+            spent = spent | (late & problem.flat_entries.any(-1, keepdim=True))
         state.resting = state.resting | (active & (spent | _overflows(new.x)))
 
     def _conclude(self, problem: Problem, state: _State, active: Tensor) -> None:
