@@ -503,3 +503,28 @@ def test_a_mask_is_a_weight(mask):
 def test_a_weight_is_finite_and_not_negative(weight):
     with pytest.raises(ValueError, match="weight"):
         L1(weight)
+
+
+@slow
+@pytest.mark.parametrize(("rows", "dtype", "atol"), [(4, F64, 1e-8), (10, torch.float32, 1e-2)])
+def test_a_lasso_on_uncentred_data(rows, dtype, atol):
+    """The intercept makes a valley, along which Newton's step passes many kinks."""
+    features, b = torch.randn(rows, 7, dtype=F64), torch.randn(rows, dtype=F64)
+    centred = features - features.mean(0)
+    weight = 0.1 * (centred.T @ b).abs().max()
+    exact = torch.zeros(7, dtype=F64)
+    for _ in range(1000):  # Coordinate descent, with the intercept eliminated.
+        for j, column in enumerate(centred.T):
+            square = column @ column
+            exact[j] = soft(exact[j] + column @ (b - centred @ exact) / square, weight / square)
+    A = torch.cat([torch.ones(rows, 1), features + 30], 1).to(dtype)
+    b = (b + (1e4 if dtype == F64 else 100)).to(dtype)
+    result = minimize(
+        lambda x: (A @ x - b).square().sum() / 2,
+        Euclidean(8),
+        torch.full((8,), 100, dtype=dtype),
+        penalty=L1(weight * (torch.arange(8) > 0)),
+        max_iterations=500,
+    )
+    assert result.success
+    agrees(result.x[1:].double(), exact, atol)

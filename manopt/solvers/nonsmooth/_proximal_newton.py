@@ -16,13 +16,20 @@ from .._objective import Sample
 from .._space import dot, fixed_generator, magnitude
 from .._truncated_cg import Solution, truncated_cg
 from ._penalised import Penalised
+from ._tangent_prox import Shifted
+
+# The work of a bent step, as a multiple of a straight one's, and the trials of each search on it.
+_EFFORT, _BISECTIONS = 4, 50
+# As shares of the first slope: the rise at which a step is cut, and what is level. The cut must be
+# nearly exact, or it falls between two kinks and finds no new zero.
+_RISE, _LEVEL = 0.1, 1e-3
 
 
 class ProximalNewton:
     """The linear model at `here`, for the problems in `mask`."""
 
     def __init__(self, problem: Penalised, here: Sample, mask: Tensor) -> None:
-        self.problem, self.here = problem, here
+        self.problem, self.here, self._products = problem, here, 0
         self.x = x = problem.plane.nearest(here.x)
         hessian = problem.lagrangian_hessian(here, problem.subgradient)
         changed = problem.balance(here, hessian, mask)
@@ -52,7 +59,30 @@ class ProximalNewton:
 
     def step(self, mask: Tensor, goal: Tensor, products: Tensor) -> Solution:
         """The Newton step, or a long one down a direction that has no curvature."""
-        return self._solve(self._damp(self.v), mask, goal, products, radius=self.size)
+        b = self._damp(self.v)
+        return self._solve(b, self.derivative, mask, goal, products, radius=self.size)
+
+    def across_kinks(self, d: Tensor, mask: Tensor, products: Tensor) -> Tensor:
+        """The Newton step `d`, bent wherever it runs into a kink that makes the cost rise.
+
+        A step knows only the present zeros, so along a valley it runs far past the next one. This
+        goes on from there, for a few times as many `products`. It is Newton's method with a line
+        search on the model's forward-backward envelope (Patrinos and Bemporad, 2013), which is
+        smooth and has the gradient −Qv/t.
+        """
+        problem, at, v = self.problem, self.at, self.v
+        step, most = torch.zeros_like(d), self._products + _EFFORT * products
+        going = mask
+        while True:
+            share, at, v = self._search(at, v, d, going)
+            step = step + (share * d).where(going, 0)
+            going = going & (share > 0) & (share < 1) & (self._products < most)
+            if not going.any() or problem.out_of_time():
+                return step
+            slope, goal = problem.plane.derivative(self.x, at, going), problem.column(1e-3)
+            # With a singular Hessian, an unshifted step would climb the walls of its valley.
+            shift = problem.stiff_norm(self.x, v) / self.size
+            d = self._solve(self._damp(v), slope, going, goal, products, 2 * self.size, shift).step
 
     def way_out(self, mask: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
         """A long step of negative curvature, and where there is one.
@@ -62,7 +92,7 @@ class ProximalNewton:
         problem = self.problem
         shift = 10 * max(problem.eps, problem.penalty.roughness) ** 0.75
         goal = problem.column(0.01 / math.sqrt(self.x.shape[-1]))
-        found = self._solve(self.random, mask, goal, products, shift=shift)
+        found = self._solve(self.random, self.derivative, mask, goal, products, shift=shift)
         d = found.direction * self.size / problem.stiff_norm(self.x, found.direction)
         return d.where(found.flat, 0), found.flat
 
@@ -98,24 +128,47 @@ class ProximalNewton:
         moving = (faint & (d != 0) & (self.v.abs() > share * lengths)).any(-1, keepdim=True)
         return mask & (inward > 10 * most / self.t + 100 * noise) & (moving | (outward <= noise))
 
+    def _search(
+        self, at: Shifted, v: Tensor, d: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Shifted, Tensor]:
+        """The share of `d` at which the envelope stops falling, and `at` and `v` there."""
+        problem, x = self.problem, self.x
+        bent = self.t * self.hessian(d)
+        image = problem.stiffness * (d - bent)
+        first = problem.inner(x, image, v)
+        low, high, share = problem.column(0), problem.column(1), problem.column(1)
+        searching = mask & (first > 0)
+        for _ in range(_BISECTIONS):
+            new = problem.plane.solve(x, at.w + share * (d - bent), self.t, mask, 1e-4)
+            moved = v - share * bent - problem.to_tangent(x, new.prox.shrinkage - at.prox.shrinkage)
+            fall = problem.inner(x, image, moved) / first
+            searching = searching & torch.where(share < 1, fall.abs() > _LEVEL, fall < -_RISE)
+            if not searching.any():
+                break
+            low, high = share.where(fall > 0, low), high.where(fall > 0, share)
+            share = ((low + high) / 2).where(searching, share)
+        return share, new, moved
+
     def _solve(
         self,
         b: Tensor,
+        derivative: Operator,
         mask: Tensor,
         goal: Tensor,
         products: Tensor,
         radius: Tensor | None = None,
-        shift: float = 0,
+        shift: Tensor | float = 0,
     ) -> Solution:
         stiffness = self.problem.stiffness
 
         def product(d: Tensor) -> Tensor:
+            self._products += 1
             bent = self.t * self.hessian(d)
             # As I − PQ, a slight curvature would be lost in the rounding of Q.
             if self.problem.plane.free:
-                image = d - self.derivative(d) + self.derivative(bent)
+                image = d - derivative(d) + derivative(bent)
             else:
-                image = self.problem.to_tangent(self.x, d - self.derivative(d - bent))
+                image = self.problem.to_tangent(self.x, d - derivative(d - bent))
             return stiffness * (self._damp(image) + shift * d)
 
         return truncated_cg(

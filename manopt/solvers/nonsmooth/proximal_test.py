@@ -87,7 +87,10 @@ def _test(
     # A whole Newton step need not lower the cost, and a tiny one is no leap over any hill.
     bar = problem.ceiling(here, 0.5).where(extent <= 100 * small, problem.ceiling(here))
     bar = bar.where(~found.on_boundary, -math.inf)
-    better, taken = _descend(problem, here, d, due, bar, converged)
+    way = d
+    if (long := due & (extent > small) & problem.flat_entries.any(-1, keepdim=True)).any():
+        way = model.across_kinks(d, long, products).where(long, d)
+    better, taken = _descend(problem, here, way, due, bar, converged)
 
     fell = better.cost < record.cost - noise
     progress = fell | (extent < record.extent / 2) | (residual < record.residual / 2)
