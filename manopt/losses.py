@@ -50,7 +50,10 @@ class GemanMcClure(_Scaled):
     """ρ(s) = s / (1 + s/c²), for the scale c. No outlier costs more than c²."""
 
     def __call__(self, square: Tensor) -> Tensor:
-        return square / (1 + square / self.scale**2)
+        c2 = self.scale**2
+        inside, share = square <= c2, 1 / (1 + square / c2)
+        # Far out, the two terms in the slope of the first form cancel.
+        return (square.where(inside, 0) * share).where(inside, c2 * (1 - share))
 
 
 _NAMED = {"huber": Huber, "cauchy": Cauchy, "geman-mcclure": GemanMcClure}
