@@ -1,5 +1,6 @@
 """Reading 2D and 3D pose graphs in the text format of g2o."""
 
+import heapq
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,24 +31,45 @@ class Graph(NamedTuple):
 
 
 def read_g2o(path):
-    """Raises `ValueError` for a file that is no pose graph."""
+    """Raises `ValueError` for a file that is no pose graph. One of edges alone gets a start."""
     n, vertices, edges, fixed = _records(Path(path).read_text("utf-8-sig").splitlines())
-    ids = sorted(id_ for (id_,), _ in vertices)
+    ends = [id_ for pair, _ in edges for id_ in pair]
+    ids = sorted([id_ for (id_,), _ in vertices] or {*ends})
     places = {id_: place for place, id_ in enumerate(ids)}
     if len(places) < len(ids):
         raise ValueError("two vertices have the same id")
-    ends = [id_ for pair, _ in edges for id_ in pair]
     if missing := {*ends, *fixed} - places.keys():
         raise ValueError(f"the pose {min(missing)} is named, but has no VERTEX line")
     ends, fixed = (torch.tensor([places[a] for a in own]).long() for own in (ends, fixed))
-    poses, measured = (np.array([values for _, values in a]) for a in (sorted(vertices), edges))
+    given, measured = (np.array([values for _, values in a]) for a in (sorted(vertices), edges))
+    i, j, motions = ends[::2], ends[1::2], _poses(measured, n)
+    poses = _poses(given, n) if vertices else _chained(len(ids), i.tolist(), j.tolist(), motions)
 
     dim = n * (n + 1) // 2
     rows, columns = np.triu_indices(dim)
     information = np.zeros((len(edges), dim, dim))
     information[:, rows, columns] = information[:, columns, rows] = measured[:, -len(rows) :]
     information = torch.from_numpy(information).roll((-n, -n), (1, 2))
-    return Graph(_poses(poses, n), ends[::2], ends[1::2], _poses(measured, n), information, fixed)
+    return Graph(poses, i, j, motions, information, fixed)
+
+
+def _chained(count, i, j, motions):
+    """Poses that agree with a spanning tree, which takes the odometry before any loop closure."""
+    neighbours = [[] for _ in range(count)]
+    for edge, (a, b) in enumerate(zip(i, j, strict=True)):
+        neighbours[a].append((abs(a - b), edge, b))
+        neighbours[b].append((abs(a - b), edge, a))
+    poses, inverses = {}, motions.inverse()
+    for root in (a for a in range(count) if a not in poses):
+        poses[root] = torch.eye(motions.shape[-1]).to(motions)
+        frontier = sorted(neighbours[root])
+        while frontier:
+            _, e, new = heapq.heappop(frontier)
+            if new not in poses:
+                poses[new] = poses[i[e]] @ motions[e] if new == j[e] else poses[j[e]] @ inverses[e]
+                for step in neighbours[new]:
+                    heapq.heappush(frontier, step)
+    return torch.stack([poses[a] for a in range(count)])
 
 
 def _records(lines):
@@ -65,7 +87,7 @@ def _records(lines):
                     raise ValueError(f"{tag} needs {ids + count} finite numbers")
                 dimensions.add(n)
                 (vertices if ids == 1 else edges).append(([*map(int, words[:ids])], values))
-            elif tag is not None:
+            elif tag is not None and not tag.startswith("PARAMS_"):  # No pose edge uses those.
                 raise ValueError(f"{tag:.30} is not one of {', '.join(RECORDS)} and FIX")
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None

@@ -1,6 +1,7 @@
 """`least_squares` of `Residuals`: pose graphs and bundle adjustment."""
 
 import itertools
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -407,3 +408,12 @@ def test_a_hundred_thousand_poses_fit_in_four_gigabytes(n, library):
     assert success
     assert variance == pytest.approx(1, abs=0.01)
     assert 1024 * kibibytes < 4e9
+
+
+def test_a_g2o_file_of_edges_alone_starts_from_its_odometry(tmp_path):
+    source = Path(__file__).parents[1] / "examples" / "g2o_files.py"
+    edges = ["3 8 9 9 0", f"3 5 1 0 {torch.pi / 2}", "8 5 -2 0 0", "20 21 4 0 0"]
+    lines = ["PARAMS_SE2OFFSET 0 0 0 0", *(f"EDGE_SE2 {edge} 1 0 0 1 0 1" for edge in edges)]
+    (tmp_path / "edges.g2o").write_text("\n".join(lines))
+    graph = runpy.run_path(str(source))["read_g2o"](tmp_path / "edges.g2o")
+    close(graph.poses[:, :2, 2], graph.poses.new_tensor([[0, 0], [1, 0], [1, 2], [0, 0], [4, 0]]))
