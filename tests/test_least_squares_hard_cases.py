@@ -208,3 +208,74 @@ def test_a_free_gauge_far_from_the_origin(dtype, origin, host, monkeypatch):
 def test_residuals_whose_squares_underflow_are_refused():
     with pytest.raises(ValueError, match="underflow"):
         manopt.least_squares(lambda x: 1e-170 * (x - 1), manopt.Euclidean(2), [0.0, 3.0])
+
+
+@pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=slow)])
+def test_a_column_that_vanishes_at_a_minimum_is_not_diverging(sparse):
+    """The slope is a square and the data fall, so the best line is level at their mean."""
+    t = torch.linspace(0, 1, 20, dtype=F64)
+    y = 1 - t + 0.1 * normal(20)
+    result = solve(
+        lambda b: b[..., :1] + b[..., 1:] ** 2 * t - y, Euclidean(2), vector(1, 1), sparse
+    )
+    assert result.success
+    assert result.x.flatten().tolist() == pytest.approx([y.mean().item(), 0], abs=1e-6)
+
+
+@slow
+def test_a_variable_that_damping_holds_back_has_not_settled():
+    """Jennrich and Sampson's problem. Once x[0] is lost, the rest is a search in x[1]."""
+    i = torch.arange(1, 11, dtype=F64)
+    result = least_squares(
+        lambda x: 2 + 2 * i - (i * x[:, None]).exp().sum(0), Euclidean(2), vector(3, 4)
+    )
+    rest = optimize.minimize_scalar(lambda b: float((2 + 2 * i - (i * b).exp()).square().sum() / 2))
+    assert result.cost <= rest.fun * (1 + 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_geman_mcclure_keeps_its_slope_far_out(dtype):
+    squares = vector(0, 1e-20, 1, 4, 1e4, 1e9, 1e18, dtype=dtype).requires_grad_()
+    manopt.losses.GemanMcClure(2)(squares).sum().backward()
+    expected = [(1 + s / 4) ** -2 for s in squares.tolist()]
+    assert squares.grad.tolist() == pytest.approx(expected, rel=1e-5, abs=0)
+
+
+@SOLVERS
+def test_a_loss_that_rejects_every_residual_is_no_success(solver):
+    y, x0 = vector(0.9, 1.1, 50), vector(1.2, 20)[:, None]
+    result = least_squares(
+        lambda x: x - y, Euclidean(1), x0, loss=lambda s: s.clamp_max(1), linear_solver=solver
+    )
+    assert result.status.tolist() == [Status.CONVERGED, Status.NO_DIGITS_LEFT]
+    assert result.x[0].item() == pytest.approx(1)
+
+
+def test_a_loss_that_forgives_every_residual_is_a_success():
+    y = vector(0.9, 1.1)
+    assert least_squares(
+        lambda x: x - y, Euclidean(1), y[:1], loss=lambda s: (s - 1).relu()
+    ).success
+
+
+@pytest.mark.parametrize("dtype", [F64, pytest.param(F32, marks=slow)])
+def test_an_angle_that_autograd_cannot_see_is_no_success(dtype):
+    points = normal(6, 2).to(dtype)
+
+    def residual(x):
+        cos, sin = x[0].cos().item(), x[0].sin().item()
+        return (points @ x.new_tensor([[cos, -sin], [sin, cos]]) + x[1:] - points - 1).flatten()
+
+    result = least_squares(
+        residual, Euclidean(3), vector(0.5, 0, 0, dtype=dtype), max_iterations=30
+    )
+    assert result.status is Status.STALLED
+
+
+def test_a_detached_argument_is_no_success():
+    i, priors = torch.arange(4), normal(5, 2)
+    terms = [
+        Residuals(lambda a, b: b - a.detach() - 1, i, i + 1),
+        Residuals(lambda a: a - priors, range(5)),
+    ]
+    assert not least_squares(terms, Euclidean(2), priors, max_iterations=20).success

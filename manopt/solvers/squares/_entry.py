@@ -18,8 +18,9 @@ from .._driver import Limits, Run, descend
 from .._implicit import attach_gradients
 from .._invariance import warn_unless_invariant
 from .._setup import given_start, read_tolerances
-from ..result import Entry
+from ..result import Entry, Status, succeeded
 from ._covariance import Covariance
+from ._false_minima import rejects_all
 from ._fit import Fit
 from ._marquardt import LevenbergMarquardt
 from ._matrix_free import MatrixFree
@@ -77,6 +78,8 @@ def least_squares(
             solver = MatrixFree() if fit.matrix_free else LevenbergMarquardt()
             run = Run(solver, fit, fit.first_sample(), limits)
             ending = descend(run, None, callback, progress)
+            blind = rejects_all(fit, ending.x) & succeeded(ending.status)
+            ending = ending._replace(status=ending.status.where(~blind, Status.NO_DIGITS_LEFT))
             warn_unless_invariant(fit, run.here)
             result, covariance = ending.result(fit), Covariance(fit, ending.x, ending.status)
             if differentiable:

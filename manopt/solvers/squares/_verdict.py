@@ -14,6 +14,7 @@ from .._truncated_cg import truncated_cg
 from ..newton_test import NewtonTest, tolerance
 from ..result import Status, succeeded
 from ..stopping import Stopping, Verdict
+from ._false_minima import has_unseen_slope
 from ._fit import Fit
 from ._model import noise
 from ._scales import Linearised
@@ -32,9 +33,13 @@ class _Record:
     least_promised: Tensor
     idle: Tensor
     receding: Tensor
+    ranges: Tensor
     #: That of the general test, once it has run; and the problems that have had it.
     general: Any
     doubted: Tensor
+    #: The cost that the last plan could not have gone below, and the problems in which one did.
+    bound: Tensor
+    surprised: Tensor
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,10 @@ class GaussNewtonTest(Stopping):
     def start(self, problem: Any, here: Sample) -> _Record:
         zeros, endless = problem.column(0), problem.column(math.inf)
         never = problem.column(False)
-        return _Record(here.cost, zeros, here.cost, endless, zeros, zeros, None, never)
+        cost = here.cost
+        return _Record(
+            cost, zeros, cost, endless, zeros, zeros, endless, None, never, -endless, never
+        )
 
     def judge(self, problem: Any, state: Any, running: Tensor) -> Verdict:
         fit: Fit = problem
@@ -63,11 +71,16 @@ class GaussNewtonTest(Stopping):
         # A column fades as its variable runs away, and each step takes that a good deal further.
         away = (scales.norms < 1e-4 * scales.longest) & (step.abs() > 1e-2 * scales.ranges)
         settled = record.lowest - here.cost <= 100 * tolerance(fit) * here.cost.abs()
-        record.receding = record.receding + (stepped & away.any(-1, keepdim=True))
-        record.receding = record.receding * settled
+        further = (away & (scales.ranges > 1.001 * record.ranges)).any(-1, keepdim=True)
+        record.ranges = scales.ranges
+        if (receding := stepped & further).any():
+            settled = settled & _at_rest(state, ~away)
+        record.receding = (record.receding + receding) * settled
         diverging = running & (record.receding >= _RECEDING_ITERATIONS)
         record.iterations, record.lowest = fit.iterations, record.lowest.minimum(here.cost)
         record.least_promised = record.least_promised.fmin(state.promised)
+        record.surprised = record.surprised | (stepped & (here.cost < record.bound))
+        record.bound = here.cost - 10 * (state.promised + scales.noise(here.cost))
         near = scales.negligible(step, state.promised)
         stuck = record.idle >= _IDLE_ITERATIONS
         stuck = stuck if state.exhausted is None else stuck | state.exhausted
@@ -77,8 +90,11 @@ class GaussNewtonTest(Stopping):
         if (running & ~waiting).any():
             return Verdict(waiting=waiting)
         untested = torch.where(met, Status.CONVERGED, Status.DIVERGING)
-        if not (due := running & ~met & ~diverging).any():
-            return Verdict(met | diverging, untested)
+        suspect = record.surprised | stuck | ((scales.norms == 0) & fit.free).any(-1, keepdim=True)
+        wrong = has_unseen_slope(fit, state, running & suspect & ~met & ~diverging)
+        untested = untested.where(~wrong, Status.STALLED)
+        if not (due := running & ~(met | diverging | wrong)).any():
+            return Verdict(met | diverging | wrong, untested)
         ended, status, better = _confirmed(fit, state, due & ~record.doubted)
         if (doubtful := due & ~ended).any():
             fit.prepare_general_test(here)
@@ -93,6 +109,13 @@ class GaussNewtonTest(Stopping):
             missed = fit.norm(better.x, better.grad) > fit.gtol
             status = status.where(~(missed & succeeded(status)), Status.ROUNDING_FLOOR)
         return Verdict(ended | ~due, status.where(due, untested), better=better)
+
+
+def _at_rest(state: Linearised, chosen: Tensor) -> Tensor:
+    """Whether no chosen coordinate has much to gain alone, as it may if damping holds it back."""
+    model, scales = state.model, state.scales
+    gains = model.gradient.square() / (scales.norms.square() + scales.damping(0))
+    return ~(chosen & (gains > 0.1 * model.square)).any(-1, keepdim=True)
 
 
 def _on_plateau(fit: Fit, state: Linearised, mask: Tensor) -> Tensor:
