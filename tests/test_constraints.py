@@ -488,3 +488,20 @@ def test_no_gradient_at_an_irregular_solution(inequality, why):
 def test_bad_constraints(options, error, text):
     with pytest.raises(error, match=text):
         minimize(lambda x: x.square().sum(-1), Euclidean(3), torch.randn(2, 3), **options)
+
+
+@slow
+def test_the_multiplier_of_a_small_cap_in_float32():
+    """The constraint is nearly level along the sphere, so its rounding comes from across it."""
+    sphere, height = Sphere(10), 0.9999
+    centre, start, a = sphere.random_point(3, 8, dtype=torch.float32)
+    result = minimize(
+        lambda x: -(a * x).sum(-1),
+        sphere,
+        start,
+        inequality=lambda x: height - (centre * x).sum(-1),
+    )
+    along = (a * centre).sum(-1)
+    exact = (1 - along**2).sqrt() * height / math.sqrt(1 - height**2) - along
+    assert result.success.all()
+    assert (result.multipliers.inequality / exact - 1).abs().max() < 0.03

@@ -53,9 +53,13 @@ def measure(base: Objective, constraints: Constraints, variables: Variables, x: 
 def rounding(constraints: Constraints, flat: Tensor, x: Tensor, values: Tensor) -> Tensor:
     """What the rounding of `x` may do to the constraints, which have these `values` there."""
     space, root = constraints.space, math.sqrt(constraints.space.eps)
-    moves = [(a * x.abs()).where(flat, space.long_tangent(x, a)) for a in _signs(space)[:4]]
+    signs = _signs(space)[:4]
+    moves = [(a * x.abs()).where(flat, space.long_tangent(x, a)) for a in signs]
     change = _change(constraints, x, values, root * torch.stack(moves))
-    return 8 * math.pow(space.width, 0.25) * root * change
+    # Rounding also leaves the manifold, across which a constraint may be far steeper than along it.
+    rounded = (x * (1 + 4 * torch.finfo(space.dtype).eps * signs * ~flat)).to(x)
+    across = _mean_size(torch.stack([constraints(a) - values for a in rounded]))
+    return across.maximum(8 * math.pow(space.width, 0.25) * root * change)
 
 
 def noise(constraints: Constraints, scales: Scales, x: Tensor) -> Tensor:
