@@ -150,7 +150,9 @@ class Manifold(Configurable):
         unit = v / per_point(self, torch.where(zero, 1, scale))
         square = self._unchecked.inner(x, unit, unit)
         size = scale * torch.where(zero, 1, square).sqrt()
-        return smooth_at_zero(size, zero, square, v, len(self.shape))
+        return smooth_at_zero(
+            size, zero, square, lambda u: self._unchecked.inner(x, u, u), v, len(self.shape)
+        )
 
     @declare(2, "vector", ("to_tangent",), _tangent_at_end)
     def riemannian_gradient(self, x: Point, egrad: Point) -> Point:

@@ -182,6 +182,24 @@ def test_a_smooth_function_of_the_distance_at_zero(manifold, dtype):
     assert not disagreements(f, (), modes, (1, 4), 1000 * torch.finfo(dtype).eps, dtype)
 
 
+@pytest.mark.parametrize(
+    "manifold", [*COINCIDENT, pytest.param(manopt.SpecialUnitary(2), marks=slow)], ids=repr
+)
+def test_the_hessian_of_a_kernel_whose_slope_cancels_at_zero(manifold, dtype):
+    x = manifold.random_point(dtype=dtype)
+    basis = manifold.random_tangent(x), manifold.random_tangent(x)
+    metric = torch.stack([manifold.inner(x, u, v) for u in basis for v in basis]).view(2, 2)
+
+    def matern(t):  # 1 − d² / 2 + O(d³)
+        v = each(lambda a, b: t[0] * a + t[1] * b, *basis)
+        dist = manifold.dist(manifold.retract(x, scaled(0, v)), manifold.retract(x, v))
+        d = torch.stack([dist, manifold.norm(x, v)])
+        return (1 + d) * (-d).exp()
+
+    hessians = torch.func.hessian(matern)(torch.zeros(2, dtype=dtype))
+    close(hessians, -metric.expand(2, 2, 2), 1000 * torch.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("manifold", COINCIDENT, ids=repr)
 def test_a_second_derivative_across_the_kink_is_refused(manifold, either_path):
     _, curve = departure(manifold)

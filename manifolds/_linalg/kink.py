@@ -5,6 +5,7 @@ Hessian is f′(d) / 2d times that of q, and the chain rule loses the ratio 0 / 
 zero the kink stays, and there is no second derivative across it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,12 +27,23 @@ _AT_KINK = (
 _MIXED = "within torch.func, take the second derivative of a length of zero by a transform too"
 
 
-def length_at_zero(square: Tensor, vector: Tensor, rank: int, of_lengths: bool = False) -> Tensor:
-    """The length of a `vector` of zeros, from its `square`. The gradient is zero.
+def length_at_zero(
+    square: Tensor,
+    form: Callable[[Tensor], Tensor],
+    vector: Tensor,
+    rank: int,
+    of_lengths: bool = False,
+) -> Tensor:
+    """The length of a `vector` of zeros, from its `square`, which is `form(vector)`.
 
-    Two backward passes of `torch.autograd` find the ratio by L'Hôpital's rule. Other ways to a
-    second derivative give no such chance, and get √(δ² + q) for a δ that no rounding can see.
+    The gradient is zero. Two backward passes of `torch.autograd` find the ratio by L'Hôpital's
+    rule, and so does a forward transform of a reverse one. Other ways to a second derivative give
+    no such chance, and get √(δ² + q) for a δ that no rounding can see.
     """
+    if _passes(square) == ["forward", "reverse"]:
+        vector = vector.expand(square.shape + vector.shape[vector.ndim - rank :])
+        covector = torch.func.grad(lambda v: form(v).sum() / 2)(vector)
+        return apply(_Ray, vector, covector, rank) + apply(_Kink, vector, rank, _TRACE)
     if differentiated_twice(square):
         sliver = square.new_full((), _SLIVER)  # torch would widen a scalar's tangent by a float.
         size, flat = sliver + square / (sliver + sliver), _TRACE
@@ -52,13 +64,23 @@ def differentiated_twice(a: Tensor) -> bool:
         return transforms_active() and a.requires_grad
     if not transforms_active():
         return a.requires_grad and unpack_dual(a).tangent is not None
+    return len(_passes(a)) > 1
+
+
+def _passes(a: Tensor) -> list[str]:
+    """The modes that follow `a` within eager transforms, from the outermost to the innermost."""
+    if torch.compiler.is_compiling() or not transforms_active():
+        return []
     count = _Count()
     apply(_Counted, a, count)
-    return count.derivatives > 1
+    return count.modes
 
 
 class _Count:
-    derivatives = 0
+    """Transforms would copy a bare list."""
+
+    def __init__(self) -> None:
+        self.modes: list[str] = []
 
 
 class _Counted(torch.autograd.Function):
@@ -71,11 +93,12 @@ class _Counted(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, _Count], output: Tensor) -> None:
         ctx.count = inputs[1]
-        ctx.count.derivatives += ctx.needs_input_grad[0]
+        if ctx.needs_input_grad[0]:
+            ctx.count.modes.append("reverse")
 
     @staticmethod
     def tangent(ctx: Any, change: Tensor, _: None) -> Tensor:
-        ctx.count.derivatives += 1
+        ctx.count.modes.append("forward")
         return change
 
 
@@ -104,6 +127,50 @@ class _Zero(torch.autograd.Function):
     @staticmethod
     def tangent(ctx: Any, change: Tensor) -> Tensor:
         return torch.zeros_like(change)
+
+
+class _Ray(torch.autograd.Function):
+    """Zeros that grow at the vector's speed. The `covector` is the metric applied to it."""
+
+    @staticmethod
+    def forward(vector: Tensor, covector: Tensor, rank: int) -> Tensor:
+        return _Kink.forward(vector, rank, 0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
+        ctx.rank = inputs[2]
+        ctx.save_for_backward(inputs[1], output)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        covector, d = ctx.saved_tensors
+        slope, d = (a.reshape((*a.shape, *[1] * ctx.rank)) for a in (slope, d))
+        return apply(_Limit, slope, d, covector), None, None
+
+    @staticmethod
+    def tangent(ctx: Any, change: Tensor, cochange: Tensor, _: None) -> Tensor:
+        terms = (change.conj() * cochange).real
+        return (terms.flatten(-ctx.rank).sum(-1) if ctx.rank else terms).clamp_min(0).sqrt()
+
+
+class _Limit(torch.autograd.Function):
+    """The gradient f′(d) / d times the covector, where all three are zero."""
+
+    @staticmethod
+    def forward(slope: Tensor, d: Tensor, covector: Tensor) -> Tensor:
+        return torch.zeros_like(covector)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
+        """Nothing is kept."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise NotImplementedError(_MIXED)
+
+    @staticmethod
+    def tangent(ctx: Any, rise: Tensor, speed: Tensor, cochange: Tensor) -> Tensor:
+        return torch.where(speed == 0, 0, rise / speed) * cochange
 
 
 class _Kink(torch.autograd.Function):

@@ -93,15 +93,24 @@ def smooth_length(
     if can_look(a) and not zero.any():
         return norm(a, rank).to(dtype)
     size, null = norm(torch.where(zero, 1, a), rank), torch.where(zero, a, 0)
-    at_zero = length_at_zero(dot(null, null, rank), null, rank, of_lengths)
+    at_zero = length_at_zero(
+        dot(null, null, rank), lambda v: dot(v, v, rank), null, rank, of_lengths
+    )
     return torch.where(zero.reshape(size.shape), at_zero, size).to(dtype)
 
 
-def smooth_at_zero(size: Tensor, zero: Tensor, square: Tensor, vector: Tensor, rank: int) -> Tensor:
-    """The length `size` of `vector`, with the derivatives that its `square` gives where `zero`."""
+def smooth_at_zero(
+    size: Tensor,
+    zero: Tensor,
+    square: Tensor,
+    form: Callable[[Tensor], Tensor],
+    vector: Tensor,
+    rank: int,
+) -> Tensor:
+    """The length `size` of `vector`, and where `zero`, that of `length_at_zero`."""
     if not is_differentiated(square) or (can_look(zero) and not zero.any()):
         return size
-    return torch.where(zero, length_at_zero(square.where(zero, 0), vector, rank), size)
+    return torch.where(zero, length_at_zero(square.where(zero, 0), form, vector, rank), size)
 
 
 def length_of_lengths(lengths: Tensor) -> Tensor:
