@@ -10,6 +10,7 @@ import torch
 from support import F64, close, each
 
 import manopt
+from manopt.samplers._mixing import disagreement
 
 SPHERE = manopt.Sphere(3)
 
@@ -142,6 +143,64 @@ def test_chains_in_modes_of_different_heights_are_reported():
     apart, together = torch.tensor([[50.0, 50, -50, -50], [50, 50, 50, 50]])
     assert "several modes" in run(log_density, manopt.Euclidean(), apart, 40, 20).message
     assert run(log_density, manopt.Euclidean(), together, 40, 20).message == ""
+
+
+def beyond_a_gap(x):
+    return torch.where(x.abs() > 4, -4 * (x.abs() - 4) ** 2, -math.inf)
+
+
+def on_an_axis(x):
+    return 30 * x[..., 0] ** 2
+
+
+def test_chains_in_modes_of_one_height_are_reported():
+    apart = torch.tensor([[1.0, 0, 0], [-1, 0, 0]]).repeat(2, 1)
+    assert "have not mixed" in run(on_an_axis, SPHERE, apart, 40, 20).message
+    assert run(on_an_axis, SPHERE, apart.abs(), 40, 20).message == ""
+
+
+@pytest.mark.slow
+def test_the_factor_whose_support_has_a_gap_is_named():
+    M = manopt.Product({"a": SPHERE, "b": manopt.Euclidean()})
+    x0 = {"a": SPHERE.random_point(4), "b": torch.tensor([4.5, 4.2, 4.3, -4.4])}
+    message = run(lambda x: tilted(x["a"]) + beyond_a_gap(x["b"]), M, x0, 100, 50).message
+    assert "draws of x['b'] differ" in message
+
+
+def test_chains_that_differ_only_in_their_determinants_disagree():
+    M = manopt.Orthogonal(6)
+    draws = M.random_point(4, 100)
+    assert not disagreement(M, draws, disconnected=True)
+    draws[..., 0] *= (draws.det() * torch.tensor([[1.0], [1], [-1], [-1]])).unsqueeze(-1)
+    assert disagreement(M, draws, disconnected=True) > 10
+
+
+def test_chains_at_mirror_images_disagree_and_at_rotated_shapes_do_not():
+    M = manopt.KendallShape(4, 2)
+    draws = M.project(M.random_point() + 0.01 * torch.randn(4, 100, 4, 2))
+    turns = manopt.SpecialOrthogonal(2).random_point(4, 1)
+    assert not disagreement(M, draws @ turns, disconnected=False)
+    draws[:2, ..., 0] *= -1
+    assert disagreement(M, draws, disconnected=False) > 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("manifold", [manopt.Grassmann(3, 1), manopt.Flag(3, (1, 2, 3))], ids=repr)
+def test_chains_are_compared_as_points_and_not_as_matrices(manifold):
+    axes = torch.eye(3)[:, : manifold.shape[1]]
+    signs = torch.stack([axes, -axes] * 2)
+    result = run(lambda x: 30 * (axes * x).square().sum((-2, -1)), manifold, signs, 60, 30)
+    assert result.message == ""
+    lines = torch.stack([axes, axes.roll(1, 0)] * 2)
+    result = run(lambda x: 50 * x.pow(4).sum((-2, -1)), manifold, lines, 60, 30)
+    assert "have not mixed" in result.message
+
+
+@pytest.mark.slow
+def test_chance_among_many_entries_is_not_reported():
+    M = manopt.Euclidean(2000)
+    result = run(lambda x: -x.square().sum(-1) / 2, M, M.random_point(2), 20, 100)
+    assert "have not mixed" not in result.message
 
 
 def test_max_steps_bounds_the_gradients():

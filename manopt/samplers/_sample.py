@@ -14,6 +14,7 @@ from ..manifolds._inputs import HALF, choice, flag, integer, no_autocast, number
 from ..manifolds.base import Point
 from ..manifolds.product import leaves_of, unflatten
 from ._hmc import disconnected, integrate, metropolis, reflect
+from ._mixing import DISAGREEMENT, disagreement, r_hat
 from ._target import State, Target
 from ._tuning import Tuning
 from .result import SampleResult
@@ -134,10 +135,10 @@ class _Run:
             divergences=diverged,
             steps=steps / max(draws, 1),
             x=self.target.as_point(self.state.points),
-            message=self._message(acceptance, values),
+            message=self._message(acceptance, samples, values),
         )
 
-    def _message(self, acceptance: Tensor, values: Tensor) -> str:
+    def _message(self, acceptance: Tensor, samples: list[Tensor], values: Tensor) -> str:
         notes, tuning = [], self.tuning
         if cut := int(self.tally.cut.sum()):
             notes.append(
@@ -152,11 +153,8 @@ class _Run:
             )
         if self.tally.draws >= 20 and (stuck := int((acceptance < 0.2).sum())):
             notes.append(f"Chains that rejected most trajectories: {stuck}. Raise warmup.")
-        if self.tally.draws >= 20 and (ratio := _r_hat(values)) > 1.2:
-            notes.append(
-                f"The log density differs between chains or drifts (R-hat {ratio:.3g}), so the "
-                "draws do not represent one density yet. Raise warmup, and look for several modes."
-            )
+        if self.tally.draws >= 20 and (note := self._unmixed(samples, values)):
+            notes.append(note)
         if tuning.length > max(0.8 * tuning.max_steps, 8):
             notes.append(
                 "Trajectories are cut short by max_steps, so chains mix slowly. Raise it, or "
@@ -165,13 +163,22 @@ class _Run:
             )
         return " ".join(notes)
 
-
-def _r_hat(values: Tensor) -> float:
-    """Gelman and Rubin's ratio of the spread of all draws to that within halves of chains."""
-    half = values.shape[1] // 2
-    within, means = torch.var_mean(torch.cat([values[:, :half], values[:, -half:]]), 1)
-    # The floor is for a constant density, whose values differ by rounding alone.
-    return (1 - 1 / half + means.var() / (within.mean() + 1e-4)).sqrt().item()
+    def _unmixed(self, samples: list[Tensor], values: Tensor) -> str:
+        # The floor is for a constant density, whose values differ by rounding alone.
+        if (ratio := r_hat(values, 1e-4).item()) > DISAGREEMENT:
+            return (
+                f"The log density differs between chains or drifts (R-hat {ratio:.3g}), so the "
+                "draws do not represent one density yet. Raise warmup, and look for several modes."
+            )
+        for i, (path, leaf) in enumerate(leaves_of(self.target.manifold)):
+            if ratio := disagreement(leaf, samples[i], i in self.disconnected):
+                return (
+                    f"The draws of {label('x', path)} differ between chains or drift (R-hat "
+                    f"{ratio:.3g}), so the chains have not mixed. If they sit in separate modes or "
+                    "components, the share of the draws in each is not its probability; otherwise "
+                    "draw more."
+                )
+        return ""
 
 
 def _kept(state: State) -> list[Tensor]:
