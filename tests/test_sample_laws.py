@@ -207,6 +207,18 @@ def test_both_components_of_the_orthogonal_group_get_their_share():
 
 
 @slow
+def test_single_precision_reaches_the_posterior_of_a_million_data():
+    count = 10**6  # Their mean is 3 and their variance 1.
+
+    def log_posterior(p):
+        return -count * (((p[0] - 3) ** 2 + 1) / (2 * p[1] ** 2) + p[1].log())
+
+    manifold = manopt.Product((manopt.Euclidean(), manopt.Positive()))
+    mean, _ = draw(log_posterior, manifold, dtype=torch.float32, warmup=200)
+    assert score(count * (mean - 3) ** 2, 1) < 4
+
+
+@slow
 def test_a_sign_beside_a_line():
     manifold = manopt.Product((manopt.Sphere(1, radius=2.0), manopt.Euclidean()))
     sign, x = draw(lambda p: p[1] / 4 - (p[1] - p[0][..., 0] / 4) ** 2 / 2, manifold)

@@ -41,7 +41,8 @@ def integrate(
 
     Velocities are kept as distances a step. A step that differs between variables is a mass matrix.
     While `warming`, a chain that gains more than it could in equilibrium is still on its way to
-    the mode, and is forgiven an error in proportion.
+    the mode, and is forgiven an error in proportion. So is the rounding of its log density, which
+    is large far from the mode, and which a shorter step would not lessen.
     """
     kicks = [step * step / 2 for step in steps]
     masses = [0.25 / kick for kick in kicks]
@@ -68,6 +69,7 @@ def integrate(
         change = energy(velocities, after) - first
         if warming:
             change -= (after.log_density - start.log_density - target.entries - 10).relu() / 2
+            change -= 2 * target.eps * start.log_density.abs()
         stable = good & (change < DIVERGENCE) & (change > -math.inf)
         if can_look(stable) and stable.all():
             state, error = after, change
