@@ -172,9 +172,9 @@ class Nonsmooth(Solver):
         state.idle = (state.idle + 1) * (gain <= dot(state.recent, errors))
         spent = state.descent.exhausted | (state.idle > len(state.points) / 2)
         if not (state.descents or limited):
-            # The first descent starts with short steps, which a gentle valley lengthens too slowly.
+            # A gentle valley is slow to lengthen the first steps; in flat space a restart does it.
             late = problem.iterations > _FIRST_STEPS * (problem.dim + 2)
-            spent = spent | (late & problem.flat_entries.any(-1, keepdim=True))
+            spent = spent | (late & problem.flat_entries.all(-1, keepdim=True))
         state.resting = state.resting | (active & (spent | _overflows(new.x)))
 
     def _conclude(self, problem: Problem, state: _State, active: Tensor) -> None:
