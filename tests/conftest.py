@@ -64,6 +64,15 @@ def either_path(request):
 
 
 @pytest.fixture
+def process_group(tmp_path):
+    """One that has this process alone."""
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
 def compiler():
     """Keep one test's compiled code from counting against the next."""
     torch.compiler.reset()

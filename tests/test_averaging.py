@@ -206,22 +206,17 @@ def test_an_average_by_hand_is_warned_of_once():
 
 
 @pytest.mark.slow
-def test_a_sharded_average_is_warned_of(tmp_path):
+def test_a_sharded_average_is_warned_of(process_group):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        first, second = (orthogonal(nn.Linear(3, 4)) for _ in range(2))
-        average, mesh = AveragedModel(first), init_device_mesh("cpu", (1,))
-        for own in (first, second, average.module):
-            fully_shard(own, mesh=mesh)
-        average.update_parameters(first)
-        with pytest.warns(UserWarning, match="has left Stiefel"):
-            average.update_parameters(second)
-    finally:
-        torch.distributed.destroy_process_group()
+    first, second = (orthogonal(nn.Linear(3, 4)) for _ in range(2))
+    average, mesh = AveragedModel(first), init_device_mesh("cpu", (1,))
+    for own in (first, second, average.module):
+        fully_shard(own, mesh=mesh)
+    average.update_parameters(first)
+    with pytest.warns(UserWarning, match="has left Stiefel"):
+        average.update_parameters(second)
 
 
 def test_copies_that_rest_or_stay_on_the_manifold_are_not_warned_of(monkeypatch):

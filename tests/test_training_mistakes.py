@@ -146,22 +146,15 @@ def test_a_compiled_torch_optimizer(constrained, compiler):
 
 
 @pytest.mark.slow
-def test_zero_redundancy_round_our_optimizer(tmp_path):
+def test_zero_redundancy_round_our_optimizer(process_group):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        model = network()
-        optimizer = ZeroRedundancyOptimizer(
-            model.parameters(), RiemannianAdam, lr=0.02, amsgrad=True
-        )
-        close(train(model, optimizer), trained(OPTIMIZERS["adam"]))
-        with pytest.warns(UserWarning, match="^Adam knows nothing") as seen:
-            train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
-        assert len(seen) == 1
-    finally:
-        torch.distributed.destroy_process_group()
+    model = network()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), RiemannianAdam, lr=0.02, amsgrad=True)
+    close(train(model, optimizer), trained(OPTIMIZERS["adam"]))
+    with pytest.warns(UserWarning, match="^Adam knows nothing") as seen:
+        train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
+    assert len(seen) == 1
 
 
 # The state of a constrained run, on a model that has lost its constraints.

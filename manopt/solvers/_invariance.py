@@ -1,8 +1,6 @@
 """On a quotient manifold, a cost must have one value for all the tensors that stand for a point."""
 
-import functools
 import warnings
-from collections.abc import Callable
 
 from torch import Tensor
 
@@ -32,8 +30,11 @@ def warn_unless_invariant(problem: Problem, here: Sample, *, differenced: bool =
     def cost_at(direction: Tensor, t: float) -> Tensor:
         return problem.cost(space.join(space.each(_moved, x, t * direction)))
 
+    def slope_over(t: float) -> Tensor:
+        return (cost_at(v, t) - cost_at(v, -t)) / (2 * t)
+
     if differenced:
-        slope = _slope(functools.partial(cost_at, v), _FAR / 8)
+        slope = slope_over(_FAR / 8)
         across = space.join(space.each(_horizontal, x, a, wide=True))
         suspect = slope.abs() * _FAR > 1e-4 * (cost_at(across, _FAR) - here.cost).abs()
         noise = 4 * problem.eps * here.cost.abs()
@@ -44,8 +45,7 @@ def warn_unless_invariant(problem: Problem, here: Sample, *, differenced: bool =
         suspect = slope.abs() > 1e-4 * dot(here.egrad.abs(), v.abs())
     if not (suspect := suspect & (slope.abs() > 100 * noise)).any():
         return
-    further = _slope(functools.partial(cost_at, v), _FAR)
-    if (suspect & ((further - slope).abs() < slope.abs() / 10)).any():
+    if (suspect & ((slope_over(_FAR) - slope).abs() < slope.abs() / 10)).any():
         warnings.warn(
             f"cost must have one value for all the tensors that stand for a point of "
             f"{' and '.join(names)}, but it changes when their columns are rotated, so the result "
@@ -58,10 +58,6 @@ def warn_unless_invariant(problem: Problem, here: Sample, *, differenced: bool =
 def _is_quotient(leaf: Manifold) -> bool:
     """A subclass that changes these two operations may have other points."""
     return leaf._quotient and leaf._replaced.isdisjoint({"project", "to_tangent"})
-
-
-def _slope(cost_at: Callable[[float], Tensor], t: float) -> Tensor:
-    return (cost_at(t) - cost_at(-t)) / (2 * t)
 
 
 def _moved(leaf: Manifold, x: Tensor, v: Tensor) -> Tensor:

@@ -38,14 +38,10 @@ def rejects_all(fit: Fit, x: Tensor) -> Tensor:
     rejected = fit.column(bool(fit._space.dim) and all(a.loss is not None for a in fit.terms))
     if not rejected.any():
         return rejected
-    if fit.matrix_free:
-        roots = [traced.roots for traced in fit.evaluate(x).traced]
-    else:
-        roots = fit.linearised(x)[1].roots
-    for own in (a for a in roots if a is not None):
+    evaluation = fit.evaluate(x)
+    for own in (a.roots for a in evaluation.traced if a.roots is not None):
         rejected = rejected & (own.reshape(fit.count, -1).square() <= fit.eps).all(-1, keepdim=True)
     if not rejected.any():
         return rejected
-    evaluation = fit.evaluate(x)
     lowest = torch.stack([a.term.cost(torch.zeros_like(a.value)) for a in evaluation.traced]).sum(0)
     return rejected & (evaluation.square() < fit.eps * (evaluation.cost - lowest.reshape(-1, 1)))
