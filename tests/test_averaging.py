@@ -219,17 +219,18 @@ def test_a_sharded_average_is_warned_of(process_group):
         average.update_parameters(second)
 
 
-def test_copies_that_rest_or_stay_on_the_manifold_are_not_warned_of(monkeypatch):
+@pytest.mark.parametrize("part", ["", "module"])
+def test_copies_that_rest_or_stay_on_the_manifold_are_not_warned_of(part, monkeypatch):
     model, resting = network(), network()
     nn.init.ones_(resting[0].weight)
-    ours, projected = averaging(model[0]), copy.deepcopy(model[0])
+    ours, projected = averaging(model[0]), AveragedModel(model[0])
     looks, is_off = [], _oversight.is_off
     monkeypatch.setattr(_oversight, "is_off", lambda *a: looks.append(a[0]) or is_off(*a))
 
     def update(model):
         ours.update_parameters(model[0])
-        projected.weight.detach().lerp_(model[0].weight.detach(), 0.5)
-        project_(projected)
+        projected.update_parameters(model[0])
+        project_(projected.get_submodule(part))
 
     follow(model, update)
     assert len(looks) == 2 * 3  # At the 2nd, 4th and 8th change.

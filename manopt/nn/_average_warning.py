@@ -13,7 +13,7 @@ from .._shards import is_sharded
 from ..manifolds._torch import never_compiled
 from ..optim._oversight import is_off, warn_of_average
 from ._averaging import _Average
-from ._models import constrained
+from ._models import PROJECTED, constrained
 
 _WARNED: "weakref.WeakSet[AveragedModel]" = weakref.WeakSet()
 
@@ -30,6 +30,8 @@ register_module_buffer_registration_hook(_after_assignment)
 @never_compiled
 def _inspect(average: AveragedModel) -> None:
     if isinstance(average.multi_avg_fn, _Average) or average in _WARNED:
+        return
+    if average in PROJECTED or average.module in PROJECTED:  # A projection may follow this too.
         return
     found = []
     with contextlib.suppress(TypeError, ValueError):  # For `check` and our optimizers to raise.

@@ -1,6 +1,7 @@
 """Measuring and restoring the constraints of a whole model."""
 
 import math
+import weakref
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -15,6 +16,9 @@ from ..manifolds._inputs import working_dtype
 from ..manifolds._operations import require_held
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+#: The models that `project_` has been given.
+PROJECTED: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
 def check(model: torch.nn.Module) -> dict[str, float]:
@@ -42,6 +46,7 @@ def project_(model: Model) -> Model:
     for name, weight, constraint in list(constrained(model)):
         if (value := projection(weight, constraint, name)) is not None:
             assign(weight, value)
+    PROJECTED.add(model)
     return model
 
 
