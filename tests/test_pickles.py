@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import pickle
 import pickletools
 import subprocess
@@ -18,11 +19,12 @@ FIXTURES = Path(__file__).parent / "fixtures"
 OBJECTS = torch.load(FIXTURES / "objects_v1.pt", weights_only=False)
 MODELS = torch.load(FIXTURES / "models_v1.pt", weights_only=True)
 ADDITIONS = torch.load(FIXTURES / "additions_v1.pt", weights_only=False)
+SECOND = torch.load(FIXTURES / "release_9dfff68.pt", weights_only=False)
+CHECKPOINTED = ADDITIONS["runs"] + SECOND["runs"]
+LAYERS = ADDITIONS["models"] | {f"9dfff68 {name}": a for name, a in SECOND["models"].items()}
 
 
-@pytest.mark.parametrize(
-    "run", OBJECTS["runs"] + ADDITIONS["runs"], ids=lambda run: run["repr"][:70]
-)
+@pytest.mark.parametrize("run", OBJECTS["runs"] + CHECKPOINTED, ids=lambda run: run["repr"][:70])
 def test_a_pickled_stepper_and_manifold_go_on(run):
     stepper, x = run["stepper"], run["x"]
     assert repr(stepper) == run["repr"]
@@ -80,7 +82,7 @@ def test_pickled_functions_still_work():
     close(OBJECTS["gradient"](torch.zeros(2)), torch.ones(2))
 
 
-@pytest.mark.parametrize("run", ADDITIONS["runs"], ids=lambda run: run["repr"][:70])
+@pytest.mark.parametrize("run", CHECKPOINTED, ids=lambda run: run["repr"][:70])
 def test_a_checkpoint_goes_on(run, tmp_path):
     (path := tmp_path / "run.pt").write_bytes(run["checkpoint"].numpy().tobytes())
     stepper, x, state = manopt.load(path)
@@ -88,10 +90,29 @@ def test_a_checkpoint_goes_on(run, tmp_path):
     close(stepper.step(0.05, x, x.sin(), state)[0], run["next"][0])
 
 
-def test_pickled_samples_are_whole():
-    stored = ADDITIONS["chain"]
+@pytest.mark.parametrize("stored", [ADDITIONS["chain"], SECOND["chain"]])
+def test_pickled_samples_are_whole(stored):
     close(stored["result"].samples, stored["samples"], 0)
     close(stored["result"].acceptance, stored["acceptance"], 0)
+
+
+@pytest.mark.parametrize("name", SECOND["results"])
+def test_a_pickled_result_is_whole(name):
+    stored = dict(SECOND["results"][name])
+    result = stored.pop("result")
+    for field, value in stored.items():
+        own = getattr(result, field, None)
+        assert own is None if value is None else torch.equal(own, value)
+    assert len(result.history) == result.iterations.max() + 1
+    assert "Converged" in repr(result)
+
+
+def test_pickled_losses_and_penalties_still_work():
+    square = torch.tensor(16.0)
+    expected = [12, 4 * math.log(5), 3.2]
+    assert [loss(square).item() for loss in SECOND["losses"]] == pytest.approx(expected)
+    x = torch.tensor([[3.0, 4.0]])
+    assert [penalty.value(x).sum().item() for penalty in SECOND["penalties"]] == [14, 10]
 
 
 def opened(stored):
@@ -120,10 +141,10 @@ def test_a_whole_model_and_its_optimizer_train_on(name, by_state_dict):
     assert max(distances.values()) < 2 * allowed
 
 
-@pytest.mark.parametrize("name", ADDITIONS["models"])
+@pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("by_state_dict", [False, True])
 def test_stored_layers_train_on(name, by_state_dict):
-    stored = ADDITIONS["models"][name]
+    stored = LAYERS[name]
     model, optimizer = opened(stored)
     assert manopt.nn.constraints(model) == json.loads(stored["constraints"])
     if by_state_dict:
@@ -132,6 +153,12 @@ def test_stored_layers_train_on(name, by_state_dict):
         optimizer.load_state_dict(stored["state_dict"])
     stepped(optimizer)
     close(model(stored["input"]), stored["next"])
+
+
+def test_a_pickled_average_goes_on():
+    model, average = opened(SECOND["average"])
+    average.update_parameters(model)
+    close(dict(average.state_dict()), dict(SECOND["average"]["next"]))
 
 
 @pytest.mark.slow
