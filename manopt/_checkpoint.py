@@ -3,8 +3,6 @@
 import io
 import json
 import os
-import shutil
-import uuid
 import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +10,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from ._atomic import write_atomically
 from ._start import label, read_point, require_near
 from .manifolds.base import Device, Point
 from .manifolds.product import leaves_of, unflatten
@@ -43,17 +42,9 @@ def save(path: str | os.PathLike[str], stepper: Stepper, x: Point, state: State 
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: there is no folder {target.parent}")
-    draft = target.with_name(f".manopt-{uuid.uuid4().hex}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
+    # Into memory, since torch turns an `OSError` of its file into a `RuntimeError`.
+    torch.save(content, archive := io.BytesIO())
+    write_atomically(target, archive.getvalue())
 
 
 def load(

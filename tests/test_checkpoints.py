@@ -1,13 +1,17 @@
+import contextlib
 import functools
 import os
 import pathlib
+import random
+import subprocess
+import sys
 
 import pytest
 import torch
 from support import F64, Cylinder, close, every_stepper, leaves, noise, over, same
 
 import manopt
-from manopt import Adam, Euclidean, Product, Sphere, Stiefel
+from manopt import Adam, Euclidean, Product, Sphere, Stiefel, _atomic
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 
@@ -94,21 +98,75 @@ def test_loading_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_failed_save_leaves_the_old_file_whole(saved, monkeypatch):
+def test_a_failed_save_leaves_the_old_file_whole(saved):
+    resource = pytest.importorskip("resource")
     path, (stepper, x, state) = saved
     before = path.read_bytes()
-
-    def disk_full(content, file):
-        file.write(b"half")
-        raise OSError("No space left on device")
-
     with pytest.raises(ValueError, match="another stepper"):
         manopt.save(path, manopt.Momentum(stepper.manifold), x, state)
-    monkeypatch.setattr(torch, "save", disk_full)
-    with pytest.raises(OSError, match="No space"):
-        manopt.save(path, stepper, -x, state)
+    # Past this limit the system fails a write as it does on a full disk.
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for room in [0, len(before) - 1, *random.Random(0).sample(range(len(before)), 20)]:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(OSError, match="too large"):
+                manopt.save(path, stepper, -x, state)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert path.read_bytes() == before
+        assert list(path.parent.iterdir()) == [path]
+
+
+# Writes a file, but waits for a line of input before the given call. It imports no torch.
+PAUSED_WRITER = """
+import os, pathlib, runpy, sys
+_, source, target, call = sys.argv
+original = getattr(os, call)
+setattr(os, call, lambda *a: (print(flush=True), input(), original(*a)))
+runpy.run_path(source)["write_atomically"](pathlib.Path(target), b"theirs")
+"""
+
+
+@contextlib.contextmanager
+def paused_writer(target, call):
+    command = [sys.executable, "-IS", "-c", PAUSED_WRITER, _atomic.__file__, target, call]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        yield process
+
+
+@pytest.mark.parametrize("name", ["run.pt", "other.pt"])
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+def test_a_save_removes_what_killed_ones_left_and_nothing_else(saved, name, call):
+    path, run = saved
+    folder, before = path.parent, path.read_bytes()
+    (folder / ".manopt-notes.tmp").touch()
+    (folder / f".manopt-{'0' * 32}.tmp.bak").touch()
+    (folder / f".manopt-{'1' * 32}.tmp").symlink_to(path)
+    (folder / f".manopt-{'2' * 32}.tmp").mkdir()
+    kept = set(folder.iterdir())
+    for _ in range(2):
+        with paused_writer(folder / name, call) as process:
+            process.kill()
+    assert set(folder.iterdir()) > kept
     assert path.read_bytes() == before
-    assert list(path.parent.iterdir()) == [path]
+    manopt.save(path, *run)
+    assert set(folder.iterdir()) == kept
+
+
+@pytest.mark.parametrize("name", ["run.pt", "other.pt"])
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+def test_a_save_lets_a_concurrent_one_finish(saved, name, call):
+    path, run = saved
+    target = path.with_name(name)
+    with paused_writer(target, call) as process:
+        manopt.save(path, *run)
+        pauses, _ = process.communicate(b"\n\n")
+    assert process.returncode == 0
+    assert target.read_bytes() == b"theirs"
+    assert set(path.parent.iterdir()) == {path, target}
+    # A draft is locked until it is closed, and is written again only if it is removed after that.
+    assert bool(pauses) == (call == "replace")
 
 
 def test_saving_keeps_links_and_permissions(saved):
