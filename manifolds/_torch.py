@@ -7,7 +7,6 @@ variable that holds it here is None.
 import contextlib
 import importlib
 import operator
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -206,16 +205,13 @@ def flattened_parameters(weight: Tensor) -> list[tuple[torch.nn.Module, str]]:
 
 
 class _WhetherToUnscale:
-    """A `GradScaler` reads the flag as "can unscale", and then need not wait for the device.
+    """Whether an optimizer gets its gradients scaled: only if a `GradScaler` cannot unscale them.
 
-    Lightning reads it as "must", and then neither unscales nor clips. So the answer depends on who
-    asks; either one gives the same step. Only float16 gradients must come scaled. Unlike a
-    property, this lets a program set the flag.
+    To unscale them all would spare the scaler a wait for the device, but Lightning then refuses to
+    clip. Unlike a property, this lets a program set the flag.
     """
 
     def __get__(self, optimizer: Any, owner: Any = None) -> bool:
-        if sys._getframe(1).f_globals.get("__name__") == torch.amp.GradScaler.__module__:
-            return True
         groups = getattr(optimizer, "param_groups", ())
         return any(a.dtype == torch.float16 for group in groups for a in group["params"])
 

@@ -2,11 +2,12 @@
 
 A mark on a Parameter is lost whenever torch replaces it: by `assign=True`, `to_empty` or FSDP2.
 So the record stays on the module that owns the parameter. To serve `model.parameters()`, which does
-not tell the owner, every live record is listed here too.
+not tell the owner, every live record is listed here too. A manifold that an optimizer's group names
+has no module, and stays with the tensor for as long as that lives.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,17 +20,18 @@ from .manifolds.geoopt import is_geoopt_parameter
 
 _ATTRIBUTE = "_manopt_record"
 _RECORDS: "weakref.WeakSet[Record]" = weakref.WeakSet()
-#: The records with a weight that no optimizer is yet known to have, as in an average of a model.
-UNATTENDED: "weakref.WeakSet[Record]" = weakref.WeakSet()
 # For a parameter that outlives its module, as after `torch.export`.
 _MARKS = WeakIdKeyDictionary()
-#: The live optimizers, whose groups may name manifolds.
-OPTIMIZERS: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_NAMED = WeakIdKeyDictionary()
+#: Called whenever a constraint is made, copied or loaded.
+LISTENERS: list[Callable[[], None]] = []
 
 
 class Found(NamedTuple):
     constraint: Constraint | None
     name: str
+    #: Whether it comes from an optimizer's group, and so gives way to any other.
+    by_group: bool = False
 
 
 class Record:
@@ -48,7 +50,7 @@ class Record:
             if parameters.get(name) is not None:
                 _MARKS[parameters[name]] = Found(constraint, self.title(name))
         _RECORDS.add(self)
-        UNATTENDED.add(self)
+        _announce()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies and unpickled models pass through __init__, and so join the list.
@@ -69,7 +71,6 @@ def record(module: torch.nn.Module, name: str, constraint: Constraint | None) ->
     constraints = {**(old.constraints if old else {}), name: constraint}
     if old:
         _RECORDS.discard(old)
-        UNATTENDED.discard(old)
     owner = f"{type(module).__name__}({module.extra_repr()})"
     setattr(module, _ATTRIBUTE, Record(owner, *members(module), constraints))
     if constraint is None:  # The old parameter may have moved, and kept its mark.
@@ -80,7 +81,21 @@ def record(module: torch.nn.Module, name: str, constraint: Constraint | None) ->
                 and _MARKS[weight].name == f"{name} of {owner}"
             ):
                 del _MARKS[weight]
+    if (weight := members(module)[0].get(name)) is not None:
+        _NAMED.pop(weight, None)
     Record.edition += 1
+
+
+def record_of_group(weight: Tensor, constraint: Constraint) -> None:
+    """Note the constraint that a group names, in place of what an earlier group named."""
+    _NAMED[weight] = Found(constraint, "", by_group=True)
+    Record.edition += 1
+    _announce()
+
+
+def _announce() -> None:
+    for listener in LISTENERS:
+        listener()
 
 
 def lift(module: torch.nn.Module, name: str) -> bool:
@@ -92,7 +107,8 @@ def lift(module: torch.nn.Module, name: str) -> bool:
         for key in entry.constraints
         if weight is not None and entry.parameters.get(key) is weight
     ]
-    if not (places or (own and name in own.constraints)):
+    named = weight is not None and weight in _NAMED
+    if not (places or named or (own and name in own.constraints)):
         return False
     for entry, key in places:
         if entry is not own or key != name:  # The marks of its own record are for `record`.
@@ -107,7 +123,7 @@ def recorded(module: torch.nn.Module, name: str) -> Constraint | None:
 
 
 def find(tensors: Iterable[Tensor]) -> dict[int, Found]:
-    """What layers and geoopt's parameters say about these tensors, by `id`."""
+    """The constraints of these tensors by `id`: from geoopt, from their layers, or from a group."""
     wanted = {id(tensor): tensor for tensor in tensors}
     found = {
         key: Found(Constraint.plain(tensor.manifold, tensor, "a ManifoldParameter"), "")  # type: ignore[attr-defined]
@@ -129,21 +145,41 @@ def find(tensors: Iterable[Tensor]) -> dict[int, Found]:
     for key, tensor in wanted.items():
         if key not in found and tensor in _MARKS:
             found[key] = _MARKS[tensor]
+        if tensor in _NAMED and not (key in found and found[key].constraint):
+            found[key] = _NAMED[tensor]
         for module, name in flattened_parameters(tensor):
             if recorded(module, name):
                 raise ValueError("FSDP1 flattens constrained weights; use FSDP2's fully_shard")
     return found
 
 
-def homes(tensors: Iterable[Tensor]) -> list[tuple[Any, str]]:
-    """The dicts that hold these tensors as constrained parameters, and their names there."""
-    wanted = set(map(id, tensors))
-    return [
-        (entry.parameters, name)
-        for entry in list(_RECORDS)
-        for name, constraint in entry.constraints.items()
-        if constraint and id(entry.parameters.get(name)) in wanted
-    ]
+def constraints_of(tensors: list[Tensor]) -> list[Constraint | None]:
+    """What `find` says, in order."""
+    found = find(tensors)
+    return [found[id(a)].constraint if id(a) in found else None for a in tensors]
+
+
+class Snapshot:
+    """Tells whether `find` may have another answer for the parameters of an optimizer's groups."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        self.edition, self.ids = Record.edition, _ids(groups)
+        # The weights are held, so that no other tensor gets one of their ids.
+        self.weights = {id(weight): weight for group in groups for weight in group["params"]}
+        self.homes = [
+            (entry.parameters, name)
+            for entry in list(_RECORDS)
+            for name, constraint in entry.constraints.items()
+            if constraint and id(entry.parameters.get(name)) in self.weights
+        ]
+
+    def holds(self, groups: list[dict[str, Any]]) -> bool:
+        same = self.edition == Record.edition and self.ids == _ids(groups)
+        return same and all(name in home for home, name in self.homes)
+
+
+def _ids(groups: list[dict[str, Any]]) -> list[list[int]]:
+    return [[*map(id, group["params"])] for group in groups]
 
 
 def with_curvature(curvature: object) -> list[tuple[Tensor, str]]:
@@ -154,15 +190,6 @@ def with_curvature(curvature: object) -> list[tuple[Tensor, str]]:
         for name, constraint in entry.constraints.items()
         if constraint and constraint.curvature is curvature and name in entry.parameters
     ]
-
-
-def find_with_groups(tensors: list[Tensor]) -> list[Constraint | None]:
-    """The constraint of each tensor, counting the manifolds in live optimizers' groups too."""
-    known = {key: found.constraint for key, found in find(tensors).items() if found.constraint}
-    for optimizer in list(OPTIMIZERS):
-        for weight, constraint in optimizer._manopt_registry.declared.items():
-            known.setdefault(id(weight), constraint)
-    return [known.get(id(tensor)) for tensor in tensors]
 
 
 def require_agreement(first: Constraint | None, second: Constraint | None, name: str) -> None:

@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import manopt
-from manopt.nn import check, constrain, multi_avg_fn, orthogonal, project_, unit_norm
-from manopt.optim import RiemannianAdam, _oversight
+from manopt.nn import check, constrain, multi_avg_fn, orthogonal, unit_norm
+from manopt.optim import RiemannianAdam
 
 SINGLE = [m for m in MANIFOLDS if not m._composite]
 
@@ -163,77 +163,6 @@ def test_an_average_may_have_another_dtype_than_its_model(own, kept):
         mean = (history[0][key] + history[1][key]) / 2
         close(a.to(F64), mean, 0.02 if key in ("0.weight", "1.w") else 1e-6)
     assert max(check(average).values()) < 1e-6
-
-
-def follow(model, update, steps=9):
-    optimizer = RiemannianAdam(model, 0.1)
-    for _ in range(steps):
-        train(model, optimizer, 1)
-        update(model)
-
-
-@pytest.mark.parametrize("options", [{}, {"multi_avg_fn": get_ema_multi_avg_fn(0.9)}])
-def test_torchs_averages_are_warned_of_once(options, device):
-    model = network().to(device)
-    with pytest.warns(
-        UserWarning, match="weight of this AveragedModel has left .*manopt.nn.multi_avg_fn"
-    ) as seen:
-        follow(model, AveragedModel(model, **options).update_parameters)
-    assert len(seen) == 1
-
-
-def test_an_average_of_checkpoints_is_warned_of_with_no_optimizer():
-    average = AveragedModel(network())
-    for _ in range(2):  # Equal weights stay on the manifold.
-        average.update_parameters(network())
-    with pytest.warns(UserWarning, match="has left .*manopt.nn.multi_avg_fn") as seen:
-        average.update_parameters(network(seed=1))
-    average.update_parameters(network(seed=2))
-    assert len(seen) == 1
-
-
-def test_an_average_by_hand_is_warned_of_once():
-    model, average = network(), network()
-
-    @torch.no_grad()
-    def update(model):
-        for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
-            mean.lerp_(weight, 0.1)
-
-    with pytest.warns(UserWarning, match="is in no optimizer, but keeps changing") as seen:
-        follow(model, update)
-    assert len(seen) == 1
-
-
-@pytest.mark.slow
-def test_a_sharded_average_is_warned_of(process_group):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    first, second = (orthogonal(nn.Linear(3, 4)) for _ in range(2))
-    average, mesh = AveragedModel(first), init_device_mesh("cpu", (1,))
-    for own in (first, second, average.module):
-        fully_shard(own, mesh=mesh)
-    average.update_parameters(first)
-    with pytest.warns(UserWarning, match="has left Stiefel"):
-        average.update_parameters(second)
-
-
-@pytest.mark.parametrize("part", ["", "module"])
-def test_copies_that_rest_or_stay_on_the_manifold_are_not_warned_of(part, monkeypatch):
-    model, resting = network(), network()
-    nn.init.ones_(resting[0].weight)
-    ours, projected = averaging(model[0]), AveragedModel(model[0])
-    looks, is_off = [], _oversight.is_off
-    monkeypatch.setattr(_oversight, "is_off", lambda *a: looks.append(a[0]) or is_off(*a))
-
-    def update(model):
-        ours.update_parameters(model[0])
-        projected.update_parameters(model[0])
-        project_(projected.get_submodule(part))
-
-    follow(model, update)
-    assert len(looks) == 2 * 3  # At the 2nd, 4th and 8th change.
 
 
 def test_masks_stay_masks():

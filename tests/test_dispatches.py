@@ -47,7 +47,11 @@ def test_the_calls_beside_geoopts(manifold, batch):
 def test_the_calls_do_not_grow_with_the_plain_weights(rule, precision):
     few, many = (dispatches.plain(rule, precision, True, count)[0] for count in (2, 9))
     assert few == many
-    assert not waits(many)
+    assert not waits(dispatches.plain(rule, precision, False, 9)[0])
+    # A scaler that unscales reads its flag of overflow, once.
+    assert [name for name in many if waits([name])] == ["_local_scalar_dense"] * (
+        precision != torch.float16
+    )
 
 
 def weights(dtype, device):

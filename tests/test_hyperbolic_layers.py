@@ -597,9 +597,6 @@ def test_a_functional_call_leaves_a_shared_curvature_in_its_place():
     given_ = {name: a.detach() for name, a in other.named_parameters()}
     close(torch.func.functional_call(network, given_, features), other(features), 1e-6)
     assert all(a is b for a, b in zip(network.parameters(), before, strict=True))
-    torch.func.functional_call(network, other.state_dict(), features)
-    with pytest.warns(UserWarning, match="plain tensor in place of its parameter"):
-        torch.optim.SGD(before).step()
 
 
 def test_a_layer_takes_no_curvature_that_it_would_not_use():

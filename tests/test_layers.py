@@ -8,7 +8,7 @@ import weakref
 import pytest
 import scipy.linalg
 import torch
-from networks import loss_of, network, train
+from networks import loss_of, network
 from support import F64, close, same
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -125,17 +125,6 @@ def step_with_ones(model, optimizer):
     for weight in model.parameters():
         weight.grad = torch.ones_like(weight)
     optimizer.step()
-
-
-def test_an_average_of_weights_is_put_back_on_the_manifold():
-    model = network()
-    average, optimizer = torch.optim.swa_utils.AveragedModel(model), RiemannianAdam(model, 0.1)
-    with pytest.warns(UserWarning, match="as in torch's EMA and SWA"):  # noqa: PT031
-        for _ in range(4):
-            train(model, optimizer, 3)
-            average.update_parameters(model)
-    assert min(check(average).values()) > 1e-3
-    assert max(check(project_(average)).values()) < 1e-14
 
 
 def test_a_record_keeps_no_model_alive():

@@ -1,20 +1,17 @@
 """What frameworks do to a constrained model works, or is reported with its cure."""
 
 import copy
-import gc
 import io
-import pickle
-import warnings
 
 import pytest
 import torch
-from networks import OPTIMIZERS, loss_of, network, train, trained
+from networks import train
 from support import F64, close, same
 from torch import nn
 
 import manopt
 from manopt import Curvature, PoincareBall
-from manopt.optim import RiemannianAdam, RiemannianSGD, _oversight
+from manopt.optim import RiemannianAdam, RiemannianSGD
 
 
 def small(constrained=True):
@@ -37,49 +34,7 @@ def test_only_float16_gradients_must_come_scaled(kind, scaled):
     assert optimizer._step_supports_amp_scaling is not scaled
 
 
-# A constrained weight in another optimizer.
-
-
-@pytest.mark.parametrize("options", [{}, {"fused": True}])
-def test_a_torch_optimizer_warns_once(options, device):
-    model = small().to(device)
-    with pytest.warns(UserWarning, match="AdamW .* weight of Linear.*RiemannianAdamW") as seen:
-        train(model, torch.optim.AdamW(model.parameters(), **options))
-    assert len(seen) == 1
-
-
-def test_the_warning_waits_until_a_constrained_weight_moves():
-    model = small(constrained=False)
-    train(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), 1)
-    manopt.nn.orthogonal(model[1]).weight.requires_grad_(False)
-    train(model, optimizer, 1)
-    model[1].weight.requires_grad_(True)
-    optimizer.param_groups[0]["lr"] = 0
-    train(model, optimizer, 1)
-    optimizer.param_groups[0]["lr"] = 0.1
-    with pytest.warns(UserWarning, match="knows nothing of constraints"):
-        optimizer.step(lambda: loss_of(model).backward())
-
-
-def test_weights_that_are_free_or_freed_give_no_warning():
-    model = small()
-    train(model, torch.optim.SGD([model[1].bias], 0.1), 1)
-    manopt.nn.unconstrain(model[1])
-    train(model, torch.optim.SGD(model.parameters(), 0.1), 1)
-    assert manopt.nn.check(model) == {}
-
-
-def test_flat_space_cannot_be_left():
-    model = small(constrained=False)
-    manopt.nn.constrain(model[1], "weight", manopt.Euclidean(3, 8))
-    train(model, torch.optim.SGD(model.parameters(), 0.1), 1)
-    assert manopt.nn.check(model) == {"1.weight": 0}
-
-
-def test_an_optimizer_of_another_package_is_named_with_it():
-    model, kind = small(), type("RiemannianSGD", (torch.optim.SGD,), {"__module__": "geoopt.optim"})
-    with pytest.warns(UserWarning, match="^RiemannianSGD of geoopt knows nothing"):
-        train(model, kind(model.parameters(), 0.1), 1)
+# Tied weights.
 
 
 @pytest.mark.parametrize("names", ["a", "b", "*"])
@@ -91,70 +46,6 @@ def test_a_tied_weight_is_freed_in_all_its_layers(names, freed):
     for name in freed:
         manopt.nn.unconstrain(model[name])
     assert manopt.nn.constraints(model) == manopt.nn.constraints(copy.deepcopy(model)) == {}
-
-
-class Wrapper(torch.optim.Optimizer):
-    def __init__(self, inner):
-        super().__init__(inner.param_groups, inner.defaults)
-        self.parts = [inner]
-
-    def step(self):
-        self.parts[0].step()
-
-
-def test_a_wrapper_is_judged_by_what_it_wraps():
-    model = small()
-    train(model, Wrapper(RiemannianAdam(model)), 2)
-    with pytest.warns(UserWarning, match="^Adam knows nothing") as seen:
-        train(model, Wrapper(torch.optim.Adam(model.parameters())), 2)
-    assert len(seen) == 1
-
-
-def test_a_program_without_constraints_is_not_examined(monkeypatch):
-    model, calls = small(constrained=False), []
-    monkeypatch.setattr(_oversight, "oversee", calls.append)
-    train(constrained := small(), optimizer := torch.optim.Adam(constrained.parameters()), 1)
-    monkeypatch.setattr(_oversight, "_RECORDS", ())
-    monkeypatch.setattr(_oversight, "WHOLE", ())
-    train(model, torch.optim.Adam(model.parameters()), 1)
-    assert calls == [optimizer]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("constrained", [False, True])
-def test_a_compiled_torch_optimizer(constrained, compiler):
-    def run(wrap):
-        model = small(constrained)
-        optimizer = torch.optim.AdamW(model.parameters())
-        step = wrap(optimizer.step)
-        with warnings.catch_warnings(record=True) as seen:
-            warnings.simplefilter("always", UserWarning)
-            train(model, optimizer, 2, step=step)
-            with torch.compiler.set_stance("fail_on_recompile"):
-                small()  # Records that come and go are nothing to compile for.
-                train(model, optimizer, 2, step=step)
-        assert ["knows nothing" in str(w.message) for w in seen] == [True] * constrained
-        return model.state_dict()
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    graphs, _bystander = [], small()
-    close(run(lambda step: torch.compile(step, backend=backend)), run(lambda step: step), 1e-7)
-    assert len(graphs) == 1
-
-
-@pytest.mark.slow
-def test_zero_redundancy_round_our_optimizer(process_group):
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    model = network()
-    optimizer = ZeroRedundancyOptimizer(model.parameters(), RiemannianAdam, lr=0.02, amsgrad=True)
-    close(train(model, optimizer), trained(OPTIMIZERS["adam"]))
-    with pytest.warns(UserWarning, match="^Adam knows nothing") as seen:
-        train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
-    assert len(seen) == 1
 
 
 # The state of a constrained run, on a model that has lost its constraints.
@@ -327,54 +218,21 @@ def test_a_state_dict_still_follows_its_model():
 class Head(nn.Module):
     """Uses a curvature on activations alone."""
 
-    def __init__(self, register=False):
+    def __init__(
+        self,
+    ):
         super().__init__()
         self.linear, self.ball = nn.Linear(8, 3, dtype=F64), PoincareBall(3, Curvature(dtype=F64))
-        if register:
-            self.curvature = self.ball.c
+        self.curvature = self.ball.c
 
     def forward(self, x):
         return self.ball.exp(self.ball.origin(dtype=F64), self.linear(x.flatten(1)))
 
 
-COPIES = [lambda a: a, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))]
-
-
-@pytest.mark.parametrize(("make", "steps"), [(RiemannianAdam, 1), (torch.optim.Adam, 2)])
-@pytest.mark.parametrize("clone", COPIES, ids=["itself", "deepcopy", "pickle"])
-def test_a_curvature_in_no_optimizer_warns_once(make, steps, clone, monkeypatch):
-    model = clone(Head())
-    optimizer = make(model.parameters())
-    monkeypatch.setattr(gc, "get_objects", lambda: [optimizer])  # The real search is below.
-    with pytest.warns(UserWarning, match="self.curvature = manifold.c"):
-        train(model, optimizer, steps)
-    train(model, optimizer, 2)
-
-
-def test_loading_does_not_pass_for_training(monkeypatch):
-    model = Head(register=True)
-    optimizer = RiemannianAdam(model.linear)
-    monkeypatch.setattr(gc, "get_objects", lambda: [optimizer])
-    model.load_state_dict(model.state_dict())
-    with pytest.warns(UserWarning, match="never trained"):
-        train(model, optimizer, 2)
-
-
 @pytest.mark.parametrize("make", [RiemannianAdam, torch.optim.Adam])
 def test_a_curvature_on_activations_trains_as_any_parameter(make):
-    model = Head(register=True)
+    model = Head()
     twin = copy.deepcopy(model)
     expected = train(twin, torch.optim.Adam(twin.parameters()))
     close(train(model, make(model.parameters())), expected)
     assert model.curvature.log_c.abs() > 1e-3
-
-
-def test_curvatures_that_are_frozen_idle_or_trained_elsewhere_give_no_warning():
-    frozen, idle, model = Head(), Head(), Head()
-    frozen.ball.c.requires_grad_(False)
-    loss_of(idle).backward()
-    train(frozen, RiemannianAdam(frozen), 2)
-    other = torch.optim.SGD(model.ball.c.parameters(), 0.1)
-    train(model, RiemannianAdam(model), 2)
-    other.step()
-    assert model.ball.c.log_c != 0

@@ -1,7 +1,6 @@
 """A curvature that is learned with a model."""
 
 import math
-import weakref
 from typing import Any
 
 import torch
@@ -10,11 +9,6 @@ from torch import Tensor
 from .._inputs import positive
 from .._linalg.products import widen
 from .._shared_module import SharedModule
-
-#: The live curvatures, but for those that are known to have lost their parameter.
-WHOLE: "weakref.WeakSet[Curvature]" = weakref.WeakSet()
-#: The live curvatures that no optimizer is yet known to have.
-UNCLAIMED: "weakref.WeakSet[Curvature]" = weakref.WeakSet()
 
 
 class Curvature(SharedModule):
@@ -35,7 +29,6 @@ class Curvature(SharedModule):
         super().__init__()
         self._start = math.log(positive("c", c))
         self.log_c = torch.nn.Parameter(torch.tensor(self._start, dtype=dtype, device=device))
-        self._enlist()
 
     def reset_parameters(self) -> None:
         """Go back to the `c` that was given."""
@@ -56,11 +49,6 @@ class Curvature(SharedModule):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "_start" not in state:  # Older pickles say only where it has got to.
             self._start = 0.0 if self.log_c.is_meta else self.log_c.item()
-        self._enlist()
-
-    def _enlist(self) -> None:
-        WHOLE.add(self)
-        UNCLAIMED.add(self)
 
     def forward(self) -> Tensor:
         return widen(self.log_c).exp()

@@ -1,6 +1,5 @@
 """Constraints on the weights of layers, and layers on hyperbolic space and on SPD matrices."""
 
-from . import _average_warning  # noqa: F401  It registers a hook with torch.
 from ._averaging import multi_avg_fn
 from ._clip import clip_grad_norm_
 from ._hyperbolic import (

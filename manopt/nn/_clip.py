@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._constraint import Constraint
 from .._errors import NonFiniteError
-from .._records import find_with_groups
+from .._records import constraints_of
 from .._shards import is_sharded, local, placed_like, whole
 from .._sparse import touched_rows
 from ..manifolds._inputs import working_dtype
@@ -38,7 +38,7 @@ def clip_grad_norm_(
     pairs = [(weight, weight.grad) for weight in dict.fromkeys(given) if weight.grad is not None]
     if not pairs:
         return torch.tensor(0.0)
-    constraints = find_with_groups([weight for weight, _ in pairs])
+    constraints = constraints_of([weight for weight, _ in pairs])
     norms = [
         _norm(weight, grad, constraint, float(norm_type)).to(pairs[0][0].device)
         for (weight, grad), constraint in zip(pairs, constraints, strict=True)

@@ -163,7 +163,8 @@ def _field(weight: Tensor) -> Field:
 def _bind(layer: Layer, name: str, constraint: Constraint) -> Layer:
     weight = layer.get_parameter(name)
     constraint.check(weight, name)
-    if recorded(layer, name) is None and (tied := find([weight]).get(id(weight))):
+    tied = None if recorded(layer, name) else find([weight]).get(id(weight))
+    if tied and not tied.by_group:
         require_agreement(tied.constraint, constraint, name)
     if (value := projection(weight, constraint, name, unless_contained=True)) is not None:
         warn_if_far(weight, value, constraint, f"{name} of this {type(layer).__name__}", 4)

@@ -1,7 +1,6 @@
 """Measuring and restoring the constraints of a whole model."""
 
 import math
-import weakref
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -9,16 +8,13 @@ import torch
 from torch import Tensor
 
 from .._constraint import Constraint
-from .._records import find_with_groups
+from .._records import constraints_of
 from .._shards import assign, whole
 from .._start import distance_from
 from ..manifolds._inputs import working_dtype
 from ..manifolds._operations import require_held
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-#: The models that `project_` has been given.
-PROJECTED: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
 def check(model: torch.nn.Module) -> dict[str, float]:
@@ -46,7 +42,6 @@ def project_(model: Model) -> Model:
     for name, weight, constraint in list(constrained(model)):
         if (value := projection(weight, constraint, name)) is not None:
             assign(weight, value)
-    PROJECTED.add(model)
     return model
 
 
@@ -82,7 +77,7 @@ def constrained(model: torch.nn.Module) -> Iterator[tuple[str, Tensor, Constrain
     """Each constrained weight of the model, once, with its name."""
     require_model(model)
     named = dict(model.named_parameters())
-    constraints = find_with_groups(list(named.values()))
+    constraints = constraints_of(list(named.values()))
     for (name, weight), constraint in zip(named.items(), constraints, strict=True):
         if constraint is not None:
             constraint.check(weight, name)

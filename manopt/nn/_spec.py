@@ -90,7 +90,8 @@ def apply_constraints(model: Model, spec: Mapping[str, Any]) -> Model:
     known, moves = find(named[0].weight for _, named in wanted.values()), []
     for key, (constraint, (first, *_)) in wanted.items():
         # A layer outside the model may share the weight, and its record would stay.
-        if key in known and not any(recorded(own.layer, own.key) for own in owners[key]):
+        tied = key in known and not known[key].by_group
+        if tied and not any(recorded(own.layer, own.key) for own in owners[key]):
             require_agreement(known[key].constraint, constraint, first.name)
         value = projection(first.weight, constraint, first.name, unless_contained=True)
         if value is not None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._constraint import Constraint
-from .._records import Found, Record, find, homes, require_agreement
+from .._records import Found, Snapshot, find, record_of_group, require_agreement
 from .._shards import local
 from ..manifolds._host import has_values
 from ..manifolds.hyperbolic.curvature import Curvature
@@ -28,6 +28,11 @@ class Registry:
     found: dict[Tensor, Found] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        # A copy has new weights, of which the lookup has yet to hear.
+        named = {a: own.constraint for a, own in self.found.items() if own.by_group}
+        for weight, constraint in (named | self.declared).items():
+            if constraint is not None:
+                record_of_group(weight, constraint)
         self.forget()
 
     def known(self) -> dict[str, Any]:
@@ -39,8 +44,7 @@ class Registry:
         self.groups: list[Plan] = []
         #: For each learned curvature's parameter, the members that are points of its manifolds.
         self.curvatures: dict[Tensor, list[Member]] = {}
-        self.seen: Any = None
-        self.homes: list[tuple[Any, str]] = []
+        self.seen: Snapshot | None = None
 
     def declare(self, options: dict[str, Any], index: int) -> None:
         """Move the "manifold" entry of the group `index` here."""
@@ -58,18 +62,19 @@ class Registry:
         """Look up the constraints of the group `index`."""
         found, members = find(options["params"]), []
         for i, weight in enumerate(options["params"]):
-            if index in self.manifolds and weight not in self.declared:
-                name = self._name(options, index, i)
-                self.declared[weight] = Constraint.plain(self.manifolds[index], weight, name)
             # What was found before still holds: under FSDP2 a module hides its shards at times.
             if id(weight) in found:
                 self.found[weight] = found[id(weight)]
-            recorded = self.found[weight].constraint if weight in self.found else None
-            name = self._name(options, index, i)
-            require_agreement(self.declared.get(weight), recorded, name)
-            members.append(
-                Member(weight, self.declared.get(weight, recorded), name, self.torch_keys)
-            )
+            recorded, name = self.found.get(weight, Found(None, "")), self._name(options, index, i)
+            constraint = self.declared.get(weight)
+            if constraint is None and index in self.manifolds:
+                constraint = Constraint.plain(self.manifolds[index], weight, name)
+            if not recorded.by_group:
+                require_agreement(constraint, recorded.constraint, name)
+            if constraint and weight not in self.declared:
+                self.declared[weight] = constraint
+                record_of_group(weight, constraint)
+            members.append(Member(weight, constraint or recorded.constraint, name, self.torch_keys))
         return members
 
     def current(self, param_groups: list[dict[str, Any]], state: dict[Tensor, Any]) -> list[Plan]:
@@ -77,8 +82,7 @@ class Registry:
         for index, options in enumerate(param_groups):
             if "manifold" in options:
                 self.declare(options, index)
-        now = (Record.edition, [[*map(id, options["params"])] for options in param_groups])
-        if now == self.seen and all(name in home for home, name in self.homes):
+        if self.seen and self.seen.holds(param_groups):
             return self.groups
         before = {member.weight: member for group in self.groups for member in group.members}
         groups = [Plan(self.resolve(options, i)) for i, options in enumerate(param_groups)]
@@ -89,7 +93,7 @@ class Registry:
             [m for m in members if m.weight not in before and m.weight not in self.found], state
         )
         self.groups, self.curvatures = groups, {}
-        self.seen, self.homes = now, homes(member.weight for member in members)
+        self.seen = Snapshot(param_groups)
         for member in members:
             if isinstance(c := member.layout.curvature, Curvature):
                 self.curvatures.setdefault(c.log_c, []).append(member)

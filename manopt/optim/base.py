@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .._compat import upgraded_optimizer
-from .._records import OPTIMIZERS
 from ..manifolds._host import has_values
 from ..manifolds._inputs import choice, flag, number
 from ..manifolds._motion import Scalar
@@ -24,7 +23,6 @@ from ._guard import Failures
 from ._lost import refuse_lost_curvature
 from ._member import Member
 from ._options import COMMON, Steps
-from ._oversight import oversee
 from ._plain import Scaler, TorchKernel
 from ._registry import Registry
 from ._seeds import draw_seed, missing_seeds, require_gradients
@@ -74,8 +72,6 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             params = list(names)
         self.__start(nonfinite, compile, 0, names=names)
         super().__init__(params, self.__steps.defaults)
-        OPTIMIZERS.add(self)
-        oversee(self)
 
     def __start(self, nonfinite: str, compile: bool, failures: Any, **known: Any) -> None:
         choice("nonfinite", nonfinite, ("raise", "skip"))
@@ -98,11 +94,6 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As torch's. A "manifold" entry constrains every parameter of the group."""
-        # A group taken from another optimizer has left its manifold there.
-        for other in list(OPTIMIZERS):
-            for i, manifold in other._manopt_registry.manifolds.items():
-                if other.param_groups[i] is param_group:
-                    param_group = {"manifold": manifold, **param_group}
         if isinstance(param_group, dict) and "manifold" in param_group:
             param_group = dict(param_group)  # The caller's keeps the entry, to be used again.
         super().add_param_group(param_group)
@@ -261,4 +252,3 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
         self._manopt_registry.forget()
-        OPTIMIZERS.add(self)
