@@ -1,9 +1,9 @@
-"""The warning that constraining has moved a weight far."""
-
-import math
+"""Where a weight starts that is far from its manifold."""
 
 import pytest
+import scipy.linalg
 import torch
+from support import F64, close
 from torch import nn
 
 import manopt
@@ -46,7 +46,9 @@ def test_a_fresh_layer_is_constrained_in_silence(bind, dtype):
 )
 def test_a_weight_without_a_direction_is_warned_of_at_the_callers_line(value, bind, device):
     layer = holding(value.to(device, copy=True))
-    with pytest.warns(UserWarning, match="weight.* moved far.*zero or of low rank") as caught:
+    with pytest.warns(
+        UserWarning, match="weight has no one nearest point.*zero or of low rank"
+    ) as caught:
         bind(layer)
     assert [warning.filename for warning in caught] == [__file__]
     assert check(layer)["weight"] < 1e-6
@@ -58,9 +60,9 @@ def test_the_rounding_of_half_precision_is_not_taken_for_rank(dtype):
         orthogonal(holding((torch.randn(40, 2) @ torch.randn(2, 12)).to(dtype)))
 
 
-def test_the_warning_gives_the_distance_and_as_an_error_changes_nothing():
+def test_the_warning_as_an_error_changes_nothing():
     layer = holding(torch.zeros(8, 4))
-    with pytest.raises(UserWarning, match=f"by {3 * math.sqrt(4):.3g},"):
+    with pytest.raises(UserWarning, match="zero or of low rank"):
         orthogonal(layer, scale=3)
     assert not layer.weight.any()
     assert check(layer) == {}
@@ -85,11 +87,45 @@ OPEN = [
 
 
 @pytest.mark.parametrize("manifold", OPEN, ids=repr)
-def test_points_that_land_at_the_edge_are_counted(manifold):
-    value = manifold.random_point(5)
-    value[:2] = 3 * torch.randn_like(value[:2])
-    with pytest.warns(UserWarning, match="moved far.*2 of its 5 points lay outside"):
-        constrain(holding(value), "weight", manifold)
+@pytest.mark.parametrize("scale", [3, 1e25])
+def test_points_outside_are_reflected_and_the_others_stay(manifold, scale, dtype):
+    value = manifold.random_point(5, dtype=dtype)
+    value[:2] = scale * torch.randn_like(value[:2])
+    value[:2].view(2, -1)[:, 0] = -scale
+    x, wanted = value[:2].double(), value[:2].double().abs()
+    if isinstance(manifold, manopt.PoincareBall):
+        wanted = x / x.square().sum(-1, True)
+    elif isinstance(manifold, manopt.SPD):
+        wanted = torch.stack([torch.tensor(scipy.linalg.polar(a + a.T)[1]) / 2 for a in x])
+    elif isinstance(manifold, manopt.Simplex):
+        wanted /= wanted.sum(-1, True)
+    elif isinstance(manifold, manopt.DoublyStochastic):
+        for axis in [-1, -2] * 500:
+            wanted /= wanted.sum(axis, True)
+    layers = [holding(value.clone()) for _ in range(2)]
+    constrain(layers[0], "weight", manifold)
+    apply_constraints(layers[1], {"weight": manifold})
+    for layer in layers:
+        close(layer.weight[:2] / wanted, torch.ones_like(wanted), 1e-5)
+        close(layer.weight[2:], value[2:], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("manifold", "point"),
+    [
+        (manopt.PoincareBall(2, 4.0), [0.3, 0.4]),
+        (manopt.SPD(2), [[1.0, 0], [0, 0]]),
+        (manopt.Positive(2), [1.0, 0]),
+        (manopt.Simplex(2), [1.0, 0]),
+        (manopt.DoublyStochastic(2), [[1.0, 0], [0, 1]]),
+    ],
+)
+def test_a_point_on_the_boundary_starts_next_to_it(manifold, point):
+    value = torch.stack([torch.tensor(point), manifold.random_point()])
+    with pytest.warns(UserWarning, match="1 of its 2 points lie on the boundary"):
+        layer = constrain(holding(value.clone()), "weight", manifold)
+    close(layer.weight.data, value, 1e-3)
+    assert manifold.contains(layer.weight).all()
 
 
 @pytest.mark.parametrize("manifold", OPEN, ids=repr)
@@ -99,7 +135,29 @@ def test_zero_or_a_start_inside_is_ordinary(manifold):
         assert check(constrain(holding(value), "weight", manifold))["weight"] < 1e-5
 
 
-def test_a_default_embedding_is_too_large_for_the_ball_but_not_for_the_hyperboloid():
-    with pytest.warns(UserWarning, match="50 of its 50 points.*HyperbolicEmbedding"):
-        constrain(nn.Embedding(50, 16), "weight", manopt.PoincareBall(16))
+@pytest.mark.parametrize(
+    ("make", "manifold"),
+    [
+        (lambda: nn.Embedding(50, 16), manopt.PoincareBall(16, 2.0)),
+        (lambda: nn.Linear(6, 6), manopt.SPD(6)),
+        (lambda: nn.Linear(6, 3), manopt.Positive(6)),
+    ],
+)
+def test_a_default_layer_trains_on_an_open_manifold(make, manifold):
+    weight = (layer := constrain(make(), "weight", manifold)).weight
+    target = manifold.random_point(*weight.shape[: -len(manifold.shape)])
+    optimizer, losses = manopt.optim.RiemannianAdam(layer, lr=0.2), []
+    for _ in range(60):
+        optimizer.zero_grad()
+        losses.append((weight - target).square().sum())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.25 * losses[0]  # From the projection, 0.5 to 0.7 would be left.
+
+
+def test_a_default_embedding_in_half_precision_and_on_the_hyperboloid():
+    table = nn.Embedding(50, 16, dtype=torch.bfloat16)
+    x = table.weight.detach().to(F64)
+    constrain(table, "weight", manopt.PoincareBall(16, manopt.Curvature(2.0)))
+    close(table.weight.double(), x / (2 * x.square().sum(-1, True)), 1e-3)
     assert check(constrain(nn.Embedding(50, 16), "weight", manopt.Lorentz(15)))["weight"] < 1e-5

@@ -1,7 +1,8 @@
-"""The warning that constraining a weight has moved it far.
+"""The point at which a weight starts when it is constrained, however far from the manifold it is.
 
-Distance cannot tell: the default start of any layer is far from orthogonal. What matters is whether
-the weight has one nearest point, which keeps its direction. Without one, the result is arbitrary.
+That is the nearest point. Outside an open manifold there is none: the projection lies next to the
+boundary, which the metric puts very far from all other points. So such a weight is reflected in the
+boundary, and starts as far inside as it was outside.
 """
 
 import warnings
@@ -13,41 +14,52 @@ from .._constraint import Constraint
 from .._shards import whole
 from ..manifolds import SPD, DoublyStochastic, Manifold, PoincareBall, Positive, Simplex
 from ..manifolds._inputs import tolerance, working_dtype
-from ..manifolds._linalg.factorisations import svdvals
-from ..manifolds._linalg.products import dot, largest, safe_length, sym
+from ..manifolds._linalg.factorisations import eigh, svdvals
+from ..manifolds._linalg.products import dot, largest, safe_length, sym, widen
+from ..manifolds._linalg.spectral import from_eigen
 from ..manifolds.frames._base import Frames
+from ._models import projection
 
 
-def warn_if_far(
-    weight: Tensor, value: Tensor, constraint: Constraint, name: str, stacklevel: int
-) -> None:
-    """Warn if `value`, the projection of `weight`, owes little to it."""
+def starting_value(
+    weight: Tensor, constraint: Constraint, name: str, stacklevel: int
+) -> Tensor | None:
+    """All of `weight`, moved onto its manifold; None if it is to stay."""
+    if weight.is_meta:
+        return None
     manifold, dtype = constraint.manifold, working_dtype(weight.dtype)
-    x, y = (constraint.to_points(a.to(dtype)) for a in (whole(weight), value))
-    if cause := _cause(manifold, x, y, weight.dtype):
-        distance = constraint.scale * safe_length(x - y, len(manifold.shape)).max().item()
+    given, reflected = whole(weight), None
+    x = constraint.to_points(given.to(dtype))
+    if x.isfinite().all() and (outside := _beyond_edge(manifold, x)).any():
+        x = x.clone()
+        x[outside] = _reflect(manifold, widen(x[outside])).to(dtype)
+        given = reflected = constraint.to_weight(x, given.shape).to(given.dtype)
+    value = projection(given, constraint, name, unless_contained=True)
+    if value is None:
+        return reflected
+    if cause := _cause(manifold, x, constraint.to_points(value.to(dtype)), weight.dtype):
         warnings.warn(
-            f"{name} moved far, by {distance:.3g}, to get onto {manifold!r}: {cause}",
-            stacklevel=stacklevel,
+            f"{name} has no one nearest point on {manifold!r}: {cause}", stacklevel=stacklevel
         )
+    return value
 
 
 def _cause(manifold: Manifold, x: Tensor, y: Tensor, stored: torch.dtype) -> str:
-    if (outside := _beyond_edge(manifold, x, y)).any():
+    """Why `x`, whose projection is `y`, is likely not the weight that was meant."""
+    if (edge := _beyond_edge(manifold, x)).any():
         return (
-            f"{int(outside.sum())} of its {outside.numel()} points lay outside, and are now at the "
-            "edge, where they hardly train. Initialise it first: with M.random_point, or on a ball "
-            "near the origin, as manopt.nn.HyperbolicEmbedding does."
+            f"{int(edge.sum())} of its {edge.numel()} points lie on the boundary, and start next "
+            "to it. If you do not mean that, initialise it first, as with M.random_point."
         )
     if manifold.constant_norm and _degenerate(manifold, x, y, stored):
         return (
-            "it was zero or of low rank, so the result is arbitrary and the layer's output has "
-            "changed. Initialise it first; of LoRA's factors, constrain the one that is not zero."
+            "it is zero or of low rank, so the missing directions are chosen for it. If you do not "
+            "mean that, initialise it first; of LoRA's factors, constrain the one that is not zero."
         )
     return ""
 
 
-def _beyond_edge(manifold: Manifold, x: Tensor, y: Tensor) -> Tensor:
+def _beyond_edge(manifold: Manifold, x: Tensor) -> Tensor:
     """Which points are nearest to the boundary of an open manifold, which does not belong to it."""
     rank = len(manifold.shape)
     if isinstance(manifold, PoincareBall):
@@ -57,10 +69,22 @@ def _beyond_edge(manifold: Manifold, x: Tensor, y: Tensor) -> Tensor:
     elif isinstance(manifold, (Positive, DoublyStochastic)):
         outside = largest((x <= 0).to(x.dtype), rank) > 0
     elif isinstance(manifold, Simplex):
-        outside = (y.amin(-1) <= 2 * tolerance(y.dtype)) & ~manifold.contains(x)
+        outside = (manifold.project(x).amin(-1) <= 2 * tolerance(x.dtype)) & ~manifold.contains(x)
     else:
         return x.new_zeros((), dtype=torch.bool)
     return outside & (largest(x, rank) > 0)  # Zero goes to the centre.
+
+
+@torch.no_grad()
+def _reflect(manifold: Manifold, x: Tensor) -> Tensor:
+    """The mirror images of points that are `_beyond_edge`."""
+    if isinstance(manifold, PoincareBall):  # Inversion in the rim: x / (c|x|²).
+        size = safe_length(x, 1).unsqueeze(-1)
+        return x / size / (manifold._curvature(x) * size)
+    if isinstance(manifold, SPD):
+        values, vectors = eigh(sym(x))
+        return sym(from_eigen(values.abs(), vectors))
+    return x.abs() / x.abs().sum(-1, True) if isinstance(manifold, Simplex) else x.abs()
 
 
 def _degenerate(manifold: Manifold, x: Tensor, y: Tensor, stored: torch.dtype) -> bool:

@@ -13,8 +13,7 @@ from .._shards import assign
 from ..manifolds import Curvature, Manifold, Sphere, Stiefel
 from ..manifolds._inputs import Field, integer, positive
 from ..manifolds._torch import members
-from ._far import warn_if_far
-from ._models import projection
+from ._far import starting_value
 
 Layer = TypeVar("Layer", bound=torch.nn.Module)
 
@@ -56,8 +55,9 @@ def unit_norm(layer: Layer, name: str = "weight", dim: int = -1) -> Layer:
 def constrain(layer: Layer, name: str, manifold: Manifold) -> Layer:
     """Make a parameter a point of `manifold`, or a batch of points if it has further leading axes.
 
-    The weight is projected now, unless it already complies. A `Curvature` of the manifold joins
-    the layer as `<name>_curvature`, unless it is there already. Returns the layer.
+    The weight is projected now, unless it already complies; a point outside an open manifold is
+    reflected in its boundary. A `Curvature` of the manifold joins the layer as `<name>_curvature`,
+    unless it is there already. Returns the layer.
     """
     constraint = Constraint.plain(manifold, parameter(layer, name), name)
     _bind(layer, name, constraint)
@@ -166,8 +166,7 @@ def _bind(layer: Layer, name: str, constraint: Constraint) -> Layer:
     tied = None if recorded(layer, name) else find([weight]).get(id(weight))
     if tied and not tied.by_group:
         require_agreement(tied.constraint, constraint, name)
-    if (value := projection(weight, constraint, name, unless_contained=True)) is not None:
-        warn_if_far(weight, value, constraint, f"{name} of this {type(layer).__name__}", 4)
+    if (value := starting_value(weight, constraint, name, 4)) is not None:
         assign(weight, value)
     record(layer, name, constraint)
     return layer

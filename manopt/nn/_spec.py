@@ -18,9 +18,9 @@ from ..manifolds import Curvature, Manifold, Sphere, Stiefel
 from ..manifolds._inputs import choice, working_dtype
 from ..manifolds._torch import members
 from ..manifolds.hyperbolic._base import Hyperbolic
-from ._far import warn_if_far
+from ._far import starting_value
 from ._layers import adopt_curvature, as_orthogonal, as_unit_norm, parameter
-from ._models import Model, constrained, projection, require_model
+from ._models import Model, constrained, require_model
 
 _KEYS = {
     "orthogonal": ("scale", "blocks", "which", "dim", "batch_dims"),
@@ -93,9 +93,7 @@ def apply_constraints(model: Model, spec: Mapping[str, Any]) -> Model:
         tied = key in known and not known[key].by_group
         if tied and not any(recorded(own.layer, own.key) for own in owners[key]):
             require_agreement(known[key].constraint, constraint, first.name)
-        value = projection(first.weight, constraint, first.name, unless_contained=True)
-        if value is not None:
-            warn_if_far(first.weight, value, constraint, first.name, 3)
+        if (value := starting_value(first.weight, constraint, first.name, 3)) is not None:
             moves.append((first.weight, value))
 
     for weight, value in moves:
