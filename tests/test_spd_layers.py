@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+import random
 
 import geoopt.linalg
 import pytest
@@ -78,7 +79,7 @@ def test_batch_norm_follows_pyriemann(momentum):
         x = k * covariances(2, 3)
         mean = mean_riemann(x.flatten(0, 1).numpy(), tol=1e-12, maxiter=200)
         near(layer(x), moved(x, torch.tensor(mean)), 1e-10)
-        running = geodesic_riemann(running, mean, momentum or 1 / k)
+        running = mean if k == 1 else geodesic_riemann(running, mean, momentum or 1 / k)
         near(layer.running_mean, running, 1e-10)
     near(layer.eval()(x[0, 0]), moved(x[0, 0], torch.tensor(running)), 1e-10)
     near(layer.running_mean, running, 1e-10)
@@ -130,16 +131,92 @@ def test_float32_at_any_scale_is_as_good_as_its_input(scale):
 def test_reeig_makes_what_logeig_takes(dtype):
     x = covariances(10, n=8, samples=3)
     x[:5, 0], x[:5, :, 0], x[9] = 0, 0, 0
-    for scale in (1e-6, 1, 1e3) if dtype == torch.float16 else (1e-30, 1, 1e6, 1e30):
-        given = (scale * x).to(dtype)
-        y = ReEig()(given)
+    for scale in (1e-3, 1, 1e3) if dtype == torch.float16 else (1e-30, 1, 1e6, 1e30):
+        given, layer = (scale * x).to(dtype), ReEig(min(1e-4, scale / 2))
+        y = layer(given)
         assert y.dtype == dtype
-        near(y, ReEig()(given.double()), 10 * torch.finfo(dtype).eps)
-        assert torch.linalg.eigvalsh(y.double()).min() > 0.5e-4
+        near(y, layer(given.double()), 10 * torch.finfo(dtype).eps)
+        assert torch.linalg.eigvalsh(y.double()).min() > layer.floor / 2
         assert LogEig()(y).isfinite().all()
     near(
         LogEig()(ReEig()(torch.tensor([[1e6, 0], [0, 0]]))).diagonal().exp().log10(), [6, -4], 1e-6
     )
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_floor_above_the_data_is_refused(seed, dtype, either_path):
+    rng = random.Random(seed)
+    n, floor = rng.randint(1, 6), 10 ** rng.uniform(-6, 6)
+    x = covariances(7, n=n, samples=rng.randint(1, 9))
+    x = x / torch.linalg.matrix_norm(x, 2, keepdim=True) * floor
+    quiet, loud = (x * 10 ** rng.uniform(-22, -0.1)).to(dtype), (2 * x).to(dtype)
+    layer, flat = ReEig(floor), floor * torch.eye(n, dtype=F64)
+    for bad in quiet, quiet[0], torch.cat([loud[:2], quiet]), torch.cat([0 * loud, quiet[:1]]):
+        with pytest.raises(ValueError, match="every eigenvalue below.*rescale.*give ReEig a floor"):
+            layer(bad)
+    near(layer(torch.cat([quiet[:2], loud]))[0], flat, 8 * torch.finfo(dtype).eps)
+    again = nn.Sequential(layer, BiMap(n, n, dtype=dtype), layer)
+    near(again(0 * loud)[0], flat, 8 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.slow
+def test_the_floor_is_judged_by_the_whole_batch_in_a_graph_and_under_vmap(compiler):
+    layer, x = ReEig(), covariances(4)
+    x[0] *= 1e-10
+    for call in (
+        torch.vmap(layer),
+        torch.compile(layer, fullgraph=True, backend="aot_eager"),
+        torch.export.export(layer, (x,)).module(),
+    ):
+        close(call(x), layer(x))
+        with pytest.raises(ValueError, match="every eigenvalue below"):
+            call(1e-10 * x)
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+@pytest.mark.parametrize("seed", range(3))
+def test_evaluation_is_as_training_in_any_units(seed, dtype):
+    rng = random.Random(seed)
+    units = 10 ** (rng.uniform(-12, 12) + torch.randn(3, dtype=F64))
+    x = (covariances(6, n=3) * units * units[:, None]).to(dtype)
+    layer = SPDBatchNorm(3, momentum=rng.choice([0.1, 0.01]), dtype=dtype)
+    for _ in range(rng.randint(1, 10)):
+        y = layer(x).detach()
+    near(layer.eval()(x), y, 1e-5)
+
+
+def test_a_mean_that_single_precision_cannot_hold_is_refused():
+    root, layer = with_spectrum(torch.logspace(0, -5, 5)), SPDBatchNorm(5)
+    x = root @ covariances(6) @ root
+    with pytest.raises(ValueError, match=r"small eigenvalues.*double\(\)"):
+        layer(x)
+    y = layer.double()(x).detach()
+    near(layer.eval()(x), y, 1e-5)
+
+
+def test_no_momentum_leaves_the_running_mean():
+    layer = SPDBatchNorm(5, momentum=0)
+    layer(covariances(4))
+    close(layer.running_mean, torch.eye(5), 1e-7)
+
+
+@pytest.mark.parametrize("half", HALF)
+@pytest.mark.parametrize("momentum", [0.001, None])
+@pytest.mark.parametrize("way", ["made", "cast", "assigned"])
+def test_half_precision_loses_no_update_of_the_running_mean(half, momentum, way):
+    layer = SPDBatchNorm(2, momentum=momentum, dtype=half if way == "made" else None)
+    layer = layer.to(half) if way == "cast" else layer
+    eye = torch.eye(2, dtype=half)
+    state = {"bias": eye, "running_mean": 2.25 * eye, "num_batches_tracked": torch.tensor(999)}
+    layer.load_state_dict(state, assign=way == "assigned")
+    for _ in range(5):
+        assert layer(3 * eye.expand(2, 2, 2)).dtype == half
+    left = 0.999**5 if momentum else 999 / 1004
+    near(layer.running_mean, 3 * 0.75**left * eye.double(), 1e-6)
+    twin = SPDBatchNorm(2).to(half)
+    twin.load_state_dict(layer.to(half).state_dict())
+    near(twin.running_mean, 3 * 0.75**left * eye.double(), 1e-6)
 
 
 def test_bimap_keeps_an_ill_conditioned_matrix_definite(either_path):
@@ -173,7 +250,7 @@ def test_a_model_in_half_precision(half):
     model, x = network(dtype=half), covariances(6).to(half)
     expected = passes(copy.deepcopy(model).double(), x.double())
     for a, b in zip(passes(model, x)[:-1], expected, strict=False):
-        assert a.dtype == half
+        assert a.dtype == (torch.float32 if a is model[2].running_mean else half)
         near(a, b, 20 * torch.finfo(half).eps)
 
 
@@ -280,9 +357,11 @@ def test_bad_state_is_named_with_its_cure():
     with pytest.raises(ValueError, match=r"bias.*manopt\.optim"):
         layer(x)
     layer.reset_parameters()
-    with pytest.raises(ValueError, match="overflow"):
-        layer.half()(1e60 * x)
+    for scale in (1e60, 1e-60):
+        with pytest.raises(ValueError, match="overflow, underflow"):
+            layer.half()(scale * x)
     assert layer.num_batches_tracked == 0
+    layer(x)
     layer.running_mean.zero_()
     for training in (True, False):
         with pytest.raises(ValueError, match="reset_running_stats"):

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..manifolds._inputs import HALF
+
 if TYPE_CHECKING:
     _Base = torch.nn.Module
 else:
@@ -14,9 +16,21 @@ class BatchNorm(_Base):
     """Tools may reset, freeze or drop its statistics, but not put a layer of torch's for it."""
 
     _version = 1  # Of its `state_dict`, which is not that of torch's layers.
+    running_mean: torch.Tensor | None
 
     def __init__(self) -> None:
         torch.nn.Module.__init__(self)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        # The running mean stays in single precision, since half would round its updates away.
+        before = self.running_mean
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        after = self.running_mean
+        if before is not None and after is not None and after.dtype in HALF:
+            self.running_mean = (after if before.is_meta else before).to(
+                after.device, torch.float32
+            )
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name == "running_var":  # There is none, but Lightning's SWA resets one in every layer.

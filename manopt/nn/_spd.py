@@ -32,6 +32,7 @@ from ._spd_checks import (
     indefinite_input,
     positive_spectrum,
     require,
+    require_floor_in_scale,
     result_dtype,
     round_definite,
     symmetric,
@@ -40,6 +41,8 @@ from ._spd_mean import batch_mean, geodesic
 
 Device = torch.device | str | int | None
 _AT_LEAST_ONE = Floor(1.0)
+# The share by which rounding may change a running mean in any direction: below a batch's noise.
+_RUNNING_ERROR = 0.05
 
 
 class BiMap(torch.nn.Module):
@@ -93,7 +96,8 @@ class ReEig(torch.nn.Module):
     """Raises the eigenvalues of a symmetric matrix that are below `floor` to it.
 
     The result is positive definite as rounded, even where its dtype cannot resolve `floor` beside
-    the largest eigenvalue.
+    the largest eigenvalue. `floor` is in the units of the data: if it is above every eigenvalue of
+    most matrices in a batch, a `ValueError` says so.
     """
 
     def __init__(self, floor: float = 1e-4) -> None:
@@ -114,6 +118,7 @@ class ReEig(torch.nn.Module):
             if has_values(x) and not torch.linalg.cholesky_ex(data - floor * identity(x))[1].any():
                 return round_definite(x, dtype)
             parts = spectrum(x)
+            x = require_floor_in_scale(x, parts.values, self.floor)
             scaled = Spectrum(x / floor, parts.values / floor[..., 0], parts.vectors)
             return round_definite(sym(scaled.of(_AT_LEAST_ONE)) * floor, dtype)
 
@@ -136,13 +141,12 @@ class SPDBatchNorm(BatchNorm):
     """x ↦ CxCᵀ with C = B^½ M^-½, which moves the mean M of a batch to the learned `bias` B.
 
     This is the Riemannian batch normalisation of Brooks et al. (2019). M is the affine-invariant
-    mean over all leading axes, and gradients flow through it. Each training batch moves
-    `running_mean` the fraction `momentum` along the geodesic to M, and evaluation uses that
-    instead. The options are those of `torch.nn.BatchNorm1d`.
+    mean over all leading axes, and gradients flow through it. The first training batch sets
+    `running_mean` to M, each later one moves it the fraction `momentum` along the geodesic to M,
+    and evaluation uses it instead. The options are those of `torch.nn.BatchNorm1d`.
     """
 
     bias: torch.nn.Parameter | None
-    running_mean: Tensor | None
     num_batches_tracked: Tensor | None
 
     def __init__(
@@ -165,7 +169,9 @@ class SPDBatchNorm(BatchNorm):
         matrix = torch.empty(n, n, device=device, dtype=point_dtype(dtype, False))
         count = torch.empty((), device=device, dtype=torch.long)
         self.register_parameter("bias", torch.nn.Parameter(matrix.clone()) if affine else None)
-        self.register_buffer("running_mean", matrix if tracks else None)
+        self.register_buffer(
+            "running_mean", matrix.to(working_dtype(matrix.dtype)) if tracks else None
+        )
         self.register_buffer("num_batches_tracked", count if tracks else None)
         self.reset_parameters()
         if affine:
@@ -208,23 +214,32 @@ class SPDBatchNorm(BatchNorm):
                 change = matmul(bias.of(SQRT), change)
             y = round_definite(congruence(change, x), dtype)
             if self.training and self.track_running_stats:
-                self._track(mean.matrix.detach())
+                self._track(mean.matrix.detach(), dtype)
             return y
 
     @torch.no_grad()
-    def _track(self, mean: Tensor) -> None:
+    def _track(self, mean: Tensor, given: torch.dtype) -> None:
         running, count = self.running_mean, self.num_batches_tracked
         if running is None or count is None:
             return
         share = 1 / (count + 1).to(mean.dtype) if self.momentum is None else self.momentum
         start = sym(widen(running))
-        if self.momentum is None:  # The first mean owes nothing to it, and Lightning zeroes it.
+        # Before the first batch it knows nothing of the data's units, and Lightning zeroes it.
+        if self.momentum != 0:
             start = torch.where(count == 0, mean, start)
         start = definite(start, _BAD_RUNNING_MEAN)
-        moved = round_definite(geodesic(start, mean, share), running.dtype)
+        dtype = working_dtype(running.dtype)
+        exact = geodesic(start, mean, share)
+        moved = round_definite(exact, dtype)
+        held = moved.isfinite().all() & (moved.diagonal() >= torch.finfo(dtype).tiny).all()
+        if given.itemsize > dtype.itemsize:  # The input may be worse conditioned than it can be.
+            error = torch.stack([moved - exact, exact - moved])
+            held = held & (torch.linalg.cholesky_ex(_RUNNING_ERROR * exact + error).info == 0).all()
+        if running.dtype != dtype:  # It was assigned or unpickled in half precision.
+            self.running_mean = running = running.to(dtype)
         # Both go through the check, since a compiler may write in any order.
         for buffer, value in (running, moved), (count, count + 1):
-            buffer.copy_(require(value, moved.isfinite().all(), _OVERFLOW))
+            buffer.copy_(require(value, held, _OUT_OF_RANGE))
 
     def extra_repr(self) -> str:
         return (
@@ -245,7 +260,7 @@ _BAD_RUNNING_MEAN = (
     "the running_mean of SPDBatchNorm must be positive definite; keep the layer in a dtype "
     "that can hold it, or call reset_running_stats()"
 )
-_OVERFLOW = (
-    "the running_mean of SPDBatchNorm would overflow its dtype; keep the layer in a wider one, "
-    "or scale the input"
+_OUT_OF_RANGE = (
+    "the running_mean of SPDBatchNorm would overflow, underflow or lose its small eigenvalues in "
+    "its dtype; call double() on the layer, or rescale the input"
 )

@@ -16,6 +16,8 @@ from ..manifolds._torch import never_compiled
 
 # Relative to the largest entry. Products in bfloat16 leave a fraction of this.
 _ASYMMETRY = 1 / 32
+# Products in bfloat16 leave more than this share of an eigenvalue.
+_NEARLY = 15 / 16
 #: Eigenvalues under this many roundings of the largest are not told from zero.
 RESOLUTION = 4
 
@@ -70,6 +72,28 @@ def require(a: Tensor, passed: Tensor, message: str) -> Tensor:
         return a
     result: Tensor = a * _REQUIRE(passed, message).all()  # Else a graph would drop the check.
     return result
+
+
+# The sum of all entries, in each of them. Under `vmap` that includes the mapped axis.
+_TOTAL = operation("total(Tensor a) -> Tensor", lambda a: a.sum().expand_as(a), lambda a: a)
+
+
+def require_floor_in_scale(x: Tensor, values: Tensor, floor: float) -> Tensor:
+    """`x`, unless most of its matrices have all their eigenvalues, the `values`, below `floor`.
+
+    A few such matrices are quiet samples. Those that lose nothing do not count: with no positive
+    eigenvalue any floor gives the same, and an earlier layer may have left them at this one.
+    """
+    least, most = values[..., 0], values[..., -1]
+    kept = most > floor
+    erased = ~kept & (most > 0) & (least < _NEARLY * floor)
+    return require(
+        x,
+        ~erased | (_TOTAL(kept.long() - erased.long()) >= 0),
+        "the input[] of ReEig has every eigenvalue below its floor, as have most in its batch, so "
+        "their outputs would all be equal. The floor is in the units of the data: rescale those, "
+        "as from volts to microvolts, or give ReEig a floor well below their largest eigenvalues",
+    )
 
 
 def check_matrices(layer: str, x: object, n: int | None = None) -> None:
