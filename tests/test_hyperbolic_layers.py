@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import random
 import re
 import runpy
 import sys
@@ -326,6 +327,76 @@ def test_zero_weights_have_the_gradient_of_steepest_ascent(model):
         close(layer.weight.grad, math.sinh(1) * features[:1].expand(3, 3), 1e-6)
         close(layer.bias.grad, torch.zeros(3), 1e-12)
         assert not features.grad.any()
+
+
+def gradients_in_each_mode(layer, x, seed):
+    """The output and its gradients: by hand, for a second derivative, and under `torch.func`."""
+    function, values = as_function(layer)
+    inputs = [x.clone().requires_grad_(), *values]
+    for graph in (False, True):
+        y = function(*inputs)
+        yield y, *torch.autograd.grad(y, inputs, seed, create_graph=graph)
+    y, pull = torch.func.vjp(function, *inputs)
+    yield y, *pull(seed)
+
+
+def powers_of_two(seed, count, dtype):
+    """From 1e6 to near the end of what `dtype`, or for float64 its squares, can hold."""
+    rng, most = random.Random(seed), 115 if dtype == torch.float32 else 500
+    powers = [most, 83, *(rng.randint(20, most) for _ in range(count - 2))]
+    return torch.tensor([2.0**power for power in powers], dtype=dtype)[:, None]
+
+
+@both_models
+@pytest.mark.parametrize("seed", range(2))
+def test_features_that_are_cut_have_gradients_inverse_to_their_length(model, dtype, seed):
+    layer = ToHyperbolic(model(3, Curvature(0.7, dtype=dtype)))
+    x, scales = 3 * directions(6, 3, dtype=dtype), powers_of_two(seed, 6, dtype)
+    x[-1], scales[-1] = x[-1] / 2, 1  # This one is not cut.
+    cotangent = torch.randn_like(layer(x))
+    wanted = next(gradients_in_each_mode(layer, x, cotangent))
+    for y, by_x, by_c in gradients_in_each_mode(layer, x * scales, cotangent):
+        close((y, by_x * scales, by_c), wanted, 50 * torch.finfo(dtype).eps)
+
+
+@both_models
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_logit_is_proportional_to_a_row_of_any_length(model, dtype, sign):
+    manifold = model(3, 0.7)
+    layer, x = (
+        biased(HyperbolicLogits(manifold, 5, dtype=dtype)),
+        manifold.random_point(dtype=dtype),
+    )
+    scales, cotangent = powers_of_two(sign, 5, dtype) ** sign, torch.randn(5, dtype=dtype)
+    wanted = next(gradients_in_each_mode(layer, x, cotangent))
+    layer.weight.data *= scales
+    each, tol = scales[:, 0], 50 * torch.finfo(dtype).eps
+    for y, _, by_weight, by_bias in gradients_in_each_mode(layer, x, cotangent):
+        close((y / each, by_weight, by_bias / each), (wanted[0], *wanted[2:]), tol)
+    layer.weight.data *= each[1] / scales
+    for _, by_x, *_ in gradients_in_each_mode(layer, x, cotangent):
+        close(by_x / each[1], wanted[1], tol)
+
+
+def test_a_subnormal_row_has_its_gradient():
+    layer, x = biased(HyperbolicLogits(Lorentz(3), 2)), Lorentz(3).random_point(4)
+    layer.weight.data *= 1e-42
+    got = value_and_gradients(layer, x)[2]
+    close(got.double(), value_and_gradients(layer.double(), x.double())[2], 1e-5)
+
+
+@both_models
+def test_a_linear_layer_cuts_logits_of_any_size(model, dtype):
+    manifold = model(3, 0.7)
+    layer = biased(HyperbolicLinear(manifold, manifold, max_norm=1, dtype=dtype))
+    layer.weight.data *= 100
+    x = manifold.random_point(4, dtype=dtype)
+    cotangent, weight = torch.randn_like(x), layer.weight.data
+    wanted = next(gradients_in_each_mode(layer, x, cotangent))
+    for scale in powers_of_two(0, 3, dtype) / 128:
+        layer.weight.data = weight * scale
+        for y, by_x, by_weight, by_bias in gradients_in_each_mode(layer, x, cotangent):
+            close((y, by_x, by_weight * scale, by_bias), wanted, 200 * torch.finfo(dtype).eps)
 
 
 # The midpoint

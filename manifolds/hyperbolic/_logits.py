@@ -11,16 +11,33 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._host import can_look
 from .._inputs import no_autocast
-from .._linalg.products import length
+from .._linalg.products import largest, length
 from .._motion import Scalar
 from ._base import Hyperbolic
 from ._eager import Gradients, wide_square
 
-# Weights shorter than this count as zero, and have no direction.
+# The sizes of a row for which float32 holds the powers of its length that derivatives need.
+_SMALL, _LARGE = 1e-9, 1e9
+# The length that a row of zeros is given, to divide by.
 _SHORTEST = 1e-15
 # Beyond this √c·b, the square of that sinh may overflow, and distances only grow as b does.
 _FARTHEST = {torch.float32: 28, torch.float64: 300}
+
+
+def row_scales(weight: Tensor) -> Tensor | None:
+    """What to divide each row by, for `Logits` to take it. None if all are seen to need nothing.
+
+    A logit is proportional to its row, so the scale counts as a constant in all derivatives.
+    """
+    weight = weight.detach()
+    if can_look(weight):
+        least, most = length(weight, 1).aminmax()
+        if least.item() >= _SMALL and most.item() <= _LARGE:
+            return None
+    size = largest(weight, 1)
+    return torch.where((size > 0) & (size < _SMALL) | (size > _LARGE), size, 1)
 
 
 class Logits(NamedTuple):

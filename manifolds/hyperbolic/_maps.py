@@ -9,12 +9,14 @@ import math
 import torch
 from torch import Tensor
 
+from .._host import can_look
 from .._inputs import HALF
+from .._linalg.products import widen
 from .._motion import Scalar
 from ._base import Hyperbolic
 from ._eager import evaluate, wide_length, wide_square
-from ._logits import Logits
-from ._radial import Radial, shortening
+from ._logits import Logits, row_scales
+from ._radial import FAR, Radial, scaled_down, shortening
 from ._range import in_range, limit, radius, refuse, seen_below
 
 
@@ -23,6 +25,9 @@ def exp_at_origin(
 ) -> Tensor:
     root, length = manifold._root(features), wide_length(features)
     rule = Radial(manifold._outward, max_norm, root, length)
+    if max_norm is not None and not seen_below(length, FAR * max_norm):
+        features = scaled_down(features, max_norm)
+        rule = rule._replace(length=wide_length(features))
     x = manifold._completed(evaluate(rule, manifold, features)).to(dtype)
     if dtype not in HALF:
         safe = (radius(dtype) - 1) / root  # No rounding moves a point by as much as 1/√c.
@@ -46,7 +51,13 @@ def log_at_origin(manifold: Hyperbolic, x: Tensor) -> Tensor:
 def logits(manifold: Hyperbolic, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     space, root, length = _read_points(manifold, x)
     size = length * root
-    return evaluate(Logits(manifold, root, size * size), manifold, space, weight, bias)
+    rule = Logits(manifold, root, size * size)
+    if (scales := row_scales(weight)) is None:
+        return evaluate(rule, manifold, space, weight, bias)
+    if can_look(weight):  # It is rare there, and gradients times a tiny scale may underflow.
+        space, weight, bias = widen(space), widen(weight), widen(bias)
+    y = evaluate(rule, manifold, space, weight / scales.unsqueeze(1), bias)
+    return (y * scales).to(x.dtype)
 
 
 def from_distances(
@@ -55,7 +66,11 @@ def from_distances(
     """The point with these signed distances from the coordinate hyperplanes."""
     root = scale = manifold._curvature_beside(distances) ** 0.5
     if max_norm is not None:
-        scale = (shortening(wide_square(distances), max_norm) * root).to(distances.dtype)
+        square = wide_square(distances)
+        if not seen_below(square, FAR * FAR * max_norm * max_norm):
+            distances = scaled_down(distances, max_norm)
+            square = wide_square(distances)
+        scale = (shortening(square, max_norm) * root).to(distances.dtype)
     sinh = (distances * scale).sinh()
     square = wide_square(sinh)
     x = manifold._lowered(sinh, square, root).to(dtype)

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from .._linalg import series
+from .._linalg.products import largest
 from .._motion import Scalar
 from ._eager import Gradients, wide_square
 
 # At this length f(t)/t is 1 for any curvature, and its square is still a float32.
 _SHORTEST = 1e-18
+#: Vectors longer than this many `max_norm` are `scaled_down` before they are cut.
+FAR = 1024
 
 
 class Profile(NamedTuple):
@@ -32,6 +35,15 @@ class Profile(NamedTuple):
 def shortening(square: Tensor, max_norm: float) -> Tensor:
     """The factor that cuts a vector with this squared length to `max_norm`."""
     return max_norm * square.clamp_min(max_norm**2).rsqrt()
+
+
+def scaled_down(x: Tensor, max_norm: float) -> Tensor:
+    """`x`, with each vector scaled so that no entry exceeds `FAR` times `max_norm`.
+
+    The gradient of a cut divides by powers of the length, which underflow for long vectors. The
+    cut itself does not depend on the length, so the factor counts as a constant in all derivatives.
+    """
+    return x / (largest(x.detach(), 1, keepdim=True) / (FAR * max_norm)).clamp_min(1)
 
 
 class Radial(NamedTuple):
