@@ -37,7 +37,9 @@ def _race(manifold, theirs, batch, mode, device, rounds):
     start = manifold.random_point(batch, generator=generator, device=device)
     grad = torch.randn(start.shape, generator=generator).to(device)
     ours = torch.nn.Parameter(start.clone())
-    optimizer = RiemannianAdam([{"params": [ours], "manifold": manifold}], LR)
+    optimizer = RiemannianAdam(
+        [{"params": [ours], "manifold": manifold}], LR, second_moment="point"
+    )
     if peers.geoopt:
         variant = getattr(peers.geoopt, theirs)().to(device)
         (peer,), peer_optimizer = peers.geoopt_adam([start], variant, LR)

@@ -51,8 +51,9 @@ def constrained(manifold, rule, count, batch=(), lr=1e-3):
     ours = with_gradients([torch.nn.Parameter(x.clone()) for x in values])
     peers = with_gradients([geoopt.ManifoldParameter(x.clone(), manifold=theirs) for x in values])
     name, options = f"Riemannian{rule}", RULES[rule]
+    like_theirs = options | ({"second_moment": "point"} if rule == "Adam" else {})
     optimizers = (
-        getattr(manopt.optim, name)([{"params": ours, "manifold": manifold}], lr, **options),
+        getattr(manopt.optim, name)([{"params": ours, "manifold": manifold}], lr, **like_theirs),
         getattr(geoopt.optim, name)(peers, lr, **options),
     )
     return [operations(optimizer.step) for optimizer in optimizers]

@@ -41,7 +41,7 @@ def ours(manifold, starts, lr, compile):
         torch.nn.Parameter(x.clone(memory_format=torch.contiguous_format)) for x in starts
     ]
     group = {"params": parameters, "manifold": manifold}
-    return parameters, RiemannianAdam([group], lr, compile=compile)
+    return parameters, RiemannianAdam([group], lr, second_moment="point", compile=compile)
 
 
 def optimizers(work, device):

@@ -34,7 +34,7 @@ for name in ("unconstrained", "orthogonal"):
         for layer in (first, second, hidden):
             manopt.nn.orthogonal(layer)
         # With moments for each element, the rate means what it does in torch's Adam.
-        optimizer = manopt.optim.RiemannianAdam(model, lr=3e-3, second_moment="element")
+        optimizer = manopt.optim.RiemannianAdam(model, lr=3e-3)
     else:
         optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
 

@@ -188,7 +188,7 @@ def test_a_run_resumes_from_its_state_and_from_copies(make, dtype, name):
 
 def test_the_stored_keys_of_a_weight_with_free_blocks():
     model = fused(LAYOUTS["q and k"], dtype=torch.bfloat16)
-    train(model, optimizer := RiemannianAdam(model), 1)
+    train(model, optimizer := RiemannianAdam(model, second_moment="point"), 1)
     assert {key: a.shape for key, a in optimizer.state_dict()["state"][0].items()} == {
         **{"step[0:2]": (), "exp_avg[0:2]": (8, 4), "exp_avg_sq[0:2]": (2, 1)},
         **{"step[2:3]": (), "exp_avg[2:3]": (4, 4), "exp_avg_sq[2:3]": (4, 4)},

@@ -62,12 +62,15 @@ def test_the_optimizer_takes_the_steppers_steps(manifold):
     x = manifold.random_point(3, dtype=F64)
     weights = [torch.nn.Parameter(point.clone()) for point in x]
     optimizer, state = RiemannianAdam([{"params": weights, "manifold": manifold}], 0.05), None
+    stepper = manopt.Adam(
+        manifold, second_moment="element" if manifold._ambient_metric else "point"
+    )
     for _ in range(3):
         grads = noise(x)
         for weight, grad in zip(weights, grads, strict=True):
             weight.grad = grad
         optimizer.step()
-        x, state = manopt.Adam(manifold).step(0.05, x, grads, state)
+        x, state = stepper.step(0.05, x, grads, state)
     close(torch.stack(weights), x, 1e-11)
 
 

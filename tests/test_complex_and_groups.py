@@ -133,7 +133,7 @@ def test_complex_input():
 
 
 def test_compiling_complex_steps_warns_and_runs_them_eagerly():
-    stepper = manopt.Adam(Unitary(2))
+    stepper = manopt.Adam(Unitary(2), second_moment="element")
     x = stepper.manifold.random_point()
     with pytest.warns(UserWarning, match="no kernels for complex"):
         end, _ = stepper.many_steps(0.1, 1, torch.ones_like, x, compile=True)

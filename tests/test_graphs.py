@@ -246,7 +246,7 @@ def test_a_compiled_step_plans_the_products_of_an_eager_one(way, asked, lowered,
     x = manifold.random_point(device=device)
     if way == "optimizer":
         x.grad = x.sin()
-        optimizer = RiemannianAdam([{"params": [x], "manifold": manifold}])
+        optimizer = RiemannianAdam([{"params": [x], "manifold": manifold}], second_moment="point")
         torch.compile(optimizer.step, backend=lowered)()
     else:
         callback = None if way == "fused" else lambda *_: None

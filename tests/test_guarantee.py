@@ -17,7 +17,7 @@ from manopt.optim import RiemannianAdam, RiemannianOptimizer, RiemannianRMSprop,
 
 MAKERS = [
     RiemannianAdam,
-    lambda *a, **k: RiemannianRMSprop(*a, momentum=0.5, **k),
+    lambda *a, **k: RiemannianRMSprop(*a, momentum=0.5, second_moment="point", **k),
     lambda params, lr, **k: RiemannianOptimizer(params, InPlace, lr, **k),
 ]
 SPACES = [Sphere(3), Stiefel(3, 2), manopt.SpecialOrthogonal(3), PoincareBall(3), manopt.SPD(2)]
@@ -289,7 +289,7 @@ def test_a_lazily_conjugated_weight():
     weight.grad = x.cos()
     assert weight.is_conj()
     RiemannianAdam([{"params": [weight], "manifold": manifold}], 0.1).step()
-    close(weight.data, manopt.Adam(manifold).step(0.1, x, x.cos())[0])
+    close(weight.data, manopt.Adam(manifold, second_moment="element").step(0.1, x, x.cos())[0])
 
 
 def test_what_a_user_adds_to_an_optimizer_is_left_alone():

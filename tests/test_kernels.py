@@ -72,13 +72,23 @@ OPTIMIZERS = [
     (RiemannianSGD, {}),
     (RiemannianSGD, {"momentum": 0.8, "dampening": 0.3, "maximize": True}),
     (RiemannianSGD, {"momentum": 0.5, "nesterov": True, "weight_decay": 0.2}),
-    (RiemannianRMSprop, {"alpha": 0.7}),
-    (RiemannianRMSprop, {"alpha": 0.5, "centered": True, "momentum": 0.4}),
-    (RiemannianRMSprop, {"alpha": 0.5, "momentum": 0.4, "second_moment": "element", "eps": 0.01}),
-    (RiemannianAdam, {}),
-    (RiemannianAdam, {"betas": (0, 0.3), "amsgrad": True, "weight_decay": 0.2}),
-    (RiemannianAdam, {"weight_decay": 0.5, "decoupled_weight_decay": True}),
-    (RiemannianAdam, {"second_moment": "element", "amsgrad": True, "eps": 0.01}),
+    (RiemannianRMSprop, {"alpha": 0.7, "second_moment": "point"}),
+    (
+        RiemannianRMSprop,
+        {"alpha": 0.5, "centered": True, "momentum": 0.4, "second_moment": "point"},
+    ),
+    (RiemannianRMSprop, {"alpha": 0.5, "momentum": 0.4, "eps": 0.01}),
+    (RiemannianAdam, {"second_moment": "point"}),
+    (
+        RiemannianAdam,
+        {"betas": (0, 0.3), "amsgrad": True, "weight_decay": 0.2, "second_moment": "point"},
+    ),
+    (
+        RiemannianAdam,
+        {"weight_decay": 0.5, "decoupled_weight_decay": True, "second_moment": "point"},
+    ),
+    (RiemannianAdam, {"weight_decay": 0.5, "decoupled_weight_decay": True, "eps": 0.01}),
+    (RiemannianAdam, {"amsgrad": True, "eps": 0.01}),
 ]
 batches = st.sampled_from([(), (1,), (3,), (2, 4), (17,), (35,)])
 dtypes = st.sampled_from([torch.float32, F64])
@@ -106,8 +116,7 @@ memories = st.sampled_from(["dense", "gaps", "offset", "negated"])
 @given(manifolds, st.sampled_from(OPTIMIZERS), batches, st.integers(1, 3), dtypes, memories)
 def test_an_optimizer_steps_as_on_the_plain_path(build, manifold, kind, batch, count, dtype, how):
     (make, options), entries = kind, math.prod(manifold.shape)
-    if not manifold._ambient_metric:
-        options = {name: value for name, value in options.items() if value != "element"}
+    by_element = make is not RiemannianSGD and "second_moment" not in options
     if isinstance(manifold, Lorentz):  # No kernel takes its decoupled decay.
         options = {name: value for name, value in options.items() if "decoupled" not in name}
 
@@ -117,9 +126,7 @@ def test_an_optimizer_steps_as_on_the_plain_path(build, manifold, kind, batch, c
         weights = [nn.Parameter(scattered(x.contiguous(), "offset")) for x in starts]
         optimizer = make([{"params": weights, "manifold": manifold}], **options)
         for i, lr in enumerate([0.01, 0.0, 0.3, 0.05]):
-            optimizer.param_groups[0]["lr"] = (
-                lr / entries**0.5 if "second_moment" in options else lr
-            )
+            optimizer.param_groups[0]["lr"] = lr / entries**0.5 if by_element else lr
             for weight in weights:
                 grad = torch.randn_like(weight) / entries**0.5
                 weight.grad = None if i == 1 and weight is weights[0] else scattered(grad, how)
@@ -216,7 +223,7 @@ def trained(manifold, *batch, count=1, steps=3):
     generator = torch.Generator().manual_seed(0)
     x = manifold.random_point(count, *batch, generator=generator)
     weights = [nn.Parameter(a.contiguous().clone()) for a in x]
-    optimizer = RiemannianAdam([{"params": weights, "manifold": manifold}], 0.3)
+    optimizer = RiemannianAdam([{"params": weights, "manifold": manifold}], 0.03)
     for weight in weights:
         weight.grad = torch.randn(weight.shape, generator=generator)
     for _ in range(steps):
@@ -244,7 +251,7 @@ def test_neither_threads_nor_neighbours_change_a_bit(build, manifold, batch):
         weights, optimizer = trained(manifold, batch, count=3, steps=0)
         alone = nn.Parameter(weights[1].detach()[-2:].clone())
         alone.grad, ends = weights[1].grad[-2:], []
-        RiemannianAdam([{"params": [alone], "manifold": manifold}], 0.3).step()
+        RiemannianAdam([{"params": [alone], "manifold": manifold}], 0.03).step()
         for count in (1, 2, 5):
             own, twin = copy.deepcopy((weights, optimizer))
             for a, b in zip(own, weights, strict=True):
@@ -476,7 +483,7 @@ def test_weights_in_another_order_are_stepped_together(build, manifold, order):
 
 def test_state_that_was_refused_is_refused_again():
     _, optimizer = trained(Sphere(90), 3)
-    optimizer.param_groups[0]["second_moment"] = "element"
+    optimizer.param_groups[0]["second_moment"] = "point"
     for _ in range(2):
         with pytest.raises(ValueError, match="belongs to another shape"):
             optimizer.step()

@@ -141,7 +141,7 @@ def test_a_scheduler_sets_both_rate_and_momentum():
     scheduler = lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=12)
     for weight.grad in torch.randn(10, 4, 2, dtype=F64):
         (options,) = optimizer.param_groups
-        x, state = manopt.Adam(manifold, options["betas"]).step(
+        x, state = manopt.Adam(manifold, options["betas"], second_moment="element").step(
             options["lr"], x, weight.grad, state
         )
         optimizer.step()

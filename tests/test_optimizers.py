@@ -92,9 +92,9 @@ def test_fused_kernels(theirs):
 PAIRS = [
     (RiemannianSGD, {}, manopt.GradientDescent, {}),
     (RiemannianSGD, {"momentum": 0.9, "dampening": 0.1}, manopt.Momentum, {}),
-    (RiemannianRMSprop, {}, manopt.RMSProp, {"rho": 0.99, "eps": 1e-8}),
-    (RiemannianAdam, {"amsgrad": True}, manopt.Adam, {"amsgrad": True}),
-    (RiemannianAdam, {"second_moment": "element"}, manopt.Adam, {"second_moment": "element"}),
+    (RiemannianRMSprop, {"second_moment": "point"}, manopt.RMSProp, {"rho": 0.99, "eps": 1e-8}),
+    (RiemannianAdam, {"amsgrad": True, "second_moment": "point"}, manopt.Adam, {"amsgrad": True}),
+    (RiemannianAdam, {}, manopt.Adam, {"second_moment": "element"}),
 ]
 
 
@@ -131,7 +131,7 @@ def test_parameters_of_one_shape_are_one_update(plain, monkeypatch):
 def test_a_scaled_weight_moves_as_far_as_a_plain_one_would():
     layer = manopt.nn.orthogonal(nn.Linear(6, 2, bias=False).double(), scale=10)
     start, layer.weight.grad = layer.weight.detach().clone(), torch.randn(2, 6, dtype=F64)
-    RiemannianAdam(layer, lr=1e-3).step()
+    RiemannianAdam(layer, lr=1e-3, second_moment="point").step()
     assert (layer.weight - start).norm().item() == pytest.approx(1e-3, rel=1e-6)
 
 
@@ -301,13 +301,7 @@ def group(**options):
         (lambda: RiemannianAdam(group(), nonfinite="zero"), ValueError, "nonfinite must be"),
         (lambda: RiemannianSGD(group(), nesterov=True), ValueError, "needs a momentum"),
         (lambda: RiemannianRMSprop(group(), alpha=1), ValueError, "alpha must be"),
-        (
-            lambda: RiemannianRMSprop(
-                group(manifold=Sphere(3), centered=True, second_moment="element")
-            ),
-            ValueError,
-            "centered=True needs",
-        ),
+        (lambda: RiemannianAdam(group(), second_moment=""), ValueError, "second_moment must be"),
         (
             lambda: RiemannianAdam(group(manifold=Sphere(4))),
             ValueError,

@@ -17,6 +17,7 @@ from ..manifolds._torch import versions_of
 from ..steppers import Stepper
 from ..steppers._step import Step
 from ._member import Member
+from ._second_moment import chosen, leaves_choice
 
 # The options that every rule has.
 COMMON = ("lr", "weight_decay", "decoupled_weight_decay", "maximize", "stabilize", "capturable")
@@ -60,6 +61,9 @@ class Steps:
         known = {
             k: a for k, a in named.items() if a is not inspect.Parameter.empty and k not in made
         }
+        self._chooses = "second_moment" in known and leaves_choice(rule)
+        if self._chooses:
+            known["second_moment"] = None
         self.defaults = {"weight_decay": 0, "maximize": False, "stabilize": None} | known | given
         #: Switches that the rule has a field for, and that the optimizer so leaves off.
         self.taken_over = {name: None for name in COMMON[2:-1] if name in named}
@@ -122,6 +126,8 @@ class Steps:
                 stacklevel=2,
             )
         options = options | {"weight_decay": 0.0 if manifold.constant_norm else decay}
+        if self._chooses:
+            options["second_moment"] = chosen(options["second_moment"], manifold)
         rule = self.rule(manifold, **{name: options[name] for name in self.own if name in options})
         if not isinstance(rule, Stepper):
             raise TypeError(f"rule must build a manopt.Stepper, got a {type(rule).__name__}")

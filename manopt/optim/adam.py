@@ -11,6 +11,7 @@ from ..steppers._rule import SecondMoment
 from ..steppers._step import POINT
 from ._plain import Call
 from ._preset import Preset, check_torch_options, kernel_choice
+from ._second_moment import chosen
 from .base import NonFinite, Params
 
 
@@ -19,19 +20,21 @@ def _adam(
     betas: Any,
     eps: float,
     amsgrad: bool,
-    second_moment: SecondMoment,
+    second_moment: SecondMoment | None,
     **rest: Any,
 ) -> Adam:
     check_torch_options(rest)
     betas = tuple(map(float, betas))
-    return Adam(manifold, betas, eps, amsgrad, second_moment=second_moment)
+    return Adam(manifold, betas, eps, amsgrad, second_moment=chosen(second_moment, manifold))
 
 
 class RiemannianAdam(Preset):
     """`torch.optim.Adam`, which on constrained parameters steps as `manopt.Adam` does.
 
-    With `second_moment="point"` a whole point moves by about `lr` a step; with "element" each of
-    its entries does, as in torch. The other arguments that torch lacks are `RiemannianOptimizer`'s.
+    With `second_moment="element"` each entry moves by about `lr` a step, as in torch; with "point"
+    a whole point does. None chooses for each weight: "element" under the metric of the surrounding
+    space, and "point" under any other and on geoopt's manifolds. The other arguments that torch
+    lacks are `RiemannianOptimizer`'s.
     """
 
     _rule = staticmethod(_adam)
@@ -52,7 +55,7 @@ class RiemannianAdam(Preset):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        second_moment: SecondMoment = "point",
+        second_moment: SecondMoment | None = None,
         stabilize: int | None = None,
         nonfinite: NonFinite = "raise",
         compile: bool = False,

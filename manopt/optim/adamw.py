@@ -14,8 +14,8 @@ from .base import NonFinite, Params
 class RiemannianAdamW(RiemannianAdam):
     """`torch.optim.AdamW`, which on constrained parameters steps as `RiemannianAdam` does.
 
-    Decay is left out where all points have one norm. `second_moment="element"` keeps the meaning
-    that `lr` has in torch. The other arguments that torch lacks are `RiemannianOptimizer`'s.
+    Decay is left out where all points have one norm. The arguments that torch lacks are as in
+    `RiemannianAdam`.
     """
 
     _rule = staticmethod(decays_by_default(functools.partial(RiemannianAdam._rule)))
@@ -34,7 +34,7 @@ class RiemannianAdamW(RiemannianAdam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        second_moment: SecondMoment = "point",
+        second_moment: SecondMoment | None = None,
         stabilize: int | None = None,
         nonfinite: NonFinite = "raise",
         compile: bool = False,

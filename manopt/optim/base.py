@@ -40,7 +40,8 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
 
     `params` is a model, its parameters (named or not), or groups, which may name a "manifold".
     `rule` is a `Stepper` class, or a function that builds one from a manifold and keywords. Its
-    `options` are those of each group, where a scheduler may change them.
+    `options` are those of each group, where a scheduler may change them. For `Adam` and `RMSProp`,
+    `second_moment` is chosen for each weight as in `RiemannianAdam`, unless it is given.
 
     Every rule also gets `weight_decay`, `decoupled_weight_decay` and `maximize` as in torch's Adam,
     `stabilize=k`, which projects onto a manifold that is not built in every k steps, and
@@ -249,6 +250,9 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         super().__setstate__(state)
         # A state_dict from torch's optimizer lacks the options that only this one has.
         for group in self.param_groups:
+            if self._telling and "second_moment" in self.defaults:
+                # Neither torch nor geoopt has the option, and None does as each of them does.
+                group.setdefault("second_moment", None)
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
         self._manopt_registry.forget()

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 
-from ..manifolds import Euclidean, Manifold
+from ..manifolds import Manifold
 from ..manifolds._inputs import number
 from ..manifolds._torch import quotients
 from ..steppers import Context, RMSProp, Slot, declare
@@ -17,6 +17,7 @@ from ..steppers._rule import SecondMoment, State
 from ..steppers._step import POINT
 from ._plain import Call
 from ._preset import Preset, check_torch_options
+from ._second_moment import chosen
 from .base import NonFinite, Params
 
 
@@ -28,8 +29,11 @@ class _FullRMSProp(RMSProp):
     centered: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        vectors = ["mean"] * bool(self.centered) + ["velocity"] * (self.momentum > 0)
-        return super().slots(shape) | dict.fromkeys(vectors, Slot("tangent"))
+        slots = super().slots(shape)
+        if self.centered:
+            # Transport would mix the mean's entries, so that a variance could come out negative.
+            slots["mean"] = Slot("free" if self.per_element else "tangent")
+        return slots | {"velocity": Slot("tangent")} if self.momentum > 0 else slots
 
     def _longest(self) -> float:
         return math.inf if self.centered else super()._longest() / (1 - self.momentum)
@@ -52,13 +56,11 @@ def _rmsprop(
     eps: float,
     momentum: float,
     centered: bool,
-    second_moment: SecondMoment,
+    second_moment: SecondMoment | None,
     **rest: Any,
 ) -> RMSProp:
     check_torch_options(rest)
-    if centered and second_moment == "element" and not isinstance(manifold, Euclidean):
-        # Transport mixes the mean's entries, so that a variance could come out negative.
-        raise ValueError('centered=True needs second_moment="point" on constrained parameters')
+    second_moment = chosen(second_moment, manifold)
     rho, momentum = number("alpha", alpha, below=1), number("momentum", momentum, below=1)
     return _FullRMSProp(manifold, rho, eps, momentum, centered, second_moment=second_moment)
 
@@ -86,7 +88,7 @@ class RiemannianRMSprop(Preset):
         maximize: bool = False,
         differentiable: bool = False,
         *,
-        second_moment: SecondMoment = "point",
+        second_moment: SecondMoment | None = None,
         stabilize: int | None = None,
         nonfinite: NonFinite = "raise",
         compile: bool = False,

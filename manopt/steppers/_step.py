@@ -30,7 +30,7 @@ POINT = ""
 RECODED = "recoded"
 _RESERVED = (POINT, "step", "master", "skipped", "pending", RECODED)
 # A step's bound is rounded up to one of these, so that compiled code has few variants.
-_REACHES = (0.0075, 0.075, 0.75)
+_REACHES = (0.0075, 0.075, 0.75, 7.5, 75.0)
 
 
 class Form(NamedTuple):
