@@ -29,7 +29,8 @@ def log_posterior(x):
 
 
 model = manopt.Product({"q": rotations, "sigma": manopt.Positive()})
-result = manopt.sample(log_posterior, model, model.random_point(CHAINS, **like), DRAWS, warmup=100)
+start = model.random_point(CHAINS, **like)
+result = manopt.sample(log_posterior, model, start, DRAWS, measure="volume", warmup=100)
 print(result)
 draws, best = result.samples["q"].flatten(0, 1), rotations.project(a.T @ b)
 

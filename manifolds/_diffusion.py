@@ -65,6 +65,10 @@ class Diffusion:
         noise: Tensor = (self.own._whiten(at, v) if self.motion.coordinates else v).to(x.dtype)
         return noise
 
+    def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
+        """The Riemannian gradient at `x`, in the precision of `egrad`."""
+        return self.motion.gradient(self.motion.locate(x.to(egrad.dtype)), egrad)
+
     def travel(
         self, x: Any, step: Tensor, vectors: list[Tensor], reach: float | None
     ) -> tuple[Tensor, list[Tensor]]:

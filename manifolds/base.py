@@ -27,6 +27,7 @@ from ._mean_search import Pull, Pulled
 from ._median import geometric_median
 from ._motion import STEPPING, Motion
 from ._operations import Unchecked, declare, missing, wrap_methods
+from ._volume import Volume
 
 # A tensor or, on a `Product`, a tuple or dict of points. Arrays and lists are accepted as input.
 Point: TypeAlias = Any
@@ -322,6 +323,13 @@ class Manifold(Configurable):
     def _retract_within(self, x: Tensor, v: Tensor, reach: float | None) -> Tensor:
         """`retract`, reading no value if given a `reach`. A longer step may then give NaN."""
         return self._unchecked.retract(x, v)
+
+    # For samplers.
+
+    @declare()
+    def _volume(self) -> Volume | None:
+        """How the volume differs from the measure of the entries; None if by a constant factor."""
+        return None
 
     # For solvers and means.
 

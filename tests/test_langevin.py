@@ -64,7 +64,10 @@ def test_the_seed_decides_the_noise():
 
 @momenta
 def test_a_run_is_the_same_by_steps_and_through_a_checkpoint(momentum, tmp_path, either_path):
-    stepper, start = Langevin(MIXED, 0.5, momentum, seed=3), MIXED.random_point(2)
+    stepper, start = (
+        Langevin(MIXED, 0.5, momentum, seed=3, measure="entries"),
+        MIXED.random_point(2),
+    )
     whole = stepper.many_steps(RATES, 4, pull, start)
     x, state = start, None
     for i in range(2):
@@ -123,7 +126,9 @@ def test_it_stays_on_every_manifold_or_is_refused(M, blind):
         return
     start = M.random_point(2)
     grad = scaled(0.1, noise(start))
-    x, _ = Langevin(M, momentum=momentum).many_steps(1e-3, 3, lambda _: grad, start)
+    x, _ = Langevin(M, momentum=momentum, measure="volume").many_steps(
+        1e-3, 3, lambda _: grad, start
+    )
     assert M.contains(x).all()
 
 
@@ -152,6 +157,9 @@ class Tilted(SPD):
         (Sphere(3), {"momentum": 1}, ValueError, "momentum"),
         (Sphere(3), {"seed": 1.5}, TypeError, "seed"),
         (Sphere(3), {"seed": -1}, ValueError, "seed"),
+        (Sphere(3), {"measure": "haar"}, ValueError, "measure must be .*entries.*volume"),
+        (SPD(2), {}, ValueError, "give measure= .*lower triangle.*Riemannian volume"),
+        (manopt.Elliptope(4, 2), {"measure": "entries"}, ValueError, "no one meaning"),
         (Stiefel(5, 2, B=BAND.to_sparse()), {}, ValueError, "square root of B"),
         (Product((Sphere(3), Tilted(2))), {}, ValueError, "its own retract"),
         (manopt.Simplex(3), {"momentum": 0.5}, ValueError, "use momentum=0"),
@@ -222,7 +230,7 @@ def test_a_rule_of_ones_own_may_draw_noise():
 
 @pytest.mark.parametrize("M", [Sphere(3), MIXED], ids=["sphere", "product"])
 def test_a_seeded_run_does_not_go_on_without_its_state(M):
-    stepper, start = Langevin(M, seed=0), M.random_point()
+    stepper, start = Langevin(M, seed=0, measure="volume"), M.random_point()
 
     def by_step(x, *state):
         return stepper.step(0.01, x, pull(x), *state)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 momenta = pytest.mark.parametrize("momentum", [0.0, 0.7])
 
 
-def average(M, cost, statistic, momentum, rate, *, chains=500, steps=300, x=None, temperature=1.0):
+def average(M, cost, statistic, momentum, rate, *, chains=500, steps=300, x=None, **options):
     """The mean of a statistic over the chains and the last two thirds of the run."""
     x = M.random_point(chains, dtype=F64) if x is None else x
     found = []
@@ -26,7 +26,7 @@ def average(M, cost, statistic, momentum, rate, *, chains=500, steps=300, x=None
 
     rates = rate if callable(rate) else rate * (1 - momentum)
     gradient = cost and manopt.gradient(lambda x: cost(x).sum())
-    stepper = Langevin(M, temperature, momentum)
+    stepper = Langevin(M, momentum=momentum, **{"measure": "volume"} | options)
     stepper.many_steps(rates, steps, gradient or torch.zeros_like, x, callback=keep)
     return torch.stack(found).mean(0)
 
@@ -154,15 +154,58 @@ def test_a_column_of_a_frame_is_von_mises_fisher(options, momentum):
 
 
 @momenta
-def test_wishart(momentum):
+@pytest.mark.parametrize(("measure", "power"), [("entries", 1.5), ("volume", 3)])
+def test_wishart(measure, power, momentum):
     # The invariant volume is det(x)^(−3/2) times Lebesgue's.
     scale = torch.tensor([[2.0, 0.5], [0.5, 1.0]], dtype=F64)
 
     def cost(x):
-        return trace(torch.linalg.solve(scale, x)) / 2 - 3 * torch.logdet(x)
+        return trace(torch.linalg.solve(scale, x)) / 2 - power * torch.logdet(x)
 
-    found = average(SPD(2), cost, lambda x: x, momentum, 0.02, x=6 * scale.repeat(700, 1, 1))
+    start = 6 * scale.repeat(700, 1, 1)
+    found = average(SPD(2), cost, lambda x: x, momentum, 0.02, x=start, measure=measure)
     close(found / 6, scale, 0.06)
+
+
+@momenta
+def test_gamma_laws_in_the_entries_at_any_temperature_and_weight(momentum, dtype):
+    line = manopt.Positive()
+    M = Product((line, line), weights=(0.5, 2.0))
+
+    def cost(x):  # Over the temperature, that of the shape 3 and the rate 2.
+        return sum(0.5 * (a - a.log()) for a in x)
+
+    options = {"x": M.random_point(2000, dtype=dtype), "temperature": 0.25, "measure": "entries"}
+    found = average(M, cost, lambda x: torch.stack(x, 1), momentum, 0.05, steps=400, **options)
+    close(found, torch.full_like(found, 1.5), 0.04)
+
+
+def test_densities_in_the_entries_of_manifolds_with_a_boundary():
+    def mean(M, cost, statistic, rate):
+        return average(M, cost, statistic, 0.0, rate, steps=600, measure="entries")
+
+    alpha = torch.tensor([2.0, 3.0, 5.0], dtype=F64)
+    found = mean(manopt.Simplex(3), lambda x: (1 - alpha) * x.log(), lambda x: x, 0.004)
+    close(found, alpha / 10, 0.008)
+    # An entry has the law Beta(3, 3).
+    found = mean(manopt.DoublyStochastic(2), lambda x: -x.log(), lambda x: (x - 0.5) ** 2, 0.01)
+    close(found, torch.full_like(found, 1 / 28), 0.003)
+    bures = SPD(2, metric="bures-wasserstein")
+    found = mean(bures, lambda x: trace(x) / 2 - 1.5 * x.logdet(), trace, 0.02)
+    assert found == pytest.approx(12, rel=0.05)
+
+
+@momenta
+def test_weight_decay_is_a_normal_prior_on_the_entries(momentum):
+    weight = torch.nn.Parameter(torch.ones(10000))
+    group = {"params": [weight], "manifold": manopt.Positive()}
+    optimizer = manopt.optim.RiemannianLangevin(
+        [group], 0.04 * (1 - momentum), 0.5, momentum, weight_decay=2.0, measure="entries"
+    )
+    for _ in range(400):
+        weight.grad = torch.zeros_like(weight)
+        optimizer.step()
+    assert weight.detach().mean() == pytest.approx(0.5 * math.sqrt(2 / math.pi), rel=0.04)
 
 
 @momenta

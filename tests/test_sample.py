@@ -49,7 +49,7 @@ def test_the_shape_of_the_value_is_the_batch_of_chains(batch, summed, expected, 
 
 def test_a_product_gives_samples_like_its_points():
     manifold = manopt.Product({"u": SPHERE, "rest": manopt.Product((manopt.Positive(),))})
-    result = run(lambda x: tilted(x["u"]) - x["rest"][0].log() ** 2, manifold)
+    result = run(lambda x: tilted(x["u"]) - x["rest"][0].log() ** 2, manifold, measure="volume")
     assert each(lambda a: tuple(a.shape), result.samples) == {"u": (4, 5, 3), "rest": ((4, 5),)}
     assert manifold.contains(result.samples).all()
 
@@ -132,7 +132,14 @@ def test_mass_beyond_the_range_of_the_dtype_is_reported():
     """This gamma law has an eighth of its mass below the least float32, and 4e-7 in float64."""
     for dtype in (torch.float32, F64):
         x0 = torch.ones(50, 1, dtype=dtype)
-        result = run(lambda x: (0.02 * x.log() - x).sum(-1), manopt.Positive(1), x0, 20, 30)
+        result = run(
+            lambda x: (-0.98 * x.log() - x).sum(-1),
+            manopt.Positive(1),
+            x0,
+            20,
+            30,
+            measure="entries",
+        )
         assert ("cut off" in result.message) == (dtype != F64)
 
 
@@ -263,6 +270,7 @@ def test_arviz_reads_the_samples_as_they_are():
         ({"log_density": 3}, TypeError, "log_density must be callable, got int"),
         ({"manifold": "sphere", "x0": [1.0]}, TypeError, "manifold must be a Manifold"),
         ({"method": "nuts"}, ValueError, "method must be .*hmc.*nuts"),
+        ({"measure": "lebesgue"}, ValueError, "measure must be .*entries.*volume"),
         ({"num_samples": 0}, ValueError, "num_samples"),
         ({"num_samples": 2.5}, TypeError, "num_samples"),
         ({"warmup": -1}, ValueError, "warmup"),

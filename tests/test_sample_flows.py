@@ -151,4 +151,4 @@ def test_a_density_on_a_quotient_must_not_depend_on_the_basis(manifold):
 )
 def test_nor_on_the_signs_of_its_columns(manifold, batch, log_density):
     with pytest.raises(ValueError, match="changes when their columns are negated"):
-        manopt.sample(log_density, manifold, manifold.random_point(*batch), 1)
+        manopt.sample(log_density, manifold, manifold.random_point(*batch), 1, measure="volume")

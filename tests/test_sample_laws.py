@@ -14,9 +14,11 @@ import manopt
 slow = pytest.mark.slow
 
 
-def draw(log_density, manifold, chains=200, count=50, dtype=F64, warmup=60):
+def draw(log_density, manifold, chains=200, count=50, dtype=F64, warmup=60, measure="volume"):
     x0 = manifold.random_point(chains, dtype=dtype)
-    samples = manopt.sample(log_density, manifold, x0, count, warmup=warmup).samples
+    samples = manopt.sample(
+        log_density, manifold, x0, count, warmup=warmup, measure=measure
+    ).samples
     assert manifold.contains(samples).all()
     return samples
 
@@ -84,30 +86,35 @@ def test_matrix_fisher_on_rotations(dtype):
 SCALE = torch.tensor([[4.0, 1.5, 0], [1.5, 1, 0], [0, 0, 0.05]], dtype=F64)
 
 
-def wishart_score(volume, manifold, dtype=F64):
+def wishart_score(measure, manifold, dtype=F64):
     freedom, precision = 7, SCALE.inverse().to(dtype)
 
     def log_density(x):
-        return ((freedom - 4) * x.logdet() - trace(precision @ x)) / 2 + volume(x)
+        return ((freedom - 4) * x.logdet() - trace(precision @ x)) / 2
 
-    x = draw(log_density, manifold, 100, dtype=dtype)
+    x = draw(log_density, manifold, 100, dtype=dtype, measure=measure)
     halves = special.digamma((freedom - np.arange(3)) / 2).sum()
     return max(score(x, freedom * SCALE), score(x.logdet(), halves + (2 * SCALE).logdet()))
 
 
 @slow
-def test_wishart(dtype):
-    assert wishart_score(lambda x: 2 * x.logdet(), manopt.SPD(3), dtype) < 4
+@pytest.mark.parametrize("metric", ["affine-invariant", "log-euclidean", "log-cholesky"])
+def test_wishart(metric, dtype):
+    assert wishart_score("entries", manopt.SPD(3, metric=metric), dtype) < 4
 
 
 @slow
-def test_wishart_fails_with_a_wrong_volume():
-    assert wishart_score(lambda x: 1.5 * x.logdet(), manopt.SPD(3)) > 15
+def test_wishart_fails_with_the_wrong_measure():
+    assert wishart_score("volume", manopt.SPD(3)) > 15
 
 
 @slow
 def test_complex_wishart():
-    x = draw(lambda x: 5 * x.det().real.log() - trace(x), manopt.SPD(2, field="complex"))
+    x = draw(
+        lambda x: 3 * x.det().real.log() - trace(x),
+        manopt.SPD(2, field="complex"),
+        measure="entries",
+    )
     assert score(trace(x), 10) < 4
     assert score(x[..., 0, 1].imag ** 2, 2.5) < 4
 
@@ -137,21 +144,20 @@ def test_a_gaussian_in_hyperbolic_distance(space, dtype):
 
 
 @slow
-def test_the_volumes_that_the_manual_lists():
+def test_densities_in_the_entries_of_a_weighted_product(dtype):
     """A gamma law, a Dirichlet law, and Gaussians in the entries of the hyperbolic models."""
-    alpha = torch.tensor([0.8, 2.0, 5.0], dtype=F64)
+    alpha = torch.tensor([0.8, 2.0, 5.0], dtype=dtype)
     manifold = manopt.Product(
-        (manopt.Positive(3), manopt.Simplex(3), manopt.PoincareBall(2, c=0.5), manopt.Lorentz(2))
+        (manopt.Positive(3), manopt.Simplex(3), manopt.PoincareBall(2, c=0.5), manopt.Lorentz(2)),
+        weights=(4, 0.5, 1, 2),
     )
 
     def log_density(point):
         g, p, b, y = point
         plain = ((alpha - 1) * (g * p).log() - g).sum(-1)
-        plain = plain - (20 * b**2 + y[..., 1:] ** 2 / 2).sum(-1)
-        volumes = (g.log() + p.log() / 2).sum(-1) + 2 * (1 - 0.5 * (b**2).sum(-1)).log()
-        return plain + volumes + y[..., 0].log()
+        return plain - (20 * b**2 + y[..., 1:] ** 2 / 2).sum(-1)
 
-    g, p, b, y = draw(log_density, manifold)
+    g, p, b, y = draw(log_density, manifold, dtype=dtype, measure="entries")
     assert score(g, alpha) < 4
     assert score(p, alpha / alpha.sum()) < 4
     assert score(b**2, 1 / 40) < 4
@@ -254,6 +260,18 @@ def test_shapes_in_space_have_the_volume_of_the_quotient(landmarks):
     drawn = elongation(draw(lambda x: 2 * elongation(x), shapes, warmup=25))
     assert score(drawn, *weighted_mean(values, 2 * values - orbits)) < 4
     assert score(drawn, *weighted_mean(values, 2 * values)) > 8
+    drawn = elongation(draw(lambda x: 2 * elongation(x), shapes, warmup=25, measure="entries"))
+    assert score(drawn, *weighted_mean(values, 2 * values)) < 4
+
+
+@slow
+def test_the_entries_of_an_ellipse_have_its_arc_length():
+    def speed(t):
+        return math.hypot(3 * math.sin(t), math.cos(t))
+
+    ellipse = manopt.Stiefel(2, 1, B=[[1 / 9, 0], [0, 1]])
+    x = draw(lambda x: torch.zeros(len(x)), ellipse, warmup=25, measure="entries")
+    assert score(x[..., 1, 0] ** 2, expectation(lambda t: math.sin(t) ** 2, speed, 0, math.pi)) < 4
 
 
 @slow

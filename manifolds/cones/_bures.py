@@ -10,6 +10,7 @@ from .._linalg.definite import cholesky, divide
 from .._linalg.lyapunov import lyapunov
 from .._linalg.polar import polar
 from .._linalg.products import add_product, gram, length, matmul, plus_adjoint, sym
+from .._volume import Volume, log_lyapunov
 from ._definite import Definite, Factored
 
 
@@ -53,6 +54,9 @@ class BuresWasserstein(Definite[Factored], reference=True):
         short = length(w.detach(), 2, keepdim=True) < 1e-4 * length(at.root, 2, keepdim=True)
         agrees = length(exact - w, 2, keepdim=True) < 1e-14 * length(at.root, 2, keepdim=True)
         return zero_where_equal(at.x, to.x, with_value(w, torch.where(short & agrees, exact, w)))
+
+    def _volume(self) -> Volume:
+        return self._triangle(log_lyapunov, smooth=False)
 
     def _span(self, at: Factored) -> Tensor:
         return length(at.root, 2, keepdim=True) / 4

@@ -1,6 +1,7 @@
 """What the metrics on positive definite matrices share."""
 
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from .._inputs import Field, real_dtype, tolerance
 from .._linalg.definite import cholesky
 from .._linalg.products import largest, matmul, plus_adjoint, sym, widen
 from .._linalg.spectral import EXP, Floor, spectrum
+from .._volume import Volume
 
 Place = TypeVar("Place")
 
@@ -71,6 +73,15 @@ class Definite(Framed[Place]):
     def _held(self, y: Tensor) -> Tensor:
         return torch.where(_is_definite(y), y, math.nan)
 
+    def _triangle(self, term: Callable[[Tensor], Tensor], smooth: bool = True) -> Volume:
+        """The `Volume` whose term is this function of the Cholesky factor."""
+        entries = "Lebesgue measure in the lower triangle"
+        return Volume(entries, lambda x: term(cholesky(sym(x))), smooth)
+
+    def _log_invariant(self, root: Tensor) -> Tensor:
+        """The term of the affine-invariant volume: (dim / n) log det x."""
+        return log_pivots(root).sum(-1) * (2 * self.dim / self.n)
+
     def _draw(self, noise: Tensor) -> Tensor:
         return sym(spectrum(sym(noise) / math.sqrt(2 * self.n)).of(EXP))
 
@@ -83,6 +94,10 @@ class Definite(Framed[Place]):
             f"matrices must be positive definite as rounded to {dtype}, which fails near a "
             f"condition number of 1e{int(math.log10(most) + 0.5)}"
         )
+
+
+def log_pivots(root: Tensor) -> Tensor:
+    return root.diagonal(dim1=-2, dim2=-1).real.log()
 
 
 def _is_definite(x: Tensor) -> Tensor:

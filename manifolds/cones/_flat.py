@@ -5,11 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._linalg import series
 from .._linalg.autograd import with_value
 from .._linalg.definite import cholesky, logarithm, whiten
 from .._linalg.products import gram, identity, length, matmul, plus_adjoint, sym
 from .._linalg.spectral import EXP, LOG, ScalarFunction, Spectrum, spectrum
-from ._definite import Definite, Factored
+from .._volume import Volume, eigenvalues
+from ._definite import Definite, Factored, log_pivots
 
 # Within this distance, a difference of charts would cancel.
 _NEAR = 0.01
@@ -56,6 +58,16 @@ class LogEuclidean(Definite[_Spectra], reference=True):
     def _parallel(self, at: _Spectra, to: _Spectra, w: Tensor) -> Tensor:
         return w
 
+    def _volume(self) -> Volume:
+        def term(root: Tensor) -> Tensor:
+            # The slope of exp between log a and log b is √(ab) sinh(t)/t, with t = log(a/b)/2.
+            logs = eigenvalues(root).log()
+            squares = (logs.unsqueeze(-1) - logs.unsqueeze(-2)).square() / 4
+            pairs = series.even(squares, lambda t: t.sinh() / t, 1 / 6, 1 / 120).log()
+            return self._log_invariant(root) + pairs.sum((-2, -1)) * (1 if self._complex else 0.5)
+
+        return self._triangle(term, smooth=False)
+
 
 class LogCholesky(Definite[Factored], reference=True):
     """The chart is the Cholesky factor with the logarithm taken of its diagonal (Lin, 2019)."""
@@ -96,6 +108,14 @@ class LogCholesky(Definite[Factored], reference=True):
 
     def _parallel(self, at: Factored, to: Factored, w: Tensor) -> Tensor:
         return w
+
+    def _volume(self) -> Volume:
+        def term(root: Tensor) -> Tensor:
+            # A pivot scales each real number of x below it, and its square is on the diagonal.
+            below = torch.arange(self.n - 1, -1, -1, device=root.device) * (1 + self._complex)
+            return (below + 2) * log_pivots(root)
+
+        return self._triangle(term)
 
     def _span(self, at: Factored) -> Tensor:
         # Off the diagonal the chart has the units of the factor.

@@ -10,6 +10,7 @@ from .._framed import Framed
 from .._group import Group
 from .._inputs import tolerance
 from .._linalg.products import largest
+from .._volume import Volume
 from ..euclidean import AnyShape
 
 
@@ -59,6 +60,9 @@ class Positive(Framed[Tensor], AnyShape, Group, reference=True):
 
     def _squares(self, x: Tensor, v: Tensor) -> Tensor:
         return (v / x).square()
+
+    def _volume(self) -> Volume:
+        return Volume("Lebesgue measure in the entries", torch.log)
 
     def _neutral(self, zeros: Tensor) -> Tensor:
         return zeros + 1

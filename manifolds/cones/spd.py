@@ -13,6 +13,7 @@ from .._linalg.products import add_product, dot, length, matmul, sym
 from .._linalg.spectral import EXP, SQRT, Spectrum, in_eigenbasis, spectrum
 from .._mean_search import Pull, Pulled
 from .._operations import SET_BY_VARIANT, use_variant
+from .._volume import Volume
 from ._bures import BuresWasserstein
 from ._definite import Definite, Factored
 from ._flat import LogCholesky, LogEuclidean
@@ -72,6 +73,9 @@ class SPD(Definite[Factored], reference=True):
 
     def _step(self, at: Factored, w: Tensor) -> Tensor:
         return at.grown(_change(at, w))
+
+    def _volume(self) -> Volume:
+        return self._triangle(self._log_invariant)
 
     def _pulls(self, points: Tensor, weights: Tensor) -> Pull:
         targets, shares = self._locate(points), per_point(self, weights)

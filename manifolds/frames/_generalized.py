@@ -10,9 +10,10 @@ from .._image import Image
 from .._large_matrix import is_large, read_large
 from .._linalg.definite import cholesky, divide
 from .._linalg.factorisations import eigh
-from .._linalg.products import largest, length, sym, widen
+from .._linalg.products import identity, largest, length, sym, widen
 from .._matrix import Matrix, read_matrix, require_hermitian
 from .._operations import use_variant
+from .._volume import Volume, log_lyapunov
 from ..base import Manifold
 from ._weighted import Weighted, WeightedImage
 
@@ -62,6 +63,8 @@ class _Generalized(Image, reference=True):
 
     def __init__(self, core: Manifold, root: Matrix) -> None:
         self.core, self.root = core, root
+        entries = root._entries
+        self.isotropic = torch.equal(entries, entries[0, 0] * identity(entries))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,6 +79,17 @@ class _Generalized(Image, reference=True):
 
     def _pull(self, egrad: Tensor) -> Tensor:
         return divide(self.root._like(egrad), egrad)
+
+    def _volume(self) -> Volume | None:
+        # By the coarea formula: the derivative of xᴴBx, times its adjoint, is Z ↦ MZ + ZM with
+        # M = (Bx)ᴴBx. A square x gives M the eigenvalues of B.
+        if self.isotropic or self.shape[0] == self.shape[1]:
+            return None
+        return Volume(
+            "the area of xᴴBx = I in the space of matrices",
+            lambda x: log_lyapunov(self.root._like(x) @ self._down(x)),
+            smooth=False,
+        )
 
     def _defect(self, x: Tensor) -> Tensor:
         # An ill-conditioned B magnifies the rounding of x by this much.

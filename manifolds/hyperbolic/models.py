@@ -11,6 +11,7 @@ from .._linalg.autograd import with_value
 from .._linalg.products import dot, largest, safe_length, widen
 from .._motion import Scalar
 from .._operations import operation
+from .._volume import Volume
 from ._base import Hyperbolic, Spot, squared
 from ._eager import wide_square
 from ._radial import Profile
@@ -82,6 +83,10 @@ class PoincareBall(Hyperbolic, reference=True):
         x, g = at.x, egrad
         bending = dot(g, x, 1, True) * v - dot(x, v, 1, True) * g - dot(g, v, 1, True) * x
         return self._white_gradient(at, ehess_v) + at.c * bending
+
+    def _volume(self) -> Volume:
+        entries = "Lebesgue measure in the entries"
+        return Volume(entries, lambda x: self.n * self._locate(x).gap.log())
 
     def _defect(self, x: Tensor) -> Tensor:
         return 0 * self._place(x).gap.squeeze(-1)
@@ -184,6 +189,10 @@ class Lorentz(Hyperbolic, reference=True):
     def _white_hessian(self, at: Spot, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
         outward = at.c * dot(_on_hyperboloid(at.x, at.c), egrad, 1, keepdim=True)
         return self._white_gradient(at, ehess_v) + outward * self._whiten(at, v)
+
+    def _volume(self) -> Volume:
+        entries = "Lebesgue measure in all entries but the first"
+        return Volume(entries, lambda x: _cosh(self._locate(x)).log())
 
     def _defect(self, x: Tensor) -> Tensor:
         return (x[..., 0] / self._unchecked.project(x)[..., 0] - 1).abs()

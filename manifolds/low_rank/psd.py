@@ -14,6 +14,7 @@ from .._linalg.lyapunov import lyapunov
 from .._linalg.polar import of_full_rank, polar
 from .._linalg.products import add_product, dot, gram, identity, largest, matmul, skew, widen
 from .._operations import missing, operation
+from .._volume import Volume
 from ..base import Manifold
 from ..euclidean import Euclidean
 from ..spheres.sphere import Sphere
@@ -113,6 +114,9 @@ class _Factors(Manifold):
 
     def _defect(self, x: Tensor) -> Tensor:
         return largest(self._part._defect(self._rows(x)), 1)  # type: ignore[attr-defined]
+
+    def _volume(self) -> Volume:
+        return Volume("the entries of a factor x and those of xxᴴ give different laws", None)
 
     def _rank_fault(self, x: Tensor) -> str:
         """What to tell of a finite start that is refused for its rank; empty for any other."""

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from .._host import can_look
 from .._inputs import check_sizes, tolerance
+from .._linalg.definite import cholesky
 from .._linalg.factorisations import solve
 from .._linalg.products import identity, largest, widen
+from .._volume import Volume
 from ..cones.positive import raised
 from ._fisher import Fisher
 
@@ -66,8 +68,21 @@ class DoublyStochastic(Fisher, reference=True):
         error = largest(y.detach().sum(-2, keepdim=True) - 1, 2, keepdim=True)
         return torch.where(error <= tolerance(a.dtype) / 2, y, math.nan).to(a.dtype)
 
+    def _volume(self) -> Volume:
+        return Volume("Lebesgue measure in all rows and columns but the last", _volume_term)
+
     def _limit(self, dtype: torch.dtype) -> str:
         return "entries must be positive, and near enough to a point for the scaling to converge"
+
+
+def _volume_term(x: Tensor) -> Tensor:
+    """The metric has the determinant det(A diag(x) Aᵀ) / ∏x, where A takes the fixed sums.
+
+    Once the rows are eliminated, the numerator is a minor of the Laplacian with the weights xᵀx.
+    """
+    weights = (x.mT @ x) * (1 - identity(x))
+    minor = (torch.diag_embed(weights.sum(-1)) - weights)[..., 1:, 1:]
+    return x.log().sum((-2, -1)) / 2 - cholesky(minor).diagonal(0, -2, -1).log().sum(-1)
 
 
 def _newton(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._inputs import check_sizes, tolerance
 from .._linalg.products import dot, widen
+from .._volume import Volume
 from ..cones.positive import raised
 from ..spheres.sphere import Sphere
 from ._fisher import Fisher, Rooted
@@ -82,6 +83,9 @@ class Simplex(Fisher, reference=True):
 
     def _parallel(self, at: Rooted, to: Rooted, w: Tensor) -> Tensor:
         return self._on_sphere("parallel_transport", at.root, to.root, w)
+
+    def _volume(self) -> Volume:
+        return Volume("Lebesgue measure in all entries but the last", lambda x: x.log() / 2)
 
     def _limit(self, dtype: torch.dtype) -> str:
         return "entries must be positive and sum to 1, and a geodesic ends where one reaches 0"

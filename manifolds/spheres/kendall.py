@@ -12,6 +12,7 @@ from .._linalg.lyapunov import Lyapunov
 from .._linalg.polar import polar
 from .._linalg.products import add_product, dot, gram, largest, length, matmul, skew, widen
 from .._operations import operation
+from .._volume import Volume, log_lyapunov
 from ..base import Manifold
 from .sphere import Sphere
 
@@ -68,6 +69,13 @@ class KendallShape(Manifold, reference=True):
     def dim(self) -> int:
         k, m = self.shape
         return (k - 1) * m - 1 - m * (m - 1) // 2
+
+    def _volume(self) -> Volume | None:
+        # The term is the volume of the pre-shapes of one shape, which in the plane is constant.
+        if self.shape[1] < 3:
+            return None
+        entries = "the area of the sphere of pre-shapes"
+        return Volume(entries, lambda x: log_lyapunov(x, skew=True), smooth=False)
 
     @operation(2)
     def align(self, shapes: Tensor, reference: Tensor) -> Tensor:

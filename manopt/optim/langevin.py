@@ -1,16 +1,23 @@
 """Stochastic gradient Langevin dynamics."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ..manifolds import Manifold
+from ..manifolds._volume import Measure
 from ..steppers.langevin import Langevin
 from .base import NonFinite, Params, RiemannianOptimizer
 
 
 def _langevin(
-    manifold: Manifold, temperature: float, momentum: float, seed: int | None
+    manifold: Manifold,
+    temperature: float,
+    momentum: float,
+    seed: int | None,
+    measure: Measure | None,
 ) -> Langevin:
-    return Langevin(manifold, temperature, momentum, seed=seed)
+    return Langevin(manifold, temperature, momentum, seed=seed, measure=measure)
 
 
 class RiemannianLangevin(RiemannianOptimizer):
@@ -18,6 +25,9 @@ class RiemannianLangevin(RiemannianOptimizer):
 
     For a posterior, where the loss is a mean over N data, `temperature` is 1 / N. `weight_decay`
     is a normal prior. A sparse gradient counts as a dense one, since every row must diffuse.
+
+    `measure` says whether that is a density in the "entries" of the parameters or in their
+    Riemannian "volume". It is required for a parameter on which the two give different laws.
 
     By default the seed comes from torch's generator, and in a process group all take that of rank
     0 at their first step, so that replicas stay equal. Processes that hold different chains or
@@ -36,6 +46,7 @@ class RiemannianLangevin(RiemannianOptimizer):
         weight_decay: float = 0.0,
         *,
         seed: int | None = None,
+        measure: Measure | None = None,
         maximize: bool = False,
         capturable: bool = False,
         stabilize: int | None = None,
@@ -50,9 +61,16 @@ class RiemannianLangevin(RiemannianOptimizer):
             momentum=momentum,
             weight_decay=weight_decay,
             seed=seed,
+            measure=measure,
             maximize=maximize,
             capturable=capturable,
             stabilize=stabilize,
             nonfinite=nonfinite,
             compile=compile,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Stored options that name no measure mean the volume, whatever this optimizer was given.
+        for options in (state.get("defaults", {}), *state["param_groups"]):
+            options.setdefault("measure", "volume")
+        super().__setstate__(state)

@@ -11,6 +11,7 @@ from .._looping import progress_bar
 from .._start import admit, as_manifold, label, read_point
 from ..manifolds import Manifold
 from ..manifolds._inputs import HALF, choice, flag, integer, no_autocast, number, positive
+from ..manifolds._volume import MEASURES, Measure
 from ..manifolds.base import Point
 from ..manifolds.product import leaves_of, unflatten
 from ._hmc import disconnected, integrate, metropolis, reflect
@@ -26,6 +27,7 @@ def sample(
     x0: Point,
     num_samples: int,
     *,
+    measure: Measure | None = None,
     method: str = "hmc",
     warmup: int = 300,
     target_acceptance: float = 0.8,
@@ -33,10 +35,14 @@ def sample(
     progress: bool = False,
     generator: torch.Generator | None = None,
 ) -> SampleResult:
-    """Draw `num_samples` points a chain from a density with respect to the Riemannian volume.
+    """Draw `num_samples` points a chain from a density on `manifold`.
 
     `log_density` need not be normalised. The shape of its value is a batch of independent chains,
     and `x0` begins with those axes.
+
+    `measure` says what the density is with respect to: the "entries" of a point, as in
+    `torch.distributions`, or the Riemannian "volume". It is required where the two give different
+    laws, as on `Positive`, `Simplex`, `SPD` and in hyperbolic space.
 
     The method is Hamiltonian Monte Carlo along exact geodesics, with a Metropolis test. The first
     `warmup` iterations are not kept. They adapt a scale for each variable, a step size that is
@@ -48,6 +54,7 @@ def sample(
     manifold = as_manifold(manifold)
     if not callable(log_density):
         raise TypeError(f"log_density must be callable, got {type(log_density).__name__}")
+    choice("measure", measure, MEASURES)
     choice("method", method, ("hmc",))
     num_samples, warmup = integer("num_samples", num_samples, 1), integer("warmup", warmup, 0)
     acceptance = number("target_acceptance", positive("target_acceptance", target_acceptance), 1)
@@ -61,7 +68,7 @@ def sample(
             if x.dtype in HALF:
                 raise TypeError(f"{label('x0', path)} must be float32 or float64, got {x.dtype}")
         with no_autocast(start[0]):
-            target = Target(log_density, manifold, admit(manifold, start, "x0"), generator)
+            target = Target(log_density, manifold, admit(manifold, start, "x0"), measure, generator)
             tuning = Tuning(target, warmup, acceptance, max_steps)
             target.check([scale / 2 for scale in tuning.scales])
             run = _Run(target, tuning, num_samples)
@@ -182,4 +189,4 @@ class _Run:
 
 
 def _kept(state: State) -> list[Tensor]:
-    return [*state.points, state.log_density]
+    return [*state.points, state.given]

@@ -12,6 +12,7 @@ from .._start import label
 from ..manifolds import Manifold
 from ..manifolds._host import can_look
 from ..manifolds._linalg.products import all_finite, widen
+from ..manifolds._volume import Measure, conversion
 from ..manifolds.base import Point, _noise
 from ..manifolds.frames._base import Frames
 from ..manifolds.product import leaves_of, unflatten
@@ -27,15 +28,16 @@ class State(NamedTuple):
     positions: list[Tensor]
     points: list[Tensor]
     gradients: list[Tensor]
+    #: With respect to the volume; and as the user's function gave it.
     log_density: Tensor
+    given: Tensor
 
     def where(self, chosen: Tensor, other: "State") -> "State":
         """This state in the `chosen` chains, and `other` in the rest."""
         parts = (select(chosen, a, b) for a, b in zip(self[:3], other[:3], strict=True))
         positions, points, gradients = parts
-        return State(
-            positions, points, gradients, self.log_density.where(chosen, other.log_density)
-        )
+        values = select(chosen, [self.log_density, self.given], [other.log_density, other.given])
+        return State(positions, points, gradients, *values)
 
 
 def per_chain(values: Tensor, like: Tensor) -> Tensor:
@@ -63,11 +65,13 @@ class Target:
         log_density: Callable[[Point], Any],
         manifold: Manifold,
         x0: list[Tensor],
+        measure: Measure | None,
         generator: torch.Generator | None,
     ) -> None:
         self.function, self.manifold, self.generator = log_density, manifold, generator
         self.leaves = [leaf for _, leaf in leaves_of(manifold)]
         self.flows = [flow_of(leaf, x) for leaf, x in zip(self.leaves, x0, strict=True)]
+        self.volumes = [conversion(leaf, measure, "exp(log_density)") for leaf in self.leaves]
         self.shapes, self.dtypes = [x.shape for x in x0], [x.dtype for x in x0]
         value = _checked(log_density(unflatten(manifold, [x.clone() for x in x0])))
         self.batch, self.chains, self.eps = value.shape, value.numel(), torch.finfo(value.dtype).eps
@@ -109,17 +113,27 @@ class Target:
         state = self._evaluate(
             select(held, positions, fallback.positions), select(held, points, fallback.points)
         )
-        return state._replace(log_density=state.log_density.where(held, math.nan))
+        return state._replace(
+            log_density=state.log_density.where(held, math.nan),
+            given=state.given.where(held, math.nan),
+        )
 
     def _evaluate(self, positions: list[Tensor], points: list[Tensor], raw: bool = False) -> State:
         """Unless `raw`, an entry of the gradient that is not finite counts as 0.
 
         Any kick that is a function of the position keeps the law. To reject would cut it off.
         """
-        values, egrads = self._differentiate(points)
+        given, egrads = self._differentiate(points)
+        values = given
+        for i, volume in enumerate(self.volumes):
+            if volume is not None:
+                term, slope = volume.with_gradient(points[i])
+                values, egrads[i] = values + total([term]), egrads[i] + slope
         egrads = egrads if raw else list(map(_finite_part, egrads))
-        parts = zip(self.flows, positions, egrads, strict=True)
-        return State(positions, points, [flow.gradient(z, g) for flow, z, g in parts], values)
+        gradients = [
+            f.gradient(z, g) for f, z, g in zip(self.flows, positions, egrads, strict=True)
+        ]
+        return State(positions, points, gradients, values, given)
 
     def _differentiate(self, points: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         leaves = [x.detach().requires_grad_() for x in points]
@@ -172,13 +186,13 @@ class Target:
         start = self.start
         parts = zip(self.flows, start.positions, self.velocities(start, steps), strict=True)
         moved = self.at([flow.advance(z, w)[0] for flow, z, w in parts], start)
-        change = (moved.log_density - start.log_density).abs().nan_to_num(0, 0)
-        rounding = 16 * self.eps * start.log_density.abs() + self.eps**0.5 + change / 1000
+        change = (moved.given - start.given).abs().nan_to_num(0, 0)
+        rounding = 16 * self.eps * start.given.abs() + self.eps**0.5 + change / 1000
         index = torch.arange(self.chains, device=change.device)
         for bit in range(-1, (self.chains - 1).bit_length()):
             expected = start if bit < 0 else moved.where((index >> bit) % 2 == 1, start)
-            got = self._evaluate(expected.positions, expected.points).log_density
-            if ((got - expected.log_density).abs() > rounding).any():
+            got = self._evaluate(expected.positions, expected.points).given
+            if ((got - expected.given).abs() > rounding).any():
                 raise ValueError(_RANDOM if bit < 0 else _MIXED)
         if not self.differentiable and change.any():
             raise ValueError(
@@ -202,15 +216,15 @@ class Target:
 
     def _require_no_signs(self, state: State, rounding: Tensor) -> None:
         """No small rotation changes the sign of a real column, so no gradient shows that."""
-        generator, known = torch.Generator().manual_seed(0), state.log_density.isfinite()
-        slack = 0.01 + rounding + 16 * self.eps * state.log_density.abs()
+        generator, known = torch.Generator().manual_seed(0), state.given.isfinite()
+        slack = 0.01 + rounding + 16 * self.eps * state.given.abs()
         for i, (leaf, x) in enumerate(zip(self.leaves, state.points, strict=True)):
             if not (leaf._quotient and isinstance(leaf, Frames)):
                 continue
             for _ in range(max(16 // self.chains, 2)):
                 signs = _noise(x[..., :1, :].shape, generator, torch.float32, x.device).sign()
                 points = [*state.points[:i], x * signs, *state.points[i + 1 :]]
-                gap = (self._differentiate(points)[0] - state.log_density).abs()
+                gap = (self._differentiate(points)[0] - state.given).abs()
                 if (known & ~(gap <= slack)).any():
                     raise ValueError(_BASIS.format(leaf, "are negated"))
 

@@ -13,7 +13,7 @@ class SampleResult:
 
     #: Of shape (chains, draws, *point); on a `Product`, a tuple or dict of such tensors.
     samples: Point
-    #: The value at each draw, of shape (chains, draws).
+    #: What the caller's function gave at each draw, under either measure; of shape (chains, draws).
     log_density: Tensor
     #: For each chain, the share of its trajectories that it accepted.
     acceptance: Tensor

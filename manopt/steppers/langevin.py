@@ -1,24 +1,33 @@
 """Langevin dynamics (Welling and Teh, 2011), also with momentum (Chen, Fox and Guestrin, 2014)."""
 
+import inspect
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from ..manifolds._diffusion import obstacle
-from ..manifolds._inputs import integer, number
+from ..manifolds._inputs import choice, integer, number
 from ..manifolds._motion import Scalar
+from ..manifolds._volume import MEASURES, Measure, conversion, volume_of
 from ..manifolds.hyperbolic.curvature import Curvature
 from ..manifolds.product import leaves_of
+from ._noise import Noise
 from ._rule import Context, Slot, State, declare
 from .base import Stepper
+
+_DENSITY = "exp(−cost / temperature)"
 
 
 @dataclass(frozen=True)
 class Langevin(Stepper):
-    """As the rate goes to 0, this samples exp(−cost / temperature) times the Riemannian volume.
+    """As the rate goes to 0, this samples the density exp(−cost / temperature).
+
+    `measure` says what that density is with respect to: the "entries" of a point, as in
+    `torch.distributions`, or the Riemannian "volume". At a positive temperature it is required
+    where the two give different laws, as on `Positive`, `Simplex`, `SPD` and in hyperbolic space.
 
     With a standard normal tangent vector ξ, `p = momentum p + √lr g + √(2 T (1 − momentum)) ξ`, and
     the step is `−√lr p`. At temperature 0 and a constant rate, this is undampened `Momentum`.
@@ -34,12 +43,14 @@ class Langevin(Stepper):
     momentum: float = 0.0
     _: KW_ONLY
     seed: int | None = None
+    measure: Measure | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "temperature", number("temperature", self.temperature))
         object.__setattr__(self, "momentum", number("momentum", self.momentum, below=1))
         if self.seed is not None:
             object.__setattr__(self, "seed", integer("seed", self.seed, 0))
+        choice("measure", self.measure, MEASURES)
         super().__post_init__()
         for _, leaf in leaves_of(self.manifold) if self.temperature else []:
             reason = obstacle(leaf, self.momentum > 0)
@@ -47,6 +58,29 @@ class Langevin(Stepper):
                 reason = "its volume changes with the learned curvature; give c as a number"
             if reason:
                 raise ValueError(f"Langevin cannot sample on {leaf!r}: {reason}")
+            conversion(leaf, self.measure, _DENSITY)
+
+    def __repr__(self) -> str:
+        shown = [f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if f.repr]
+        shown += ["measure='entries'"] * (self.measure == "entries")
+        return f"{type(self).__qualname__}({', '.join(shown)})"
+
+    def _derive(self) -> None:
+        if "measure" not in vars(self):
+            self._assume_volume()
+
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        if "measure" in arguments or "measure" not in inspect.signature(cls).parameters:
+            return super()._from_arguments(arguments)
+        stepper = super()._from_arguments(arguments | {"measure": "volume"})
+        stepper._assume_volume()
+        return stepper
+
+    def _assume_volume(self) -> None:
+        """A stored stepper that names no measure samples the volume."""
+        differ = any(volume_of(leaf) for _, leaf in leaves_of(self.manifold))
+        object.__setattr__(self, "measure", "volume" if differ else None)
 
     @property
     def draws_noise(self) -> bool:
@@ -60,6 +94,8 @@ class Langevin(Stepper):
     def direction(self, g: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         if not (self.temperature or self.momentum):
             return g, {}
+        if self.temperature and self.measure == "entries":
+            g = self._in_volume(g, context)
         inverse_root = _inverse_root(context.lr)
         root = context.lr * inverse_root
         spread: Scalar = math.sqrt(2 * self.temperature * (1 - self.momentum))
@@ -76,6 +112,22 @@ class Langevin(Stepper):
             p = p + spread * context.noise()
         slots: dict[str, Any] = {"momentum": p, "root_rate": root} if self.momentum else {}
         return p * inverse_root, slots
+
+    def _in_volume(self, g: Tensor, context: Context) -> Tensor:
+        """The gradient of cost − temperature · term, which has the same law in the volume."""
+        volume = conversion(context.manifold, self.measure, _DENSITY)
+        if volume is None:
+            return g
+        if torch.is_grad_enabled() and not volume.smooth:
+            raise NotImplementedError(
+                f"a step with measure='entries' is not differentiable on {context.manifold!r}, "
+                "since that needs second derivatives of eigenvalues; use measure='volume'"
+            )
+        walk = cast(Noise, context.noise).diffusion
+        slope = walk.gradient(context.point, volume.with_gradient(context.point)[1])
+        # On a factor that has a weight, `g` is in that factor's unit.
+        unit = next((f.step.unit for f in self._whole.factors if f.step.diffusion is walk), 1.0)
+        return g - (self.temperature * unit * slope).to(g.dtype)
 
 
 def _inverse_root(lr: Scalar) -> Scalar:
