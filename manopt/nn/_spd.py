@@ -118,8 +118,8 @@ class ReEig(torch.nn.Module):
             if has_values(x) and not torch.linalg.cholesky_ex(data - floor * identity(x))[1].any():
                 return round_definite(x, dtype)
             parts = spectrum(x)
-            x = require_floor_in_scale(x, parts.values, self.floor)
-            scaled = Spectrum(x / floor, parts.values / floor[..., 0], parts.vectors)
+            values = require_floor_in_scale(parts.values, self.floor)
+            scaled = Spectrum(x / floor, values / floor[..., 0], parts.vectors)
             return round_definite(sym(scaled.of(_AT_LEAST_ONE)) * floor, dtype)
 
     def extra_repr(self) -> str:

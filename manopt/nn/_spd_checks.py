@@ -78,8 +78,8 @@ def require(a: Tensor, passed: Tensor, message: str) -> Tensor:
 _TOTAL = operation("total(Tensor a) -> Tensor", lambda a: a.sum().expand_as(a), lambda a: a)
 
 
-def require_floor_in_scale(x: Tensor, values: Tensor, floor: float) -> Tensor:
-    """`x`, unless most of its matrices have all their eigenvalues, the `values`, below `floor`.
+def require_floor_in_scale(values: Tensor, floor: float) -> Tensor:
+    """The sorted eigenvalues of a batch, unless most matrices have all of them below `floor`.
 
     A few such matrices are quiet samples. Those that lose nothing do not count: with no positive
     eigenvalue any floor gives the same, and an earlier layer may have left them at this one.
@@ -88,7 +88,7 @@ def require_floor_in_scale(x: Tensor, values: Tensor, floor: float) -> Tensor:
     kept = most > floor
     erased = ~kept & (most > 0) & (least < _NEARLY * floor)
     return require(
-        x,
+        values,
         ~erased | (_TOTAL(kept.long() - erased.long()) >= 0),
         "the input[] of ReEig has every eigenvalue below its floor, as have most in its batch, so "
         "their outputs would all be equal. The floor is in the units of the data: rescale those, "
