@@ -1,6 +1,6 @@
 """Optimization on Riemannian manifolds, built on PyTorch."""
 
-from . import _compat, losses, manifolds, nn, optim, penalties, plot, schedules
+from . import _compat, _hooks, losses, manifolds, nn, optim, penalties, plot, schedules
 from ._about import show_config
 from ._checkpoint import load, save
 from ._errors import NonFiniteError
@@ -55,6 +55,7 @@ from .steppers import Adam, GradientDescent, Langevin, Momentum, Muon, RMSProp, 
 
 _compat.restore_names()
 _recipes.register()
+_hooks.install_with_first_constraint()
 
 __version__ = "0.1.0"
 

@@ -89,11 +89,12 @@ class Constraint:
         return runs
 
     def part(self, a: Tensor, run: range) -> Tensor:
-        """A view of these blocks of a tensor that is laid out like the weight."""
+        """A view of these blocks of a tensor that is laid out like the weight, or of a stack."""
         if len(run) == self.blocks:
             return a
-        size = a.shape[self.dim] // self.blocks
-        return a.narrow(self.dim, run.start * size, len(run) * size)
+        axis = self.dim - self.ndim
+        size = a.shape[axis] // self.blocks
+        return a.narrow(axis, run.start * size, len(run) * size)
 
     def check(self, weight: Tensor, name: str) -> None:
         """Raise unless `weight` has a dtype and shape that this constraint fits."""

@@ -7,7 +7,7 @@ has no module, and stays with the tensor for as long as that lives.
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -153,7 +153,7 @@ def find(tensors: Iterable[Tensor]) -> dict[int, Found]:
     return found
 
 
-def constraints_of(tensors: list[Tensor]) -> list[Constraint | None]:
+def constraints_of(tensors: Sequence[Tensor]) -> list[Constraint | None]:
     """What `find` says, in order."""
     found = find(tensors)
     return [found[id(a)].constraint if id(a) in found else None for a in tensors]

@@ -13,6 +13,8 @@ import torch.distributed.checkpoint as dcp
 from networks import OPTIMIZERS, loss_of, network, train, trained
 from rules import RULES, Shampoo
 from support import close, same
+from test_torch_optimizers import RULES as TORCHS
+from test_torch_optimizers import descend, polar, procrustes
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -51,6 +53,49 @@ def fsdp():
         close(gathered(train(model, make(model.parameters()), rows=MINE)), trained(make))
         assert len(manopt.nn.check(model)) == 6
         assert max(manopt.nn.check(model).values()) < 1e-13
+
+
+def torchs_optimizers():
+    """Each process has half of the data of a problem whose optimum is known."""
+    for name in ("SGD", "Adam, coupled decay", "AdamW, fused", "RMSprop", "Lion"):
+        for wrap in (torch.nn.parallel.DistributedDataParallel, fully_shard):
+            frame, _, a = procrustes(0, (7, 3))
+            layers = [torch.nn.Linear(3, 7, False).double() for _ in range(2)]
+            for layer in layers:
+                layer.weight.data.copy_(frame.w)
+            model = Summed([manopt.nn.orthogonal(layers[0]), manopt.nn.unit_norm(layers[1])])
+            mesh = {"mesh": init_device_mesh("cpu", (2,))} if wrap is fully_shard else {}
+            wrapped, mine = wrap(model, **mesh), a + (2 * rank - 1) * a.cos()
+
+            def loss(wrapped=wrapped, mine=mine):
+                return -(wrapped(torch.eye(3, dtype=mine.dtype)) * mine.T).sum()
+
+            descend(TORCHS[name](wrapped.parameters()), loss)
+            expected = {"0.weight": polar(a), "1.weight": torch.nn.functional.normalize(a)}
+            close(gathered(model.state_dict()), expected, 5e-5)
+
+
+class Summed(torch.nn.ModuleList):
+    def forward(self, x):
+        return sum(layer(x) for layer in self)
+
+
+def torchs_optimizer_checkpoints_and_refuses():
+    def make(model):
+        return torch.optim.Adam(model.parameters(), 0.02, weight_decay=0.1)
+
+    model = shard(network())
+    train(model, optimizer := make(model), 3, MINE)
+    dcp.save(state_of(model, optimizer), checkpoint_id=f"{folder}/saved")
+    with torch.device("meta"):
+        model = network()
+    optimizer = load(shard(model).to_empty(device="cpu"), make, f"{folder}/saved")
+    close(before := gathered(train(model, optimizer, 3, MINE)), trained(make, 6))
+    if rank == 1:
+        model[8].weight.grad.to_local()[0] = math.nan
+    with pytest.raises(manopt.NonFiniteError):
+        optimizer.step()
+    same(gathered(model.state_dict()), before)
 
 
 def langevin():

@@ -1,4 +1,4 @@
-"""`manopt.nn.multi_avg_fn`: running averages that keep their constraints."""
+"""Running averages keep their constraints: by `manopt.nn.multi_avg_fn`, and torch's own."""
 
 import copy
 import math
@@ -10,7 +10,7 @@ import torch
 from networks import network, train
 from support import F64, MANIFOLDS, SLOW, close, over, same
 from torch import nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_avg_fn
 
 import manopt
 from manopt.nn import check, constrain, multi_avg_fn, orthogonal, unit_norm
@@ -120,7 +120,6 @@ def test_blocks_are_averaged_one_by_one(device):
         close(average.module.w.data.cpu(), torch.cat(expected))
 
 
-@pytest.mark.filterwarnings("ignore:.*as in torch's EMA and SWA")
 @pytest.mark.parametrize("decay", [None, 0.9])
 def test_other_weights_and_buffers_are_averaged_as_by_torch(decay):
     model = nn.Sequential(unit_norm(nn.Linear(3, 3)), nn.Linear(3, 3), nn.BatchNorm1d(3))
@@ -134,10 +133,10 @@ def test_other_weights_and_buffers_are_averaged_as_by_torch(decay):
         optimizer.step()
         ours.update_parameters(model)
         theirs.update_parameters(model)
-    assert check(ours)["module.0.weight"] < 1e-6 < 1e-3 < check(theirs)["module.0.weight"]
+    assert check(ours)["module.0.weight"] < 1e-6
     ours, theirs = (own.module.state_dict() for own in (ours, theirs))
     assert ours["2.num_batches_tracked"] == 4
-    for key in ours.keys() - {"0.weight", "2.num_batches_tracked"}:
+    for key in ours.keys() - {"2.num_batches_tracked"}:
         close(ours[key], theirs[key], 1e-6)
 
 
@@ -163,6 +162,124 @@ def test_an_average_may_have_another_dtype_than_its_model(own, kept):
         mean = (history[0][key] + history[1][key]) / 2
         close(a.to(F64), mean, 0.02 if key in ("0.weight", "1.w") else 1e-6)
     assert max(check(average).values()) < 1e-6
+
+
+def torchs(model, decay=None):
+    return AveragedModel(model, multi_avg_fn=decay and get_ema_multi_avg_fn(decay))
+
+
+def torchs_one_by_one(model, decay=None):
+    return AveragedModel(model, avg_fn=decay and get_ema_avg_fn(decay))
+
+
+every_kind = pytest.mark.parametrize("make", [averaging, torchs, torchs_one_by_one])
+
+
+@pytest.mark.parametrize("make", [torchs, torchs_one_by_one])
+@pytest.mark.parametrize("decay", [None, 0.9])
+def test_torchs_averages_are_ours_on_frames_and_spheres(make, decay, device):
+    model = network().to(device)
+    ours, theirs, optimizer = (
+        averaging(model, decay),
+        make(model, decay),
+        RiemannianAdam(model, 0.1),
+    )
+    functions = theirs.avg_fn, theirs.multi_avg_fn
+    for _ in range(4):
+        train(model, optimizer, 1)
+        ours.update_parameters(model)
+        theirs.update_parameters(model)
+    assert len(check(theirs)) == 6
+    assert max(check(theirs).values()) < 1e-14
+    close(dict(theirs.state_dict()), dict(ours.state_dict()), 1e-7)  # Its shares are float32.
+    assert (theirs.avg_fn, theirs.multi_avg_fn) == functions
+
+
+@pytest.mark.slow
+@over(SINGLE)
+def test_torchs_average_of_a_run_is_near_ours_on_every_manifold(manifold):
+    model = constrain(holding(manifold.random_point(2, dtype=F64)), "w", manifold)
+    ours, theirs = averaging(model), torchs(model)
+    optimizer = manopt.optim.RiemannianSGD(model, 1e-4)
+    for _ in range(3):
+        model.w.grad = torch.randn_like(model.w)
+        optimizer.step()
+        ours.update_parameters(model)
+        theirs.update_parameters(model)
+    assert manifold.contains(theirs.module.w).all()
+    assert (theirs.module.w - ours.module.w).norm() <= 0.01 * (model.w - ours.module.w).norm()
+
+
+@pytest.mark.parametrize("by_group", [False, True])
+def test_torchs_average_scales_the_points_with_their_curvature(by_group):
+    c = manopt.Curvature(dtype=F64)
+    ball, layer = manopt.PoincareBall(1, c), holding(torch.zeros(1, dtype=F64))
+    if by_group:
+        RiemannianAdam([{"params": [layer.w], "manifold": ball}])
+    else:
+        constrain(layer, "w", ball)
+    average = torchs(model := nn.ModuleList([layer, c]))
+    for radius, log_c in [(0.999, -3.0), (0.997, 5.0)]:
+        layer.w.data.fill_(radius * math.exp(-log_c / 2))
+        c.log_c.data.fill_(log_c)
+        average.update_parameters(model)
+    assert average.module[1].log_c.item() == pytest.approx(1)
+    assert average.module[0].w.item() == pytest.approx(0.998 * math.exp(-0.5))
+
+
+@pytest.mark.slow
+@every_kind
+def test_a_sharded_average(make, process_group):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    first, second = (orthogonal(nn.Linear(3, 4)).bfloat16() for _ in range(2))
+    expected = scipy.linalg.polar((first.weight.float() + second.weight).detach())[0]
+    average, mesh = make(first), init_device_mesh("cpu", (1,))
+    for own in (first, second, average.module):
+        fully_shard(own, mesh=mesh)
+    average.update_parameters(first)
+    average.update_parameters(second)
+    close(average.module.weight.full_tensor().float(), torch.from_numpy(expected), 0.02)
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("half", "updates"),
+    [(torch.float16, 100), pytest.param(torch.bfloat16, 3000, marks=pytest.mark.slow)],
+)
+def test_small_updates_add_up_in_half_precision(make, half, updates):
+    angle, decay = 0.2, 0.999
+    model = unit_norm(nn.Linear(2, 1)).to(half)
+
+    def place(angle, bias):
+        model.weight.data.copy_(torch.tensor([math.cos(angle), math.sin(angle)]))
+        model.bias.data.fill_(bias)
+
+    place(0.7, 1.0)
+    (average := make(model, decay)).update_parameters(model)
+    place(0.7 + angle, 1.25)
+    for _ in range(updates):
+        average.update_parameters(model)
+    left, eps = decay**updates, torch.finfo(half).eps
+    x, y = average.module.weight[0].tolist()
+    assert average.module.weight.dtype == half
+    assert math.atan2(y, x) == pytest.approx(0.7 + angle * (1 - left), abs=eps)
+    assert average.module.bias.item() == pytest.approx(1.25 - 0.25 * left, abs=eps)
+    average.module.bias.data.fill_(-3)  # What the user writes counts.
+    average.update_parameters(model)
+    assert average.module.bias.item() == pytest.approx(-3, abs=0.02)
+
+
+def test_a_model_with_no_constraint_is_averaged_by_torch_alone():
+    network()
+    model = nn.Linear(2, 2).bfloat16()
+    average, expected = torchs(model, 0.999), model.weight.data.clone()
+    for _ in range(9):
+        average.update_parameters(model)
+        expected.lerp_(model.weight.data, 0.001)
+        model.weight.data += 0.1
+    same(average.module.weight.data, expected)
 
 
 def test_masks_stay_masks():
@@ -196,15 +313,15 @@ def test_an_average_resumes_from_its_state_and_can_be_trained(decay):
     train(fresh, RiemannianAdam(fresh), 1)
 
 
-def test_the_manifold_of_a_group_is_kept():
+@every_kind
+def test_the_manifold_of_a_group_is_kept(make):
     model = holding(torch.tensor([1.0, 0]))
-    optimizer = RiemannianAdam([{"params": [model.w], "manifold": manopt.Sphere(2)}])
-    average = averaging(model)
+    RiemannianAdam([{"params": [model.w], "manifold": manopt.Sphere(2)}])
+    average = make(model)
     for point in torch.eye(2):
         model.w.data.copy_(point)
         average.update_parameters(model)
     close(average.module.w.data, torch.full((2,), 0.5**0.5), 1e-7)
-    del optimizer
 
 
 def test_errors_name_the_cause():

@@ -25,6 +25,8 @@ pytestmark = pytest.mark.slow
         "fsdp_rules_that_differ_by_process",
         "fsdp_held_row",
         "checkpoint",
+        "torchs_optimizers",
+        "torchs_optimizer_checkpoints_and_refuses",
         "langevin",
     ],
 )

@@ -6,7 +6,6 @@ The frameworks take seconds to import, so only fixtures and tests do that.
 import copy
 import re
 import runpy
-import warnings
 from pathlib import Path
 
 import pytest
@@ -35,7 +34,7 @@ def _offline(tmp_path, monkeypatch):
 
 
 def adamw(params):
-    return RiemannianAdamW(params, RATE, second_moment="element")
+    return RiemannianAdamW(params, RATE)
 
 
 def by_hand(model, optimizer, losses, dtype, clip, scaler=None, after=lambda: None):
@@ -62,6 +61,18 @@ def clipping(limit, clip=nn.utils.clip_grad_norm_):
 def polar(a):
     u, _, vh = torch.linalg.svd(a, full_matrices=False)
     return u @ vh
+
+
+def alignment(base, **methods):
+    """A model whose loss is that of a Procrustes problem, and the answer."""
+    a = torch.randn(6, 3, generator=torch.Generator().manual_seed(0)) / 6
+
+    def forward(self, labels=None):
+        return {"loss": -(a * self.weight).sum()}
+
+    model = type("Alignment", (base,), {"forward": forward, **methods})()
+    model.weight = nn.Parameter(a + 0.1)
+    return manopt.nn.orthogonal(model), polar(a)
 
 
 def test_the_recipes_of_the_manual():
@@ -152,15 +163,35 @@ def test_orthogonal_lora_trains_and_resumes(bf16):
 
 
 def test_the_trainer_builds_our_optimizer():
-    recipe = (RiemannianAdamW, {"lr": RATE, "second_moment": "element"})
+    recipe = (RiemannianAdamW, {"lr": RATE})
     hugging_face(model := lora(), None, optimizer_cls_and_kwargs=recipe).train()
     close(model.state_dict(), language_model_by_hand(lora()), 1e-5)
 
 
-def test_the_trainers_own_optimizer_warns_once():
-    with pytest.warns(UserWarning, match="AdamW knows nothing.* and 1 more.*optimizers=") as seen:
-        hugging_face(lora(), None).train()
-    assert len(seen) == 1
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_trainers_own_optimizer_trains_and_resumes(bf16):
+    trainer = hugging_face(model := lora(), None, bf16)
+    trainer.args.learning_rate = RATE
+    trainer.train()
+    assert isinstance(trainer.optimizer.optimizer, torch.optim.AdamW)
+    assert max(manopt.nn.check(model).values()) < 1e-5
+    ours = language_model_by_hand(lora(), torch.bfloat16 if bf16 else None)
+    for name, start in lora().state_dict().items():
+        assert (model.state_dict()[name] - ours[name]).norm() <= 0.15 * (start - ours[name]).norm()
+
+    hugging_face(resumed := lora(seed=1), None, bf16, "other").train("run/checkpoint-3")
+    same(resumed.state_dict(), model.state_dict())
+
+
+def test_the_trainers_own_optimizer_finds_a_known_optimum():
+    import transformers
+
+    model, optimum = alignment(nn.Module)
+    arguments = transformers.TrainingArguments(
+        "run", max_steps=300, learning_rate=0.05, weight_decay=0.1, use_cpu=True, disable_tqdm=True
+    )
+    transformers.Trainer(model, arguments, train_dataset=[{"labels": 0}] * 8).train()
+    close(model.weight.data, optimum, 1e-4)
 
 
 def adapter_from(path):
@@ -382,11 +413,21 @@ def test_clipping_by_hand_gets_unscaled_gradients():
     same(model.state_dict(), classifier_by_hand(torch.float16, manopt.nn.clip_grad_norm_)[-1])
 
 
-def test_torchs_optimizer_warns_once_under_lightning():
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.filterwarnings("always", ".*knows nothing")
-        fit(classifier(make=torch.optim.Adam))
-    assert [str(warning.message)[:18] for warning in seen] == ["Adam knows nothing"]
+@pytest.mark.parametrize("half", [None, torch.bfloat16, torch.float16])
+def test_torchs_optimizer_finds_a_known_optimum_under_lightning(half):
+    import lightning
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.05, (0.5, 0.99), weight_decay=0.1)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.85)]
+
+    model, optimum = alignment(
+        lightning.LightningModule,
+        training_step=lambda self, batch: self()["loss"],
+        configure_optimizers=configure_optimizers,
+    )
+    fit(model, half, epochs=40)
+    close(model.weight.data, optimum, 1e-5)
 
 
 @pytest.mark.parametrize("decay", [None, 0.8])
@@ -408,25 +449,20 @@ def test_weight_averaging_stays_on_the_manifold_and_resumes(decay):
     same(type(model).load_from_checkpoint("2.ckpt").state_dict(), model.state_dict())
 
 
-def test_lightnings_own_moving_average_is_warned_of():
+def test_lightnings_own_moving_average():
     from lightning.pytorch.callbacks import EMAWeightAveraging
 
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.filterwarnings("always", ".*EMA and SWA")
-        fit(classifier(), callbacks=[EMAWeightAveraging(decay=0.8)])
-    assert ["multi_avg_fn" in str(warning.message) for warning in seen] == [True]
+    fit(model := classifier(), callbacks=[EMAWeightAveraging(decay=0.8)])
+    close_to_the_mean(model, classifier_by_hand(), 0.8)
 
 
-def test_stochastic_weight_averaging_and_a_projection():
+def test_stochastic_weight_averaging():
     from lightning.pytorch.callbacks import StochasticWeightAveraging
 
     # It averages the weights with which each epoch starts, here from the second on.
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.filterwarnings("always", ".*EMA and SWA")
-        fit(model := classifier(), epochs=4, callbacks=[StochasticWeightAveraging(RATE, 2)])
-    assert ["project_" in str(warning.message) for warning in seen] == [True]
-    mean = sum(own["layers.0.weight"] for own in classifier_by_hand()[3::4]) / 3
-    close(manopt.nn.project_(model).layers[0].weight.data, polar(mean), 1e-5)
+    fit(model := classifier(), epochs=4, callbacks=[StochasticWeightAveraging(RATE, 2)])
+    first, second, third = (own["layers.0.weight"] for own in classifier_by_hand()[3::4])
+    close(model.layers[0].weight.data, polar(2 * polar(first + second) + third), 1e-5)
 
 
 def test_stochastic_weight_averaging_renews_the_mean_of_spd_matrices():

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from .._constraint import Constraint
+from .._masters import master_of, round_into
 from .._shards import assign, local, whole
 from ..manifolds import Curvature, Manifold, Stiefel
-from ..manifolds._inputs import HALF, no_autocast, number, working_dtype
+from ..manifolds._inputs import HALF, no_autocast, number
 from ..manifolds._linalg.products import widen
 from ._models import constrained, require_model
 
@@ -22,7 +23,7 @@ def multi_avg_fn(
     """The `multi_avg_fn` for an `AveragedModel` of `model` that keeps its constraints.
 
     Each update moves the average toward the weight by the share 1 − `decay`; or with no `decay` by
-    1/(n + 1), which weighs all updates equally. It keeps no state between updates.
+    1/(n + 1), which weighs all updates equally.
     """
     require_model(model)
     if decay is not None and number("decay", decay) > 1:
@@ -40,6 +41,15 @@ class _Average:
         self.waiting: list[tuple[Tensor, Tensor, Constraint]] = []
         self.log_c: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
         self.seen: set[Any] = set()
+        #: The half-precision averages of this update, and their float32 copies.
+        self.rounded: list[tuple[Tensor, Tensor]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Average, (self.model, self.decay)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of format 1 have what was left of an update."""
+        self.__init__(state["model"], state["decay"])  # type: ignore[misc]
 
     @torch.no_grad()
     def __call__(
@@ -47,8 +57,19 @@ class _Average:
     ) -> None:
         share = 1 / (int(count) + 1) if self.decay is None else 1 - self.decay
         if (group := (averages[0].device, averages[0].dtype)) in self.seen:  # A new update.
-            self.waiting, self.log_c, self.seen = [], {}, set()
+            self.waiting, self.log_c, self.seen, self.rounded = [], {}, set(), []
         self.seen.add(group)
+        masters = [*map(master_of, averages)]
+        self.rounded += [
+            pair for pair in zip(averages, masters, strict=True) if pair[0].dtype in HALF
+        ]
+        self._update(masters, weights, share, count)
+        if self.rounded:
+            round_into(*zip(*self.rounded, strict=True))
+
+    def _update(
+        self, averages: list[Tensor], weights: Sequence[Tensor], share: float, count: Tensor | int
+    ) -> None:
         found = {weight: constraint for _, weight, constraint in constrained(self.model)}
         learned = {c.log_c for own in found.values() if isinstance(c := own.curvature, Curvature)}
         plain: tuple[list[Tensor], list[Tensor]] = [], []
@@ -75,7 +96,7 @@ class _Average:
         for average, weight, constraint in waiting:
             c = constraint.curvature
             if not isinstance(c, Curvature) or c.log_c not in parameters:
-                _move(average, weight, constraint, share)
+                _move(average, weight, constraint, share, bool(self.rounded))
             elif c.log_c in self.log_c:
                 _move_with_curvature(average, weight, constraint, share, self.log_c[c.log_c])
             else:
@@ -105,16 +126,19 @@ def _memory(a: Tensor) -> tuple[Any, ...]:
     return a.device, local(a).data_ptr(), a.shape, a.dtype
 
 
-def _move(average: Tensor, weight: Tensor, constraint: Constraint, share: float) -> None:
-    dtype = working_dtype(average.dtype)
-    old, new = whole(average).to(dtype, copy=True), whole(weight).to(dtype)
+def _move(
+    average: Tensor, weight: Tensor, constraint: Constraint, share: float, rounded: bool
+) -> None:
+    """If `rounded`, the average may comply only to half precision."""
+    dtype = average.dtype
+    old, new = whole(average).clone(), whole(weight).to(dtype)
     for run, own in constraint.runs():
         a, b = constraint.part(old, run), constraint.part(new, run)
         if own is None:
             a.lerp_(b, share)
             continue
         x, y = own.to_points(a), own.to_points(b)
-        if average.dtype in HALF or weight.dtype != dtype:
+        if rounded or weight.dtype != dtype:
             x, y = own.manifold.project(x), own.manifold.project(y)
         a.copy_(own.to_weight(_toward(own.manifold, x, y, share), a.shape))
     assign(average, old)

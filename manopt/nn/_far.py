@@ -12,13 +12,13 @@ from torch import Tensor
 
 from .._constraint import Constraint
 from .._shards import whole
+from .._weights import projection
 from ..manifolds import SPD, DoublyStochastic, Manifold, PoincareBall, Positive, Simplex
 from ..manifolds._inputs import tolerance, working_dtype
 from ..manifolds._linalg.factorisations import eigh, svdvals
 from ..manifolds._linalg.products import dot, largest, safe_length, sym, widen
 from ..manifolds._linalg.spectral import from_eigen
 from ..manifolds.frames._base import Frames
-from ._models import projection
 
 
 def starting_value(

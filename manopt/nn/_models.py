@@ -11,8 +11,8 @@ from .._constraint import Constraint
 from .._records import constraints_of
 from .._shards import assign, whole
 from .._start import distance_from
+from .._weights import projection
 from ..manifolds._inputs import working_dtype
-from ..manifolds._operations import require_held
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -43,29 +43,6 @@ def project_(model: Model) -> Model:
         if (value := projection(weight, constraint, name)) is not None:
             assign(weight, value)
     return model
-
-
-@torch.no_grad()
-def projection(
-    weight: Tensor, constraint: Constraint, name: str, unless_contained: bool = False
-) -> Tensor | None:
-    """All of `weight`, projected; None if it is to stay, as on the meta device."""
-    if weight.is_meta:
-        return None
-    value, manifold = whole(weight), constraint.manifold
-    points = constraint.to_points(value)
-    if not constraint.arrange(value).isfinite().all():
-        raise ValueError(f"{name} must be finite to be projected, but holds NaN or inf")
-    if unless_contained and manifold.contains(points).all():
-        return None
-    value = value.clone()
-    for run, own in constraint.runs():
-        if own is not None:
-            part = constraint.part(value, run)
-            x = manifold.project(own.to_points(part.to(working_dtype(part.dtype))))
-            require_held(manifold, x.to(part.dtype), f"the projection of {name}")
-            part.copy_(own.to_weight(x, part.shape))
-    return value
 
 
 def require_model(model: object) -> None:

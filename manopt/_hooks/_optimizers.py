@@ -1,0 +1,219 @@
+"""Keeping constraints under an optimizer that knows nothing of them.
+
+Before its step the gradients become tangent, and after it the weights are projected. A rule that
+moves downhill then rests only where the Riemannian gradient is zero.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._constraint import Constraint
+from .._errors import NonFiniteError
+from .._records import Snapshot, find
+from .._shards import assign, whole
+from .._weights import admit, projection
+from ..manifolds import Euclidean
+from ..manifolds._host import has_values, is_capturing
+from ..manifolds._torch import never_compiled, versions_of
+from ..manifolds.geoopt import is_geoopt_parameter
+from ..optim import RiemannianOptimizer
+from . import _rules
+from ._stack import Stack
+
+_KEEPERS: "weakref.WeakKeyDictionary[Optimizer, Keeper]" = weakref.WeakKeyDictionary()
+
+
+def before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not isinstance(optimizer, RiemannianOptimizer):
+        _follow(optimizer)
+
+
+@never_compiled
+def _follow(optimizer: Optimizer) -> None:
+    keeper = _KEEPERS.get(optimizer) or _KEEPERS.setdefault(optimizer, Keeper())
+    keeper.follow(optimizer)
+
+
+class _Parameter(NamedTuple):
+    weight: Any
+    constraint: Constraint
+    name: str
+    group: int
+    #: Equal for equal constraints, which need not be hashable.
+    kind: int
+
+
+class Keeper:
+    """The two hooks of one optimizer."""
+
+    def __init__(self) -> None:
+        self.seen: Snapshot | None = None
+        self.parameters: list[_Parameter] = []
+        self.handles: list[Any] = []
+        #: The weights that were seen on their manifolds, and the optimizer's state at that time.
+        self.admitted: dict[Tensor, Constraint] = {}
+        self.state: Any = None
+        #: During a step: what is to be projected, or None if the gradients have not been seen.
+        self.moving: list[Stack] | None = None
+        #: During a step: each weight, the user's gradient, the one in its place, and its version.
+        self.replaced: list[tuple[Tensor, Tensor, Tensor, Any]] = []
+
+    def follow(self, optimizer: Optimizer) -> None:
+        """Look up the constraints, and hook the optimizer if it has any."""
+        groups = optimizer.param_groups
+        if not (self.seen and self.seen.holds(groups)):
+            self.parameters, self.seen = _constrained(groups, self.parameters), Snapshot(groups)
+        if self.parameters and not self.handles:
+            self.handles = [
+                optimizer.register_step_pre_hook(self.before),
+                optimizer.register_step_post_hook(self.after),
+            ]
+        # Innermost, so that the user's hooks see the user's gradients, and weights that comply.
+        for handle, last in zip(self.handles, (True, False), strict=False):
+            handle.hooks_dict_ref().move_to_end(handle.id, last)
+
+    @never_compiled
+    def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        self._restore_gradients()  # After a step that raised, or in one that calls its parent's.
+        self.moving = None
+        if not self.parameters or _rules.is_wrapper(optimizer):
+            return args, kwargs
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._followed(optimizer, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._followed(optimizer, args[1]), *args[2:]), kwargs
+        self._prepare(optimizer)
+        return args, kwargs
+
+    @never_compiled
+    @torch.no_grad()
+    def after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._restore_gradients()
+        moving, self.moving = self.moving, None
+        if moving is None:  # A wrapper may have mixed the steps that it left to others.
+            for weight, constraint, name, *_ in self.parameters:
+                if weight.grad is not None and not is_capturing(weight):
+                    value = projection(weight, constraint, name, unless_contained=True)
+                    if value is not None:
+                        assign(weight, value)
+            return
+        faults = [*filter(None, (stack.first_not_finite(stack.weights) for stack in moving))]
+        for stack in moving:
+            stack.undo() if faults else stack.project()
+        if faults:
+            raise NonFiniteError(
+                f"The step of {type(optimizer).__name__} made {faults[0]} NaN or inf, from a "
+                "finite gradient. The constrained weights are as before, but other weights and "
+                "the optimizer's state have changed. Lower the rate, or in half precision use an "
+                "optimizer of manopt.optim."
+            )
+
+    def _followed(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """A closure that also prepares the gradients which it computes."""
+        prepared = False
+
+        @never_compiled
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            nonlocal prepared
+            if prepared and self.moving:
+                self._restore_gradients()
+                for stack in self.moving:
+                    stack.undo()
+                first, why = self.moving[0], _rules.repeated_evaluation()
+                raise _rules.refusal(optimizer, first.names[0], first.constraint, why)
+            loss = closure(*args, **kwargs)
+            self._prepare(optimizer)
+            prepared = True
+            return loss
+
+        return followed
+
+    @torch.no_grad()
+    def _prepare(self, optimizer: Optimizer) -> None:
+        """Check all that can fail, and only then put tangent gradients in place of the user's."""
+        self._restore_gradients()
+        self.moving = []
+        # A `GradScaler` tells these to a fused optimizer, which then unscales or skips by itself.
+        scale, overflow = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
+        if overflow is not None and overflow:
+            return
+        if optimizer.state is not self.state:  # It is replaced by `load_state_dict`.
+            self.state, self.admitted = optimizer.state, {}
+        stacks = []
+        gradients: list[tuple[Any, Tensor]] = []
+        for kin in self._alike(optimizer):
+            group = optimizer.param_groups[kin[0].group]
+            stack = Stack([p.weight for p in kin], [p.name for p in kin], kin[0].constraint)
+            decay = _rules.coupled_decay(optimizer, group) or 0.0
+            decay *= (-1 if group.get("maximize") else 1) * (1 if scale is None else float(scale))
+            if name := stack.first_not_finite([weight.grad for weight in stack.weights]):
+                raise NonFiniteError(
+                    f"The gradient of {name} holds NaN or inf. That step changed nothing. To skip "
+                    "such steps, use an optimizer of manopt.optim with nonfinite='skip'."
+                )
+            gradients += zip(stack.weights, stack.tangent_gradients(decay), strict=True)
+            stacks.append(stack)
+        for weight, tangent in gradients:
+            self.replaced.append((weight, weight.grad, tangent, versions_of([tangent])))
+            weight.grad = tangent
+        self.moving = stacks
+
+    def _alike(self, optimizer: Optimizer) -> list[list[_Parameter]]:
+        """The parameters that are about to move, checked, in lists that can be stacked."""
+        alike: dict[Any, list[_Parameter]] = {}
+        for parameter in self.parameters:
+            weight, constraint, name, index, kind = parameter
+            if weight.grad is None or not has_values(weight):
+                continue
+            group = optimizer.param_groups[index]
+            why = _rules.obstacle(optimizer, group, weight, constraint)
+            # Distributed checkpointing creates the state by a step with zero rates and gradients,
+            # which may come before the weights are loaded.
+            if _rules.is_still(group) and (why or not whole(weight.grad).any()):
+                continue
+            if why:
+                raise _rules.refusal(optimizer, name, constraint, why)
+            if self.admitted.get(weight) is not constraint:
+                constraint.check(weight, name)
+                admit(weight, constraint, name)
+                self.admitted[weight] = constraint
+            form = (weight.shape, weight.dtype, weight.grad.dtype, weight.device)
+            plain = type(weight) is torch.nn.Parameter or type(weight) is Tensor
+            alike.setdefault((index, kind, form) if plain else id(weight), []).append(parameter)
+        return [*alike.values()]
+
+    @torch.no_grad()
+    def _restore_gradients(self) -> None:
+        """The user's tensors go back, since a graph may write the next gradients into them."""
+        for weight, original, tangent, version in self.replaced:
+            if weight.grad is tangent:
+                if versions_of([tangent]) != version:  # As by `zero_grad(set_to_none=False)`.
+                    original.copy_(tangent)
+                weight.grad = original
+        self.replaced = []
+
+
+def _constrained(groups: list[dict[str, Any]], earlier: list[_Parameter]) -> list[_Parameter]:
+    """geoopt's parameters are left to geoopt's optimizers."""
+    found = find(a for group in groups for a in group["params"] if not is_geoopt_parameter(a))
+    # What was found before still holds: under FSDP2 a module hides its shards at times.
+    known: dict[int, Any] = {id(p.weight): (p.constraint, p.name) for p in earlier} | found
+    kinds: list[Constraint] = []
+    parameters = []
+    for index, group in enumerate(groups):
+        for i, weight in enumerate(group["params"]):
+            constraint, owner = known.get(id(weight), (None, ""))[:2]
+            if constraint is not None and type(constraint.manifold) is not Euclidean:
+                if constraint not in kinds:
+                    kinds.append(constraint)
+                name = group["param_names"][i] if "param_names" in group else owner
+                name = name or f"parameter {i} of group {index}"
+                parameters.append(
+                    _Parameter(weight, constraint, name, index, kinds.index(constraint))
+                )
+    return parameters

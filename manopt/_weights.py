@@ -1,0 +1,41 @@
+"""Whether a weight complies with its constraint, and the nearest value that does."""
+
+import torch
+from torch import Tensor
+
+from ._constraint import Constraint
+from ._shards import whole
+from ._start import admit_tensor
+from .manifolds._inputs import working_dtype
+from .manifolds._operations import require_held
+
+
+def admit(weight: Tensor, constraint: Constraint, name: str) -> Tensor | None:
+    """Raise unless `weight` complies up to single precision; gives its points if it needs more."""
+    x = constraint.to_points(whole(weight))
+    cure = "manopt.nn.project_(model), or M.project for a bare tensor,"
+    nearest = admit_tensor(constraint.manifold, x, name, cure)
+    return None if nearest is x else nearest
+
+
+@torch.no_grad()
+def projection(
+    weight: Tensor, constraint: Constraint, name: str, unless_contained: bool = False
+) -> Tensor | None:
+    """All of `weight`, projected; None if it is to stay, as on the meta device."""
+    if weight.is_meta:
+        return None
+    value, manifold = whole(weight), constraint.manifold
+    points = constraint.to_points(value)
+    if not constraint.arrange(value).isfinite().all():
+        raise ValueError(f"{name} must be finite to be projected, but holds NaN or inf")
+    if unless_contained and manifold.contains(points).all():
+        return None
+    value = value.clone()
+    for run, own in constraint.runs():
+        if own is not None:
+            part = constraint.part(value, run)
+            x = manifold.project(own.to_points(part.to(working_dtype(part.dtype))))
+            require_held(manifold, x.to(part.dtype), f"the projection of {name}")
+            part.copy_(own.to_weight(x, part.shape))
+    return value
