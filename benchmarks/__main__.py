@@ -33,6 +33,7 @@ OTHERS = {
     "convergence": "time to a given accuracy",
     "scaling": "time and memory at ten times each size",
     "sampling": "effective samples a second",
+    "torch_optimizers": "constrained weights under torch's AdamW",
     "startup": "import and compilation",
     "memory": "a million steps",
     "evaluations": "the evaluations that solves take",
