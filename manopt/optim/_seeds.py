@@ -1,15 +1,22 @@
-"""The seeds of a rule that draws noise: one for each parameter, and the same in every replica."""
+"""The seeds of a rule that draws noise: one for each parameter, and the same only in replicas."""
 
+import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._shards import whole
+from ..manifolds._host import has_values
+from ..manifolds._inputs import working_dtype
 from ..steppers._noise import SEED, derived_seed, drawn_seed
 from ..steppers._step import Step
 from ._member import Member
 
 _DRAWN = "drawn_seed"
+# Replicas whose kernels sum in another order may differ by this share.
+_ROUNDING = 1e-5
 
 
 def draw_seed(group: dict[str, Any], steps: list[Step]) -> None:
@@ -36,7 +43,7 @@ def missing_seeds(
     if any(own is None for _, own in lacking):
         if _DRAWN not in group:
             draw_seed(group, steps)
-        group[_DRAWN] = _of_first_process(group[_DRAWN])
+        group[_DRAWN] = _shared_by_replicas(group[_DRAWN], [member for member, _ in lacking])
     places = {id(weight): i for i, weight in enumerate(group["params"])}
     return {
         member: derived_seed(
@@ -61,8 +68,33 @@ def require_gradients(
             )
 
 
-def _of_first_process(seed: int) -> int:
-    box = [seed]
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.broadcast_object_list(box, 0)
-    return box[0]
+def _shared_by_replicas(seed: int, members: list[Member]) -> int:
+    """One seed for the processes that hold the same weights and gradients, and another for others.
+
+    Replicas must draw the same noise to stay equal. Separate chains would merge if they did, and
+    the stages of a pipeline would sample a wrong law.
+    """
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return seed
+    own = [x for m in members for a in (m.weight, m.weight.grad) for x in _fingerprint(a)]
+    everyone: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(everyone, (seed, own))
+    first = next(rank for rank, (_, other) in enumerate(everyone) if _agree(own, other))
+    return derived_seed(everyone[first][0], first) if first else everyone[0][0]
+
+
+def _fingerprint(a: Tensor | None) -> list[float]:
+    """Two sums that do not cancel, of which one depends on the signs and order of the entries."""
+    if a is None or not has_values(a):
+        return []
+    entries = whole(a).to_dense().flatten()
+    entries = torch.view_as_real(entries.resolve_conj()).flatten() if a.is_complex() else entries
+    entries = entries.to(working_dtype(entries.dtype))
+    size = entries.abs().sum()
+    tilt = (entries * torch.linspace(0.5, -0.25, len(entries), device=entries.device)).sum()
+    return torch.stack([size, size + tilt]).nan_to_num(0).tolist()
+
+
+def _agree(these: list[float], others: list[float]) -> bool:
+    close = functools.partial(math.isclose, rel_tol=_ROUNDING)
+    return len(these) == len(others) and all(map(close, these, others))

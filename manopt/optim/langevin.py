@@ -29,9 +29,9 @@ class RiemannianLangevin(RiemannianOptimizer):
     `measure` says whether that is a density in the "entries" of the parameters or in their
     Riemannian "volume". It is required for a parameter on which the two give different laws.
 
-    By default the seed comes from torch's generator, and in a process group all take that of rank
-    0 at their first step, so that replicas stay equal. Processes that hold different chains or
-    parameters give each its own `seed`. The other arguments are `RiemannianOptimizer`'s.
+    By default the seed comes from torch's generator, and in a process group those that have the
+    same weights and gradients at their first step share one, so that replicas stay equal.
+    The other arguments are `RiemannianOptimizer`'s.
     """
 
     _rule = staticmethod(_langevin)
