@@ -41,11 +41,12 @@ def speed(title, start, device):
     grads = [torch.randn_like(weight) for weight in start.parameters()]
     runs = {name: contender(make) for name, make in MAKERS.items()}
     theirs, ours = timing.race({k: run for k, (_, run) in runs.items()}, ROUNDS, device).values()
-    first, second, before = (
-        nn.utils.parameters_to_vector(model.parameters())
-        for model in (*(model for model, _ in runs.values()), start)
-    )
-    timing.require((first - second).norm() < 0.1 * (second - before).norm(), f"{title} differs")
+    falls = [
+        sum(map(timing.progress, start.parameters(), model.parameters(), grads)).item()
+        for model, _ in runs.values()
+    ]
+    furthest = max(max(manopt.nn.check(model).values()) for model, _ in runs.values())
+    timing.require(abs(falls[0] / falls[1] - 1) < 0.05 and furthest < 1e-3, f"{title} differs")
     cells = [timing.duration(own.median / STEPS) for own in (theirs, ours)]
     return f"| {title} | {' | '.join(cells)} | {ours.speedup_over(theirs):.1f} |"
 
