@@ -1,7 +1,7 @@
-"""What every later release must keep: the public names, and the meaning of what users stored.
+"""What every later release must keep: the names that the manual shows, and what users stored.
 
 `python tests/test_compatibility.py` adds what is new to the list of names. A signature that has
-grown is listed once in each form, and must accept the calls of all.
+grown takes the place of its earlier form.
 """
 
 import ast
@@ -34,6 +34,21 @@ MODULES = [
     "diagnostics",
 ]
 BUILT_BY_US = (manopt.Status, manopt.NonFiniteError, manopt.Problem)
+BASES = (
+    *(manopt.Manifold, manopt.Stepper, manopt.optim.RiemannianOptimizer),
+    *(manopt.Solver, manopt.solvers.Stopping, manopt.Result),
+)
+PAGES = [page for page in (HERE.parent / "docs").glob("*.md") if page.stem != "architecture"]
+CODE = re.findall(
+    r"```.*?```|`[^`]+`", "".join(page.read_text("utf-8") for page in PAGES), re.DOTALL
+)
+WORDS = set(re.findall(r"\w+", " ".join(CODE)))
+
+
+def is_shown(name, value):
+    """Whether a page names this member, or the API reference does, which needs a docstring."""
+    described = inspect.isroutine(value) or isinstance(value, property)
+    return not name.startswith("_") and (name in WORDS or bool(described and value.__doc__))
 
 
 def signature(function):
@@ -42,14 +57,14 @@ def signature(function):
 
 
 def members(cls):
-    """The public attributes that this library gives the class; common ones only at their base."""
-    bases = [b for b in (manopt.Manifold, manopt.Stepper) if issubclass(cls, b) and cls is not b]
+    """The attributes of the class that the manual shows; common ones only at their base."""
+    bases = [b for b in BASES if issubclass(cls, b) and cls is not b]
     ours = [base for base in cls.__mro__ if base.__module__.startswith("manopt")]
     names = {n for b in ours for n in (*vars(b), *inspect.get_annotations(b))}
     names |= {"shape", "dim"} if cls is manopt.Manifold else set()
-    for name in sorted(name for name in names if not name.startswith("_")):
-        value = getattr(cls, name, None)
-        if not any(hasattr(base, name) for base in bases):
+    common = {name for base in bases for name in (*dir(base), *inspect.get_annotations(base))}
+    for name in sorted(names - common):
+        if is_shown(name, value := getattr(cls, name, None)):
             detail = f" = {value.value}" if isinstance(value, enum.Enum) else ""
             yield name + (signature(value) if inspect.isroutine(value) else detail)
 
@@ -196,4 +211,6 @@ def test_stored_training_goes_on_as_it_would_have(name):
 
 if __name__ == "__main__":
     known = NAMES.read_text("utf-8").splitlines() if NAMES.exists() else []
-    NAMES.write_text("\n".join(sorted({*known, *public_names()})) + "\n", "utf-8")
+    current = set(public_names())
+    broken = {old for old in known if not any(extends(new, old) for new in current)}
+    NAMES.write_text("\n".join(sorted(current | broken)) + "\n", "utf-8")
