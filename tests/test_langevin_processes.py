@@ -19,8 +19,12 @@ def shared(start, gradient, torch_seed):
     torch.manual_seed(torch_seed)
     weight = torch.nn.Parameter(torch.full((50,), start, dtype=torch.float64))
     weight.grad = torch.full_like(weight, gradient)
-    RiemannianLangevin([weight], lr=0.5).step()
-    noises = [None] * 3
+    replica = torch.nn.Parameter(torch.ones(3))
+    replica.grad = torch.ones(3)
+    RiemannianLangevin([weight, replica], lr=0.5).step()
+    noises, replicas = [None] * 3, [None] * 3
+    dist.all_gather_object(replicas, replica.detach())
+    assert all(torch.equal(other, replica) for other in replicas)
     dist.all_gather_object(noises, weight.detach() - start + 0.5 * gradient)
     return [torch.allclose(noise, noises[2]) for noise in noises[:2]]
 

@@ -40,17 +40,18 @@ def missing_seeds(
     ]
     if not lacking:
         return {}
+    leaders = [0] * len(lacking)
     if any(own is None for _, own in lacking):
         if _DRAWN not in group:
             draw_seed(group, steps)
-        group[_DRAWN] = _shared_by_replicas(group[_DRAWN], [member for member, _ in lacking])
+        group[_DRAWN], leaders = _replicas(group[_DRAWN], [member for member, _ in lacking])
     places = {id(weight): i for i, weight in enumerate(group["params"])}
-    return {
-        member: derived_seed(
-            group[_DRAWN] if own is None else own, index, places[id(member.weight)], member.suffix
-        )
-        for member, own in lacking
-    }
+    seeds = {}
+    for (member, own), leader in zip(lacking, leaders, strict=True):
+        if own is None:
+            own = derived_seed(group[_DRAWN], leader) if leader else group[_DRAWN]
+        seeds[member] = derived_seed(own, index, places[id(member.weight)], member.suffix)
+    return seeds
 
 
 def require_gradients(
@@ -68,19 +69,25 @@ def require_gradients(
             )
 
 
-def _shared_by_replicas(seed: int, members: list[Member]) -> int:
-    """One seed for the processes that hold the same weights and gradients, and another for others.
+def _replicas(seed: int, members: list[Member]) -> tuple[int, list[int]]:
+    """The seed of rank 0, and for each member the first rank with the same weight and gradient.
 
     Replicas must draw the same noise to stay equal. Separate chains would merge if they did, and
-    the stages of a pipeline would sample a wrong law.
+    the stages of a pipeline would sample a wrong law. One model may have weights of both kinds.
     """
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return seed
-    own = [x for m in members for a in (m.weight, m.weight.grad) for x in _fingerprint(a)]
+        return seed, [0] * len(members)
+    own = [_fingerprint(member.weight) + _fingerprint(member.weight.grad) for member in members]
     everyone: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(everyone, (seed, own))
-    first = next(rank for rank, (_, other) in enumerate(everyone) if _agree(own, other))
-    return derived_seed(everyone[first][0], first) if first else everyone[0][0]
+    return everyone[0][0], [
+        next(
+            rank
+            for rank, (_, held) in enumerate(everyone)
+            if i < len(held) and _agree(sums, held[i])
+        )
+        for i, sums in enumerate(own)
+    ]
 
 
 def _fingerprint(a: Tensor | None) -> list[float]:

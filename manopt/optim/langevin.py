@@ -29,8 +29,8 @@ class RiemannianLangevin(RiemannianOptimizer):
     `measure` says whether that is a density in the "entries" of the parameters or in their
     Riemannian "volume". It is required for a parameter on which the two give different laws.
 
-    By default the seed comes from torch's generator, and in a process group those that have the
-    same weights and gradients at their first step share one, so that replicas stay equal.
+    By default the seed comes from torch's generator, and processes share that of each parameter
+    that has the same value and gradient at its first step, so that replicas stay equal.
     The other arguments are `RiemannianOptimizer`'s.
     """
 
