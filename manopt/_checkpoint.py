@@ -78,7 +78,7 @@ def load(
         reason = f"it has no entry {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load the checkpoint {path}: {reason!s:.1000}") from error
     x = unflatten(manifold, [tensor.to(device) for tensor in tensors])
-    return stepper, x, state and stepper._whole.marked({k: a.to(device) for k, a in state.items()})
+    return stepper, x, state and {name: a.to(device) for name, a in state.items()}
 
 
 def _checked(

@@ -193,6 +193,7 @@ def test_the_stored_keys_of_a_weight_with_free_blocks():
         **{"step[0:2]": (), "exp_avg[0:2]": (8, 4), "exp_avg_sq[0:2]": (2, 1)},
         **{"step[2:3]": (), "exp_avg[2:3]": (4, 4), "exp_avg_sq[2:3]": (4, 4)},
         **{"master[0:2]": (8, 4), "master[2:3]": (4, 4)},
+        **{"geometry[0:2]": (128,), "geometry[2:3]": (128,)},
     }
 
 

@@ -270,7 +270,7 @@ def test_a_point_that_is_only_perturbed_between_steps_comes_back(either_path):
     x, state = stepper.step(0.1, x.float() + 0.01, x.float(), state)
     stepper.check(x, state)
     assert stepper.manifold.contains(x)
-    assert set(state) == {"step", "skipped", "pending", "first_moment", "second_moment"}
+    assert set(state) == {"step", "skipped", "geometry", "pending", "first_moment", "second_moment"}
 
 
 @pytest.mark.parametrize("make", MAKERS)

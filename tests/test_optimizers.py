@@ -189,7 +189,7 @@ def test_sparse_rows_step_as_dense_ones_and_the_rest_not_at_all(theirs, options,
         alone.step()
     close(table.data[rows], part.data)
     same(table.data[others], start[others])
-    assert not any(a[others].any() for a in mixed.state[table].values() if a.ndim)
+    assert not any(a[others].any() for a in mixed.state[table].values() if a.ndim > 1)
 
 
 def test_a_sparse_step_reads_no_other_row():
@@ -231,9 +231,8 @@ def test_half_precision_trains_on_float32_copies(make, half, device, either_path
     train(model, optimizer, 40)
     optimizer.check()
     assert loss_of(model) < 0.6 * first
-    assert {a.dtype for state in optimizer.state.values() for a in state.values()} == {
-        torch.float32
-    }
+    numbers = [a for own in optimizer.state.values() for k, a in own.items() if k != "geometry"]
+    assert {a.dtype for a in numbers} == {torch.float32}
     for weight in model.parameters():
         same(optimizer.state[weight]["master"].to(half), weight.data)
     master = optimizer.state[model[4].weight]["master"]

@@ -15,8 +15,8 @@ from ..manifolds import Euclidean
 from ..manifolds._host import has_values, is_capturing
 from ..manifolds._inputs import HALF, working_dtype
 from ..manifolds._torch import versions_of
-from ..steppers._marks import mark, mark_of
-from ..steppers._step import POINT, RECODED, Form, Step
+from ..steppers._geometry import GEOMETRY, entry_for, fitted, text_of
+from ..steppers._step import POINT, Form, Step
 from ..steppers._watch import Watch
 
 WARM_UP = (
@@ -27,7 +27,7 @@ _RUN = re.compile(r"\[\d+:\d+\]$")
 
 
 class Member:
-    """Its state is laid out, and sharded, like the weight; all but "step" and shared slots.
+    """Its state is laid out and sharded like the weight, but for count, geometry and shared slots.
 
     With `torch_keys`, the state is as torch's optimizers have it: slots go by these names, and an
     unconstrained complex weight is pairs of real ones.
@@ -105,9 +105,9 @@ class Member:
             self.constraint.check(self.weight, self.name)
         weight, layout, suffix = self.own(self.weight), self.layout, self.suffix
         state = {key.removesuffix(suffix): a for key, a in stored.items() if key.endswith(suffix)}
-        geometry = mark_of(state.get("step"))
+        geometry = text_of(state.get(GEOMETRY))
         wanted = step.geometry + (f", {layout.blocks} blocks" if layout.blocks > 1 else "")
-        wanted += " side by side" if layout.side_by_side else ""
+        wanted = fitted(wanted + (" side by side" if layout.side_by_side else ""))
         points = layout.arrange(
             self.view(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
         )
@@ -120,22 +120,22 @@ class Member:
         self.keys = {name: self.torch_keys.get(name, name) for name in self.forms}
         self._require_same_runs(stored)
         held = [key for key in self.keys.values() if state.get(key) is not None]
-        foreign = state.keys() - {*self.keys.values(), "step", "master", RECODED}
+        foreign = state.keys() - {*self.keys.values(), "step", "master", GEOMETRY}
         if foreign and self.forms and "step" in state and not (held or self.torch_keys):
             raise ValueError(
                 f"the state of {self.name} belongs to another rule: it has {sorted(foreign)}, and "
                 f"none of {[*self.forms]}"
             )
-        if held and geometry not in (None, wanted):
+        if held and geometry not in ("", wanted):
             raise ValueError(
                 f"the state of {self.name} belongs to another manifold: it is for {geometry}, "
                 f"and the weight is on {wanted}"
             )
         new = {key: self._slot(key, self.forms[name], state) for name, key in self.keys.items()}
-        if step.recodes:
-            if geometry is None and RECODED not in state:
-                self._recode(new)
-            new[RECODED] = torch.ones((), device=weight.device)
+        # A state with no count is that of torch's SGD, which knows of no coordinates.
+        plain = step.recodes or (step.motion.coordinates and "step" not in state)
+        if held and plain and GEOMETRY not in state:
+            self._recode(new, counted="step" in state)
         # torch's SGD keeps no count, and a rule whose slots are all new starts again.
         count = state.get("step", bool(held)) if held or not self.forms else 0
         new["step"] = torch.as_tensor(count, dtype=torch.float32, device=weight.device).clone()
@@ -144,7 +144,7 @@ class Member:
             self.keys["master"] = "master"
             new["master"] = zeros(weight, tuple(weight.shape), torch.float32)
             new["master"].copy_(state.get("master", weight.detach()))
-        mark(new["step"], wanted)
+        new[GEOMETRY] = entry_for(wanted, local(weight))
         stored.pop("master" + suffix, None)
         stored.update({key + suffix: a for key, a in new.items()})
         self.keys = {name: key + suffix for name, key in self.keys.items()}
@@ -206,11 +206,18 @@ class Member:
             )
         return slot if old is None else slot.copy_(old)
 
-    def _recode(self, slots: dict[str, Tensor]) -> None:
+    def _recode(self, slots: dict[str, Tensor], counted: bool) -> None:
+        """Bring plain vectors into the step's coordinates."""
+        layout, motion = self.layout, self.step.motion
         for name, form in self.forms.items():
             slot = slots[self.keys[name]]
-            if form.kind == "tangent" and (v := whole(slot)).any():
-                assign(slot, self.step.motion.upgraded(whole(self.own(self.weight)).to(v.dtype), v))
+            if form.kind == "tangent" and (v := layout.arrange(whole(slot))).any():
+                x = layout.to_points(whole(self.own(self.weight)).to(v.dtype))
+                if counted:
+                    w = motion.upgraded(x, v)
+                else:
+                    w = motion.encode(x, layout.manifold.to_tangent(x, v))
+                assign(slot, layout.restore(w, slot.shape))
 
     def tensors(self) -> dict[str, Tensor]:
         """The weight and its state, by the names that a step has for them."""

@@ -14,7 +14,7 @@ from ..manifolds._inputs import choice, flag, number
 from ..manifolds._motion import Scalar
 from ..manifolds._torch import Unscaling, enclosing_backend, never_compiled
 from ..steppers import Stepper
-from ..steppers._marks import mark, mark_of
+from ..steppers._geometry import upgraded_state
 from ..steppers._noise import SEED
 from ..steppers._state import require_count
 from ._batches import Batch, Gathered
@@ -188,6 +188,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         final: dict[str, Any] = {}
 
         def examine(_: Any, loading: dict[str, Any]) -> None:
+            loading["state"] = {i: _upgraded(own) for i, own in loading["state"].items()}
             self.__require_own(loading)
             final.update(loading)
 
@@ -198,8 +199,6 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
                 for key, value in final["state"].get(i, {}).items():
                     if isinstance(value, Tensor):
                         self.state[weight][key] = value.detach().to(weight.device, copy=True)
-                        if geometry := mark_of(value):
-                            mark(self.state[weight][key], geometry)
 
         # Hooks, so that those of the user run before and after, as torch promises.
         with (
@@ -247,6 +246,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             recipe = settings.pop("recipe", None) or (self._rule, state["defaults"])  # type: ignore[attr-defined]
             self.__steps = Steps(*recipe)
             self.__start(**settings)
+            state["state"].update({w: _upgraded(own) for w, own in state["state"].items()})
         super().__setstate__(state)
         # A state_dict from torch's optimizer lacks the options that only this one has.
         for group in self.param_groups:
@@ -256,3 +256,8 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
         self._manopt_registry.forget()
+
+
+def _upgraded(own: Any) -> Any:
+    """A subclass may keep other things than the states of weights in `state`."""
+    return upgraded_state(own) if isinstance(own, dict) else own

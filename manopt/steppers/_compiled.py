@@ -17,6 +17,7 @@ from ..manifolds._host import can_look, on_host
 from ..manifolds._linalg.newton_schulz import SHORT_REACH
 from ..manifolds._motion import Scalar
 from ..manifolds._torch import is_pure
+from ._geometry import GEOMETRY
 from ._point import Iterate, PointStep, Reaches
 from ._problem import Problem
 from ._state import rate_dtype, rate_tensor
@@ -80,8 +81,8 @@ class Compiled:
         # A rate of NaN makes a bad step, which is how a run ends early.
         width = self.most_steps if on_host(self.like) else _UNROLLED
         padded = self._on_device([*rates, *[math.nan] * (-len(rates) % width)])
-        # These two do not change in a fused run, and would be copied at every step.
-        apart = ("skipped", "pending")
+        # These do not change in a fused run, and would be copied at every step.
+        apart = ("skipped", "pending", GEOMETRY)
         carried = Iterate(now.xs, {k: v for k, v in now.state.items() if k not in apart})
         new, good = _contiguous(carried), self.like.new_ones((), dtype=torch.bool)
         if on_host(self.like):

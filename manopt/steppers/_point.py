@@ -15,7 +15,7 @@ from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 from ..manifolds.product import flatten, leaf_weights, leaves_of, unflatten
 from ._commit import Verdict, both, commit, finite, throughout
-from ._marks import mark
+from ._geometry import fitted
 from ._noise import SEED, derived_seed, successor
 from ._rule import Rule, State
 from ._step import POINT, Step
@@ -66,7 +66,7 @@ class PointStep:
         }
         #: Where the seed was given, the tensors that the last call moved its point to.
         self._reached: list[weakref.ref[Tensor]] = []
-        self.geometry = "; ".join(factor.step.geometry for factor in self.factors)
+        self.geometry = fitted("; ".join(factor.step.geometry for factor in self.factors))
 
     def advance(
         self,
@@ -155,7 +155,7 @@ class PointStep:
 
     def result(self, now: Iterate) -> tuple[Point, State]:
         """The point and state as the caller has them."""
-        return unflatten(self.manifold, now.xs), self.marked(dict(now.state))
+        return unflatten(self.manifold, now.xs), dict(now.state)
 
     def remember(self, given: Point, now: Iterate) -> Iterate:
         """Note, for `require_new_start`, that a call has gone from the point `given` to `now`."""
@@ -176,10 +176,6 @@ class PointStep:
                 "state must be the one that came with x, got None: with a seed, a new state "
                 "repeats the noise that led to x. Pass the state on, or leave out seed"
             )
-
-    def marked(self, state: State) -> State:
-        mark(state["step"], self.geometry)
-        return state
 
     def _diagnosis(self, old: Iterate, grads: list[Any]) -> str:
         when, limits = f"After {int(old.state['step'])} good steps", ""

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from .._gradient import as_point_gradient
 from .._start import label
-from ..manifolds._host import can_look
+from ..manifolds._host import can_look, has_values
 from ..manifolds._inputs import HALF, as_tensor, has_double, number, refuse_masked
 from ..manifolds._motion import Scalar
 from ..manifolds.base import Point
 from ..manifolds.product import flatten
-from ._marks import mark_of
+from ._geometry import GEOMETRY, entry_for, text_of, upgraded_state
 from ._noise import drawn_seed
 from ._point import PointStep
 from ._rule import State
-from ._step import RECODED, Form
+from ._step import Form
 
 # Steps taken; steps dropped with nonfinite="skip"; steps dropped whose error is yet to be raised.
 _COUNTERS = ("step", "skipped", "pending")
@@ -33,8 +33,6 @@ def _layout(whole: PointStep, xs: list[Tensor]) -> dict[str, Form]:
         if x.dtype in HALF:
             own["master"] = Form("master", tuple(x.shape), torch.float32)
         layout |= {factor.prefix + name: form for name, form in own.items()}
-        if factor.step.recodes:
-            layout[factor.prefix + RECODED] = _COUNT
     return layout
 
 
@@ -49,25 +47,21 @@ def new_state(whole: PointStep, xs: list[Tensor]) -> State:
             state[factor.prefix + "master"] = x.float()
     for key, first in whole.seeds.items():
         state[key] = drawn_seed(xs[0].device) if first is None else state[key] + first
-    return state
+    return state | {GEOMETRY: entry_for(whole.geometry, xs[0])}
 
 
 def read_state(whole: PointStep, xs: list[Tensor], given: Any, keep_graph: bool = False) -> State:
     """The state `given`, checked against stepper and point, on the point's device and dtype."""
     if not isinstance(given, Mapping):
         raise TypeError(f"state must be a dict of tensors or None, got {type(given).__name__}")
-    layout, given, unmarked = _layout(whole, xs), dict(given), []
-    made_for = mark_of(given.get("step"))
+    layout, given = _layout(whole, xs), dict(given) if GEOMETRY in given else upgraded_state(given)
+    entry = given.pop(GEOMETRY, None)
     for factor, x in zip(whole.factors, xs, strict=True):
         # The float32 copy comes and goes as the point is cast to and from half precision.
         if x.dtype in HALF:
             given.setdefault(factor.prefix + "master", x)
         else:
             given.pop(factor.prefix + "master", None)
-        if given.pop(factor.prefix + RECODED, None) is None and made_for is None:
-            unmarked.append((factor, x))
-        if factor.step.recodes:
-            given[factor.prefix + RECODED] = x.new_zeros((), dtype=torch.int64)
     if set(given) != set(layout):
         raise ValueError(
             f"state belongs to another stepper: {type(whole.rule).__name__} on "
@@ -75,17 +69,26 @@ def read_state(whole: PointStep, xs: list[Tensor], given: Any, keep_graph: bool 
         )
     device = xs[0].device
     state = {k: _read(k, given[k], form, device, keep_graph) for k, form in layout.items()}
-    if made_for not in (None, whole.geometry):
-        raise ValueError(
-            f"state belongs to another manifold or rule: it is for {made_for}, not {whole.geometry}"
-        )
-    for factor, x in unmarked:
-        if factor.step.recodes:
+    state[GEOMETRY] = _read_geometry(whole.geometry, entry, xs[0])
+    for factor, x in zip(whole.factors, xs, strict=True):
+        if entry is None and factor.step.recodes:
             for name, form in factor.step.forms(x).items():
                 if form.kind == "tangent":
                     key = factor.prefix + name
                     state[key] = factor.step.motion.upgraded(x.to(form.dtype), state[key])
     return state
+
+
+def _read_geometry(wanted: str, entry: Any, x: Tensor) -> Tensor:
+    made_for = text_of(entry)
+    if made_for and made_for != wanted:
+        raise ValueError(
+            f"state belongs to another manifold or rule: it is for {made_for}, not {wanted}"
+        )
+    if entry is None or (has_values(entry) and not made_for):
+        return entry_for(wanted, x)
+    kept: Tensor = entry.detach().real if entry.dtype is not torch.uint8 else entry
+    return kept.to(x.device, torch.uint8)
 
 
 def _read(name: str, value: Any, form: Form, device: torch.device, keep_graph: bool) -> Tensor:

@@ -19,16 +19,14 @@ from ..manifolds._linalg.products import dot, length
 from ..manifolds._motion import Scalar
 from ._commit import Verdict, both, finite, finite_together
 from ._direction import direction, require_graph
-from ._marks import geometry_of
+from ._geometry import GEOMETRY, geometry_of
 from ._noise import SEED, Noise, successor
 from ._rule import Context, Promises, Rule, Slot, State
 
 #: A step reads and writes a dict of tensors: the point under this name, its count of steps as
 #: "step", the rule's slots, and for half precision a float32 copy of the point as "master".
 POINT = ""
-#: A key in the state of a step that `recodes`, which format 1 lacks.
-RECODED = "recoded"
-_RESERVED = (POINT, "step", "master", "skipped", "pending", RECODED)
+_RESERVED = (POINT, "step", "master", "skipped", "pending", GEOMETRY, "recoded")
 # A step's bound is rounded up to one of these, so that compiled code has few variants.
 _REACHES = (0.0075, 0.075, 0.75, 7.5, 75.0)
 
@@ -82,7 +80,7 @@ class Step:
         self.seed: int | None = getattr(rule, "seed", None)
         #: What a state must have been made for.
         self.geometry = geometry_of(manifold, self.motion.coordinates)
-        #: Whether a state of format 1 has its vectors in the point's coordinates, unlike this step.
+        #: Whether a state that names no geometry has plain tangent vectors, unlike this step.
         self.recodes = bool(manifold._replaced and self.motion.coordinates)
 
     def forms(self, x: Tensor) -> dict[str, Form]:

@@ -15,6 +15,7 @@ from ..manifolds.base import Point
 from ..manifolds.product import flatten
 from . import _differentiable
 from ._commit import Verdict, both
+from ._geometry import GEOMETRY, agrees
 from ._loop import run
 from ._point import Iterate, PointStep
 from ._problem import Problem
@@ -80,6 +81,8 @@ class Stepper(Rule):
         grad = _differentiable.with_graph(whole, now.xs, grad) if keep else grad
         grads = read_gradient(whole, now.xs, grad, "grad", keep)
         rate, good = read_rate(lr, now.xs[0], "lr", keep), self._placed(now) if state else True
+        if state:
+            good = both(good, agrees(now.state[GEOMETRY], whole.geometry))
         if can_look(now.xs[0]) or self._built[1].saw(now.state["pending"]):  # type: ignore[attr-defined]
             whole.raise_pending(now)
         if keep:
