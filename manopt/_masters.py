@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._shards import local
@@ -23,7 +24,8 @@ def master_of(average: Tensor) -> Tensor:
     masters = _MASTERS.setdefault(part.untyped_storage(), {})
     place = part.storage_offset(), part.shape, part.stride()
     if place not in masters:
-        masters[place] = average.detach().float()
+        with torch.inference_mode(False):
+            masters[place] = average.detach().float()
     local(masters[place]).copy_(reconciled(local(masters[place]), part))
     return masters[place]
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._constraint import Constraint
+from .manifolds import Curvature
 from .manifolds._torch import flattened_parameters, members
 from .manifolds.geoopt import is_geoopt_parameter
 
@@ -164,13 +165,12 @@ class Snapshot:
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         self.edition, self.ids = Record.edition, _ids(groups)
-        # The weights are held, so that no other tensor gets one of their ids.
-        self.weights = {id(weight): weight for group in groups for weight in group["params"]}
+        wanted = {key for group in self.ids for key in group}
         self.homes = [
             (entry.parameters, name)
             for entry in list(_RECORDS)
             for name, constraint in entry.constraints.items()
-            if constraint and id(entry.parameters.get(name)) in self.weights
+            if constraint and id(entry.parameters.get(name)) in wanted
         ]
 
     def holds(self, groups: list[dict[str, Any]]) -> bool:
@@ -182,13 +182,14 @@ def _ids(groups: list[dict[str, Any]]) -> list[list[int]]:
     return [[*map(id, group["params"])] for group in groups]
 
 
-def with_curvature(curvature: object) -> list[tuple[Tensor, str]]:
-    """Each layer's parameter that is constrained under this curvature, with its title."""
+def under_curvatures() -> list[tuple[Tensor, Tensor, Found]]:
+    """For each layer's weight that depends on a `Curvature`: log c, the weight and its record."""
     return [
-        (entry.parameters[name], entry.title(name))
+        (c.log_c, entry.parameters[name], Found(constraint, entry.title(name)))
         for entry in list(_RECORDS)
         for name, constraint in entry.constraints.items()
-        if constraint and constraint.curvature is curvature and name in entry.parameters
+        if constraint and isinstance(c := constraint.curvature, Curvature)
+        if name in entry.parameters
     ]
 
 

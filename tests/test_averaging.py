@@ -271,6 +271,27 @@ def test_small_updates_add_up_in_half_precision(make, half, updates):
     assert average.module.bias.item() == pytest.approx(-3, abs=0.02)
 
 
+@every_kind
+def test_an_average_follows_a_constraint_that_is_lifted(make):
+    model = unit_norm(nn.Linear(2, 1, bias=False))
+    (average := make(model, 0.5)).update_parameters(model)
+    expected = (model.weight.data + 3) / 2
+    nn.init.constant_(manopt.nn.unconstrain(model).weight, 3)
+    average.update_parameters(model)
+    close(average.module.weight.data, expected, 1e-6)
+
+
+@every_kind
+def test_updates_in_and_out_of_inference_mode(make):
+    model = unit_norm(nn.Linear(2, 1)).bfloat16()
+    average = make(model)
+    for inference, bias in [(True, 1), (True, 2), (False, 6)]:
+        model.bias.data.fill_(bias)
+        with torch.inference_mode(inference):
+            average.update_parameters(model)
+    assert average.module.bias.item() == 3
+
+
 def test_a_model_with_no_constraint_is_averaged_by_torch_alone():
     network()
     model = nn.Linear(2, 2).bfloat16()

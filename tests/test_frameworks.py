@@ -183,12 +183,13 @@ def test_the_trainers_own_optimizer_trains_and_resumes(bf16):
     same(resumed.state_dict(), model.state_dict())
 
 
-def test_the_trainers_own_optimizer_finds_a_known_optimum():
+@pytest.mark.parametrize("options", [{}, {"optim": "adafactor"}], ids=["default", "adafactor"])
+def test_the_trainers_own_optimizer_finds_a_known_optimum(options):
     import transformers
 
     model, optimum = alignment(nn.Module)
     arguments = transformers.TrainingArguments(
-        "run", max_steps=300, learning_rate=0.05, weight_decay=0.1, use_cpu=True, disable_tqdm=True
+        "run", max_steps=300, learning_rate=0.05, weight_decay=0.1, use_cpu=True, **options
     )
     transformers.Trainer(model, arguments, train_dataset=[{"labels": 0}] * 8).train()
     close(model.weight.data, optimum, 1e-4)

@@ -191,7 +191,7 @@ def test_half_precision_does_not_round_a_point_out_of_the_ball_in_silence():
     with pytest.raises(ValueError, match="once rounded"):
         ball.project(outside)
     with pytest.raises(ValueError, match="once rounded"):
-        manopt.nn.constrain(nn.Embedding.from_pretrained(outside[None]), "weight", ball)
+        manopt.nn.constrain(nn.Embedding.from_pretrained(outside[None] / 2), "weight", ball)
     with pytest.raises(manopt.NonFiniteError) as caught:
         manopt.GradientDescent(ball).many_steps(1, 500, lambda x: -1e3 * outside, 0.25 * outside)
     assert ball.contains(caught.value.x)

@@ -7,6 +7,7 @@ import math
 import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import scipy.linalg
@@ -318,6 +319,7 @@ def test_a_subclass_that_calls_its_parents_step_and_clears_the_gradients(set_to_
     class Clearing(optim.AdamW):
         def step(self):
             super().step()
+            layer.w.data *= 1.1
             self.zero_grad(set_to_none)
 
     (layer, loss, _), (twin, twins_loss, _) = procrustes(8), procrustes(8)
@@ -352,6 +354,44 @@ def test_a_wrapper_that_mixes_steps(inner):
     assert check(layer)["w"] < 1e-14
     descend(optimizer, loss)
     close(layer.w.data, polar(a), 1e-6)
+
+
+def test_an_optimizer_that_holds_another_for_other_weights():
+    layer, loss, a = procrustes(10)
+    optimizer = RULES["Lion"](layer.parameters())
+    optimizer.for_the_rest = optim.AdamW([nn.Parameter(torch.ones(1))])
+    descend(optimizer, loss)
+    close(layer.w.data, polar(a), 5e-5)
+
+
+def test_an_optimizer_that_steps_copies_of_the_weights():
+    class Offload(optim.Optimizer):
+        def __init__(self, weight):
+            super().__init__([weight], {"lr": 0.05})
+            self.inner = optim.Adam([weight.detach().clone()], **QUICK)
+
+        @torch.no_grad()
+        def step(self):
+            (weight,), (own,) = (a.param_groups[0]["params"] for a in (self, self.inner))
+            own.grad, self.inner.param_groups[0]["lr"] = weight.grad, self.param_groups[0]["lr"]
+            self.inner.step()
+            weight.copy_(own)
+
+    layer, loss, a = procrustes(11)
+    descend(Offload(layer.w), loss)
+    close(layer.w.data, polar(a), 1e-6)
+
+
+@pytest.mark.parametrize("bind", [unit_norm, lambda layer: layer])
+def test_a_weight_that_refers_to_its_optimizer_is_freed(bind):
+    table()
+    weight = bind(nn.Linear(2, 2)).weight
+    weight.grad, weight.optimizer = torch.ones(2, 2), optim.Adam([weight])
+    weight.optimizer.step()
+    alive = weakref.ref(weight)
+    del weight
+    gc.collect()
+    assert alive() is None
 
 
 @pytest.mark.slow
@@ -417,6 +457,17 @@ def pruned():
     return prune.random_unstructured(table(), "weight", 0.5)
 
 
+def frozen_under_a_curvature():
+    layer = manopt.nn.HyperbolicEmbedding(4, manopt.Lorentz(3, manopt.Curvature()))
+    layer.weight.requires_grad_(False)
+    layer.register_forward_hook(lambda own, _, rows: rows * own.manifold.c())
+    return layer
+
+
+class ScheduleFree(optim.SGD):
+    train = eval = lambda self: None
+
+
 def edited():
     layer = table()
     nn.init.ones_(layer.weight)
@@ -440,6 +491,8 @@ def edited():
             optim.AdamW,
             "torch's AdamW cannot keep .* on PoincareBall.*metric.*RiemannianAdamW",
         ),
+        (frozen_under_a_curvature, optim.Adam, "whose Curvature it steps, on Lorentz"),
+        (table, ScheduleFree, "eval.. and train.. write weights"),
         (pruned, optim.Adam, "no longer a parameter"),
         (edited, optim.Adam, "is not on Sphere.*project_"),
     ],
@@ -471,6 +524,35 @@ def test_a_line_search_is_refused():
         with pytest.raises(ValueError, match="straight lines.*manopt.minimize"):
             descend(optimizer, loss, step=optimizer.step)
         same(layer.w.data, before)
+
+
+def test_a_step_by_a_gradient_of_its_own_is_undone():
+    class OwnGradient(Lion):
+        def step(self, loss):
+            (weight,) = self.param_groups[0]["params"]
+            weight.data -= torch.autograd.grad(loss, weight)[0]
+
+    layer, loss, _ = procrustes(0)
+    before = layer.w.data.clone()
+    with pytest.raises(ValueError, match="by no gradient that it was given"):
+        OwnGradient(layer.parameters(), 0.1).step(loss())
+    same(layer.w.data, before)
+
+
+def test_only_torchs_optimizers_get_a_gradient_that_has_a_graph():
+    layer, _, _ = procrustes(0)
+    (layer.w.grad,) = torch.autograd.grad(layer.w.sin().sum(), layer.w, create_graph=True)
+    with pytest.raises(ValueError, match="gradient has a graph"):
+        Lion(layer.parameters(), 0.1).step()
+    optim.Adam(layer.parameters(), 0.1).step()
+    assert check(layer)["w"] < 1e-14
+
+
+def test_a_manifold_in_the_group_of_a_torch_optimizer_is_refused():
+    table()
+    group = {"params": [nn.Parameter(torch.eye(2))], "manifold": manopt.Sphere(2)}
+    with pytest.raises(ValueError, match="only the optimizers of manopt.optim read"):
+        optim.Adam([group]).step()
 
 
 def test_weights_that_do_not_move_are_not_refused():

@@ -165,3 +165,20 @@ def test_a_curvature_on_activations_trains_as_any_parameter(make):
     expected = train(twin, torch.optim.Adam(twin.parameters()))
     close(train(model, make(model.parameters())), expected)
     assert model.curvature.log_c.abs() > 1e-3
+
+
+def test_a_curvature_is_not_stepped_without_its_points():
+    model = tables()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match="shares a learned Curvature.*freeze"):
+        step_tables(model, RiemannianAdam(model.ball.c))
+    same(model.state_dict(), before)
+
+
+def test_a_curvature_that_a_functional_call_has_replaced_is_refused():
+    model = tables()
+    step_tables(model, optimizer := RiemannianAdam(model))
+    model.forward = lambda: None
+    torch.func.functional_call(model, model.state_dict())
+    with pytest.raises(ValueError, match="plain tensor in place of its parameter"):
+        step_tables(model, optimizer)

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn
 
 from .._constraint import Constraint
 from .._masters import master_of, round_into
-from .._records import constraints_of, record_of_group
+from .._records import find, record_of_group
 from .._shards import assign
 from .._weights import projection
 from ..manifolds import Curvature
@@ -81,16 +81,15 @@ class _Kept:
         pairs = list(zip(average.named_parameters(), model.parameters(), strict=False))
         #: For each parameter of the model, that of the average.
         self.copies: dict[Tensor, Tensor] = {source: weight for (_, weight), source in pairs}
-        sources = [source for _, source in pairs]
-        own = constraints_of([weight for (_, weight), _ in pairs])
+        found = find([*self.copies, *self.copies.values()])
         self.weights: list[tuple[str, Tensor, Constraint]] = []
-        for ((name, weight), _), theirs, ours in zip(
-            pairs, constraints_of(sources), own, strict=True
-        ):
-            if constraint := theirs or ours:
-                self.weights.append((name, weight, constraint))
-            if theirs and not ours and self._log_c(theirs) is None:
-                record_of_group(weight, theirs)  # No copy of a model has what a group named.
+        for (name, weight), source in pairs:
+            # The model decides, also that a constraint is lifted; the copy only if it says nothing.
+            theirs = found.get(id(source), found.get(id(weight)))
+            if theirs and theirs.constraint:
+                self.weights.append((name, weight, theirs.constraint))
+                if id(weight) not in found and self._log_c(theirs.constraint) is None:
+                    record_of_group(weight, theirs.constraint)  # A copy lacks what a group named.
 
     @torch.no_grad()
     def update(self, theirs: Callable[[], None]) -> None:

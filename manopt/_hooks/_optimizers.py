@@ -6,7 +6,7 @@ moves downhill then rests only where the Riemannian gradient is zero.
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,18 +14,19 @@ from torch.optim import Optimizer
 
 from .._constraint import Constraint
 from .._errors import NonFiniteError
-from .._records import Snapshot, find
-from .._shards import assign, whole
+from .._records import Snapshot
+from .._shards import assign, local, whole
 from .._weights import admit, projection
-from ..manifolds import Euclidean
 from ..manifolds._host import has_values, is_capturing
-from ..manifolds._torch import never_compiled, versions_of
-from ..manifolds.geoopt import is_geoopt_parameter
+from ..manifolds._torch import copy_each, never_compiled, versions_of
 from ..optim import RiemannianOptimizer
 from . import _rules
+from ._parameters import Parameter, constrained
 from ._stack import Stack
 
-_KEEPERS: "weakref.WeakKeyDictionary[Optimizer, Keeper]" = weakref.WeakKeyDictionary()
+# A keeper with weights is held by its hooks alone, since a weight may refer to its optimizer.
+_KEEPERS: "weakref.WeakKeyDictionary[Optimizer, Callable[[], Keeper | None]]"
+_KEEPERS = weakref.WeakKeyDictionary()
 
 
 def before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -35,17 +36,9 @@ def before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @never_compiled
 def _follow(optimizer: Optimizer) -> None:
-    keeper = _KEEPERS.get(optimizer) or _KEEPERS.setdefault(optimizer, Keeper())
+    keeper = (optimizer in _KEEPERS and _KEEPERS[optimizer]()) or Keeper()
     keeper.follow(optimizer)
-
-
-class _Parameter(NamedTuple):
-    weight: Any
-    constraint: Constraint
-    name: str
-    group: int
-    #: Equal for equal constraints, which need not be hashable.
-    kind: int
+    _KEEPERS[optimizer] = weakref.ref(keeper) if keeper.handles else lambda: keeper
 
 
 class Keeper:
@@ -53,13 +46,16 @@ class Keeper:
 
     def __init__(self) -> None:
         self.seen: Snapshot | None = None
-        self.parameters: list[_Parameter] = []
+        self.parameters: list[Parameter] = []
         self.handles: list[Any] = []
         #: The weights that were seen on their manifolds, and the optimizer's state at that time.
         self.admitted: dict[Tensor, Constraint] = {}
         self.state: Any = None
-        #: During a step: what is to be projected, or None if the gradients have not been seen.
-        self.moving: list[Stack] | None = None
+        #: During a step: the parameters that it moves itself, and its part of their earlier values.
+        self.own: list[Parameter] = []
+        self.values: dict[Tensor, Tensor] = {}
+        #: During a step: those whose gradients are tangent.
+        self.moving: list[Stack] = []
         #: During a step: each weight, the user's gradient, the one in its place, and its version.
         self.replaced: list[tuple[Tensor, Tensor, Tensor, Any]] = []
 
@@ -67,7 +63,7 @@ class Keeper:
         """Look up the constraints, and hook the optimizer if it has any."""
         groups = optimizer.param_groups
         if not (self.seen and self.seen.holds(groups)):
-            self.parameters, self.seen = _constrained(groups, self.parameters), Snapshot(groups)
+            self.parameters, self.seen = constrained(optimizer, self.parameters), Snapshot(groups)
         if self.parameters and not self.handles:
             self.handles = [
                 optimizer.register_step_pre_hook(self.before),
@@ -80,8 +76,20 @@ class Keeper:
     @never_compiled
     def before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
         self._restore_gradients()  # After a step that raised, or in one that calls its parent's.
-        self.moving = None
-        if not self.parameters or _rules.is_wrapper(optimizer):
+        others = _rules.delegated(optimizer) if self.parameters else set()
+        self.own = [p for p in self.parameters if id(p.weight) not in others]
+        # A schedule-free optimizer has these two modes, as a module does.
+        modes = all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+        for parameter in self.parameters if modes else ():
+            if parameter.weight.requires_grad:
+                raise parameter.refusal(optimizer, _rules.TWO_MODES)
+        frozen_stay, self.moving = _rules.is_torchs(optimizer), []
+        self.values = {
+            weight: local(weight).clone()
+            for weight, *_ in self.own
+            if has_values(weight) and not (frozen_stay and _is_frozen(weight))
+        }
+        if not self.own:
             return args, kwargs
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._followed(optimizer, kwargs["closure"])}
@@ -94,17 +102,36 @@ class Keeper:
     @torch.no_grad()
     def after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._restore_gradients()
-        moving, self.moving = self.moving, None
-        if moving is None:  # A wrapper may have mixed the steps that it left to others.
-            for weight, constraint, name, *_ in self.parameters:
-                if weight.grad is not None and not is_capturing(weight):
-                    value = projection(weight, constraint, name, unless_contained=True)
-                    if value is not None:
-                        assign(weight, value)
-            return
-        faults = [*filter(None, (stack.first_not_finite(stack.weights) for stack in moving))]
-        for stack in moving:
-            stack.undo() if faults else stack.project()
+        own = {id(parameter.weight) for parameter in self.own}
+        try:
+            self._check(optimizer)
+            for stack in self.moving:
+                stack.project()
+        except Exception:
+            self._undo()
+            raise
+        finally:
+            self.own, self.moving, self.values = [], [], {}
+        for weight, constraint, name, *_, is_point in self.parameters:
+            # It may have changed the steps that it left to another optimizer, or to its parent.
+            mixed = is_point and id(weight) not in own and weight.grad is not None
+            if mixed and not is_capturing(weight):
+                value = projection(weight, constraint, name, unless_contained=True)
+                if value is not None:
+                    assign(weight, value)
+
+    def _undo(self) -> None:
+        copy_each([*map(local, self.values)], [*self.values.values()])
+
+    def _check(self, optimizer: Optimizer) -> None:
+        """Raise if the step has done what a projection would not make right."""
+        expected = {id(weight) for stack in self.moving for weight in stack.weights}
+        for parameter in [] if _rules.is_torchs(optimizer) else self.own:
+            weight, group = parameter.weight, optimizer.param_groups[parameter.group]
+            idle = weight in self.values and id(weight) not in expected
+            if idle and not (_rules.is_still(group) or local(weight).equal(self.values[weight])):
+                raise parameter.refusal(optimizer, _rules.NO_GRADIENT)
+        faults = [*filter(None, (stack.first_not_finite(stack.weights) for stack in self.moving))]
         if faults:
             raise NonFiniteError(
                 f"The step of {type(optimizer).__name__} made {faults[0]} NaN or inf, from a "
@@ -122,10 +149,10 @@ class Keeper:
             nonlocal prepared
             if prepared and self.moving:
                 self._restore_gradients()
-                for stack in self.moving:
-                    stack.undo()
-                first, why = self.moving[0], _rules.repeated_evaluation()
-                raise _rules.refusal(optimizer, first.names[0], first.constraint, why)
+                self._undo()
+                first = self.moving[0]
+                manifold = first.constraint.manifold
+                raise _rules.refusal(optimizer, first.names[0], manifold, _rules.LINE_SEARCH)
             loss = closure(*args, **kwargs)
             self._prepare(optimizer)
             prepared = True
@@ -163,11 +190,11 @@ class Keeper:
             weight.grad = tangent
         self.moving = stacks
 
-    def _alike(self, optimizer: Optimizer) -> list[list[_Parameter]]:
+    def _alike(self, optimizer: Optimizer) -> list[list[Parameter]]:
         """The parameters that are about to move, checked, in lists that can be stacked."""
-        alike: dict[Any, list[_Parameter]] = {}
-        for parameter in self.parameters:
-            weight, constraint, name, index, kind = parameter
+        alike: dict[Any, list[Parameter]] = {}
+        for parameter in self.own:
+            weight, constraint, name, index, kind, _ = parameter
             if weight.grad is None or not has_values(weight):
                 continue
             group = optimizer.param_groups[index]
@@ -177,7 +204,7 @@ class Keeper:
             if _rules.is_still(group) and (why or not whole(weight.grad).any()):
                 continue
             if why:
-                raise _rules.refusal(optimizer, name, constraint, why)
+                raise parameter.refusal(optimizer, why)
             if self.admitted.get(weight) is not constraint:
                 constraint.check(weight, name)
                 admit(weight, constraint, name)
@@ -198,22 +225,5 @@ class Keeper:
         self.replaced = []
 
 
-def _constrained(groups: list[dict[str, Any]], earlier: list[_Parameter]) -> list[_Parameter]:
-    """geoopt's parameters are left to geoopt's optimizers."""
-    found = find(a for group in groups for a in group["params"] if not is_geoopt_parameter(a))
-    # What was found before still holds: under FSDP2 a module hides its shards at times.
-    known: dict[int, Any] = {id(p.weight): (p.constraint, p.name) for p in earlier} | found
-    kinds: list[Constraint] = []
-    parameters = []
-    for index, group in enumerate(groups):
-        for i, weight in enumerate(group["params"]):
-            constraint, owner = known.get(id(weight), (None, ""))[:2]
-            if constraint is not None and type(constraint.manifold) is not Euclidean:
-                if constraint not in kinds:
-                    kinds.append(constraint)
-                name = group["param_names"][i] if "param_names" in group else owner
-                name = name or f"parameter {i} of group {index}"
-                parameters.append(
-                    _Parameter(weight, constraint, name, index, kinds.index(constraint))
-                )
-    return parameters
+def _is_frozen(weight: Tensor) -> bool:
+    return not weight.requires_grad and weight.grad is None

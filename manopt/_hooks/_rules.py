@@ -14,38 +14,59 @@ _COUPLED = (
     *(optim.SGD, optim.ASGD, optim.RMSprop, optim.Adagrad, optim.Adadelta),
     *(optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam),
 )
-_DECOUPLED = (optim.Adafactor, optim.Muon)
+# The modules of optimizers that always shrink the weight apart from its gradient.
+_DECOUPLED = (
+    optim.Adafactor.step.__module__,
+    optim.Muon.step.__module__,
+    "transformers.optimization",
+)
 _OURS = (
     "Use an optimizer of manopt.optim, such as RiemannianAdamW (give it to a Hugging Face Trainer "
     "as optimizers=(optimizer, None))."
 )
-_SOLVE = "To solve to full precision, call manopt.minimize."
 _NO_DECAY = (
     "Put it in a group with weight_decay=0, which loses nothing where all points have one norm, or "
     "use an optimizer of manopt.optim."
 )
+LINE_SEARCH = (
+    "it searches along straight lines, which leave the manifold. To solve to full precision, call "
+    "manopt.minimize."
+)
+NO_GRADIENT = f"it moved the weight by no gradient that it was given, which is undone. {_OURS}"
+TWO_MODES = f"its eval() and train() write weights that are off the manifold. {_OURS}"
+GROUP_ENTRY = (
+    "only the optimizers of manopt.optim read a group's 'manifold'. Use one of those, or put the "
+    "weight into a module and call manopt.nn.constrain."
+)
 
 
-def is_wrapper(optimizer: optim.Optimizer) -> bool:
-    """Whether it holds other optimizers and leaves the steps to them, as ZeRO does."""
+def delegated(optimizer: optim.Optimizer) -> set[int]:
+    """The ids of the weights that it leaves to optimizers which it holds, as Lookahead does."""
+    inner = []
     for value in vars(optimizer).values():
         held = value.values() if isinstance(value, dict) else value
         parts = held if isinstance(value, (dict, list, tuple)) else [value]
-        if any(isinstance(part, optim.Optimizer) and part is not optimizer for part in parts):
-            return True
-    return False
+        inner += [a for a in parts if isinstance(a, optim.Optimizer) and a is not optimizer]
+    if inner and _home(optimizer).startswith("torch.distributed"):  # Some are in other processes.
+        inner = [optimizer]
+    return {id(a) for own in inner for group in own.param_groups for a in group["params"]}
+
+
+def is_torchs(optimizer: optim.Optimizer) -> bool:
+    """Whether its step is one of `torch.optim`, which moves a weight by its gradient alone."""
+    return _home(optimizer).startswith(optim.__name__)
+
+
+def _home(optimizer: optim.Optimizer) -> str:
+    return type(optimizer).step.__module__
 
 
 def coupled_decay(optimizer: optim.Optimizer, group: dict[str, Any]) -> float | None:
     """The multiple of a weight that the step adds to its gradient; None if there is no telling."""
     decay = float(group.get("weight_decay") or 0)
-    if not decay or group.get("decoupled_weight_decay"):
+    if not decay or group.get("decoupled_weight_decay") or _home(optimizer) in _DECOUPLED:
         return 0.0
-    if not type(optimizer).step.__module__.startswith(optim.__name__):
-        return None
-    if isinstance(optimizer, _COUPLED):
-        return decay
-    return 0.0 if isinstance(optimizer, _DECOUPLED) else None
+    return decay if is_torchs(optimizer) and isinstance(optimizer, _COUPLED) else None
 
 
 def obstacle(
@@ -56,11 +77,13 @@ def obstacle(
     if not constraint.manifold._ambient_metric:
         return f"it knows nothing of that manifold's metric. {_OURS}"
     if isinstance(optimizer, optim.LBFGS):
-        return repeated_evaluation()
+        return LINE_SEARCH
     if weight.grad.layout != torch.strided:
         return f"its gradient is sparse. {_OURS}"
     if group.get("differentiable"):
         return "its step is to be differentiable. Use a stepper's step(..., differentiable=True)."
+    if weight.grad.requires_grad and not is_torchs(optimizer):
+        return f"its gradient has a graph, and a Hessian from that ignores the manifold. {_OURS}"
     if is_capturing(weight):
         return f"the projection cannot be part of a CUDA graph. {_OURS}"
     if decay is None:
@@ -70,15 +93,11 @@ def obstacle(
     return None
 
 
-def repeated_evaluation() -> str:
-    return f"it searches along straight lines, which leave the manifold. {_SOLVE}"
-
-
-def refusal(optimizer: optim.Optimizer, name: str, constraint: Constraint, why: str) -> ValueError:
+def refusal(optimizer: optim.Optimizer, name: str, manifold: object, why: str) -> ValueError:
     # With its package, since geoopt's optimizers have the names of ours.
     kind = type(optimizer)
     title = f"{kind.__module__.partition('.')[0]}'s {kind.__name__}"
-    return ValueError(f"{title} cannot keep {name} on {constraint.manifold!r}: {why}")
+    return ValueError(f"{title} cannot keep {name} on {manifold!r}: {why}")
 
 
 def is_still(group: dict[str, Any]) -> bool:

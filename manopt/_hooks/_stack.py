@@ -20,8 +20,6 @@ class Stack:
         self.weights, self.names, self.constraint = weights, names, constraint
         self.gathered = cuts(weights[0], constraint.axes)
         self.meshes = [weights[0].device_mesh] if is_sharded(weights[0]) else []
-        #: What this process held before the step.
-        self.before = torch.stack([*map(local, weights)])
 
     def tangent_gradients(self, decay: float) -> list[Tensor]:
         """New gradients, which are tangent once the optimizer adds `decay` times the weights.
@@ -47,9 +45,6 @@ class Stack:
             return own.to_weight(own.manifold.project(own.to_points(a)), a.shape)
 
         self._write(self.weights, self._mapped(nearest, self._read(self.weights)))
-
-    def undo(self) -> None:
-        copy_each([*map(local, self.weights)], self.before.unbind())
 
     def first_not_finite(self, tensors: list[Tensor]) -> str | None:
         """The name of a weight whose tensor holds NaN or inf. Every process must ask."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._constraint import Constraint
-from .._records import with_curvature
+from .._records import under_curvatures
 from .._sparse import touched_rows
 from ..manifolds import Euclidean
 from ..manifolds._inputs import working_dtype
@@ -42,6 +42,15 @@ def following(
     curvatures: dict[Tensor, list[Member]], stepped: list[Member], state: dict[Tensor, Any]
 ) -> Iterator[None]:
     """A context for one step of the members `stepped`."""
+    for points in curvatures.values():
+        c: Any = points and points[0].layout.curvature
+        if points and not isinstance(c.log_c, torch.nn.Parameter):
+            raise ValueError(
+                f"the Curvature of {points[0].name} holds a plain tensor in place of its "
+                "parameter, so it cannot be trained. torch.func.functional_call leaves one behind "
+                "if it gets a shared module under several names, as from a state_dict; give it "
+                "those of named_parameters()"
+            )
     moving = {c: points for c, points in curvatures.items() if c.grad is not None}
     for log_c, points in moving.items():
         _require_together(log_c, points, stepped)
@@ -71,10 +80,11 @@ def _require_together(log_c: Tensor, points: list[Member], stepped: list[Member]
     if log_c.dtype == torch.float16:  # The sum over all points would overflow a scaled gradient.
         raise TypeError("a learned Curvature cannot be float16; call its float() after half()")
     known = {id(member.weight) for member in points}
-    for weight, title in with_curvature(points[0].layout.curvature):
-        if id(weight) not in known:
+    for own, weight, found in under_curvatures():
+        if own is log_c and id(weight) not in known:
             raise ValueError(
-                f"{title} shares a learned Curvature, so this optimizer must have it too"
+                f"{found.name} shares a learned Curvature, so this optimizer must have it too; "
+                "or freeze the Curvature with requires_grad_(False)"
             )
     for member in points:
         if not member.weight.requires_grad:

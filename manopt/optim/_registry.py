@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._constraint import Constraint
-from .._records import Found, Snapshot, find, record_of_group, require_agreement
+from .._records import Found, Snapshot, find, record_of_group, require_agreement, under_curvatures
 from .._shards import local
 from ..manifolds._host import has_values
 from ..manifolds.hyperbolic.curvature import Curvature
@@ -92,7 +92,9 @@ class Registry:
         refuse_lost(
             [m for m in members if m.weight not in before and m.weight not in self.found], state
         )
-        self.groups, self.curvatures = groups, {}
+        learned = {id(log_c) for log_c, *_ in under_curvatures()}
+        self.groups = groups
+        self.curvatures = {m.weight: [] for m in members if id(m.weight) in learned}
         self.seen = Snapshot(param_groups)
         for member in members:
             if isinstance(c := member.layout.curvature, Curvature):
