@@ -1,5 +1,6 @@
 """`measure=` of the samplers: the term between the two measures, and where one must be named."""
 
+import copy
 import math
 import pickle
 
@@ -180,6 +181,21 @@ def test_a_stored_stepper_keeps_its_measure(measure):
     for twin in (pickle.loads(pickle.dumps(stepper)), Langevin.from_config(stepper.to_config())):
         assert twin.measure == measure
     assert ("entries" in repr(stepper)) == (measure == "entries")
+
+
+def test_a_pickled_optimizer_of_the_rule_that_names_no_measure_means_the_volume():
+    weight = torch.nn.Parameter(torch.ones(2))
+    group = {"params": [weight], "manifold": Positive()}
+    optimizer = manopt.optim.RiemannianOptimizer([group], Langevin, seed=0, measure="volume")
+    state = copy.deepcopy(optimizer.__getstate__())
+    for options in (state["defaults"], *state["param_groups"], state["_settings"]["recipe"][1]):
+        del options["measure"]
+    (opened := object.__new__(type(optimizer))).__setstate__(state)
+    twin = opened.param_groups[0]["params"][0]
+    weight.grad, twin.grad = torch.ones(2), torch.ones(2)
+    optimizer.step()
+    opened.step()
+    same(twin.detach(), weight.detach())
 
 
 def test_a_stored_state_decides_the_measure_and_without_one_means_the_volume():

@@ -247,6 +247,10 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
             self.__steps = Steps(*recipe)
             self.__start(**settings)
             state["state"].update({w: _upgraded(own) for w, own in state["state"].items()})
+        if "measure" in self.__steps.own:
+            # Stored options that name no measure mean the volume, whatever was given here.
+            for options in (state.get("defaults", {}), *state["param_groups"]):
+                options.setdefault("measure", "volume")
         super().__setstate__(state)
         # A state_dict from torch's optimizer lacks the options that only this one has.
         for group in self.param_groups:

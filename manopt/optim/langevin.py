@@ -1,7 +1,5 @@
 """Stochastic gradient Langevin dynamics."""
 
-from typing import Any
-
 from torch import Tensor
 
 from ..manifolds import Manifold
@@ -68,9 +66,3 @@ class RiemannianLangevin(RiemannianOptimizer):
             nonfinite=nonfinite,
             compile=compile,
         )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Stored options that name no measure mean the volume, whatever this optimizer was given.
-        for options in (state.get("defaults", {}), *state["param_groups"]):
-            options.setdefault("measure", "volume")
-        super().__setstate__(state)
