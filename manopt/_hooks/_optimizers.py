@@ -112,10 +112,12 @@ class Keeper:
             raise
         finally:
             self.own, self.moving, self.values = [], [], {}
-        for weight, constraint, name, *_, is_point in self.parameters:
+        for weight, constraint, name, index, _, is_point in self.parameters:
             # It may have changed the steps that it left to another optimizer, or to its parent.
-            mixed = is_point and id(weight) not in own and weight.grad is not None
-            if mixed and not is_capturing(weight):
+            mixed = is_point and id(weight) not in own and not _is_frozen(weight)
+            if mixed and not (
+                is_capturing(weight) or _rules.is_still(optimizer.param_groups[index])
+            ):
                 value = projection(weight, constraint, name, unless_contained=True)
                 if value is not None:
                     assign(weight, value)
