@@ -85,7 +85,7 @@ def test_a_hyperbolic_row_at_the_rim_freezes_nothing_else_and_comes_back(kind, e
     weight = nn.Parameter(torch.tensor([[0.6, 0.5], [0.0, 0.1]], dtype=kind))
     bias = nn.Parameter(torch.zeros(1))
     groups = [{"params": [weight], "manifold": ball}, {"params": [bias]}]
-    optimizer = RiemannianAdam(groups, 0.1, betas=(0, 0), eps=1e-20, nonfinite="skip")
+    optimizer = RiemannianAdam(groups, 0.1, betas=(0, 0), eps=1e-20)
 
     def push(steps, sign):
         for i in range(steps):
@@ -95,9 +95,7 @@ def test_a_hyperbolic_row_at_the_rim_freezes_nothing_else_and_comes_back(kind, e
             optimizer.check()
             assert ball.contains(weight).all()
 
-    with pytest.warns(UserWarning, match="was held") as caught:
-        push(170, 1)
-    assert len(caught) == 1
+    push(170, 1)
     assert optimizer.skipped > 10
     assert bias.item() == pytest.approx(-17, rel=1e-4)
     outermost = weight[0].double().norm()

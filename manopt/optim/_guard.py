@@ -18,21 +18,34 @@ _HELD = "Such a point was held, with its state, and those that do not depend on 
 class Failures:
     """Counts the steps that failed in whole or in part, or raises for them."""
 
-    def __init__(self, nonfinite: str, count: Any = 0) -> None:
+    def __init__(self, nonfinite: str, count: Any = 0, held: int = 0) -> None:
+        """`count` and `held` are what `stored` gave."""
         self.skip, self.warned, self.watch = nonfinite == "skip", False, Watch()
-        #: The failures that the host has seen.
-        self.seen = int(count) if not isinstance(count, Tensor) or has_values(count) else 0
+        count = int(count) if not isinstance(count, Tensor) or has_values(count) else 0
+        #: The steps that the host has seen skipped or held; and whether an error is still due.
+        self.counted: int = held + count * self.skip
+        self.due = bool(count and not self.skip)
         # These are changed in place, so that the replay of a CUDA graph keeps them too.
-        #: The masked steps, if they are skipped; and whether none has been worth a report.
+        #: The count of such steps on the device; and whether no step has been worth a report.
         self.unseen: Tensor | None = None
         self.fine: Tensor | None = None
 
     @property
-    def count(self) -> int:
+    def skipped(self) -> int:
         """This waits for the device."""
-        if self.fine is None or self.unseen is None or not has_values(self.fine):
-            return self.seen
-        return self.seen + int(self.unseen if self.skip else ~self.fine)
+        if self.unseen is None or not has_values(self.unseen):
+            return self.counted
+        return self.counted + int(self.unseen)
+
+    def stored(self) -> dict[str, int]:
+        """For a pickle. This waits for the device."""
+        return {"failures": int(self._is_due()), "held": self.skipped}
+
+    def _is_due(self) -> bool:
+        return self.due or (not self.skip and self._has_masked())
+
+    def _has_masked(self) -> bool:
+        return self.fine is not None and has_values(self.fine) and not self.fine
 
     def dropped(self, culprit: Member | None) -> None:
         """The host has seen a gradient that is not finite."""
@@ -50,30 +63,35 @@ class Failures:
         self._count(cause)
         self._warn(cause)
 
-    def masked(self, unwarned: Verdict, allowed: Verdict, moved: Tensor) -> None:
-        """A step that only the device knows about; whether all `moved` implies the other two."""
+    def masked(self, unwarned: Verdict, allowed: Verdict, moved: Tensor, free: Verdict) -> None:
+        """A step that only the device knows about; whether all `moved` implies the first two.
+
+        It is `free` if it has held no point at the end of its range.
+        """
         if self.fine is None or self.unseen is None or self.fine.device != moved.device:
-            self.seen = self.count
+            self.counted, self.due = self.skipped, self._is_due()
             with torch.inference_mode(False):
                 self.fine, self.unseen = (
                     torch.ones_like(moved),
                     torch.zeros_like(moved, dtype=torch.int64),
                 )
         if self.skip:
-            self.unseen += ~moved if unwarned is True else unwarned > moved
+            whole = moved if free is True else moved & free
+            self.unseen += ~whole if unwarned is True else unwarned > whole
+        elif free is not True:
+            self.unseen += ~free
         if not self.warned:
             excused = allowed if self.skip else unwarned
             self.fine &= moved if excused is True else moved >= excused
-            if self.watch.saw(self.fine, False) or (self.seen and not self.skip):
+            if self.watch.saw(self.fine, False) or self.due:
                 self.report()
 
     def report(self) -> None:
         """Raise or warn for masked steps. This waits for the device."""
-        masked = self.fine is not None and has_values(self.fine) and not self.fine
-        if self.skip and masked:
+        if self.skip and self._has_masked():
             self._warn(f"An earlier step would have taken a point out of range. {_HELD}")
-        if not self.skip and (masked or self.seen):
-            self.seen = 0
+        if self._is_due():
+            self.due = False
             if self.fine is not None:
                 self.fine.fill_(True)
             raise NonFiniteError(
@@ -83,7 +101,7 @@ class Failures:
     def _count(self, cause: str) -> None:
         if not self.skip:
             raise NonFiniteError(f"{cause} {SKIP_HINT}")
-        self.seen += 1
+        self.counted += 1
 
     def _warn(self, cause: str) -> None:
         if not self.warned:

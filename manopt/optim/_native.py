@@ -12,7 +12,7 @@ from torch import Tensor
 from .._kernels import Kernel, takes
 from ..manifolds._torch import versions_of
 from ..steppers._commit import commit
-from ..steppers._step import POINT
+from ..steppers._step import HELD, POINT
 from ._batches import Batch
 from ._member import Member
 from ._update import Update
@@ -75,9 +75,12 @@ class Bound:
         self.grads, self.read = grads, [*map(Tensor.data_ptr, grads)]
         self.kernel.bind_addresses("gradients", self.read)
 
-    def step(self, lr: float, factor: float) -> Member | None:
-        """Step in place, on `factor` times the gradients. Names a member with a point held back."""
-        job, held = self.kernel.job, None
+    def step(self, lr: float, factor: float) -> tuple[Member | None, bool]:
+        """Step in place, on `factor` times the gradients.
+
+        Names a member with a point that failed, and says if any was held at the end of its range.
+        """
+        job, culprit, any_held = self.kernel.job, None, False
         job.lr, job.gradient_factor = lr / job.scale, factor
         left = self.kernel.run()
         torch.autograd.graph.increment_version(self.tensors)
@@ -85,10 +88,10 @@ class Bound:
             masks = torch.from_numpy(self.left.copy())
             self.left.fill(False)
             for i in masks.any(1).nonzero().flatten().tolist():
-                if not _finish(self.members[i], masks[i], lr, self.grads[i], factor):
-                    held = held or self.members[i]
+                good, held = _finish(self.members[i], masks[i], lr, self.grads[i], factor)
+                culprit, any_held = culprit if good else culprit or self.members[i], any_held | held
         self.versions, self.grads = versions_of(self.weights), []
-        return held
+        return culprit, any_held
 
     def release(self) -> None:
         """Tell the members what their weights were like after the last step."""
@@ -104,19 +107,22 @@ def keep_apart(bound: list[Bound]) -> None:
             kin.take([grad.clone() for grad in kin.grads])
 
 
-def _finish(member: Member, left: Tensor, lr: float, grad: Tensor, factor: float) -> bool:
-    """The plain step, for the points that the kernel has left. Could they all take it?"""
+def _finish(
+    member: Member, left: Tensor, lr: float, grad: Tensor, factor: float
+) -> tuple[bool, bool]:
+    """The plain step for the points that the kernel has left. Was it good, and did it hold any?"""
     step, layout = member.step, member.layout
     points = Update.of(member).to_points(Batch([member]).load())
     count = points.pop("step")
     left = left.view(points[POINT].shape[: points[POINT].ndim - step.rank])
     old = {name: a[left] for name, a in points.items()} | {"step": count}
     new, good = step.propose(lr, old, factor * layout.arrange(grad)[left], member.forms)
+    held = HELD in new and bool(new.pop(HELD).any())
     new = commit(good, new, old, ["step"])
     for name, a in points.items():
         a[left] = new[name]
     count.copy_(new["step"] if left.all() else count + 1)
-    return good is True or bool(good.all())
+    return good is True or bool(good.all()), held
 
 
 class Plan:

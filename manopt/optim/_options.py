@@ -132,7 +132,7 @@ class Steps:
         if not isinstance(rule, Stepper):
             raise TypeError(f"rule must build a manopt.Stepper, got a {type(rule).__name__}")
         decay = decay or rule.weight_decay
-        return Step(rule, manifold, decay, scale=layout.scale, decoupled=decoupled)
+        return Step(rule, manifold, decay, scale=layout.scale, decoupled=decoupled, hold=True)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from ..manifolds._torch import dispatched
 from ..steppers._commit import Verdict, both, finite, throughout
 from ..steppers._rule import State
 from ..steppers._state import read_rate
-from ..steppers._step import POINT
+from ..steppers._step import HELD, POINT
 from ..steppers._watch import Watch
 from ._batches import Batch, Rows, sorted_into_batches
 from ._guard import Failures
@@ -115,7 +115,7 @@ def take_step(
         return failures.dropped(_culprit(members_of(groups))) if unwarned else None
     allowed = both(unwarned, sound)
     with no_autocast(like):
-        writes, moved, culprit, error = _propose(
+        writes, moved, free, culprit, error = _propose(
             works, scaler, allowed, compiler, look, like.device
         )
         if meshes and look and not agreed(torch.tensor(error is None, device="cpu"))[0]:
@@ -125,11 +125,14 @@ def take_step(
         for work in works:
             for kin in work.bound:
                 factor = (-1 if work.options["maximize"] else 1) / scaler.divisor()
-                if held := kin.step(float(work.lr), factor):
-                    culprit, moved = culprit or held, like.new_zeros((), dtype=torch.bool)
+                failed, held = kin.step(float(work.lr), factor)
+                if failed:
+                    culprit, moved = culprit or failed, like.new_zeros((), dtype=torch.bool)
+                if held:
+                    free = like.new_zeros((), dtype=torch.bool)
         # The verdict of a batch counts in that the step was allowed.
         safe = both(allowed, safe) if any(work.plain for work in works) or meshes else True
-        (moved,) = agreed(both(moved, safe))
+        moved, free = agreed(both(moved, safe), free)
         for write in writes:
             write()
         off = None if look or safe is True else (~safe).float()
@@ -140,9 +143,11 @@ def take_step(
         for member in members:
             member.stamp = member.constraint and member.current_stamp()
     if not look:
-        failures.masked(unwarned, allowed, moved)
+        failures.masked(unwarned, allowed, moved, free)
     elif not moved:
         failures.held_back(culprit)
+    elif not free:
+        failures.counted += 1
 
 
 def _judge_gradients(works: list[_Work], look: bool, device: Any) -> tuple[Verdict, Verdict]:
@@ -166,10 +171,15 @@ def _propose(
     compiler: Callable[..., Any] | None,
     look: bool,
     device: torch.device,
-) -> tuple[list[Callable[[], None]], Verdict, Member | None, Exception | None]:
-    """What writes each batch's step; whether every point moves, or who is to blame; any error."""
+) -> tuple[list[Callable[[], None]], Verdict, Verdict, Member | None, Exception | None]:
+    """What writes each batch's step, and how that went.
+
+    That is whether no point failed, whether none was held at the end of its range, who is to blame
+    for a failure, and any error.
+    """
     writes, culprit, error = [], None, None
     moved: Verdict = True
+    free: Verdict = True
     for work in works:
         for batch in work.batches:
             member, old, grad = batch.first, batch.load(), batch.gradient()
@@ -178,6 +188,8 @@ def _propose(
                 new, good = _updated(work, batch, old, grad, allowed, compiler)
             except Exception as failure:  # Other processes are waiting for the batches to come.
                 new, good, error = old, True, error or failure
+            if HELD in new:
+                free = both(free, _on(device, ~new.pop(HELD)))
             if member.mesh is not None and not member.cut:  # No process knows if any point moved.
                 new["step"] = old["step"] + allowed
             if look and culprit is None and good is not True and not good.all():
@@ -185,7 +197,7 @@ def _propose(
                 culprit = batch.members[int((~good).nonzero()[0, 0]) if stacked else 0]
             writes.append(batch.stage(new))
             moved = both(moved, _on(device, throughout(good)))
-    return writes, moved, culprit, error
+    return writes, moved, free, culprit, error
 
 
 def _updated(

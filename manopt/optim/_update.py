@@ -13,7 +13,7 @@ from ..steppers._commit import Verdict, both, commit
 from ..steppers._noise import SEED, successor
 from ..steppers._rule import State
 from ..steppers._state import rate_tensor
-from ..steppers._step import POINT, Form, Step
+from ..steppers._step import HELD, POINT, Form, Step
 from ._member import Member
 
 
@@ -59,11 +59,15 @@ def updated(
     touched: Tensor | None,
     stabilize: int | None,
 ) -> tuple[State, Verdict]:
-    """The tensors after a step, if it is `allowed`; and which points took it, or had no need to."""
+    """The tensors after a step, if it is `allowed`; and which points took it, or had no need to.
+
+    The tensors may include `HELD`: whether any point was held at the end of its range.
+    """
     step, layout, forms, edited, reach = update
     old = update.to_points(tensors)
     rows = None if touched is None else layout.arrange(touched)
     new, good = step.propose(lr, old, layout.arrange(grad), forms, reach, rows)
+    held = new.pop(HELD, None)
     if edited and not step.manifold._replaced:  # A retraction brings back much, but no reflection.
         inside = step.manifold.contains(new[POINT] / layout.scale)
         good = both(good, per_point(step.manifold, inside))
@@ -82,7 +86,8 @@ def updated(
         due = new["step"] % stabilize == 0
         if not can_look(due) or due.any():
             new = commit(both(moves, due), step.stabilized(new, forms), new)
-    return update.to_weights(new, tensors), good
+    flags = {} if held is None else {HELD: (held & moves).any()}
+    return update.to_weights(new, tensors) | flags, good
 
 
 class Compiler:

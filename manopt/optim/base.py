@@ -74,20 +74,21 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         self.__start(nonfinite, compile, 0, names=names)
         super().__init__(params, self.__steps.defaults)
 
-    def __start(self, nonfinite: str, compile: bool, failures: Any, **known: Any) -> None:
+    def __start(
+        self, nonfinite: str, compile: bool, failures: Any, held: int = 0, **known: Any
+    ) -> None:
         choice("nonfinite", nonfinite, ("raise", "skip"))
-        self.__failures = Failures(nonfinite, failures)
+        self.__failures = Failures(nonfinite, failures, held)
         self.__compiler = Compiler() if flag("compile", compile) else None
         self.__traced: list[Compiler] = []
         self._manopt_registry = Registry(self._torch_keys, **known)
 
     @property
     def skipped(self) -> int:
-        """The number of steps that `nonfinite="skip"` has dropped, or in which it held a point."""
-        if not self.__failures.skip:
-            return 0
-        self.__failures.report()
-        return int(self.__failures.count)
+        """The number of steps that were dropped, or in which a point was held, with no error."""
+        if self.__failures.skip:
+            self.__failures.report()
+        return self.__failures.skipped
 
     def check(self) -> None:
         """Raise `NonFiniteError` if a step on a GPU was masked and not yet reported."""
@@ -232,7 +233,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         settings = {
             "nonfinite": "skip" if self.__failures.skip else "raise",
             "compile": self.__compiler is not None,
-            "failures": self.__failures.count,
+            **self.__failures.stored(),
             **self._manopt_registry.known(),
         }
         # A preset's class knows its rule.

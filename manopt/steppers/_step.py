@@ -12,12 +12,13 @@ from torch import Tensor
 from .._kernels import Kernel, select
 from ..manifolds import Euclidean, Lorentz, Manifold
 from ..manifolds._diffusion import Diffusion
-from ..manifolds._host import can_look, on_host
+from ..manifolds._host import can_look, is_traced, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
 from ..manifolds._linalg.autograd import with_value
 from ..manifolds._linalg.products import dot, length
-from ..manifolds._motion import Scalar
-from ._commit import Verdict, both, finite, finite_together
+from ..manifolds._motion import STEPPING, Scalar
+from ..manifolds.hyperbolic._base import RADIUS, Hyperbolic
+from ._commit import Verdict, both, commit, finite, finite_together
 from ._direction import direction, require_graph
 from ._geometry import GEOMETRY, geometry_of
 from ._noise import SEED, Noise, successor
@@ -26,9 +27,14 @@ from ._rule import Context, Promises, Rule, Slot, State
 #: A step reads and writes a dict of tensors: the point under this name, its count of steps as
 #: "step", the rule's slots, and for half precision a float32 copy of the point as "master".
 POINT = ""
-_RESERVED = (POINT, "step", "master", "skipped", "pending", GEOMETRY, "recoded")
+#: What a step that `holds` may add to the tensors that it gives: which points it has held.
+HELD = " held"
+_RESERVED = (POINT, HELD, "step", "master", "skipped", "pending", GEOMETRY, "recoded")
 # A step's bound is rounded up to one of these, so that compiled code has few variants.
 _REACHES = (0.0075, 0.075, 0.75, 7.5, 75.0)
+# The longest step, times √c, that blames the end of the range and not the rate. It covers a third
+# of the range: 5 of 15 in float32, and 2 of about 6 in half precision.
+_ORDINARY, _ORDINARY_IN_HALF = math.sinh(5), math.sinh(2)
 
 
 class Form(NamedTuple):
@@ -39,11 +45,22 @@ class Form(NamedTuple):
     dtype: torch.dtype
 
 
+class _Move(NamedTuple):
+    x: Tensor
+    here: Any
+    step: Tensor
+    y: Tensor
+    #: The rule's new slots, and those of them that are vectors after transport to `y`.
+    slots: State
+    carried: State
+
+
 class Step:
     """A rule wrapped in the geometry of a manifold whose points are single tensors.
 
     Where the metric has a `weight`, the rule runs in the variable √weight·x, whose metric has none.
-    The tensor holds `scale` times the points.
+    The tensor holds `scale` times the points. With `hold`, a hyperbolic point that an ordinary step
+    would take past the end of its range stays where it is, and that is no failure.
     """
 
     def __init__(
@@ -54,6 +71,7 @@ class Step:
         weight: float = 1.0,
         scale: float = 1.0,
         decoupled: bool = False,
+        hold: bool = False,
     ) -> None:
         self.rule, self.manifold, self.rank = rule, manifold, len(manifold.shape)
         self.unit, self.scale, self.decoupled = weight**-0.5, scale, decoupled
@@ -78,6 +96,9 @@ class Step:
         self.diffusion = Diffusion(manifold, self.motion)
         #: What the seeds of a rule that draws noise follow from, if not from torch's generator.
         self.seed: int | None = getattr(rule, "seed", None)
+        # To hold a sampled point would change its law, and a user's NaN may have any cause.
+        self.holds = hold and isinstance(manifold, Hyperbolic) and not rule.draws_noise
+        self.holds &= STEPPING.isdisjoint(manifold._replaced)
         #: What a state must have been made for.
         self.geometry = geometry_of(manifold, self.motion.coordinates)
         #: Whether a state that names no geometry has plain tangent vectors, unlike this step.
@@ -138,9 +159,11 @@ class Step:
             egrad = egrad.to(x.dtype)
             if self.decay and not self.decoupled:
                 egrad = torch.add(egrad, x if decaying is None else x * decaying, alpha=self.decay)
-            y, slots = self._move(lr, x, egrad, slots, forms, count, reach)
-            new |= slots | self._stored(y, stored.dtype)
+            move = self._move(lr, x, egrad, slots, forms, count, reach)
+            new |= move.slots | move.carried | self._stored(move.y, stored.dtype)
             good = self._judge(stored, new, forms)
+            if self.holds and good is not True:
+                new, good = self._hold(old, new, good, forms, move)
             return new, both(good, lr >= 0) if isinstance(lr, Tensor) else good
 
     def kernel(self, points: Tensor, forms: dict[str, Form]) -> Kernel | None:
@@ -192,7 +215,7 @@ class Step:
         forms: dict[str, Form],
         count: Tensor,
         reach: float | None,
-    ) -> tuple[Tensor, State]:
+    ) -> _Move:
         motion = self.motion
         here = motion.locate(x)
         g = motion.gradient(here, egrad if self.unit == 1 else egrad * self.unit)
@@ -213,7 +236,25 @@ class Step:
         y, carried = travel(here, step, [slots[name] for name in names], reach)
         if self.manifold._replaced and torch.is_grad_enabled():
             require_graph(f"the retraction of {self.manifold!r}", step, y)
-        return y, slots | dict(zip(names, carried, strict=True))
+        return _Move(x, here, step, y, slots, dict(zip(names, carried, strict=True)))
+
+    def _hold(
+        self, old: State, new: State, good: Tensor, forms: dict[str, Form], move: _Move
+    ) -> tuple[State, Tensor]:
+        """Replace the steps that only the end of the range forbids by steps of length zero.
+
+        The slots go on: momentum that stood still could point outwards for ever.
+        """
+        assert isinstance(self.manifold, Hyperbolic)
+        stay = new | move.slots | {name: old[name] for name in (POINT, "master") if name in old}
+        longest = _ORDINARY_IN_HALF if old[POINT].dtype in HALF else _ORDINARY
+        at = self.manifold._locate(move.x)
+        ordinary = self.motion.square(move.here, move.step) * at.c <= longest**2
+        # A point that lies beyond the end, by more than rounding, could never come back.
+        within = at.gap >= math.cosh(RADIUS[move.x.dtype] / 2) ** -2 / 2
+        held = both(~good & ordinary & within, self._finite(old[POINT], old[POINT], stay, forms))
+        assert held is not True
+        return commit(~held, new, stay) | {HELD: held}, good | held
 
     def _bounded(self, d: Tensor) -> Tensor:
         # Transport can turn momentum into a coordinate whose second moment is still zero.
@@ -237,7 +278,15 @@ class Step:
 
     def _judge(self, x: Tensor, new: State, forms: dict[str, Form]) -> Verdict:
         """Which points are finite with all their slots, and in their manifold's range."""
-        y = new[POINT]
+        y = rounded(new[POINT], x.dtype)
+        good = self._finite(x, y, new, forms)
+        if self.manifold._limit(working_dtype(y.dtype)):
+            inside = self.manifold.contains(y)
+            if not (can_look(inside) and inside.all()):
+                good = both(good, per_point(self.manifold, inside))
+        return good
+
+    def _finite(self, x: Tensor, y: Tensor, new: State, forms: dict[str, Form]) -> Verdict:
         own = [new[name] for name, form in forms.items() if form.kind != "shared"]
         good = finite_together([y, *own] if self.rank else [y], self.rank)
         if not self.rank:
@@ -246,10 +295,6 @@ class Step:
         for name, form in forms.items():
             if form.kind == "shared" and form.dtype != torch.int64:
                 good = both(good, finite(new[name]))
-        if self.manifold._limit(working_dtype(y.dtype)):
-            inside = self.manifold.contains(y)
-            if not (can_look(inside) and inside.all()):
-                good = both(good, per_point(self.manifold, inside))
         return good
 
     def _points(self, tensors: State) -> Tensor:
@@ -277,7 +322,17 @@ def reconciled(master: Tensor, x: Tensor) -> Tensor:
 
     Where the caller has changed `x` since the last step, the copy gives way.
     """
-    return torch.where(master.to(x.dtype) == x, master, x)
+    return torch.where(rounded(master, x.dtype) == rounded(x, x.dtype), master, x)
+
+
+def rounded(a: Tensor, dtype: torch.dtype) -> Tensor:
+    """`a.to(dtype)`, for a test of its values that must hold in compiled code too.
+
+    Inductor computes half precision in float32, and rounds only to store or to work on bits.
+    """
+    if dtype not in HALF or not is_traced(a):
+        return a.to(dtype)
+    return (a.detach().to(dtype).view(torch.int16) ^ 1 ^ 1).view(dtype)
 
 
 def _square(g: Tensor) -> Tensor:

@@ -1,0 +1,148 @@
+"""Half precision under compilation, and points at the end of their range."""
+
+import copy
+import math
+from functools import partial
+
+import pytest
+import torch
+from support import F64, close, same
+from torch import nn
+
+import manopt
+from manopt import Lorentz, NonFiniteError, PoincareBall, Sphere
+from manopt.optim import RiemannianAdam, RiemannianMuon, RiemannianSGD
+
+models = pytest.mark.parametrize("manifold", [PoincareBall(3), Lorentz(3, 0.25)], ids=repr)
+
+
+@pytest.fixture(params=["kernel", "plain", "blind"])
+def every_path(request):
+    if request.param != "kernel":
+        request.getfixturevalue(request.param)
+
+
+def table(manifold, radii, dtype):
+    """Points at these multiples of 1/√c from the origin."""
+    origin = manifold.origin(len(radii), dtype=F64)
+    v = manifold.random_tangent(origin)
+    lengths = torch.tensor(radii, dtype=F64) / manifold.c**0.5 / manifold.norm(origin, v)
+    return nn.Parameter(manifold.exp(origin, v * lengths[:, None]).to(dtype))
+
+
+def radii(manifold, x):
+    x = x.double()
+    space = x[..., -manifold.n :].norm(dim=-1) * manifold.c**0.5
+    return space.asinh() if isinstance(manifold, Lorentz) else 2 * space.atanh()
+
+
+def push(manifold, weight, optimizer, signs, sparse=False):
+    """A step on a gradient of length 1 for each point, outwards where its sign is 1."""
+    x = weight.detach().double().requires_grad_()
+    cost = -(radii(manifold, x) * torch.tensor(signs)).sum() / manifold.c**0.5
+    grad = torch.autograd.grad(cost, x)[0].to(weight.dtype)
+    weight.grad = grad.to_sparse(1) if sparse else grad
+    optimizer.step()
+
+
+@models
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    "make", [RiemannianSGD, RiemannianAdam, partial(RiemannianMuon, momentum=0.8)]
+)
+def test_a_point_at_the_end_is_held_and_comes_back(manifold, make, sparse, every_path):
+    weight = table(manifold, [23.5, 1.0], F64)
+    optimizer = make(
+        [{"params": [weight], "manifold": manifold}], 0.3 / manifold.c**0.5, weight_decay=0
+    )
+    for _ in range(10):
+        push(manifold, weight, optimizer, [1, 1], sparse)
+    optimizer.check()
+    stride = math.asinh(0.3)
+    close(
+        radii(manifold, weight.data),
+        torch.tensor([23.5 + 5 * stride, 1 + 10 * stride], dtype=F64),
+        1e-3,
+    )
+    assert optimizer.skipped == copy.deepcopy(optimizer).skipped == 5
+    for _ in range(12):
+        push(manifold, weight, optimizer, [-1, 1], sparse)
+    assert radii(manifold, weight.data)[0] < 24.7
+
+
+@pytest.mark.parametrize(
+    ("manifold", "dtype", "start"),
+    [
+        (PoincareBall(3), torch.float32, 13),
+        (Lorentz(3), torch.float32, 13),
+        (PoincareBall(3), torch.bfloat16, 4),
+        (PoincareBall(3), torch.float16, 6),
+    ],
+)
+@pytest.mark.parametrize("nonfinite", ["raise", "skip"])
+def test_the_other_points_train_on(manifold, dtype, start, nonfinite, every_path):
+    weight = table(manifold, [0.5] + [start] * 12, dtype)
+    groups = [{"params": [weight], "manifold": manifold}]
+    optimizer = RiemannianAdam(groups, 0.3, nonfinite=nonfinite)
+    for i in range(24):
+        push(manifold, weight, optimizer, [1 if i < 4 else 0] + [1] * 12)
+    optimizer.check()
+    assert 0 < optimizer.skipped < 24 == optimizer.state[weight]["step"]
+    assert manifold.contains(weight).all()
+    assert (radii(manifold, weight.data) > torch.tensor([2] + [start + 0.5] * 12)).all()
+
+
+@models
+@pytest.mark.parametrize("fault", ["rate", "nan", "overflow", "edit"])
+def test_a_run_that_cannot_train_is_still_an_error(manifold, fault, every_path):
+    weight = table(manifold, [10, 1.0], torch.float32)
+    optimizer = RiemannianSGD([{"params": [weight], "manifold": manifold}], 0.0)
+    push(manifold, weight, optimizer, [1, 1])
+    optimizer.param_groups[0]["lr"] = 1e3 if fault == "rate" else 1e-9
+    if fault == "edit":
+        weight.data[0] *= 1e3
+    before = weight.data[0].clone()
+    weight.grad[0] *= {"nan": math.nan, "overflow": 1e33, "edit": 1e-9}.get(fault, 1)
+    with pytest.raises(NonFiniteError):
+        optimizer.step(), optimizer.check()
+    same(weight.data[0], before)
+    assert optimizer.skipped == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("way", ["fused", "step", "optimizer"])
+def test_small_steps_add_up_in_compiled_half_precision(way, half, compiler):
+    sphere, lr = Sphere(64), 1e-3 if half == torch.bfloat16 else 1e-4
+    start = sphere.random_point().to(half)
+    pull, stepper = sphere.random_tangent(start.float()).to(half), manopt.Adam(sphere)
+    if way == "fused":
+        x, _ = stepper.many_steps(lr, 400, lambda x: pull + 0 * x, start, compile=True)
+    elif way == "step":
+        step, (x, state) = (
+            torch.compile(stepper.step, fullgraph=True),
+            stepper.step(lr, start, pull),
+        )
+        for _ in range(399):
+            x, state = step(lr, x, pull, state)
+    else:
+        x = nn.Parameter(start.clone())
+        groups, x.grad = [{"params": [x], "manifold": sphere}], pull
+        optimizer = RiemannianAdam(groups, lr, second_moment="point", compile=True)
+        for _ in range(400):
+            optimizer.step()
+    assert (x.float() - start).norm().item() == pytest.approx(400 * lr, rel=0.04)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("manifold", "start", "lr"),
+    [
+        (manopt.Euclidean(1), torch.tensor([6e4]).half(), 1e4),
+    ],
+)
+def test_compiled_code_judges_the_rounded_point(manifold, start, lr, compiler):
+    stepper = manopt.GradientDescent(manifold)
+    x, state = torch.compile(stepper.step, fullgraph=True)(lr, start, -torch.ones_like(start))
+    same(x, start)
+    assert state["pending"] == 1
