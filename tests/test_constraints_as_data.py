@@ -218,8 +218,7 @@ def test_a_failed_projection_or_a_warning_that_is_raised_changes_nothing():
     model = two_layers()
     spec = {"0.weight": "orthogonal", "1.weight": {**BALL, "curvature": "1.c"}}
     before = model[0].weight.detach().clone()
-    on_the_rim = BALL["manifold"]["n"] ** -0.5
-    for value, error in [(torch.nan, ValueError), (on_the_rim, UserWarning)]:
+    for value, error in [(torch.nan, ValueError), (5.0, UserWarning)]:
         nn.init.constant_(model[1].weight, value)
         with warnings.catch_warnings(action="error"), pytest.raises(error, match=r"1\.weight"):
             apply_constraints(model, spec)

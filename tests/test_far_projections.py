@@ -46,9 +46,7 @@ def test_a_fresh_layer_is_constrained_in_silence(bind, dtype):
 )
 def test_a_weight_without_a_direction_is_warned_of_at_the_callers_line(value, bind, device):
     layer = holding(value.to(device, copy=True))
-    with pytest.warns(
-        UserWarning, match="weight has no one nearest point.*zero or of low rank"
-    ) as caught:
+    with pytest.warns(UserWarning, match="weight moved far.*zero or of low rank") as caught:
         bind(layer)
     assert [warning.filename for warning in caught] == [__file__]
     assert check(layer)["weight"] < 1e-6
@@ -103,8 +101,10 @@ def test_points_outside_are_reflected_and_the_others_stay(manifold, scale, dtype
         for axis in [-1, -2] * 500:
             wanted /= wanted.sum(axis, True)
     layers = [holding(value.clone()) for _ in range(2)]
-    constrain(layers[0], "weight", manifold)
-    apply_constraints(layers[1], {"weight": manifold})
+    with pytest.warns(UserWarning, match="2 of its 5 points lay outside"):
+        constrain(layers[0], "weight", manifold)
+    with pytest.warns(UserWarning, match="2 of its 5 points lay outside"):
+        apply_constraints(layers[1], {"weight": manifold})
     for layer in layers:
         close(layer.weight[:2] / wanted, torch.ones_like(wanted), 1e-5)
         close(layer.weight[2:], value[2:], 1e-6)
@@ -120,11 +120,15 @@ def test_points_outside_are_reflected_and_the_others_stay(manifold, scale, dtype
         (manopt.DoublyStochastic(2), [[1.0, 0], [0, 1]]),
     ],
 )
-def test_a_point_on_the_boundary_starts_next_to_it(manifold, point):
-    value = torch.stack([torch.tensor(point), manifold.random_point()])
-    with pytest.warns(UserWarning, match="1 of its 2 points lie on the boundary"):
+@pytest.mark.parametrize("rounding", [0, 1e-6, 1e-4])
+def test_a_point_at_the_boundary_is_projected(manifold, point, rounding):
+    point = torch.tensor(point)
+    point = point * (1 + rounding) - rounding * (point == 0)
+    value = torch.stack([point, manifold.random_point()])
+    with pytest.warns(UserWarning, match="1 of its 2 points lay outside or on the boundary"):
         layer = constrain(holding(value.clone()), "weight", manifold)
     close(layer.weight.data, value, 1e-3)
+    close(layer.weight.data, manifold.project(value), 0)
     assert manifold.contains(layer.weight).all()
 
 
@@ -143,6 +147,7 @@ def test_zero_or_a_start_inside_is_ordinary(manifold):
         (lambda: nn.Linear(6, 3), manopt.Positive(6)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*points lay outside")
 def test_a_default_layer_trains_on_an_open_manifold(make, manifold):
     weight = (layer := constrain(make(), "weight", manifold)).weight
     target = manifold.random_point(*weight.shape[: -len(manifold.shape)])
@@ -155,6 +160,7 @@ def test_a_default_layer_trains_on_an_open_manifold(make, manifold):
     assert losses[-1] < 0.25 * losses[0]  # From the projection, 0.5 to 0.7 would be left.
 
 
+@pytest.mark.filterwarnings("ignore:.*points lay outside")
 def test_a_default_embedding_in_half_precision_and_on_the_hyperboloid():
     table = nn.Embedding(50, 16, dtype=torch.bfloat16)
     x = table.weight.detach().to(F64)

@@ -99,7 +99,7 @@ def test_a_weight_that_complies_is_left_alone(dtype):
 def test_a_weight_of_zeros_becomes_a_point():
     layer = nn.Linear(5, 3)
     nn.init.zeros_(layer.weight)
-    with pytest.warns(UserWarning, match="no one nearest point"):
+    with pytest.warns(UserWarning, match="moved far"):
         orthogonal(layer)
     close(layer.weight @ layer.weight.T, torch.eye(3), 1e-6)
 

@@ -160,6 +160,16 @@ def test_a_floor_above_the_data_is_refused(seed, dtype, either_path):
     near(again(0 * loud)[0], flat, 8 * torch.finfo(dtype).eps)
 
 
+def test_padding_and_one_quiet_sample_pass_the_floor():
+    layer, x, eye = ReEig(), covariances(2, n=3), torch.eye(3, dtype=F64)
+    padding = 1e-6 * eye.expand(5, 3, 3)
+    close(layer(torch.cat([padding, x]))[0], 1e-4 * eye)
+    close(layer.eval()(1e-10 * x[0]), 1e-4 * eye)
+    for bad in (padding, 1e-10 * x):
+        with pytest.raises(ValueError, match="every eigenvalue below"):
+            layer(bad)
+
+
 @pytest.mark.slow
 def test_the_floor_is_judged_by_the_whole_batch_in_a_graph_and_under_vmap(compiler):
     layer, x = ReEig(), covariances(4)

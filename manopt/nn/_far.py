@@ -1,8 +1,8 @@
 """The point at which a weight starts when it is constrained, however far from the manifold it is.
 
 That is the nearest point. Outside an open manifold there is none: the projection lies next to the
-boundary, which the metric puts very far from all other points. So such a weight is reflected in the
-boundary, and starts as far inside as it was outside.
+boundary, which the metric puts very far from all other points. So a point that is well outside is
+reflected in the boundary, and starts as far inside.
 """
 
 import warnings
@@ -20,6 +20,18 @@ from ..manifolds._linalg.products import dot, largest, safe_length, sym, widen
 from ..manifolds._linalg.spectral import from_eigen
 from ..manifolds.frames._base import Frames
 
+# A point that is outside by less than this share of its size was rounded, as by half precision.
+_ROUNDED = 0.01
+_OUTSIDE = (
+    "{} of its {} points lay outside or on the boundary, and start about as far inside. If their "
+    "values matter, check the manifold's options; otherwise initialise the weight first, as with "
+    "M.random_point."
+)
+_LOW_RANK = (
+    "it is zero or of low rank, so the missing directions are chosen for it. If you do not mean "
+    "that, initialise it first; of LoRA's factors, constrain the one that is not zero."
+)
+
 
 def starting_value(
     weight: Tensor, constraint: Constraint, name: str, stacklevel: int
@@ -28,35 +40,22 @@ def starting_value(
     if weight.is_meta:
         return None
     manifold, dtype = constraint.manifold, working_dtype(weight.dtype)
-    given, reflected = whole(weight), None
+    given, cause = whole(weight), ""
     x = constraint.to_points(given.to(dtype))
-    if x.isfinite().all() and (outside := _beyond_edge(manifold, x)).any():
-        x = x.clone()
-        x[outside] = _reflect(manifold, widen(x[outside])).to(dtype)
-        given = reflected = constraint.to_weight(x, given.shape).to(given.dtype)
+    if x.isfinite().all() and (edge := _beyond_edge(manifold, x)).any():
+        cause = _OUTSIDE.format(int(edge.sum()), edge.numel())
+        own, rank = sym(x) if isinstance(manifold, SPD) else x, len(manifold.shape)
+        excess = safe_length(own - manifold.project(own), rank)
+        far, x = edge & (excess > _ROUNDED * safe_length(own, rank)), x.clone()
+        x[far] = _reflect(manifold, widen(x[far])).to(dtype)
+        given = constraint.to_weight(x, given.shape).to(given.dtype)
     value = projection(given, constraint, name, unless_contained=True)
-    if value is None:
-        return reflected
-    if cause := _cause(manifold, x, constraint.to_points(value.to(dtype)), weight.dtype):
-        warnings.warn(
-            f"{name} has no one nearest point on {manifold!r}: {cause}", stacklevel=stacklevel
-        )
-    return value
-
-
-def _cause(manifold: Manifold, x: Tensor, y: Tensor, stored: torch.dtype) -> str:
-    """Why `x`, whose projection is `y`, is likely not the weight that was meant."""
-    if (edge := _beyond_edge(manifold, x)).any():
-        return (
-            f"{int(edge.sum())} of its {edge.numel()} points lie on the boundary, and start next "
-            "to it. If you do not mean that, initialise it first, as with M.random_point."
-        )
-    if manifold.constant_norm and _degenerate(manifold, x, y, stored):
-        return (
-            "it is zero or of low rank, so the missing directions are chosen for it. If you do not "
-            "mean that, initialise it first; of LoRA's factors, constrain the one that is not zero."
-        )
-    return ""
+    if value is not None and manifold.constant_norm and not cause:
+        y = constraint.to_points(value.to(dtype))
+        cause = _LOW_RANK if _degenerate(manifold, x, y, weight.dtype) else ""
+    if cause:
+        warnings.warn(f"{name} moved far to get onto {manifold!r}: {cause}", stacklevel=stacklevel)
+    return given if value is None and cause else value
 
 
 def _beyond_edge(manifold: Manifold, x: Tensor) -> Tensor:

@@ -118,7 +118,7 @@ class ReEig(torch.nn.Module):
             if has_values(x) and not torch.linalg.cholesky_ex(data - floor * identity(x))[1].any():
                 return round_definite(x, dtype)
             parts = spectrum(x)
-            values = require_floor_in_scale(parts.values, self.floor)
+            values = require_floor_in_scale(parts.values, self.floor, self.training)
             scaled = Spectrum(x / floor, values / floor[..., 0], parts.vectors)
             return round_definite(sym(scaled.of(_AT_LEAST_ONE)) * floor, dtype)
 

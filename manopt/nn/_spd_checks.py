@@ -78,18 +78,23 @@ def require(a: Tensor, passed: Tensor, message: str) -> Tensor:
 _TOTAL = operation("total(Tensor a) -> Tensor", lambda a: a.sum().expand_as(a), lambda a: a)
 
 
-def require_floor_in_scale(values: Tensor, floor: float) -> Tensor:
+def require_floor_in_scale(values: Tensor, floor: float, training: bool) -> Tensor:
     """The sorted eigenvalues of a batch, unless most matrices have all of them below `floor`.
 
-    A few such matrices are quiet samples. Those that lose nothing do not count: with no positive
-    eigenvalue any floor gives the same, and an earlier layer may have left them at this one.
+    A few such matrices are quiet samples, and so is a single one in evaluation. Those that lose
+    nothing do not count: with no positive eigenvalue any floor gives the same, and an earlier layer
+    may have left them at this one. Beside a matrix that is in scale, a multiple of the identity is
+    padding, and does not count either.
     """
     least, most = values[..., 0], values[..., -1]
     kept = most > floor
     erased = ~kept & (most > 0) & (least < _NEARLY * floor)
+    in_scale = _TOTAL(kept.long())
+    padding = (in_scale > 0) & (least > _NEARLY * most) & (values.shape[-1] > 1)
+    erased = erased & ~padding
     return require(
         values,
-        ~erased | (_TOTAL(kept.long() - erased.long()) >= 0),
+        ~erased | (_TOTAL(erased.long()) <= (in_scale if training else in_scale.clamp_min(1))),
         "the input[] of ReEig has every eigenvalue below its floor, as have most in its batch, so "
         "their outputs would all be equal. The floor is in the units of the data: rescale those, "
         "as from volts to microvolts, or give ReEig a floor well below their largest eigenvalues",
