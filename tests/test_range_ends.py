@@ -139,6 +139,10 @@ def test_small_steps_add_up_in_compiled_half_precision(way, half, compiler):
     ("manifold", "start", "lr"),
     [
         (manopt.Euclidean(1), torch.tensor([6e4]).half(), 1e4),
+        (PoincareBall(1), torch.tensor([0.99]).bfloat16(), 1e5),
+        (PoincareBall(1), torch.tensor([0.99]), 1e9),
+        (Lorentz(1), torch.tensor([1.0, 0.0]), 1e9),
+        (manopt.Positive(1), torch.tensor([6e4]).half(), 1e-5),
     ],
 )
 def test_compiled_code_judges_the_rounded_point(manifold, start, lr, compiler):
@@ -146,3 +150,13 @@ def test_compiled_code_judges_the_rounded_point(manifold, start, lr, compiler):
     x, state = torch.compile(stepper.step, fullgraph=True)(lr, start, -torch.ones_like(start))
     same(x, start)
     assert state["pending"] == 1
+
+
+@pytest.mark.slow
+def test_a_compiled_optimizer_holds_a_point_too(compiler):
+    weight = table(ball := PoincareBall(3), [4] * 12, torch.bfloat16)
+    optimizer = RiemannianSGD([{"params": [weight], "manifold": ball}], 0.3, compile=True)
+    for _ in range(24):
+        push(ball, weight, optimizer, [1] * 12)
+    assert optimizer.skipped
+    assert ball.contains(weight).all()

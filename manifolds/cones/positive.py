@@ -83,7 +83,8 @@ class Positive(Framed[Tensor], AnyShape, Group, reference=True):
         return (noise / 2).exp()
 
     def _defect(self, x: Tensor) -> Tensor:
-        return 0 * largest(self._held(x), len(self.shape))
+        size = largest(self._held(x), len(self.shape))
+        return size - size  # NaN passes on. Inductor would fold 0 * size to zero.
 
     def _limit(self, dtype: torch.dtype) -> str:
         return f"entries must be positive, and neither overflow nor underflow {dtype}"

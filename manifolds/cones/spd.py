@@ -100,7 +100,8 @@ class SPD(Definite[Factored], reference=True):
         y = at.grown(change)
         root = cholesky(y)
         turn = divide(root, at.root + change) if riders else root
-        return y + 0 * root[..., :1, :1], [congruence(turn, rider) for rider in riders]
+        corner = root[..., :1, :1]  # Its NaN passes on. Inductor would fold 0 * corner to zero.
+        return y + (corner - corner), [congruence(turn, rider) for rider in riders]
 
 
 def _change(at: Factored, w: Tensor) -> Tensor:

@@ -218,7 +218,7 @@ class Hyperbolic(Framed[Spot]):
         uu, bu = ww * half_gap * half_gap, row_dot(b, w) * (c * half_gap)
         factor = at.gap / (1 + 2 * bu + uu * (1 - at.gap))
         gap = _within(2 * factor * half_gap, w.dtype)
-        chord = torch.addcmul(w * (factor * half_gap + 0 * gap), b, factor * uu)
+        chord = torch.addcmul(w * (factor * half_gap + (gap - gap)), b, factor * uu)
         return self._point(b + chord, gap, c), [_gyrated(at, chord, gap, v) for v in riders]
 
     def _span(self, at: Spot) -> Scalar:

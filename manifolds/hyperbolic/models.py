@@ -89,7 +89,8 @@ class PoincareBall(Hyperbolic, reference=True):
         return Volume(entries, lambda x: self.n * self._locate(x).gap.log())
 
     def _defect(self, x: Tensor) -> Tensor:
-        return 0 * self._place(x).gap.squeeze(-1)
+        gap = self._place(x).gap.squeeze(-1)
+        return gap - gap  # NaN passes on. Inductor would fold 0 * gap to zero.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
