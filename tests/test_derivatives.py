@@ -5,7 +5,7 @@ import torch
 from derivatives import MODES, disagreements, times, wave
 from support import F64, MANIFOLDS, each, has, noise, over, scaled
 
-from manopt import Grassmann, SpecialOrthogonal, Unitary
+from manopt import Grassmann, Simplex, SpecialOrthogonal, Unitary
 
 CASES = ("anywhere", "at the same point", "very near", "tied values", "along rank one")
 
@@ -116,3 +116,10 @@ def test_a_third_derivative_of_the_logarithm(manifold):
         return torch.func.jvp(f, (t,), (torch.ones_like(t),))[1]
 
     assert not disagreements(slope, (len(CASES),), MODES[:2])
+
+
+def test_the_projection_on_the_simplex_has_the_derivative_of_its_values_at_a_tiny_entry():
+    a, change = torch.tensor([[0.7, 0.3 + 1e-5, 1e-9], [1, 2, 0]], dtype=torch.float64)
+    project, h = Simplex(3).project, 1e-7
+    right = (project(a + h * change) - project(a - h * change)) / (2 * h)
+    assert torch.allclose(torch.func.jvp(project, (a,), (change,))[1], right, atol=1e-7)

@@ -45,11 +45,12 @@ class Simplex(Fisher, reference=True):
         ranks = torch.arange(1, self.n + 1, device=a.device)
         levels = (lowered.sort(-1, descending=True).values.cumsum(-1) - 1) / ranks
         inside = raised((lowered - levels.amax(-1, keepdim=True)).relu().to(a.dtype), 1)
-        # A point keeps its digits and tiny entries, and still has the nearest one's derivative.
+        # A point keeps its digits, and still has the nearest one's derivative. If the sum is off by
+        # more than a tiny entry can give, the point is scaled instead, which keeps that entry.
         shift = (a.sum(-1, keepdim=True) - 1) / self.n
-        room = a.amin(-1, keepdim=True) / 100
-        shifted = (shift.abs() > torch.finfo(a.dtype).eps) & (shift.abs() < room)
-        kept = a - shift.where(shifted, shift - shift.detach())
+        room = shift.abs() < a.amin(-1, keepdim=True) / 100
+        exact = shift.abs() <= torch.finfo(a.dtype).eps
+        kept = a - torch.where(exact, shift - shift.detach(), shift.where(room, 0))
         return self._balanced(torch.where(nearly, kept, inside))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
