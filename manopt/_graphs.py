@@ -8,8 +8,14 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import unserializable_hook
 
 Value = TypeVar("Value")
+_NO_GRAPH = (
+    "{} without create_graph=True, so a differentiable step would take the gradient for a "
+    "constant. Pass create_graph=True, or use manopt.gradient(cost). If a constant is what you "
+    "want, detach x before you differentiate the cost."
+)
 
 
 class Notes(Generic[Value]):
@@ -80,6 +86,7 @@ class LostGraphs:
     """
 
     _LOST, _KEPT, _STEPPED = "manopt.lost", "manopt.kept", "manopt.step"
+    _UNRECORDED = "manopt.unrecorded"
 
     def __init__(self) -> None:
         self._leaves: Notes[weakref.ref[torch.UntypedStorage]] = Notes()
@@ -98,7 +105,25 @@ class LostGraphs:
         _notes_on(g)[self._KEPT] = True
 
     def stepped_to(self, x: Tensor) -> None:
-        _notes_on(x)[self._STEPPED] = True
+        """Mark the end of a step, and watch for backward passes that end there unrecorded."""
+        if x.grad_fn is None:
+            return
+        notes = _notes_on(x)
+        notes[self._STEPPED] = True
+
+        def reached(_: Tensor) -> None:
+            notes[self._UNRECORDED] = not torch.is_grad_enabled()
+
+        def passed(_: Any) -> None:
+            notes[self._UNRECORDED] = False
+
+        x.register_hook(unserializable_hook(reached))
+        x.grad_fn.register_prehook(passed)
+
+    def require_create_graph(self, x: Tensor) -> None:
+        """Raise if the latest gradient at `x`, the end of a step, was taken without a graph."""
+        if _notes_on(x).get(self._UNRECORDED):
+            raise ValueError(_NO_GRAPH.format("grad was found"))
 
     def may_be_in(self, x: Tensor, g: Any) -> bool:
         """Whether there is such a gradient, and `g` is not just that, detached. It tells once."""
@@ -147,11 +172,7 @@ def requiring_create_graph(xs: list[Tensor]) -> Iterator[None]:
 
     def check(_: Tensor) -> None:
         if not torch.is_grad_enabled():
-            raise ValueError(
-                "grad_function differentiates without create_graph=True, so a differentiable run "
-                "would take its result for a constant. Pass create_graph=True, or use "
-                "manopt.gradient(cost). If a constant is what you want, detach x first."
-            )
+            raise ValueError(_NO_GRAPH.format("grad_function differentiates"))
 
     hooks = [x.register_hook(check) for x in xs if x.requires_grad]
     try:

@@ -265,11 +265,26 @@ def test_a_gradient_that_is_meant_as_a_constant_is_one():
             p.judge(run(gradient), p.exact(first_order=True))
 
 
+def test_constant_gradients_go_with_a_backward_pass_after_each_step():
+    p = Rayleigh()
+
+    def gradient(x):
+        p.cost(x).backward(inputs=[p.x], retain_graph=True)
+        leaf = x.detach().requires_grad_()
+        return torch.autograd.grad(p.cost(leaf), leaf)[0]
+
+    y = p.singly(gradient)
+    p.judge(y, p.exact(first_order=True))
+    close(pickle.loads(pickle.dumps(y)), y)
+
+
 def test_a_graph_that_was_lost_is_reported():
     p = Rayleigh()
     plain = manopt.gradient(p.cost)
     with pytest.raises(ValueError, match="create_graph=True"):
         p.many(lambda x: torch.autograd.grad(p.cost(x), x)[0])
+    with pytest.raises(ValueError, match="create_graph=True"):
+        p.singly(lambda x: torch.autograd.grad(p.cost(x), x)[0])
     with pytest.raises(TypeError, match="computed in torch"):
         p.many(lambda x: x.detach().numpy())
     with pytest.raises(ValueError, match="calling that again"):
@@ -292,13 +307,12 @@ def test_a_graph_that_was_lost_is_reported():
         (lambda f, x: f(2 * x.flip(0)) / 2, False),
     ],
 )
-def test_a_changed_gradient_that_has_lost_its_graph_warns_at_each_step(change, fixed_start):
+def test_a_changed_gradient_that_has_lost_its_graph_is_refused(change, fixed_start):
     p = Rayleigh()
     p.x.requires_grad_(not fixed_start)
     plain, kept = manopt.gradient(p.cost), manopt.gradient(p.cost, differentiable=True)
-    with pytest.warns(UserWarning, match="kept no graph at this x") as caught:
+    with pytest.raises(ValueError, match="kept no graph at this x"):
         p.singly(lambda x: change(plain, x))
-    assert len(caught) == 3
     p.singly(lambda x: change(torch.no_grad()(lambda y: plain(y)), x))
     # A gradient at the end of a run casts no suspicion on the next from the same start.
     plain(p.singly(lambda x: change(kept, x)))

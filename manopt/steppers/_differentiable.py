@@ -1,7 +1,6 @@
 """What a step does otherwise when autograd records it."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -82,12 +81,13 @@ def with_graph(whole: PointStep, xs: list[Tensor], grad: Point) -> Point:
     for i, (x, g) in enumerate(zip(xs, parts, strict=True)):
         lost = g is not None and LOST.may_be_in(x, g)
         if not isinstance(g, Tensor) or g.requires_grad or (maker := maker_of(g)) is None:
-            if lost:  # Only a suspicion, since `g` may have nothing to do with that gradient.
-                warnings.warn(
-                    "manopt.gradient(cost) kept no graph at this x, so its part in grad counts as "
-                    f"a constant, and the derivatives through this step lack a term. {_CURE}",
-                    stacklevel=3,
+            if lost:
+                raise ValueError(
+                    "manopt.gradient(cost) kept no graph at this x, so its part in grad would be "
+                    f"a constant, and the derivatives through this step would lack a term. {_CURE}"
                 )
+            if g is not None and not getattr(g, "requires_grad", False):
+                LOST.require_create_graph(x)
             continue
         function, tracked = maker
         if function and function not in again and len(tracked) == len(xs):
