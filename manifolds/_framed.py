@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ._inputs import as_tensors, like_point, per_point, read_time
-from ._linalg.products import dot, safe_length, widen
+from ._linalg.lengths import smooth_length
+from ._linalg.products import dot, widen
 from ._mean_search import Pull, Pulled
 from ._motion import Motion
 from ._operations import missing, operation
@@ -104,7 +105,7 @@ class Framed(Manifold, Generic[Place]):
         return like_point(dot(w, self._whiten(at, widen(v)), len(self.shape)), x)
 
     def norm(self, x: Tensor, v: Tensor) -> Tensor:
-        return like_point(safe_length(self._coordinates(x, v)[1], len(self.shape)), x)
+        return like_point(self._length(*self._coordinates(x, v)), x)
 
     def riemannian_gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
         at = self._place(x)
@@ -120,8 +121,15 @@ class Framed(Manifold, Generic[Place]):
         return self._unwhiten(at, self._log(at, self._place(y))).to(x.dtype)
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
-        w = self._log(self._place(x), self._place(y))
-        return like_point(safe_length(w, len(self.shape)), x)
+        at = self._place(x)
+        return like_point(self._length(at, self._log(at, self._place(y))), x)
+
+    def _length(self, at: Place, w: Tensor) -> Tensor:
+        def span() -> Tensor | float:
+            far = self._span(at)
+            return far.flatten(-len(self.shape))[..., 0] if isinstance(far, Tensor) else far
+
+        return smooth_length(w, len(self.shape), span)
 
     def geodesic(self, x: Tensor, y: Tensor, t: float | Tensor) -> Tensor:
         x, y = as_tensors(self, ["x", "y"], [x, y])

@@ -55,6 +55,16 @@ def is_differentiated(a: Tensor) -> bool:
     return not is_compiling() and unpack_dual(a).tangent is not None
 
 
+def transform_depth() -> int:
+    """How many transforms of `torch.func` are differentiating: each wraps a new tensor once."""
+    if not transforms_active():
+        return 0
+    a, count = torch.empty(()), 0
+    while (inner := torch.func.debug_unwrap(a, recurse=False)) is not a:
+        a, count = inner, count + 1
+    return count
+
+
 def waiting(operations: Collection[str]) -> list[str]:
     """Those of these ATen operations that make the host wait for a device, as no CUDA graph may."""
     names = {name.split(".")[1].lstrip("_") for name in operations if name.startswith("aten.")}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._linalg.products import length_of_lengths
+from ._linalg.products import safe_length
 from ._mean_search import Geometry
 
 
@@ -71,7 +71,7 @@ class Joined:
 
     def norm(self, x: Tensor, v: Tensor) -> Tensor:
         first, *rest = self.each("norm", x, v, power=0.5)
-        return length_of_lengths(torch.stack([first, *rest], -1)) if rest else first
+        return safe_length(torch.stack([first, *rest], -1), 1) if rest else first
 
     def riemannian_gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
         return self.join(self.each("riemannian_gradient", x, egrad, power=-1))

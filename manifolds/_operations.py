@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._host import can_look
 from ._inputs import HALF, as_tensors, has_double, no_autocast
+from ._linalg.lengths import in_callers_precision
 from ._linalg.products import all_finite
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -123,6 +124,7 @@ def _with_checks(
     """The formula gets validated tensors in float32 or float64, with autocast off."""
     names = [*inspect.signature(formula).parameters][1 : arity + 1]
     names += [f"argument {i + 1}" for i in range(len(names), arity)]
+    call = in_callers_precision(formula) if name in ("dist", "norm") else formula
 
     @functools.wraps(formula)
     def public(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +141,7 @@ def _with_checks(
         moved = name in _IN_DOUBLE and not (has_double(first) or self._replaced)
         tensors = [tensor.cpu() for tensor in tensors] if moved else tensors
         with no_autocast(first):
-            result = formula(self, *tensors, *args[arity:], **kwargs)
+            result = call(self, *tensors, *args[arity:], **kwargs)
         result = result.to(first.device) if moved else result
         limit = can_look(first) and self._limit(tensors[0].dtype)
         if limit and not all_finite(result) and all(map(all_finite, tensors)):

@@ -21,7 +21,8 @@ from ._inputs import (
 )
 from ._inputs import working_dtype as working
 from ._joined import Joined
-from ._linalg.products import dot, largest, length, safe_length, smooth_at_zero
+from ._linalg.lengths import smooth_length
+from ._linalg.products import dot, largest, length, safe_length
 from ._mean import frechet_mean
 from ._mean_search import Pull, Pulled
 from ._median import geometric_median
@@ -145,15 +146,18 @@ class Manifold(Configurable):
     @declare(2, "number", ("inner",))
     def norm(self, x: Point, v: Point) -> Tensor:
         """The length of a tangent vector at `x`, one value a point."""
-        # Scaled, so that no square overflows or underflows; the gradient at zero is zero.
-        scale = largest(v.detach(), len(self.shape))
-        zero = scale == 0
-        unit = v / per_point(self, torch.where(zero, 1, scale))
-        square = self._unchecked.inner(x, unit, unit)
-        size = scale * torch.where(zero, 1, square).sqrt()
-        return smooth_at_zero(
-            size, zero, square, lambda u: self._unchecked.inner(x, u, u), v, len(self.shape)
-        )
+
+        def square(u: Tensor) -> Tensor:
+            return self._unchecked.inner(x, u, u)
+
+        def scaled(u: Tensor, rank: int) -> Tensor:  # So that no square overflows or underflows.
+            scale = largest(u.detach(), rank)
+            zero = scale == 0
+            unit = u / per_point(self, torch.where(zero, 1, scale))
+            return scale * torch.where(zero, 1, square(unit)).sqrt()
+
+        metric = None if self._ambient_metric else square
+        return smooth_length(v, len(self.shape), lambda: self._magnitude(x), scaled, metric)
 
     @declare(2, "vector", ("to_tangent",), _tangent_at_end)
     def riemannian_gradient(self, x: Point, egrad: Point) -> Point:
@@ -302,6 +306,10 @@ class Manifold(Configurable):
     def _components(self, x: Tensor) -> list[Tensor]:
         """`x`, and a counterpart of it in each other connected component."""
         return [x]
+
+    def _magnitude(self, x: Tensor) -> Tensor | float:
+        """About how far rounding moves each point, in the metric and in units of eps."""
+        return length(x.detach(), len(self.shape)).nan_to_num(0, 0) if self._ambient_metric else 1.0
 
     def _draw(self, noise: Tensor) -> Tensor:
         """A random point from Gaussian `noise` of its shape."""

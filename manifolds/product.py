@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ._inputs import positive
 from ._joined import Joined
-from ._linalg.products import length_of_lengths
+from ._linalg.lengths import smooth_length
 from ._median import geometric_median
 from .base import Device, Manifold, Point
 from .geoopt import adapted
@@ -111,7 +111,7 @@ class Product(Manifold, reference=True):
         return _side_by_side(self._weighted(self._each("inner", x=x, u=u, v=v), 1)).sum(-1)
 
     def norm(self, x: Point, v: Point) -> Tensor:
-        return length_of_lengths(_side_by_side(self._weighted(self._each("norm", x=x, v=v), 0.5)))
+        return self._length(x, self._each("norm", x=x, v=v))
 
     def riemannian_gradient(self, x: Point, egrad: Point) -> Point:
         return self._pack(self._weighted(self._each("riemannian_gradient", x=x, egrad=egrad), -1))
@@ -128,7 +128,20 @@ class Product(Manifold, reference=True):
         return self._pack(self._each("log", x=x, y=y))
 
     def dist(self, x: Point, y: Point) -> Tensor:
-        return length_of_lengths(_side_by_side(self._weighted(self._each("dist", x=x, y=y), 0.5)))
+        return self._length(x, self._each("dist", x=x, y=y))
+
+    def _length(self, x: Point, lengths: list[Tensor]) -> Tensor:
+        parts = _side_by_side(self._weighted(lengths, 0.5))
+        return smooth_length(parts, 1, lambda: self._magnitude(x), of_lengths=True)
+
+    def _magnitude(self, x: Point) -> Tensor | float:
+        """That of the factors that are given as tensors."""
+        parts = zip(self._factors, self._unpack(x, "x"), strict=True)
+        extents = [
+            m._magnitude(a) if m._composite or isinstance(a, Tensor) else 0.0 for m, a in parts
+        ]
+        total: Tensor | float = sum(self._weighted(extents, 0.5))
+        return total
 
     def parallel_transport(self, x: Point, y: Point, v: Point) -> Point:
         return self._pack(self._each("parallel_transport", x=x, y=y, v=v))

@@ -8,12 +8,12 @@ import pytest
 import torch
 from derivatives import (
     ALL_MODES,
-    MODES,
     backward_twice,
     disagreements,
     dual_of_backward,
     forward_of_reverse,
     forward_twice,
+    reverse_of_forward,
     reverse_twice,
     times,
     wave,
@@ -178,7 +178,7 @@ def test_a_smooth_function_of_the_distance_at_zero(manifold, dtype):
         d = manifold.dist(x, curve(t)) if dtype == F64 else manifold.dist(curve(0 * t), curve(t))
         return (2 + t) * d.cos() + 3 * d**2
 
-    modes = ALL_MODES if dtype == F64 else MODES
+    modes = backward_twice, forward_of_reverse, reverse_twice
     assert not disagreements(f, (), modes, (1, 4), 1000 * torch.finfo(dtype).eps, dtype)
 
 
@@ -209,10 +209,12 @@ def test_a_second_derivative_across_the_kink_is_refused(manifold, either_path):
 
     t = ZERO.clone().requires_grad_()
     assert torch.autograd.grad(f(t), t)[0] == 0
-    for mode in backward_twice, dual_of_backward, forward_of_reverse, reverse_twice:
+    for mode in backward_twice, forward_of_reverse, reverse_twice:
         with pytest.raises(NotImplementedError, match="no second derivative at x = y"):
             mode(f, ZERO)
-    assert forward_twice(f, ZERO)[1] > 1e20  # No pass knows what the length is used for.
+    for mode in dual_of_backward, forward_twice, reverse_of_forward:
+        with pytest.raises(NotImplementedError, match="cannot find the second derivative"):
+            mode(f, ZERO)
 
 
 @over([Sphere(3), manopt.Oblique(3, 2)])
@@ -234,7 +236,8 @@ def test_one_factor_at_zero_is_no_kink(dtype):
     def f(t):  # √(t² + 4)
         return M.dist((x, x[1]), (torch.stack([t.cos(), t.sin()]), 2 * x[0]))
 
-    assert not disagreements(f, (), ALL_MODES, (0, 0.5), 1e-6, dtype)
+    modes = backward_twice, forward_of_reverse, reverse_twice
+    assert not disagreements(f, (), modes, (0, 0.5), 1e-6, dtype)
 
 
 def flipped(count):

@@ -221,5 +221,5 @@ def test_compiled_transforms_give_no_false_zero(compiler):
 
     for transform in jacfwd, torch.func.grad:
         near(compiled(transform(log), fullgraph=True), differences(log)[0], 1e-8)
-    assert compiled(torch.func.grad(torch.func.grad(log)), fullgraph=True).isnan()
+    near(compiled(torch.func.grad(torch.func.grad(log))), differences(log)[1], 1e-6)
     near(compiled(jacfwd(normalised)), differences(normalised)[0], 1e-8)

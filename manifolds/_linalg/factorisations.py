@@ -10,7 +10,7 @@ from torch import Tensor
 from .._host import on_host
 from .._inputs import has_double, like_point
 from .._torch import transforms_active
-from .kink import differentiated_twice
+from .autograd import differentiated_twice
 from .products import doubled, largest, matmul
 
 # cuSOLVER refuses a batch of about 32,000 matrices, and counts the bytes of one in 32 bits.

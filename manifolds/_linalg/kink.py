@@ -1,237 +1,275 @@
-"""The derivatives of a length where it is zero.
+"""The derivatives of a length that is zero or very short.
 
-A length d = √q has a kink there, yet d², cos d and a norm of several lengths are smooth. Their
-Hessian is f′(d) / 2d times that of q, and the chain rule loses the ratio 0 / 0. Where f′(0) is not
-zero the kink stays, and there is no second derivative across it.
+Across the vector, the Hessian of f(d) has the factor f′(d) / d. At zero that is 0 / 0, and near
+zero rounding may be all that is left of f′. If f is smooth, L'Hôpital's rule gives f″ in its place.
+Only a backward pass sees f′, so the first derivative must be taken by one. The second then lets the
+length grow at a rate that is never zero, and divides the rise of f′ by that rate.
+
+A `pair` has the axes (..., 2, n) and holds a real vector v and the metric applied to it, Gv. Under
+the Euclidean metric it has one row. Lengths have the axes (..., 1, 1).
 """
 
-from collections.abc import Callable
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .._host import has_values
 from .._torch import transforms_active
-from .autograd import apply, first_order_only
+from .autograd import ASIDE, apply, passes, refusal, refuse
 
-# Its square is zero in single precision, where it and its inverse leave fourteen decades of range.
-_SLIVER = 2.0**-80
-# At that length a smooth function has a smaller slope than this, and one with a kink a larger.
-_TRACE = 2.0**-40
+# A length of this many roundings of the points cannot be told from zero.
+_FEW = 16
+# The root of the largest value that a kernel is taken to have. A pole such as 1 / d is far steeper.
+_AMPLITUDE = 100
+# The rate that stands in for none, where a derivative by the change itself may follow.
+_CREEP = 2.0**-60
 _AT_KINK = (
-    "dist has no second derivative at x = y or at an antipode, nor has norm at zero; at x = y and "
-    "at zero, their squares have one"
+    "dist has no second derivative at x = y or at an antipode, nor has norm at zero, and rounding "
+    "cannot tell these arguments from such; at x = y and at zero, their squares have one"
 )
-_MIXED = "within torch.func, take the second derivative of a length of zero by a transform too"
+_WRONG_MODE = (
+    "this way of nesting derivatives cannot find the second derivative of a function of dist or "
+    "norm at or near zero; use torch.func.hessian, or torch.autograd.grad twice"
+)
 
 
-def length_at_zero(
-    square: Tensor,
-    form: Callable[[Tensor], Tensor],
-    vector: Tensor,
-    rank: int,
-    of_lengths: bool = False,
-) -> Tensor:
-    """The length of a `vector` of zeros, from its `square`, which is `form(vector)`.
+class _Setting(NamedTuple):
+    eps: float
+    #: Whether the entries of the vector are lengths themselves.
+    of_lengths: bool
+    #: The `passes` that follow the length.
+    modes: list[str]
 
-    The gradient is zero. Two backward passes of `torch.autograd` find the ratio by L'Hôpital's
-    rule, and so does a forward transform of a reverse one. Other ways to a second derivative give
-    no such chance, and get √(δ² + q) for a δ that no rounding can see.
-    """
-    if _passes(square) == ["forward", "reverse"]:
-        vector = vector.expand(square.shape + vector.shape[vector.ndim - rank :])
-        covector = torch.func.grad(lambda v: form(v).sum() / 2)(vector)
-        return apply(_Ray, vector, covector, rank) + apply(_Kink, vector, rank, _TRACE)
-    if differentiated_twice(square):
-        sliver = square.new_full((), _SLIVER)  # torch would widen a scalar's tangent by a float.
-        size, flat = sliver + square / (sliver + sliver), _TRACE
-    elif torch.compiler.is_compiling():
-        return square**1.5  # Zero with its gradient, and NaN to nested forward modes.
-    else:
-        size, flat = apply(_Zero, square), 0.0
-    if torch.compiler.is_compiling():
-        return size
-    return size + (
-        apply(_Relay, vector.sum(-1)) if of_lengths else apply(_Kink, vector, rank, flat)
-    )
+    @property
+    def forward_of_reverse(self) -> bool:
+        return self.modes[-2:] == ["forward", "reverse"] and self.modes.count("forward") == 1
 
 
-def differentiated_twice(a: Tensor) -> bool:
-    """Whether two transforms, or both modes of `torch.autograd`, are following `a`."""
-    if torch.compiler.is_compiling():  # They cannot be counted here.
-        return transforms_active() and a.requires_grad
-    if not transforms_active():
-        return a.requires_grad and unpack_dual(a).tangent is not None
-    return len(_passes(a)) > 1
+def short_length(d: Tensor, pair: Tensor, rounding: Tensor, eps: float, of_lengths: bool) -> Tensor:
+    """`d`, with the derivatives of the length of `pair`. The points are known to a `rounding`."""
+    d, null = d[..., None, None], _FEW * rounding[..., None, None]
+    return apply(_Length, d, pair, null, _Setting(eps, of_lengths, passes(pair)))[0][..., 0, 0]
 
 
-def _passes(a: Tensor) -> list[str]:
-    """The modes that follow `a` within eager transforms, from the outermost to the innermost."""
-    if torch.compiler.is_compiling() or not transforms_active():
-        return []
-    count = _Count()
-    apply(_Counted, a, count)
-    return count.modes
+def _lowered(pair: Tensor) -> Tensor:
+    """The gradient of half the squared length."""
+    return pair.flip(-2) / 2 if pair.shape[-2] == 2 else pair
 
 
-class _Count:
-    """Transforms would copy a bare list."""
-
-    def __init__(self) -> None:
-        self.modes: list[str] = []
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (_lowered(a) * b).sum((-2, -1), keepdim=True)
 
 
-class _Counted(torch.autograd.Function):
-    """torch sets up a context for each reverse pass, and calls the rule for each forward one."""
+def _speed(change: Tensor) -> Tensor:
+    scale = change.abs().amax((-2, -1), keepdim=True)
+    unit = change / scale.where(scale > 0, 1)
+    square = _dot(unit, unit)
+    return torch.where(square > 0, scale * square.where(square > 0, 1).sqrt(), 0)
+
+
+def _rate(direction: Tensor, change: Tensor, is_null: Tensor, eps: float) -> Tensor:
+    """How fast a length is taken to grow. From zero, that is the speed of its vector."""
+    along, speed = _dot(direction, change), _speed(change)
+    least = eps**0.5 * speed
+    return speed.where(is_null, along.where(along.abs() >= least, least))
+
+
+def _is_smooth(slope: Tensor, second: Tensor, d: Tensor, null: Tensor, eps: float) -> Tensor:
+    """Whether f′ vanishes at zero, as far as rounding lets one tell from f′(d) and f″(d)."""
+    at_zero = (slope - d * second).abs()
+    small = at_zero < null * second.abs()
+    gentle = at_zero.minimum(slope.abs()) <= _FEW * _AMPLITUDE * eps * second.abs().sqrt()
+    return (small & gentle) | ((slope == 0) & ((d <= null) | ((d <= eps) & (second != 0))))
+
+
+def _factor(
+    slope: Tensor, second: Tensor, d: Tensor, null: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """f′(d) / d, and where there is a kink instead."""
+    smooth = _is_smooth(slope, second, d, null, eps)
+    kink = ~smooth & (d <= null)
+    return second.where(smooth, slope / d.masked_fill(smooth | kink, math.inf)), kink
+
+
+class _Length(torch.autograd.Function):
+    """The length, and a mailbox: zeros whose gradient is what `_Reverse` has to tell."""
 
     @staticmethod
-    def forward(a: Tensor, count: _Count) -> Tensor:
-        return a.clone()
+    def forward(d: Tensor, pair: Tensor, null: Tensor, _: _Setting) -> tuple[Tensor, Tensor]:
+        return d.clone(), d.new_zeros(*pair.shape[:-1], pair.shape[-1] + 3)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, _Count], output: Tensor) -> None:
-        ctx.count = inputs[1]
-        if ctx.needs_input_grad[0]:
-            ctx.count.modes.append("reverse")
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.setting = inputs[3]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[1:3], *output)
+
+    @staticmethod
+    def tangent(ctx: Any, _: None, change: Tensor, *__: None) -> tuple[Tensor, Tensor]:
+        pair, null, d, mailbox = ctx.saved_tensors
+        direction = pair / d.where(d > 0, 1)
+        if ctx.setting.forward_of_reverse:
+            return _rate(direction, change, d <= null, ctx.setting.eps), torch.zeros_like(mailbox)
+        direction = direction + refusal(pair, change.any((-2, -1), True), _WRONG_MODE, always=True)
+        return _dot(direction, change), torch.zeros_like(mailbox)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor | None, mail: Tensor | None) -> tuple[Any, ...]:
+        pair, null, d, _ = saved = ctx.saved_tensors  # A checkpoint gives them only once.
+        slope = torch.zeros_like(d) if slope is None else slope
+        if mail is None:
+            return None, _gradient(saved, ctx.setting, slope, first=not ASIDE.active), None, None
+        # In the second pass, `slope` is the rate times what the first one's `guess` lacked of f″.
+        change, (rate, first, guess) = mail[..., :-3], mail[..., :1, -3:].split(1, -1)
+        moved, eps = rate != 0, ctx.setting.eps
+        factor, kink = _factor(first, guess + slope / rate.where(moved, math.inf), d, null, eps)
+        turn = _lowered(change - rate * pair / d.where(d > 0, 1))
+        gradient = (factor - guess).where(moved, 0) * turn
+        # The mail of several first passes is summed, and then serves only if each guess was right.
+        several = (d <= null) & (rate > 1.001 * _speed(change))
+        several = several & (slope.abs() > eps**0.5 * (guess * rate).abs())
+        real = rate.abs() > 1000 * _CREEP * torch.is_grad_enabled()
+        for where, why in (kink, _AT_KINK), (several, _WRONG_MODE):
+            gradient = gradient + refuse(change, where & real, why)
+        gradient = gradient + refusal(change, kink, _AT_KINK)
+        return None, gradient + _gradient(saved, ctx.setting, slope, first=False), None, None
+
+
+def _gradient(saved: tuple[Tensor, ...], setting: _Setting, slope: Tensor, first: bool) -> Tensor:
+    """f′(d) times the direction, ready to be differentiated. A `first` pass opens the mailbox."""
+    pair, null, d, mailbox = saved
+    eps, of_lengths, modes = setting
+    direction = pair / d.where(d > 0, 1)
+    eager = not transforms_active()
+    dual = eager and unpack_dual(pair).tangent is not None
+    if not (len(modes) > 1 or dual or (eager and torch.is_grad_enabled())):
+        return slope * _lowered(direction)
+    direction = direction.detach()
+    along, turn = slope * _lowered(direction), _lowered(pair - d * direction)
+    turn = turn - turn.detach()
+    if setting.forward_of_reverse:
+        return along + apply(_Forward, *torch.broadcast_tensors(slope, d, null), turn, eps)
+    if dual or "forward" in modes:
+        return along + refusal(pair, torch.ones_like(d, dtype=torch.bool), _WRONG_MODE)
+    doubtful, second = torch.ones_like(d, dtype=torch.bool), torch.zeros_like(d)
+    trusted = d > null
+    if len(modes) < 2 and not ASIDE.active:  # A transform would have freed the graph of f′.
+        second = _second(slope, d, create_graph=first)
+        smooth = _is_smooth(slope, second, d, null, eps)
+        doubtful, trusted = smooth | ~trusted, trusted & ~smooth
+        if of_lengths and first:  # Only their own vectors know if they move, so they get the kink.
+            along = along + slope.where((d == 0) & ~smooth, 0)
+    divisor = d.where(trusted, math.inf)
+    across = second.masked_fill(trusted, 0) * turn + slope * (turn / divisor)
+    guess = (slope / divisor).where(trusted, second).where(doubtful, 0)
+    if not first:
+        return along + across
+    errand = _Errand(setting)
+    gradient = along + across + apply(_Rest, slope - guess * (d - d.detach()), errand)
+    with torch.no_grad():  # `vectorize=True` has no `detach`.
+        notes = slope.clone(), guess.clone(), direction, d <= null, doubtful
+    return gradient + apply(_Reverse, mailbox, *notes, errand)
+
+
+def _second(slope: Tensor, d: Tensor, create_graph: bool) -> Tensor:
+    """f″ from the graph of f′. That leaves out what other lengths add, as in a product of two."""
+    if not slope.requires_grad:
+        return torch.zeros_like(d)
+    ASIDE.active = True
+    try:
+        (second,) = torch.autograd.grad(
+            slope.sum(), d, None, True, create_graph, materialize_grads=True
+        )
+    finally:
+        ASIDE.active = False
+    return second.nan_to_num(0, 0, 0)
+
+
+class _Forward(torch.autograd.Function):
+    """f′(d) / d times the `turn` of the vector, which is zero, for a forward second pass."""
+
+    @staticmethod
+    def forward(slope: Tensor, d: Tensor, null: Tensor, turn: Tensor, eps: float) -> Tensor:
+        return torch.zeros_like(turn)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.eps = inputs[4]
+        ctx.save_for_backward(*inputs[:4])
+
+    @staticmethod
+    def tangent(ctx: Any, rise: Tensor, rate: Tensor, _: Any, change: Tensor, __: None) -> Tensor:
+        slope, d, null, turn = ctx.saved_tensors
+        factor, kink = _factor(slope, rise / rate.where(rate != 0, math.inf), d, null, ctx.eps)
+        third = refusal(turn, rate != 0, _WRONG_MODE)
+        return factor * change + refuse(change, kink, _AT_KINK) + third
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return None, None, None, refuse(grad, grad != 0, _WRONG_MODE), None
+
+
+class _Errand:
+    """What `_Reverse` leaves for `_Rest`, in a pass that goes on to the vector and in no other."""
+
+    def __init__(self, setting: _Setting) -> None:
+        self.setting, self.extra = setting, list[Tensor]()
+
+
+class _Reverse(torch.autograd.Function):
+    """Zeros in a gradient, to which a second backward pass brings the change of the vector."""
+
+    @staticmethod
+    def forward(mailbox: Tensor, *_: Any) -> Tensor:
+        return torch.zeros_like(mailbox[..., :-3])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.errand = inputs[-1]
+        ctx.save_for_backward(*inputs[:-1])
+
+    @staticmethod
+    def tangent(ctx: Any, mailbox: Tensor, *_: Any) -> Tensor:
+        return torch.zeros_like(mailbox[..., :-3])
+
+    @staticmethod
+    def backward(ctx: Any, change: Tensor) -> tuple[Any, ...]:
+        if ASIDE.active:
+            return (None,) * 7
+        mailbox, slope, guess, direction, is_null, doubtful = ctx.saved_tensors
+        eps, _, modes = ctx.errand.setting
+        change = change.where(doubtful, 0)
+        along = _dot(direction, change)
+        with torch.no_grad():
+            rate = _rate(direction, change, is_null, eps)
+            if change.requires_grad:  # `functional.hvp` passes zeros, and differentiates by them.
+                rate = rate.masked_fill(doubtful & (rate == 0), _CREEP)
+            extra = rate - along
+        if len(modes) > 1:  # With no guess, a third derivative would lack a term.
+            moved = is_null & (rate > 1000 * _CREEP)
+            extra = extra + refusal(mailbox[..., :1, :1], moved, _WRONG_MODE, always=True)
+        ctx.errand.extra.append(extra)
+        notes = torch.cat([a.where(rate != 0, 0) for a in (along + extra, slope, guess)], -1)
+        return torch.cat([change, notes.expand(*change.shape[:-1], 3)], -1), *[None] * 6
+
+
+class _Rest(torch.autograd.Function):
+    """Zeros that have what the guess leaves of f′ differentiated at the full `_rate`."""
+
+    @staticmethod
+    def forward(rest: Tensor, errand: _Errand) -> Tensor:
+        return torch.zeros_like(rest)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, _Errand], output: Tensor) -> None:
+        ctx.extra = inputs[1].extra
 
     @staticmethod
     def tangent(ctx: Any, change: Tensor, _: None) -> Tensor:
-        ctx.count.modes.append("forward")
-        return change
-
-
-class _Zero(torch.autograd.Function):
-    """A backward pass that is being recorded gets f′(d) with its graph, and so the limit f″(0)."""
-
-    @staticmethod
-    def forward(square: Tensor) -> Tensor:
-        return torch.zeros_like(square)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0], output)
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Tensor:
-        square, d = ctx.saved_tensors
-        if not (torch.is_grad_enabled() and slope.requires_grad):
-            return torch.zeros_like(slope)
-        if not has_values(slope):  # Within torch.func that graph may be another transform's.
-            return first_order_only(torch.zeros_like(slope), square, _MIXED)
-        # A function that is smooth in the vectors couples no length of zero to another length.
-        (second,) = torch.autograd.grad(slope.sum(), d, create_graph=True, materialize_grads=True)
-        return torch.nan_to_num(second, 0, 0, 0) / 2
-
-    @staticmethod
-    def tangent(ctx: Any, change: Tensor) -> Tensor:
         return torch.zeros_like(change)
 
-
-class _Ray(torch.autograd.Function):
-    """Zeros that grow at the vector's speed. The `covector` is the metric applied to it."""
-
     @staticmethod
-    def forward(vector: Tensor, covector: Tensor, rank: int) -> Tensor:
-        return _Kink.forward(vector, rank, 0)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
-        ctx.rank = inputs[2]
-        ctx.save_for_backward(inputs[1], output)
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        covector, d = ctx.saved_tensors
-        slope, d = (a.reshape((*a.shape, *[1] * ctx.rank)) for a in (slope, d))
-        return apply(_Limit, slope, d, covector), None, None
-
-    @staticmethod
-    def tangent(ctx: Any, change: Tensor, cochange: Tensor, _: None) -> Tensor:
-        terms = (change.conj() * cochange).real
-        return (terms.flatten(-ctx.rank).sum(-1) if ctx.rank else terms).clamp_min(0).sqrt()
-
-
-class _Limit(torch.autograd.Function):
-    """The gradient f′(d) / d times the covector, where all three are zero."""
-
-    @staticmethod
-    def forward(slope: Tensor, d: Tensor, covector: Tensor) -> Tensor:
-        return torch.zeros_like(covector)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
-        """Nothing is kept."""
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        raise NotImplementedError(_MIXED)
-
-    @staticmethod
-    def tangent(ctx: Any, rise: Tensor, speed: Tensor, cochange: Tensor) -> Tensor:
-        return torch.where(speed == 0, 0, rise / speed) * cochange
-
-
-class _Kink(torch.autograd.Function):
-    """Zeros. Where f′ is larger than `flat`, their gradient refuses to be differentiated."""
-
-    @staticmethod
-    def forward(vector: Tensor, rank: int, flat: float) -> Tensor:
-        return vector.real.new_zeros(vector.shape[: vector.ndim - rank])
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, int, float], output: Tensor) -> None:
-        vector, ctx.rank, ctx.flat = inputs
-        ctx.save_for_backward(vector)
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        steep = (slope.abs() > ctx.flat).reshape((*slope.shape, *[1] * ctx.rank))
-        return apply(_Refusal, ctx.saved_tensors[0], steep, False), None, None
-
-    @staticmethod
-    def tangent(ctx: Any, change: Tensor, *_: None) -> Tensor:
-        return _Kink.forward(change, ctx.rank, ctx.flat)
-
-
-class _Relay(torch.autograd.Function):
-    """Zeros that hand a trace of their slope to lengths of zero, which so learn of a kink."""
-
-    @staticmethod
-    def forward(lengths: Tensor) -> Tensor:
-        return torch.zeros_like(lengths)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        """Nothing is kept."""
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Tensor:
-        return slope.detach() * _TRACE
-
-    @staticmethod
-    def tangent(ctx: Any, change: Tensor) -> Tensor:
-        return torch.zeros_like(change)
-
-
-class _Refusal(torch.autograd.Function):
-    """Zeros, whose derivative raises if it moves a vector that is marked `steep`."""
-
-    @staticmethod
-    def forward(a: Tensor, steep: Tensor, is_change: bool) -> Tensor:
-        if is_change and has_values(a) and steep.any() and (steep & (a != 0)).any():
-            raise NotImplementedError(_AT_KINK)
-        return torch.zeros_like(a)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[1])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Refusal.tangent(ctx, grad), None, None
-
-    @staticmethod
-    def tangent(ctx: Any, change: Tensor, *_: Any) -> Tensor:
-        return apply(_Refusal, change, ctx.saved_tensors[0], True)
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
+        return ctx.extra.pop() if ctx.extra else None, None

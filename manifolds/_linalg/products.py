@@ -5,7 +5,6 @@
 
 import cmath
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,7 +15,6 @@ from torch.compiler import is_dynamo_compiling as is_compiling
 from .._host import can_look, is_differentiated, is_traced, on_host
 from .._inputs import has_double
 from .._torch import onednn_product, products_lose_digits
-from .kink import differentiated_twice, length_at_zero
 
 # Below this many multiplications a matrix, a fused loop beats a call into BLAS.
 _FUSED_PRODUCT = 8192
@@ -76,49 +74,7 @@ def largest(a: Tensor, rank: int, keepdim: bool = False) -> Tensor:
 
 
 def safe_length(a: Tensor, rank: int) -> Tensor:
-    """`length`, also where the squares overflow or underflow, and smooth as in `smooth_length`."""
-    return smooth_length(a, rank, _scaled_length)
-
-
-def smooth_length(
-    a: Tensor, rank: int, norm: Callable[[Tensor, int], Tensor] = length, of_lengths: bool = False
-) -> Tensor:
-    """The Euclidean `norm`, of which a smooth function has its second derivative at zero too."""
-    if not is_differentiated(a):
-        return norm(a, rank)
-    dtype = a.real.dtype
-    if differentiated_twice(a):  # Its entries may be lengths of zero, which then need the range.
-        a = widen(a)
-    zero = largest(a.detach(), rank, keepdim=True) == 0
-    if can_look(a) and not zero.any():
-        return norm(a, rank).to(dtype)
-    size, null = norm(torch.where(zero, 1, a), rank), torch.where(zero, a, 0)
-    at_zero = length_at_zero(
-        dot(null, null, rank), lambda v: dot(v, v, rank), null, rank, of_lengths
-    )
-    return torch.where(zero.reshape(size.shape), at_zero, size).to(dtype)
-
-
-def smooth_at_zero(
-    size: Tensor,
-    zero: Tensor,
-    square: Tensor,
-    form: Callable[[Tensor], Tensor],
-    vector: Tensor,
-    rank: int,
-) -> Tensor:
-    """The length `size` of `vector`, and where `zero`, that of `length_at_zero`."""
-    if not is_differentiated(square) or (can_look(zero) and not zero.any()):
-        return size
-    return torch.where(zero, length_at_zero(square.where(zero, 0), form, vector, rank), size)
-
-
-def length_of_lengths(lengths: Tensor) -> Tensor:
-    """The norm along the last axis, of the lengths of several vectors."""
-    return smooth_length(lengths, 1, _scaled_length, of_lengths=True)
-
-
-def _scaled_length(a: Tensor, rank: int) -> Tensor:
+    """`length`, also where the squares overflow or underflow."""
     scale = largest(a.detach(), rank, keepdim=True)
     scale = torch.where((scale > 0) & (scale < math.inf), scale, 1)
     size = length(a / scale, rank)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch import transforms_active
-from .autograd import NO_SECOND, apply
+from .autograd import NO_SECOND, apply, differentiated_twice
 from .factorisations import eigh, matrix_exp
 from .products import gram, identity, matmul, sym
 
@@ -173,10 +173,11 @@ def spectrum(a: Tensor) -> Spectrum:
 
 
 def _evaluate(function: ScalarFunction, a: Tensor, *rest: Tensor) -> Tensor:
-    if not (torch.compiler.is_compiling() and transforms_active()):
+    if not (torch.compiler.is_compiling() and transforms_active()) or differentiated_twice(a):
         return apply(_Derivative, function, a, *rest)
     # Within `torch.func` the compiler drops a function's own rules, and so gives zeros. Plain
-    # operations keep the first derivative, and the last term makes the second NaN.
+    # operations keep the first derivative. Should a backward pass around the compiled transform
+    # ask for a second, the last term makes that NaN.
     change = sym(a - a.detach())
     value = _Derivative.forward(function, a, *rest)
     kink = 1e-30 * (change.abs() ** 1.5).sum((-2, -1), keepdim=True)

@@ -10,7 +10,8 @@ from torch import Tensor
 from .._host import has_values
 from .._inputs import Field, choice, like_point, per_point, real_dtype
 from .._linalg.angles import rotation_exp, rotation_log
-from .._linalg.products import add_product, dot, gram, matmul, safe_length, skew, sym, widen
+from .._linalg.lengths import smooth_length
+from .._linalg.products import add_product, dot, gram, matmul, skew, sym, widen
 from .._motion import Motion
 from .._operations import SET_BY_VARIANT, missing, use_variant
 from ._base import Frames
@@ -46,7 +47,8 @@ class StiefelGeometry(Frames):
         if self.n > self.p:
             return self._unchecked.norm(x, self._unchecked.log(x, y))
         apart = _apart(x, y)
-        size = safe_length(self._generator(x, torch.where(per_point(self, apart), x, y)), 2)
+        turn = self._generator(x, torch.where(per_point(self, apart), x, y))
+        size = smooth_length(turn, 2, lambda: self._magnitude(x))
         return torch.where(apart, math.inf, like_point(math.sqrt(self._turn_weight) * size, x))
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:

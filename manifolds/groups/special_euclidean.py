@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .._group import Group
 from .._inputs import check_sizes
-from .._linalg.products import gram, identity, largest, length_of_lengths, matmul, skew
+from .._linalg.lengths import smooth_length
+from .._linalg.products import gram, identity, largest, matmul, skew
 from .._linalg.screws import screw_exp, screw_log
 from .._linalg.skew_coordinates import skew_coordinates, skew_matrix
 from ..base import Manifold
@@ -79,7 +80,12 @@ class SpecialEuclidean(Group, reference=True):
         return _vector(*self._each("log", x, y))
 
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
-        return length_of_lengths(torch.stack(self._each("dist", x, y), -1))
+        return smooth_length(
+            torch.stack(self._each("dist", x, y), -1),
+            1,
+            lambda: self._magnitude(x),
+            of_lengths=True,
+        )
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return _vector(*self._each("parallel_transport", x, y, v))

@@ -16,7 +16,8 @@ from .._framed import Framed
 from .._host import can_look, is_differentiated
 from .._inputs import as_tensor, batch_sizes, check_sizes, like_point, point_dtype, positive
 from .._linalg import series
-from .._linalg.products import length, matmul, row_dot, smooth_length, widen
+from .._linalg.lengths import smooth_length
+from .._linalg.products import length, matmul, row_dot, widen
 from .._motion import Scalar
 from .._operations import operation
 from ..base import Device
@@ -157,7 +158,8 @@ class Hyperbolic(Framed[Spot]):
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
         at, to = self._place(x), self._place(y)
         factor = (at.c / (at.gap * to.gap)).sqrt().squeeze(-1)
-        sinh = smooth_length(self._chord(at, to), 1) * factor
+        chord = smooth_length(self._chord(at, to), 1, lambda: 1 / (1 + at.c**-0.5) / factor, length)
+        sinh = chord * factor
         return like_point(2 * sinh.asinh() / at.c**0.5, x)
 
     def _from_origin(self, w: Tensor) -> Tensor:

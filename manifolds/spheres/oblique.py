@@ -1,5 +1,6 @@
 """Several spheres side by side."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from .._group import Group
 from .._inputs import Field, check_sizes
-from .._linalg.products import largest, length_of_lengths
+from .._linalg.lengths import smooth_length
+from .._linalg.products import largest
 from ..base import Manifold
 from .sphere import Sphere
 
@@ -27,7 +29,9 @@ class _Spheres(Manifold):
 
     def _each(self, operation: str, *tensors: Tensor) -> Tensor:
         result: Tensor = getattr(self._sphere._unchecked, operation)(*map(self._vectors, tensors))
-        return length_of_lengths(result) if operation == "dist" else self._restore(result)
+        if operation == "dist":
+            return smooth_length(result, 1, lambda: math.sqrt(result.shape[-1]), of_lengths=True)
+        return self._restore(result)
 
     def project(self, a: Tensor) -> Tensor:
         return self._each("project", a)

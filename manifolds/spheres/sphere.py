@@ -10,7 +10,8 @@ from torch import Tensor
 from .._host import can_look, on_host
 from .._inputs import Field, check_sizes, flag, positive
 from .._linalg import series
-from .._linalg.products import largest, length, row_dot, smooth_length
+from .._linalg.lengths import smooth_length
+from .._linalg.products import largest, length, row_dot
 from .._operations import SET_BY_VARIANT, use_variant
 from ..base import Manifold
 from ._section import Section, read_subspace
@@ -94,7 +95,8 @@ class Sphere(Manifold, reference=True):
     def dist(self, x: Tensor, y: Tensor) -> Tensor:
         """Great-circle distance, at most π times the radius."""
         # acos(<x, y>) loses half its digits near 0 and π; the chord form loses none.
-        return 2 * torch.atan2(smooth_length(x - y, 1), smooth_length(x + y, 1))
+        chords = [smooth_length(a, 1, lambda: 1.0, length) for a in (x - y, x + y)]
+        return 2 * torch.atan2(*chords)
 
     def parallel_transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         # The part of v along u turns with the geodesic. In half angles nothing cancels near u = 0.
