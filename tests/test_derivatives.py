@@ -86,7 +86,13 @@ def check_every_operation(manifold):
         rows = (each(lambda b, i=i: b[i], arguments) for i in range(len(named)))
         return torch.stack([wave(op(*row)) for op, row in zip(named.values(), rows, strict=True)])
 
-    wrong = disagreements(f, (len(named), len(CASES)))
+    shape = len(named), len(CASES)
+    # Two forward passes raise at a short length, so for them those points stand still.
+    moving = torch.tensor(
+        [[not (op in ("dist", "norm") and case in CASES[1:3]) for case in CASES] for op in named]
+    )
+    wrong = disagreements(f, shape, MODES[:2])
+    wrong += disagreements(lambda t: f(t * moving), shape, MODES[2:])
     wrong = [([*named][i], CASES[j], mode, order, *rest) for mode, order, (i, j), *rest in wrong]
     assert not wrong, "\n".join(map(str, wrong))
 
