@@ -22,6 +22,11 @@ from .frames._weighted import WeightedImage
 from .probability._fisher import Fisher
 
 
+def has_boundary(manifold: Manifold) -> bool:
+    """Whether a walk meets an edge of `manifold` in a finite time."""
+    return isinstance(manifold._variant or manifold, (Fisher, BuresWasserstein))
+
+
 def obstacle(manifold: Manifold, momentum: bool) -> str:
     """Why no such walk can be made on `manifold`, as a clause; empty if one can."""
     own = manifold._variant or manifold
@@ -36,7 +41,7 @@ def obstacle(manifold: Manifold, momentum: bool) -> str:
             )
         if not isinstance(own, (Framed, Frames, Image)):
             return "no isotropic noise is known for its metric"
-    if momentum and isinstance(own, (Fisher, BuresWasserstein)):
+    if momentum and has_boundary(manifold):
         return "its geodesics end at a boundary, where momentum is not reflected; use momentum=0"
     return ""
 

@@ -27,7 +27,8 @@ LAYERS = ADDITIONS["models"] | {f"9dfff68 {name}": a for name, a in SECOND["mode
 @pytest.mark.parametrize("run", OBJECTS["runs"] + CHECKPOINTED, ids=lambda run: run["repr"][:70])
 def test_a_pickled_stepper_and_manifold_go_on(run):
     stepper, x = run["stepper"], run["x"]
-    assert repr(stepper) == run["repr"]
+    measure = f", measure={stepper.measure!r}" if isinstance(stepper, manopt.Langevin) else ""
+    assert repr(stepper).replace(measure, "", 1) == run["repr"]
     assert stepper.manifold.contains(x)
     y, state = stepper.step(0.05, x, each(torch.sin, x), run["state"])
     close(y, run["next"][0])

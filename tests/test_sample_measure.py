@@ -180,7 +180,7 @@ def test_a_stored_stepper_keeps_its_measure(measure):
     stepper = Langevin(SPD(2), measure=measure)
     for twin in (pickle.loads(pickle.dumps(stepper)), Langevin.from_config(stepper.to_config())):
         assert twin.measure == measure
-    assert ("entries" in repr(stepper)) == (measure == "entries")
+    assert f"measure={measure!r}" in repr(stepper)
 
 
 def test_a_pickled_optimizer_of_the_rule_that_names_no_measure_means_the_volume():

@@ -55,7 +55,10 @@ class Failures:
     def held_back(self, culprit: Member | None) -> None:
         """The host has seen a point that could not step."""
         owner = culprit.name if culprit else "a parameter in another process"
-        limit = range_of(culprit.layout.manifold, culprit.weight.dtype) if culprit else ""
+        limit = ""
+        if culprit:
+            step = culprit.step
+            limit = range_of(step.manifold, culprit.weight.dtype, step.rule.draws_noise)
         cause = (
             f"A finite gradient would take a point of {owner} out of range, or make it or its "
             f"state overflow: lower the rate, or project a weight that was edited.{limit} {_HELD}"

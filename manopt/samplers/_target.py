@@ -10,6 +10,7 @@ from torch import Tensor
 from .._gradient import filled
 from .._start import label
 from ..manifolds import Manifold
+from ..manifolds._flow import SimplexFlow
 from ..manifolds._host import can_look
 from ..manifolds._linalg.products import all_finite, widen
 from ..manifolds._volume import Measure, conversion
@@ -17,6 +18,9 @@ from ..manifolds.base import Point, _noise
 from ..manifolds.frames._base import Frames
 from ..manifolds.product import leaves_of, unflatten
 from ._flows import flow_of
+
+# The root of an entry so small that only a power of it can matter, and that float32 holds.
+_CORNER = 1e-7
 
 
 class State(NamedTuple):
@@ -117,6 +121,23 @@ class Target:
             log_density=state.log_density.where(held, math.nan),
             given=state.given.where(held, math.nan),
         )
+
+    def least_concentration(self, state: State, factor: int) -> float:
+        """On a simplex, the least α for which the density goes as x^(α − 1) at the nearest corner.
+
+        On any other factor it is inf.
+        """
+        if not isinstance(self.flows[factor], SimplexFlow):
+            return math.inf
+        positions = list(state.positions)
+        size = positions[factor].abs()
+        peak = torch.arange(size.shape[-1], device=size.device) == size.argmax(-1, keepdim=True)
+        positions[factor] = root = torch.full_like(size, _CORNER).masked_fill(peak, 1)
+        corner = self.at(positions, state)
+        # In the roots the density goes as |root|^(2α − 1).
+        alphas = (1 + root * corner.gradients[factor]) / 2
+        held = ~peak & per_chain(corner.log_density.isfinite(), root)
+        return alphas.where(held, math.inf).min().item()
 
     def _evaluate(self, positions: list[Tensor], points: list[Tensor], raw: bool = False) -> State:
         """Unless `raw`, an entry of the gradient that is not finite counts as 0.

@@ -38,14 +38,21 @@ def successor(seed: Tensor) -> Tensor:
 class Noise:
     """`context.noise` for one step at `x`."""
 
-    def __init__(self, diffusion: Diffusion, x: Tensor, seed: Tensor | None) -> None:
+    def __init__(self, diffusion: Diffusion, x: Tensor, seed: Tensor | None, unit: float) -> None:
         self.diffusion, self.x, self.seed, self.draws = diffusion, x, seed, 0
+        #: The factor that a weight or scale puts on the rule's gradient, and again on its step.
+        self.unit = unit
 
     def __call__(self) -> Tensor:
         if self.seed is None:
             raise TypeError("context.noise needs a rule whose property draws_noise is true")
         self.draws += 1
         return self.diffusion.noise(self.x, normal(self.seed, self.draws - 1, self.x))
+
+    def spare(self, count: int) -> Tensor:
+        """`count` standard normal arrays like `x`, which are independent of all the vectors."""
+        assert self.seed is not None
+        return normal(~self.seed, 0, self.x.expand(count, *self.x.shape))
 
 
 def normal(seed: Tensor, draw: int, like: Tensor) -> Tensor:

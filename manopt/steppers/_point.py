@@ -182,7 +182,7 @@ class PointStep:
         for (step, path, _), x, g in zip(self.factors, old.xs, grads, strict=True):
             if g is not None and not all_finite(g):
                 return f"{when}, the gradient of {label('x', path)} holds NaN or inf."
-            limits += range_of(step.manifold, x.dtype)
+            limits += range_of(step.manifold, x.dtype, step.rule.draws_noise)
         for name, slot in old.state.items():
             if not all_finite(slot):
                 return f"{when}, state[{name!r}] holds NaN or inf."

@@ -221,7 +221,7 @@ class Step:
         g = motion.gradient(here, egrad if self.unit == 1 else egrad * self.unit)
         square = _square if self.per_element else functools.partial(motion.square, here)
         seed = slots.pop(SEED) if self.rule.draws_noise else None
-        noise = Noise(self.diffusion, x, seed)
+        noise = Noise(self.diffusion, x, seed, self.unit / self.scale)
         context = Context(count, square, self.manifold, x, lr, noise)
         d, slots = direction(self.rule, self.promises.pure, g, slots, context)
         if seed is not None:

@@ -2,18 +2,20 @@
 
 import inspect
 import math
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
-from ..manifolds._diffusion import obstacle
+from ..manifolds._diffusion import has_boundary, obstacle
 from ..manifolds._inputs import choice, integer, number
 from ..manifolds._motion import Scalar
 from ..manifolds._volume import MEASURES, Measure, conversion, volume_of
 from ..manifolds.hyperbolic.curvature import Curvature
+from ..manifolds.probability.simplex import Simplex
 from ..manifolds.product import leaves_of
+from ._boundary import on_simplex, tamed_share
 from ._noise import Noise
 from ._rule import Context, Slot, State, declare
 from .base import Stepper
@@ -36,6 +38,9 @@ class Langevin(Stepper):
     the last move and is damped with it, so the √lr of `g` is a mean of this rate's and the last's.
     The first step draws `p` in equilibrium, so that to start anew does not cool the chain.
 
+    Near the boundary of `Simplex` the step is that of a Bessel process, so that sparse Dirichlet
+    laws are right too. At other boundaries, a step that such a density throws across them fails.
+
     The noise follows from `seed`, or by default from torch's generator when the state is made.
     """
 
@@ -43,7 +48,7 @@ class Langevin(Stepper):
     momentum: float = 0.0
     _: KW_ONLY
     seed: int | None = None
-    measure: Measure | None = field(default=None, repr=False)
+    measure: Measure | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "temperature", number("temperature", self.temperature))
@@ -59,11 +64,6 @@ class Langevin(Stepper):
             if reason:
                 raise ValueError(f"Langevin cannot sample on {leaf!r}: {reason}")
             conversion(leaf, self.measure, _DENSITY)
-
-    def __repr__(self) -> str:
-        shown = [f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if f.repr]
-        shown += ["measure='entries'"] * (self.measure == "entries")
-        return f"{type(self).__qualname__}({', '.join(shown)})"
 
     def _derive(self) -> None:
         if "measure" not in vars(self):
@@ -96,6 +96,8 @@ class Langevin(Stepper):
             return g, {}
         if self.temperature and self.measure == "entries":
             g = self._in_volume(g, context)
+        if self.temperature and has_boundary(context.manifold):  # Then there is no momentum.
+            return self._with_boundary(g, context), {}
         inverse_root = _inverse_root(context.lr)
         root = context.lr * inverse_root
         spread: Scalar = math.sqrt(2 * self.temperature * (1 - self.momentum))
@@ -113,6 +115,18 @@ class Langevin(Stepper):
         slots: dict[str, Any] = {"momentum": p, "root_rate": root} if self.momentum else {}
         return p * inverse_root, slots
 
+    def _with_boundary(self, g: Tensor, context: Context) -> Tensor:
+        """The direction on a manifold near whose boundary the drift may be singular."""
+        noise = cast(Noise, context.noise)
+        unit, inverse_root = noise.unit, _inverse_root(context.lr)
+        shake = noise() * (math.sqrt(2 * self.temperature) * inverse_root)
+        time = g.real.new_zeros(()) + context.lr * (self.temperature * unit**2)
+        slope = g / (self.temperature * unit)
+        if isinstance(noise.diffusion.own, Simplex):
+            stiff, step = on_simplex(noise, slope, time)
+            return torch.where(stiff, step * (inverse_root**2 / -unit), g + shake)
+        return g * tamed_share(noise.diffusion, context.point, slope, time) + shake
+
     def _in_volume(self, g: Tensor, context: Context) -> Tensor:
         """The gradient of cost − temperature · term, which has the same law in the volume."""
         volume = conversion(context.manifold, self.measure, _DENSITY)
@@ -123,11 +137,9 @@ class Langevin(Stepper):
                 f"a step with measure='entries' is not differentiable on {context.manifold!r}, "
                 "since that needs second derivatives of eigenvalues; use measure='volume'"
             )
-        walk = cast(Noise, context.noise).diffusion
-        slope = walk.gradient(context.point, volume.with_gradient(context.point)[1])
-        # On a factor that has a weight, `g` is in that factor's unit.
-        unit = next((f.step.unit for f in self._whole.factors if f.step.diffusion is walk), 1.0)
-        return g - (self.temperature * unit * slope).to(g.dtype)
+        noise = cast(Noise, context.noise)
+        slope = noise.diffusion.gradient(context.point, volume.with_gradient(context.point)[1])
+        return g - (self.temperature * noise.unit * slope).to(g.dtype)
 
 
 def _inverse_root(lr: Scalar) -> Scalar:
