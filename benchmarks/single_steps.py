@@ -36,12 +36,12 @@ SHAPES = {
 }
 
 
-def ours(manifold, starts, lr, compile):
+def ours(manifold, starts, lr, compile, second_moment="point"):
     parameters = [
         torch.nn.Parameter(x.clone(memory_format=torch.contiguous_format)) for x in starts
     ]
     group = {"params": parameters, "manifold": manifold}
-    return parameters, RiemannianAdam([group], lr, second_moment="point", compile=compile)
+    return parameters, RiemannianAdam([group], lr, second_moment=second_moment, compile=compile)
 
 
 def optimizers(work, device):
@@ -75,6 +75,9 @@ def run(key, device, rounds):
     for name, build in optimizers(work, device).items():
         points[name], contenders[name] = enter(*build(starts, LR))
     modes = ["eager", "compiled"][: 1 + work.compiled]
+    # The default rule moves each entry by the rate; at this one a point moves as far as the others.
+    rate = LR / math.prod(manifold.shape) ** 0.5
+    by_element, contenders["element"] = enter(*ours(manifold, starts, rate, False, None))
     floor, bare = floors.of_step(starts)
     contenders[floor] = lambda: [bare() for _ in range(work.steps)]
     timings = timing.race(contenders, rounds, device)
@@ -94,4 +97,8 @@ def run(key, device, rounds):
         )
         share = gain(name) / gain(reference)
         timing.require(abs(share - 1) < 0.01, f"{name} made {share:.3f} of {reference}'s progress")
-    return timing.rows(f"{key[:2]} {work.title}", timings, work.steps, modes, floor)
+    moved = torch.stack(by_element)
+    share = timing.progress(starts, moved, grads) / gain(reference)
+    fine = manifold.contains(moved).all() and 0.4 < share < 1.05
+    timing.require(fine, f"element made {share:.3f} of {reference}'s progress")
+    return timing.rows(f"{key[:2]} {work.title}", timings, work.steps, [*modes, "element"], floor)

@@ -181,7 +181,9 @@ def test_a_product_and_its_stepper_pickled_before_weights_go_on_as_they_would_ha
     assert len({stepper.manifold, expected}) == 1
     assert stepper.manifold.weights == {"u": 1, "rest": 1}
     assert (repr(stepper.manifold), expected.to_config()) == (stored["repr"], stored["config"])
-    close(stepper.step(0.05, x, each(torch.cos, x), state), stored["next"])
+    y, state = stepper.step(0.05, x, each(torch.cos, x), state)
+    assert bytes(state.pop("geometry").tolist()).startswith(b"Sphere; Euclidean; Positive")
+    close((y, state), stored["next"])
 
 
 def stored_model():

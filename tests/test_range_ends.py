@@ -92,6 +92,23 @@ def test_the_other_points_train_on(manifold, dtype, start, nonfinite, every_path
     assert (radii(manifold, weight.data) > torch.tensor([2] + [start + 0.5] * 12)).all()
 
 
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("momentum", [0, 0.5])
+def test_half_precision_on_the_ball_goes_to_the_end_and_back(half, momentum):
+    ball = PoincareBall(5, 0.5)
+    weight = table(ball, [4.0] * 60, half)
+    rate = 0.2 * (1 - momentum) / ball.c**0.5
+    optimizer = RiemannianSGD([{"params": [weight], "manifold": ball}], rate, momentum)
+    for sign, steps in [(1, 30), (-1, 20)]:
+        furthest = radii(ball, optimizer.state[weight].get("master", weight.data))
+        for _ in range(steps):
+            push(ball, weight, optimizer, [sign] * 60)
+    end = 2 * math.acosh(torch.finfo(half).eps ** -0.5)
+    assert optimizer.skipped > 0
+    assert ((end - 0.25 < furthest) & (furthest < end + 1e-3)).all()
+    close(furthest - radii(ball, weight.data), torch.full_like(furthest, 3.8), 0.3)
+
+
 @models
 @pytest.mark.parametrize("fault", ["rate", "nan", "overflow", "edit"])
 def test_a_run_that_cannot_train_is_still_an_error(manifold, fault, every_path):

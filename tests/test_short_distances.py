@@ -101,7 +101,8 @@ def wrong_hessians(M, dtype, length, gap, functions, modes, count=4):
                 lambda t, f=function: f(lambda: measure(t)) @ weights, torch.zeros(2, dtype=dtype)
             )
         except NotImplementedError as error:
-            if mode not in OTHERS or "second derivative" not in str(error):
+            may_raise = mode in OTHERS or (mode, name) == ("hvp", "product of two calls")
+            if not may_raise or "second derivative" not in str(error):
                 found.append((name, mode, str(error)))
             continue
         error = (got / second - metric @ weights).abs().max() / weights.sum()
@@ -195,6 +196,8 @@ def test_a_product_of_two_different_distances(dtype):
 
     for mode in USUAL.values():
         assert mode(f, torch.zeros((), dtype=dtype)).item() == pytest.approx(6, rel=1e-5)
+    with pytest.raises(NotImplementedError, match="cannot find"):
+        hvp(f, torch.zeros(1, dtype=dtype))
 
 
 def test_first_derivatives_by_two_backward_passes_are_those_of_one(dtype):

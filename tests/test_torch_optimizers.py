@@ -565,6 +565,40 @@ def test_weights_that_do_not_move_are_not_refused():
     same(model.state_dict(), before)
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shape", "reads"),
+    [
+        (rule(RiemannianSGD, 0.01, momentum=0.9), optim.SGD, (6, 3), True),
+        (rule(RiemannianSGD, 0.01, momentum=0.9), optim.SGD, (4, 4), False),
+        (RiemannianAdam, optim.Adam, (4, 4), True),
+        (rule(RiemannianAdam, 0.01, second_moment="point"), optim.Adam, (6, 3), False),
+    ],
+)
+def test_a_state_of_ours_goes_on_or_is_refused(ours, theirs, shape, reads):
+    layer, loss, _ = procrustes(0, shape)
+    descend(first := ours(layer.parameters()), loss, 3, fall=1)
+    twin = copy.deepcopy(layer)
+    (second := theirs(twin.parameters())).load_state_dict(copy.deepcopy(first.state_dict()))
+    twin.w.grad, before = layer.w.grad.clone(), layer.w.data.clone()
+    first.step()
+    if reads:
+        second.step()
+        assert (twin.w - layer.w).norm() < 0.01 * (layer.w - before).norm()
+    else:
+        with pytest.raises(ValueError, match="only the optimizers of manopt.optim read"):
+            second.step()
+
+
+def test_ours_adds_the_two_parts_of_torchs_complex_second_moment():
+    layer = unit_norm(holding(torch.randn(2, 3, dtype=torch.complex128)), "w")
+    descend(theirs := optim.Adam(layer.parameters()), lambda: layer.w.imag.sum(), 2)
+    (ours := RiemannianAdam(layer)).load_state_dict(theirs.state_dict())
+    layer.w.grad.zero_()
+    ours.step()
+    squares = torch.view_as_real(theirs.state[layer.w]["exp_avg_sq"]).sum(-1)
+    close(ours.state[layer.w]["exp_avg_sq"], 0.999 * squares)
+
+
 def test_a_weight_is_checked_again_after_loading():
     model = network()
     train(model, optimizer := optim.Adam(model.parameters()), 1)

@@ -128,12 +128,14 @@ class _Length(torch.autograd.Function):
         turn = _lowered(change - rate * pair / d.where(d > 0, 1))
         gradient = (factor - guess).where(moved, 0) * turn
         # The mail of several first passes is summed, and then serves only if each guess was right.
-        several = (d <= null) & (rate > 1.001 * _speed(change))
-        several = several & (slope.abs() > eps**0.5 * (guess * rate).abs())
+        missed = (d <= null) & (slope.abs() > eps**0.5 * (guess * rate).abs())
+        several = missed & (rate > 1.001 * _speed(change))
         real = rate.abs() > 1000 * _CREEP * torch.is_grad_enabled()
         for where, why in (kink, _AT_KINK), (several, _WRONG_MODE):
             gradient = gradient + refuse(change, where & real, why)
         gradient = gradient + refusal(change, kink, _AT_KINK)
+        # Nor does a stand-in rate say how fast one length grows beside another.
+        gradient = gradient + refusal(change, missed & moved & ~real, _WRONG_MODE)
         return None, gradient + _gradient(saved, ctx.setting, slope, first=False), None, None
 
 

@@ -208,6 +208,8 @@ class Keeper:
             if why:
                 raise parameter.refusal(optimizer, why)
             if self.admitted.get(weight) is not constraint:
+                if _rules.is_foreign(optimizer.state.get(weight, {}), weight):
+                    raise parameter.refusal(optimizer, _rules.FOREIGN_STATE)
                 constraint.check(weight, name)
                 admit(weight, constraint, name)
                 self.admitted[weight] = constraint

@@ -1,5 +1,6 @@
 """What is known of another library's optimizer, and the steps that it must not take."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, optim
 from .._constraint import Constraint
 from ..manifolds._host import is_capturing
 from ..manifolds._inputs import HALF
+from ..steppers._geometry import GEOMETRY, text_of
 
 # These add `weight_decay` times the weight to its gradient, unless a group says otherwise.
 _COUPLED = (
@@ -34,6 +36,10 @@ LINE_SEARCH = (
 )
 NO_GRADIENT = f"it moved the weight by no gradient that it was given, which is undone. {_OURS}"
 TWO_MODES = f"its eval() and train() write weights that are off the manifold. {_OURS}"
+FOREIGN_STATE = (
+    "its loaded state is in a form that only the optimizers of manopt.optim read. Go on with the "
+    "one that made it, or do not load it."
+)
 GROUP_ENTRY = (
     "only the optimizers of manopt.optim read a group's 'manifold'. Use one of those, or put the "
     "weight into a module and call manopt.nn.constrain."
@@ -91,6 +97,16 @@ def obstacle(
     if decay and weight.dtype in HALF:
         return f"in {weight.dtype}, the rounding of its weight decay would move it. {_NO_DECAY}"
     return None
+
+
+def is_foreign(state: Mapping[str, Any], weight: Tensor) -> bool:
+    """Whether one of our optimizers made this state, in a form that no other can read."""
+    entries = [key for key in state if str(key).startswith(GEOMETRY)]
+    if entries != [GEOMETRY]:  # With free blocks, each run of them has its own keys.
+        return bool(entries)
+    slots = [a for key, a in state.items() if key != GEOMETRY and isinstance(a, Tensor) and a.ndim]
+    unlike = any((a.shape, a.is_complex()) != (weight.shape, weight.is_complex()) for a in slots)
+    return unlike or (bool(slots) and "coordinates" in text_of(state[GEOMETRY]))
 
 
 def refusal(optimizer: optim.Optimizer, name: str, manifold: object, why: str) -> ValueError:

@@ -204,6 +204,8 @@ class Member:
                 f"the state of {self.name} belongs to another shape, constraint or second_moment: "
                 f"{key} must have shape {tuple(slot.shape)}, got {tuple(old.shape)}"
             )
+        if old is not None and old.is_complex() and form.kind == "moment" and not self.pairs:
+            old = old.real + old.imag  # torch keeps the squares of the two parts apart.
         return slot if old is None else slot.copy_(old)
 
     def _recode(self, slots: dict[str, Tensor], counted: bool) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import Kernel, select
-from ..manifolds import Euclidean, Lorentz, Manifold
+from ..manifolds import Euclidean, Lorentz, Manifold, PoincareBall
 from ..manifolds._diffusion import Diffusion
 from ..manifolds._host import can_look, is_traced, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
@@ -157,11 +157,19 @@ class Step:
             slots = {name: old[name] for name in forms}
             count = new["step"].to(real_dtype(x))
             egrad = egrad.to(x.dtype)
+            coarse = "master" in old and self.holds and isinstance(self.manifold, PoincareBall)
+            if (
+                coarse
+            ):  # The gradient is the rounded point's, whose metric may be far from the copy's.
+                egrad = egrad * (self._gap(stored.to(x.dtype)) / self._gap(x)).to(x.dtype)
             if self.decay and not self.decoupled:
                 egrad = torch.add(egrad, x if decaying is None else x * decaying, alpha=self.decay)
             move = self._move(lr, x, egrad, slots, forms, count, reach)
             new |= move.slots | move.carried | self._stored(move.y, stored.dtype)
             good = self._judge(stored, new, forms)
+            if coarse:  # Nearer to the rim, rounding could refuse even a step inwards.
+                end = self._gap(x).clamp_max(torch.finfo(stored.dtype).eps)
+                good = both(good, self._gap(move.y) >= end)
             if self.holds and good is not True:
                 new, good = self._hold(old, new, good, forms, move)
             return new, both(good, lr >= 0) if isinstance(lr, Tensor) else good
@@ -237,6 +245,11 @@ class Step:
         if self.manifold._replaced and torch.is_grad_enabled():
             require_graph(f"the retraction of {self.manifold!r}", step, y)
         return _Move(x, here, step, y, slots, dict(zip(names, carried, strict=True)))
+
+    def _gap(self, x: Tensor) -> Tensor:
+        """1 − c|x|² on the ball."""
+        assert isinstance(self.manifold, Hyperbolic)
+        return self.manifold._place(x).gap
 
     def _hold(
         self, old: State, new: State, good: Tensor, forms: dict[str, Form], move: _Move
