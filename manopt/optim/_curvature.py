@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from .._constraint import Constraint
+from .._masters import reconciled
 from .._records import under_curvatures
 from .._sparse import touched_rows
 from ..manifolds import Euclidean
 from ..manifolds._inputs import working_dtype
 from ..manifolds._linalg.products import widen
-from ..steppers._step import reconciled
 from ._member import Member
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._constraint import Constraint
 from .._kernels import Kernel, takes
 from .._shards import assign, cuts, is_sharded, local, part_of, whole, zeros
-from .._start import admit_tensor
+from .._weights import admit
 from ..manifolds import Euclidean
 from ..manifolds._host import has_values, is_capturing
 from ..manifolds._inputs import HALF, working_dtype
@@ -241,10 +241,7 @@ class Member:
         if has_values(count := self.state[self.keys["step"]]):
             self.calls = int(count)
         weight = self.own(self.weight)
-        x = self.layout.to_points(whole(weight))
-        cure = "manopt.nn.project_(model), or M.project for a bare tensor,"
-        nearest = x if self.free else admit_tensor(self.layout.manifold, x, self.name, cure)
-        if nearest is not x:
+        if not self.free and (nearest := admit(weight, self.layout, self.name)) is not None:
             self.assign(self.layout.to_weight(nearest, weight.shape))
         self.admitted = True
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from .._masters import reconciled
 from .._shards import local, placed_like
 from ..manifolds._inputs import working_dtype
 from ..manifolds._motion import Scalar
 from ..manifolds._torch import add_to_each, copy_each, norm_of_each, quotients
-from ..steppers._step import POINT, reconciled
+from ..steppers._step import POINT
 from ._batches import in_memory_order, runs
 from ._member import Member
 

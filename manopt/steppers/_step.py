@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .._kernels import Kernel, select
+from .._masters import reconciled, rounded
 from ..manifolds import Euclidean, Lorentz, Manifold, PoincareBall
 from ..manifolds._diffusion import Diffusion
-from ..manifolds._host import can_look, is_traced, on_host
+from ..manifolds._host import can_look, on_host
 from ..manifolds._inputs import HALF, no_autocast, per_point, real_dtype, working_dtype
 from ..manifolds._linalg.autograd import with_value
 from ..manifolds._linalg.products import dot, length
@@ -328,24 +329,6 @@ class Step:
             if form.kind == "tangent"
         }
         return tensors | vectors | self._stored(y, tensors[POINT].dtype)
-
-
-def reconciled(master: Tensor, x: Tensor) -> Tensor:
-    """The float32 copy of the half-precision `x`, in which steps too small for `x` add up.
-
-    Where the caller has changed `x` since the last step, the copy gives way.
-    """
-    return torch.where(rounded(master, x.dtype) == rounded(x, x.dtype), master, x)
-
-
-def rounded(a: Tensor, dtype: torch.dtype) -> Tensor:
-    """`a.to(dtype)`, for a test of its values that must hold in compiled code too.
-
-    Inductor computes half precision in float32, and rounds only to store or to work on bits.
-    """
-    if dtype not in HALF or not is_traced(a):
-        return a.to(dtype)
-    return (a.detach().to(dtype).view(torch.int16) ^ 1 ^ 1).view(dtype)
 
 
 def _square(g: Tensor) -> Tensor:
