@@ -139,6 +139,12 @@ def plus_adjoint(a: Tensor) -> Tensor:
     return a + a.mH
 
 
+def zero_or_nan(a: Tensor) -> Tensor:
+    """Zero where `a` is finite, else NaN. A compiler would fold `0 * a`, and may fuse `a - a`."""
+    size = a.detach().abs()
+    return torch.zeros_like(size).where(size < math.inf, math.nan)
+
+
 def all_finite(a: Tensor) -> bool:
     """Whether every entry is finite. This waits for the device."""
     # One pass settles it, unless the sum itself overflows.

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._framed import Framed
 from .._group import Group
 from .._inputs import tolerance
-from .._linalg.products import largest
+from .._linalg.products import largest, zero_or_nan
 from .._volume import Volume
 from ..euclidean import AnyShape
 
@@ -83,8 +83,7 @@ class Positive(Framed[Tensor], AnyShape, Group, reference=True):
         return (noise / 2).exp()
 
     def _defect(self, x: Tensor) -> Tensor:
-        size = largest(self._held(x), len(self.shape))
-        return size - size  # NaN passes on. Inductor would fold 0 * size to zero.
+        return zero_or_nan(largest(self._held(x), len(self.shape)))
 
     def _limit(self, dtype: torch.dtype) -> str:
         return f"entries must be positive, and neither overflow nor underflow {dtype}"

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._inputs import check_sizes, choice, per_point
 from .._linalg.definite import cholesky, congruence, divide, logarithm, whiten
 from .._linalg.krylov import conjugate_gradients
-from .._linalg.products import add_product, dot, length, matmul, sym
+from .._linalg.products import add_product, dot, length, matmul, sym, zero_or_nan
 from .._linalg.spectral import EXP, SQRT, Spectrum, in_eigenbasis, spectrum
 from .._mean_search import Pull, Pulled
 from .._operations import SET_BY_VARIANT, use_variant
@@ -100,8 +100,7 @@ class SPD(Definite[Factored], reference=True):
         y = at.grown(change)
         root = cholesky(y)
         turn = divide(root, at.root + change) if riders else root
-        corner = root[..., :1, :1]  # Its NaN passes on. Inductor would fold 0 * corner to zero.
-        return y + (corner - corner), [congruence(turn, rider) for rider in riders]
+        return y + zero_or_nan(root[..., :1, :1]), [congruence(turn, rider) for rider in riders]
 
 
 def _change(at: Factored, w: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from .._host import can_look, is_differentiated
 from .._inputs import as_tensor, batch_sizes, check_sizes, like_point, point_dtype, positive
 from .._linalg import series
 from .._linalg.lengths import smooth_length
-from .._linalg.products import length, matmul, row_dot, widen
+from .._linalg.products import length, matmul, row_dot, widen, zero_or_nan
 from .._motion import Scalar
 from .._operations import operation
 from ..base import Device
@@ -220,7 +220,7 @@ class Hyperbolic(Framed[Spot]):
         uu, bu = ww * half_gap * half_gap, row_dot(b, w) * (c * half_gap)
         factor = at.gap / (1 + 2 * bu + uu * (1 - at.gap))
         gap = _within(2 * factor * half_gap, w.dtype)
-        chord = torch.addcmul(w * (factor * half_gap + (gap - gap)), b, factor * uu)
+        chord = torch.addcmul(w * (factor * half_gap + zero_or_nan(gap)), b, factor * uu)
         return self._point(b + chord, gap, c), [_gyrated(at, chord, gap, v) for v in riders]
 
     def _span(self, at: Spot) -> Scalar:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._inputs import as_tensors, no_autocast, tolerance
 from .._linalg.autograd import with_value
-from .._linalg.products import dot, largest, safe_length, widen
+from .._linalg.products import dot, largest, safe_length, widen, zero_or_nan
 from .._motion import Scalar
 from .._operations import operation
 from .._volume import Volume
@@ -89,8 +89,7 @@ class PoincareBall(Hyperbolic, reference=True):
         return Volume(entries, lambda x: self.n * self._locate(x).gap.log())
 
     def _defect(self, x: Tensor) -> Tensor:
-        gap = self._place(x).gap.squeeze(-1)
-        return gap - gap  # NaN passes on. Inductor would fold 0 * gap to zero.
+        return zero_or_nan(self._place(x).gap.squeeze(-1))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
