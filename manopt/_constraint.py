@@ -1,6 +1,7 @@
 """How a weight is read as points of a manifold."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -95,6 +96,17 @@ class Constraint:
         axis = self.dim - self.ndim
         size = a.shape[axis] // self.blocks
         return a.narrow(axis, run.start * size, len(run) * size)
+
+    def rewrite(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """The last tensor, with each run of constrained blocks overwritten by the function's value.
+
+        The function gets the run's constraint and that `part` of every tensor.
+        """
+        for run, own in self.runs():
+            if own is not None:
+                parts = [self.part(a, run) for a in tensors]
+                parts[-1].copy_(function(own, *parts))
+        return tensors[-1]
 
     def check(self, weight: Tensor, name: str) -> None:
         """Raise unless `weight` has a dtype and shape that this constraint fits."""

@@ -31,11 +31,10 @@ def projection(
         raise ValueError(f"{name} must be finite to be projected, but holds NaN or inf")
     if unless_contained and manifold.contains(points).all():
         return None
-    value = value.clone()
-    for run, own in constraint.runs():
-        if own is not None:
-            part = constraint.part(value, run)
-            x = manifold.project(own.to_points(part.to(working_dtype(part.dtype))))
-            require_held(manifold, x.to(part.dtype), f"the projection of {name}")
-            part.copy_(own.to_weight(x, part.shape))
-    return value
+
+    def nearest(own: Constraint, part: Tensor) -> Tensor:
+        x = manifold.project(own.to_points(part.to(working_dtype(part.dtype))))
+        require_held(manifold, x.to(part.dtype), f"the projection of {name}")
+        return own.to_weight(x, part.shape)
+
+    return constraint.rewrite(nearest, value.clone())

@@ -1,6 +1,5 @@
 """The geometry of another optimizer's step, on weights of one constraint, shape and dtype."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,29 +36,20 @@ class Stack:
             return v - decay * a if decay else v
 
         new = [torch.empty_like(weight, dtype=given[0].dtype) for weight in self.weights]
-        self._write(new, self._mapped(tangent, x, g))
+        self._write(new, self.constraint.rewrite(tangent, x, g))
         return new
 
     def project(self) -> None:
         def nearest(own: Constraint, a: Tensor) -> Tensor:
             return own.to_weight(own.manifold.project(own.to_points(a)), a.shape)
 
-        self._write(self.weights, self._mapped(nearest, self._read(self.weights)))
+        self._write(self.weights, self.constraint.rewrite(nearest, self._read(self.weights)))
 
     def first_not_finite(self, tensors: list[Tensor]) -> str | None:
         """The name of a weight whose tensor holds NaN or inf. Every process must ask."""
         flags = torch.tensor([bool(all_finite(local(a))) for a in tensors], device="cpu")
         finite = everywhere(flags, self.meshes).tolist()
         return None if all(finite) else self.names[finite.index(False)]
-
-    def _mapped(self, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
-        """The last stack, with the function's value in place of each run of constrained blocks."""
-        constraint = self.constraint
-        for run, own in constraint.runs():
-            if own is not None:
-                parts = [constraint.part(a, run) for a in stacks]
-                parts[-1].copy_(function(own, *parts))
-        return stacks[-1]
 
     def _read(self, tensors: list[Tensor]) -> Tensor:
         stack = torch.stack([*map(whole if self.gathered else local, tensors)])

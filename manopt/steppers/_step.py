@@ -159,9 +159,8 @@ class Step:
             count = new["step"].to(real_dtype(x))
             egrad = egrad.to(x.dtype)
             coarse = "master" in old and self.holds and isinstance(self.manifold, PoincareBall)
-            if (
-                coarse
-            ):  # The gradient is the rounded point's, whose metric may be far from the copy's.
+            if coarse:
+                # The gradient is the rounded point's, whose metric may be far from the copy's.
                 egrad = egrad * (self._gap(stored.to(x.dtype)) / self._gap(x)).to(x.dtype)
             if self.decay and not self.decoupled:
                 egrad = torch.add(egrad, x if decaying is None else x * decaying, alpha=self.decay)
