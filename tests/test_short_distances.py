@@ -216,6 +216,61 @@ def test_the_hessian_of_a_kernel_at_zero_has_a_gradient_for_its_length_scale():
     assert scale.grad.item() == pytest.approx(3 * 2 * 5 / 0.49 / 0.5**3)
 
 
+def derivatives_at_zero(f, dtype):
+    t = torch.zeros((), dtype=dtype, requires_grad=True)
+    y = f(t)
+    while True:
+        (y,) = torch.autograd.grad(y, t, create_graph=True)
+        yield y.item()
+
+
+@pytest.mark.parametrize(
+    "M", [manopt.Euclidean(3), manopt.PoincareBall(3), manopt.Sphere(3), manopt.SPD(2)], ids=repr
+)
+def test_a_third_derivative_at_zero_is_right_and_a_fourth_raises(M, dtype):
+    x = M.random_point(4, dtype=dtype)
+    v = M.random_tangent(x)
+
+    def along(function):
+        """The distance is |t + t²|, so this is f″(0) (t² + 3t³) / 2, up to t⁴."""
+
+        def f(t):
+            d = function(lambda: M.dist(M.exp(x, -t * t * v), M.exp(x, t * v)))
+            return (1 + t) * d.mean()
+
+        return derivatives_at_zero(f, dtype)
+
+    for name in "Matérn 5/2", "square and cosine":
+        function, second = FUNCTIONS[name]
+        found = along(function)
+        assert [*itertools.islice(found, 1, 3)] == pytest.approx([second, 9 * second], rel=1e-4)
+        with pytest.raises(NotImplementedError, match="fourth derivative"):
+            next(found)
+    with pytest.raises(NotImplementedError, match="third of a product"):
+        [*itertools.islice(along(lambda d: d() * d()), 3)]
+
+
+def test_the_hessian_of_a_product_of_two_calls_has_a_gradient_for_its_weight():
+    M, x, _ = plane(F64)
+    weight = torch.tensor(0.5, dtype=F64, requires_grad=True)
+    curvature = functional.hessian(
+        lambda y: weight**2 * M.dist(x, y) * M.dist(x, y), x, create_graph=True
+    )
+    assert torch.autograd.grad(curvature.trace(), weight)[0].item() == pytest.approx(6)
+
+
+def test_a_slope_that_is_rounded_to_zero_raises_and_a_spring_at_rest_does_not(dtype):
+    M, x, u = plane(dtype)
+    eps = torch.finfo(dtype).eps
+    y = x + 300 * eps * x.norm() * u
+    rest = M.dist(x, y)
+    along = torch.outer(y - x, y - x) / rest**2
+    for mode in USUAL.values():
+        with pytest.raises(NotImplementedError, match="far wider"):
+            mode(lambda z: FUNCTIONS["Matérn 3/2"][0](lambda: M.dist(x, z) / 1e6), y)
+        assert torch.allclose(mode(lambda z: (M.dist(x, z) - rest) ** 2, y), 2 * along, atol=1e-4)
+
+
 def test_several_gradients_of_one_distance_are_right_or_raise():
     M, x, u = plane(F64)
     y, w = x.clone().requires_grad_(), torch.randn(3, dtype=F64)

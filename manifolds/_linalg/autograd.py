@@ -123,6 +123,11 @@ def refusal(a: Tensor, where: Tensor, why: str, always: bool = False) -> Tensor:
     return apply(_Refusal, a, where, why, "any gradient" if always else "a change")
 
 
+def later_refusal(a: Tensor, where: Tensor, why: str) -> Tensor:
+    """Zeros, whose first derivative by `a` is a `refusal`, so that only the second raises."""
+    return apply(_Refusal, a, where, why, "later")
+
+
 def _raise_if_any(bad: Tensor, why: str) -> Tensor:
     if bad.any():
         raise NotImplementedError(why)
@@ -145,11 +150,14 @@ class _Refusal(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.why, ctx.when = inputs[2:]
-        ctx.save_for_backward(inputs[1])
+        ctx.save_for_backward(*inputs[:2])
 
     @staticmethod
     def tangent(ctx: Any, change: Tensor, *_: Any) -> Tensor:
-        return refuse(change, ctx.saved_tensors[0], ctx.why)
+        a, where = ctx.saved_tensors
+        if ctx.when == "later":
+            return refusal(a, where, ctx.why, always=True)
+        return refuse(change, where, ctx.why)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .._torch import transforms_active
-from .autograd import ASIDE, apply, passes, refusal, refuse
+from .autograd import ASIDE, apply, later_refusal, passes, refusal, refuse
 
 # A length of this many roundings of the points cannot be told from zero.
 _FEW = 16
@@ -27,11 +27,16 @@ _AMPLITUDE = 100
 _CREEP = 2.0**-60
 _AT_KINK = (
     "dist has no second derivative at x = y or at an antipode, nor has norm at zero, and rounding "
-    "cannot tell these arguments from such; at x = y and at zero, their squares have one"
+    "cannot tell these arguments from such; at x = y and at zero, their squares have one. For a "
+    "kernel that is far wider than the points are large, use float64"
 )
 _WRONG_MODE = (
     "this way of nesting derivatives cannot find the second derivative of a function of dist or "
     "norm at or near zero; use torch.func.hessian, or torch.autograd.grad twice"
+)
+_TOO_HIGH = (
+    "at or near a length of zero, the fourth derivative of a function of dist or norm is not "
+    "supported, nor is the third of a product of two such lengths"
 )
 
 
@@ -84,12 +89,17 @@ def _is_smooth(slope: Tensor, second: Tensor, d: Tensor, null: Tensor, eps: floa
     return (small & gentle) | ((slope == 0) & ((d <= null) | ((d <= eps) & (second != 0))))
 
 
+def _is_lost(slope: Tensor, second: Tensor, d: Tensor, null: Tensor, eps: float) -> Tensor:
+    """Whether f′(d) / d means nothing: d is rounding, or too short for f′ to have left zero."""
+    return (d <= null) | ((slope == 0) & (second != 0) & (d * second.abs().sqrt() <= _FEW * eps))
+
+
 def _factor(
     slope: Tensor, second: Tensor, d: Tensor, null: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """f′(d) / d, and where there is a kink instead."""
     smooth = _is_smooth(slope, second, d, null, eps)
-    kink = ~smooth & (d <= null)
+    kink = ~smooth & _is_lost(slope, second, d, null, eps)
     return second.where(smooth, slope / d.masked_fill(smooth | kink, math.inf)), kink
 
 
@@ -126,9 +136,12 @@ class _Length(torch.autograd.Function):
         moved, eps = rate != 0, ctx.setting.eps
         factor, kink = _factor(first, guess + slope / rate.where(moved, math.inf), d, null, eps)
         turn = _lowered(change - rate * pair / d.where(d > 0, 1))
-        gradient = (factor - guess).where(moved, 0) * turn
-        # The mail of several first passes is summed, and then serves only if each guess was right.
         missed = (d <= null) & (slope.abs() > eps**0.5 * (guess * rate).abs())
+        # A right guess has all the derivatives already, and `slope` would add false ones.
+        with torch.no_grad():
+            residue = factor - guess
+        gradient = (factor - guess).where(missed, residue).where(moved, 0) * turn
+        # The mail of several first passes is summed, and then serves only if each guess was right.
         several = missed & (rate > 1.001 * _speed(change))
         real = rate.abs() > 1000 * _CREEP * torch.is_grad_enabled()
         for where, why in (kink, _AT_KINK), (several, _WRONG_MODE):
@@ -136,6 +149,9 @@ class _Length(torch.autograd.Function):
         gradient = gradient + refusal(change, kink, _AT_KINK)
         # Nor does a stand-in rate say how fast one length grows beside another.
         gradient = gradient + refusal(change, missed & moved & ~real, _WRONG_MODE)
+        if torch.is_grad_enabled():
+            gradient = gradient + refusal(pair, missed & real, _TOO_HIGH, always=True)
+            gradient = gradient + later_refusal(pair, real, _TOO_HIGH)
         return None, gradient + _gradient(saved, ctx.setting, slope, first=False), None, None
 
 
@@ -160,7 +176,8 @@ def _gradient(saved: tuple[Tensor, ...], setting: _Setting, slope: Tensor, first
     if len(modes) < 2 and not ASIDE.active:  # A transform would have freed the graph of f′.
         second = _second(slope, d, create_graph=first)
         smooth = _is_smooth(slope, second, d, null, eps)
-        doubtful, trusted = smooth | ~trusted, trusted & ~smooth
+        doubtful = smooth | _is_lost(slope, second, d, null, eps)
+        trusted = ~doubtful
         if of_lengths and first:  # Only their own vectors know if they move, so they get the kink.
             along = along + slope.where((d == 0) & ~smooth, 0)
     divisor = d.where(trusted, math.inf)
