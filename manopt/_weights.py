@@ -1,11 +1,15 @@
 """Whether a weight complies with its constraint, and the nearest value that does."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ._constraint import Constraint
-from ._shards import whole
+from ._shards import local, whole
 from ._start import admit_tensor
+from .manifolds._host import has_values
 from .manifolds._inputs import working_dtype
 from .manifolds._operations import require_held
 
@@ -16,6 +20,21 @@ def admit(weight: Tensor, constraint: Constraint, name: str) -> Tensor | None:
     cure = "manopt.nn.project_(model), or M.project for a bare tensor,"
     nearest = admit_tensor(constraint.manifold, x, name, cure)
     return None if nearest is x else nearest
+
+
+def refuse_untied(parameters: Iterable[tuple[Tensor, str, Constraint | None]]) -> None:
+    """Raise for two parameters on one memory, which `assign=True` makes of a tied pair."""
+    owners: dict[Any, tuple[Tensor, str, Constraint | None]] = {}
+    for weight, name, constraint in parameters:
+        part = local(weight)
+        if part.numel() and has_values(part):
+            place = part.device, part.data_ptr()
+            other, title, theirs = owners.setdefault(place, (weight, name, constraint))
+            if other is not weight and (theirs or constraint):
+                raise ValueError(
+                    f"{title} and {name} are two parameters that share their memory, "
+                    "so steps of one would break the constraint of the other; tie them again"
+                )
 
 
 @torch.no_grad()

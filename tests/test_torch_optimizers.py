@@ -146,6 +146,54 @@ def test_maximizing_with_decay():
     close(layer.w.data, polar(a), 1e-9)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["Adam, coupled decay", "Adam, fused", "Adagrad", "RMSprop"])
+def test_coupled_decay_changes_no_step_where_points_have_one_norm(name, dtype):
+    """Most rows have no gradient, and an adaptive rule would magnify any trace of the decay."""
+    start, target = unit_norm(nn.Embedding(8, 5)).to(dtype), torch.randn(5)
+
+    def trained_with(decay):
+        layer = copy.deepcopy(start)
+        optimizer = (RULES | MORE)[name](layer.parameters(), weight_decay=decay)
+        descend(optimizer, lambda: (layer.weight[0] * target).sum(), 10, fall=1)
+        assert optimizer.param_groups[0]["weight_decay"] == decay
+        return layer.weight.data
+
+    assert torch.equal(trained_with(0.3), trained_with(0))
+    assert not torch.equal(trained_with(0)[0], start.weight[0])
+
+
+@pytest.mark.parametrize("make", [RULES["Adam"], rule(RiemannianAdam, 0.05, **QUICK)])
+def test_clipping_by_value_keeps_the_optimum(make, dtype):
+    layer, loss, a = procrustes(2, dtype=dtype)
+    optimizer = make(layer.parameters())
+
+    def step(closure):
+        closure()
+        nn.utils.clip_grad_value_(layer.parameters(), clip_value=0.1)
+        assert layer.w.grad.abs().max() <= 0.1
+        optimizer.step()
+
+    descend(optimizer, loss, step=step)
+    close(layer.w.data, polar(a), 5e-5)
+
+
+@over([M for M in MANIFOLDS if not M._composite])
+def test_clipping_by_value_first_removes_just_the_normal_part(manifold):
+    x = manifold.random_point(2, dtype=F64)
+    layer, g = constrain(holding(x), "w", manifold), torch.randn_like(x)
+
+    def clipped(grad):
+        layer.w.grad = grad.clone()
+        nn.utils.clip_grad_value_(layer.w, math.inf)
+        return layer.w.grad
+
+    if not x.is_complex():  # torch clips no complex gradient.
+        kept = clipped(g)
+        close(manifold.riemannian_gradient(x, kept), manifold.riemannian_gradient(x, g), 1e-8)
+        assert clipped(g - kept).abs().max() < 1e-8
+
+
 def test_blocks_that_are_free_decay_as_in_torch():
     torch.manual_seed(0)
     a = torch.cat([procrustes(seed, (3, 5))[2] for seed in range(3)])
@@ -247,6 +295,19 @@ def test_a_scaler_skips_its_overflows_and_changes_no_other_step(fused, unscale, 
     descend(make(twin.parameters()), twins_loss, 3, fall=1)
     close(layer.w.data, twin.w.data)
     assert scaler.get_scale() == 512
+
+
+def test_a_scale_that_leaves_the_gradients_barely_finite():
+    def stepped(scale):
+        layer = unit_norm(holding(torch.ones(1, 16)), "w")
+        layer["free"] = nn.Parameter(torch.ones(2))
+        optimizer = RULES["SGD"](layer.parameters(), weight_decay=0.1, fused=True)
+        scaler = torch.amp.GradScaler("cpu", scale)
+        scaler.scale((layer.w * torch.linspace(1, 1.9, 16)).sum() + layer.free.sum()).backward()
+        scaler.step(optimizer)
+        return layer.state_dict()
+
+    close(stepped(2.0**127), stepped(1.0), 1e-6)
 
 
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
@@ -468,6 +529,12 @@ class ScheduleFree(optim.SGD):
     train = eval = lambda self: None
 
 
+def untied():
+    layer = table()
+    layer.twin = nn.Parameter(layer.weight.data)
+    return layer
+
+
 def edited():
     layer = table()
     nn.init.ones_(layer.weight)
@@ -484,7 +551,7 @@ def edited():
             rule(Lion, 0.1, weight_decay=0.1),
             "Lion cannot keep weight of Emb.*weight_decay=0",
         ),
-        (lambda: table().bfloat16(), rule(optim.Adam, 0.1, weight_decay=0.1), "weight_decay=0"),
+        (untied, optim.AdamW, "share their memory.*tie them again"),
         (table, rule(optim.SGD, 0.1, differentiable=True), "differentiable"),
         (
             lambda: manopt.nn.HyperbolicEmbedding(4, manopt.PoincareBall(3)),
@@ -661,6 +728,26 @@ def test_what_a_group_named_gives_way_to_what_is_said_later():
     assert kind() == []
 
 
+def test_lifting_a_constraint_reaches_the_optimizer_whose_group_named_it():
+    layer = holding(torch.tensor([1.0, 0]))
+    optimizer = RiemannianSGD([{"params": layer.parameters(), "manifold": manopt.Sphere(2)}], 1)
+    manopt.nn.unconstrain(layer, "w")
+    for own in optimizer, copy.deepcopy(optimizer):
+        (weight,) = own.param_groups[0]["params"]
+        weight.grad = torch.ones(2)
+        own.step()
+        assert weight.tolist() == [0, -1]
+        own.step()
+        assert weight.tolist() == [-1, -2]
+
+
+def test_a_group_that_is_refused_constrains_nothing():
+    layer = nn.Linear(3, 6)
+    with pytest.raises(ValueError, match="shape"):
+        RiemannianSGD([{"params": layer.parameters(), "manifold": manopt.Stiefel(6, 3)}])
+    assert not manopt.nn.constraints(layer)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("first", ["manopt.nn.unit_norm(torch.nn.Linear(2, 2))", "load()"])
 def test_hooks_come_with_the_first_constraint(first, tmp_path):
@@ -672,7 +759,8 @@ from torch.optim import swa_utils
 def hooks():
     sources = vars(sys.modules["torch.optim.optimizer"]) | vars(torch.nn.modules.module)
     own = [a for name, a in sources.items() if name.startswith("_global_") and "hooks" in name]
-    return sum(map(len, own)), swa_utils.AveragedModel.update_parameters
+    wrapped = swa_utils.AveragedModel.update_parameters, torch.nn.utils.clip_grad_value_
+    return sum(map(len, own)), *wrapped
 
 def load():
     return torch.load({str(path)!r}, weights_only=False)
@@ -683,7 +771,7 @@ manopt.optim.RiemannianAdam(torch.nn.Linear(2, 2))
 assert hooks() == before
 {first}
 after = hooks()
-assert after[0] == before[0] + 1 and after[1] is not before[1]
+assert after[0] == before[0] + 1 and not {{*after[1:]}} & {{*before}}
 load()
 assert hooks() == after
 """

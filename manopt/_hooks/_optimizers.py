@@ -56,8 +56,8 @@ class Keeper:
         self.values: dict[Tensor, Tensor] = {}
         #: During a step: those whose gradients are tangent.
         self.moving: list[Stack] = []
-        #: During a step: each weight, the user's gradient, the one in its place, and its version.
-        self.replaced: list[tuple[Tensor, Tensor, Tensor, Any]] = []
+        #: During a step: the user's gradients, those in their place, and the versions of those.
+        self.replaced: dict[Tensor, tuple[Tensor, Tensor | None, Any]] = {}
 
     def follow(self, optimizer: Optimizer) -> None:
         """Look up the constraints, and hook the optimizer if it has any."""
@@ -167,19 +167,20 @@ class Keeper:
         """Check all that can fail, and only then put tangent gradients in place of the user's."""
         self._restore_gradients()
         self.moving = []
-        # A `GradScaler` tells these to a fused optimizer, which then unscales or skips by itself.
-        scale, overflow = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
-        if overflow is not None and overflow:
+        # A `GradScaler` tells this to a fused optimizer, which then skips the step by itself.
+        if getattr(optimizer, "found_inf", None):
             return
         if optimizer.state is not self.state:  # It is replaced by `load_state_dict`.
             self.state, self.admitted = optimizer.state, {}
-        stacks = []
+        alike, stacks, decaying = self._alike(optimizer), [], []
+        scale = _rules.unscale_if_huge(optimizer)
         gradients: list[tuple[Any, Tensor]] = []
-        for kin in self._alike(optimizer):
+        for kin in alike:
             group = optimizer.param_groups[kin[0].group]
             stack = Stack([p.weight for p in kin], [p.name for p in kin], kin[0].constraint)
             decay = _rules.coupled_decay(optimizer, group) or 0.0
-            decay *= (-1 if group.get("maximize") else 1) * (1 if scale is None else float(scale))
+            decay *= -scale if group.get("maximize") else scale
+            decaying += [group | {"params": stack.weights}] * bool(decay)
             if name := stack.first_not_finite([weight.grad for weight in stack.weights]):
                 raise NonFiniteError(
                     f"The gradient of {name} holds NaN or inf. That step changed nothing. To skip "
@@ -188,9 +189,17 @@ class Keeper:
             gradients += zip(stack.weights, stack.tangent_gradients(decay), strict=True)
             stacks.append(stack)
         for weight, tangent in gradients:
-            self.replaced.append((weight, weight.grad, tangent, versions_of([tangent])))
-            weight.grad = tangent
+            self._replace(weight, tangent)
         self.moving = stacks
+        if decaying:  # They move now, and have no gradient during the step itself.
+            _rules.step_without_decay(optimizer, decaying)
+            for weight in (a for group in decaying for a in group["params"]):
+                self._replace(weight, None)
+
+    def _replace(self, weight: Any, grad: Tensor | None) -> None:
+        original = self.replaced[weight][0] if weight in self.replaced else weight.grad
+        self.replaced[weight] = original, grad, grad is not None and versions_of([grad])
+        weight.grad = grad
 
     def _alike(self, optimizer: Optimizer) -> list[list[Parameter]]:
         """The parameters that are about to move, checked, in lists that can be stacked."""
@@ -221,12 +230,12 @@ class Keeper:
     @torch.no_grad()
     def _restore_gradients(self) -> None:
         """The user's tensors go back, since a graph may write the next gradients into them."""
-        for weight, original, tangent, version in self.replaced:
+        for weight, (original, tangent, version) in self.replaced.items():
             if weight.grad is tangent:
-                if versions_of([tangent]) != version:  # As by `zero_grad(set_to_none=False)`.
-                    original.copy_(tangent)
+                if tangent is not None and versions_of([tangent]) != version:
+                    original.copy_(tangent)  # As after `zero_grad(set_to_none=False)`.
                 weight.grad = original
-        self.replaced = []
+        self.replaced = {}
 
 
 def _is_frozen(weight: Tensor) -> bool:

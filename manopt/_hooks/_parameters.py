@@ -6,6 +6,7 @@ from torch.optim import Optimizer
 
 from .._constraint import Constraint
 from .._records import find, under_curvatures
+from .._weights import refuse_untied
 from ..manifolds import Euclidean, Manifold
 from ..manifolds.geoopt import is_geoopt_parameter
 from . import _rules
@@ -34,7 +35,7 @@ def constrained(optimizer: Optimizer, earlier: list[Parameter]) -> list[Paramete
     points: dict[int, Any] = {id(p.weight): p[1:3] for p in earlier if p.is_point} | found
     known = {id(log_c): own for log_c, _, own in under_curvatures()} | points
     kinds: list[Constraint] = []
-    parameters = []
+    parameters, everything = [], []
     for index, group in enumerate(groups):
         for i, weight in enumerate(group["params"]):
             constraint, name = known.get(id(weight), (None, ""))[:2]
@@ -42,6 +43,7 @@ def constrained(optimizer: Optimizer, earlier: list[Parameter]) -> list[Paramete
             if "param_names" in group and (is_point or not name):
                 name = group["param_names"][i]
             name = name or f"parameter {i} of group {index}"
+            everything.append((weight, name, constraint))
             if constraint is None:
                 unread = isinstance(group.get("manifold"), Manifold)
                 if unread and id(weight) not in _rules.delegated(optimizer):
@@ -50,4 +52,5 @@ def constrained(optimizer: Optimizer, earlier: list[Parameter]) -> list[Paramete
                 kinds += [constraint] * (constraint not in kinds)
                 kind = kinds.index(constraint)
                 parameters.append(Parameter(weight, constraint, name, index, kind, is_point))
+    refuse_untied(everything if parameters else ())
     return parameters

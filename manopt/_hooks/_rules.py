@@ -1,5 +1,6 @@
 """What is known of another library's optimizer, and the steps that it must not take."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,6 @@ from torch import Tensor, optim
 
 from .._constraint import Constraint
 from ..manifolds._host import is_capturing
-from ..manifolds._inputs import HALF
 from ..steppers._geometry import GEOMETRY, text_of
 
 # These add `weight_decay` times the weight to its gradient, unless a group says otherwise.
@@ -22,6 +22,8 @@ _DECOUPLED = (
     optim.Muon.step.__module__,
     "transformers.optimization",
 )
+# Far beyond any at which a float16 gradient is finite, and half of float32's range.
+_HUGE_SCALE = 2.0**64
 _OURS = (
     "Use an optimizer of manopt.optim, such as RiemannianAdamW (give it to a Hugging Face Trainer "
     "as optimizers=(optimizer, None))."
@@ -75,11 +77,38 @@ def coupled_decay(optimizer: optim.Optimizer, group: dict[str, Any]) -> float | 
     return decay if is_torchs(optimizer) and isinstance(optimizer, _COUPLED) else None
 
 
+def step_without_decay(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> None:
+    """Step these groups alone, with no hook.
+
+    To subtract the decay from a gradient would leave a rounding, which an adaptive rule magnifies.
+    """
+    step = inspect.unwrap(type(optimizer).step)
+    own, optimizer.param_groups = optimizer.param_groups, [g | {"weight_decay": 0} for g in groups]
+    try:
+        step(optimizer)
+    finally:
+        optimizer.param_groups = own
+
+
+def unscale_if_huge(optimizer: Any) -> float:
+    """The factor by which a `GradScaler` has left the gradients scaled, for a fused optimizer.
+
+    It raises that until they almost overflow, which leaves no room to project them.
+    """
+    scale = getattr(optimizer, "grad_scale", None)
+    if scale is None or scale < _HUGE_SCALE:
+        return 1.0 if scale is None else float(scale)
+    for weight in (a for group in optimizer.param_groups for a in group["params"]):
+        if weight.grad is not None:
+            weight.grad.div_(float(scale))
+    optimizer.grad_scale = None
+    return 1.0
+
+
 def obstacle(
     optimizer: optim.Optimizer, group: dict[str, Any], weight: Any, constraint: Constraint
 ) -> str | None:
     """Why a tangent gradient and a projection would not make this step right, and what to do."""
-    decay = coupled_decay(optimizer, group)
     if not constraint.manifold._ambient_metric:
         return f"it knows nothing of that manifold's metric. {_OURS}"
     if isinstance(optimizer, optim.LBFGS):
@@ -92,10 +121,8 @@ def obstacle(
         return f"its gradient has a graph, and a Hessian from that ignores the manifold. {_OURS}"
     if is_capturing(weight):
         return f"the projection cannot be part of a CUDA graph. {_OURS}"
-    if decay is None:
+    if coupled_decay(optimizer, group) is None:
         return f"its weight decay may move the optimum. {_NO_DECAY}"
-    if decay and weight.dtype in HALF:
-        return f"in {weight.dtype}, the rounding of its weight decay would move it. {_NO_DECAY}"
     return None
 
 

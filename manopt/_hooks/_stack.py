@@ -21,22 +21,23 @@ class Stack:
         self.meshes = [weights[0].device_mesh] if is_sharded(weights[0]) else []
 
     def tangent_gradients(self, decay: float) -> list[Tensor]:
-        """New gradients, which are tangent once the optimizer adds `decay` times the weights.
+        """New gradients that are tangent, and hold `decay` times the weights where that counts.
 
         An adaptive rule scales each entry by its own factor. That would turn a part of the gradient
         which points off the manifold into a move along it, and so shift the optimum.
         """
         given = [placed_like(weight.grad, weight) for weight in self.weights]
         x, g = self._read(self.weights), self._read(given)
-        manifold = self.constraint.manifold
+        constraint, manifold = self.constraint, self.constraint.manifold
+        for run, own in constraint.runs() if decay else ():
+            if own is None or not manifold.constant_norm:
+                constraint.part(g, run).add_(constraint.part(x, run), alpha=decay)
 
         def tangent(own: Constraint, a: Tensor, b: Tensor) -> Tensor:
-            total = b if manifold.constant_norm or not decay else b + decay * a
-            v = own.restore(manifold.to_tangent(own.to_points(a), own.arrange(total)), b.shape)
-            return v - decay * a if decay else v
+            return own.restore(manifold.to_tangent(own.to_points(a), own.arrange(b)), b.shape)
 
         new = [torch.empty_like(weight, dtype=given[0].dtype) for weight in self.weights]
-        self._write(new, self.constraint.rewrite(tangent, x, g))
+        self._write(new, constraint.rewrite(tangent, x, g))
         return new
 
     def project(self) -> None:

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from .._constraint import Constraint
 from .._records import Found, Snapshot, find, record_of_group, require_agreement, under_curvatures
-from .._shards import local
-from ..manifolds._host import has_values
+from .._weights import refuse_untied
 from ..manifolds.hyperbolic.curvature import Curvature
 from ._curvature import LOG_CURVATURE
 from ._lost import refuse_lost
@@ -22,9 +21,10 @@ class Registry:
 
     torch_keys: dict[str, str]
     names: dict[Tensor, str]
-    #: What the groups' "manifold" entries said, by group and by weight; and what layers said.
+    #: What the groups' "manifold" entries said, by group and by weight, for which None means that
+    #: it was lifted since; and what layers said.
     manifolds: dict[int, object] = field(default_factory=dict)
-    declared: dict[Tensor, Constraint] = field(default_factory=dict)
+    declared: dict[Tensor, Constraint | None] = field(default_factory=dict)
     found: dict[Tensor, Found] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -37,6 +37,7 @@ class Registry:
 
     def known(self) -> dict[str, Any]:
         """What a copy must be told."""
+        self._look_up([*self.declared])
         return {own.name: getattr(self, own.name) for own in fields(self)[1:]}
 
     def forget(self) -> None:
@@ -60,22 +61,32 @@ class Registry:
 
     def resolve(self, options: dict[str, Any], index: int) -> list[Member]:
         """Look up the constraints of the group `index`."""
-        found, members = find(options["params"]), []
+        self._look_up(options["params"])
+        members = []
         for i, weight in enumerate(options["params"]):
-            # What was found before still holds: under FSDP2 a module hides its shards at times.
-            if id(weight) in found:
-                self.found[weight] = found[id(weight)]
             recorded, name = self.found.get(weight, Found(None, "")), self._name(options, index, i)
             constraint = self.declared.get(weight)
-            if constraint is None and index in self.manifolds:
+            if weight not in self.declared and index in self.manifolds:
                 constraint = Constraint.plain(self.manifolds[index], weight, name)
             if not recorded.by_group:
                 require_agreement(constraint, recorded.constraint, name)
-            if constraint and weight not in self.declared:
-                self.declared[weight] = constraint
-                record_of_group(weight, constraint)
             members.append(Member(weight, constraint or recorded.constraint, name, self.torch_keys))
         return members
+
+    def _look_up(self, weights: list[Tensor]) -> None:
+        # What was found before still holds: under FSDP2 a module hides its shards at times.
+        found = find(weights)
+        for weight in (a for a in weights if id(a) in found):
+            self.found[weight] = found[id(weight)]
+            if weight in self.declared and self.found[weight].constraint is None:
+                self.declared[weight] = None
+
+    def record(self, index: int, members: list[Member]) -> None:
+        """Tell the lookup what the group `index` names, once nothing in it has been refused."""
+        for member in members if index in self.manifolds else ():
+            if member.constraint and member.weight not in self.declared:
+                self.declared[member.weight] = member.constraint
+                record_of_group(member.weight, member.constraint)
 
     def current(self, param_groups: list[dict[str, Any]], state: dict[Tensor, Any]) -> list[Plan]:
         """The groups, with any constraints and parameters that were added since the last step."""
@@ -87,11 +98,13 @@ class Registry:
         before = {member.weight: member for group in self.groups for member in group.members}
         groups = [Plan(self.resolve(options, i)) for i, options in enumerate(param_groups)]
         members = [member for group in groups for member in group.members]
-        _refuse_untied(members)
+        refuse_untied((m.weight, m.name, m.constraint) for m in members)
         # A constraint that was lifted on purpose has left a record.
         refuse_lost(
             [m for m in members if m.weight not in before and m.weight not in self.found], state
         )
+        for index, group in enumerate(groups):
+            self.record(index, group.members)
         learned = {id(log_c) for log_c, *_ in under_curvatures()}
         self.groups = groups
         self.curvatures = {m.weight: [] for m in members if id(m.weight) in learned}
@@ -115,17 +128,3 @@ class Registry:
         owner = self.found[weight].name if weight in self.found else ""
         place = f"parameter {i} of group {index}"
         return name or (f"{owner}, {place}," if owner else place)
-
-
-def _refuse_untied(members: list[Member]) -> None:
-    """Raise for two parameters on one memory, which `assign=True` makes of a tied pair."""
-    owners: dict[Any, Member] = {}
-    for member in members:
-        part = local(member.weight)
-        if part.numel() and has_values(part):
-            other = owners.setdefault((part.device, part.data_ptr()), member)
-            if other.weight is not member.weight and (other.constraint or member.constraint):
-                raise ValueError(
-                    f"{other.name} and {member.name} are two parameters that share their memory, "
-                    "so steps of one would break the constraint of the other; tie them again"
-                )

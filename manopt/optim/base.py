@@ -111,6 +111,7 @@ class RiemannianOptimizer(Unscaling, torch.optim.Optimizer):
         except Exception:
             self._manopt_registry.withdraw(self.param_groups.pop(), index)
             raise
+        self._manopt_registry.record(index, members)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. `closure` evaluates the loss and its gradients; its result is returned."""
