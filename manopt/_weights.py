@@ -9,9 +9,11 @@ from torch import Tensor
 from ._constraint import Constraint
 from ._shards import local, whole
 from ._start import admit_tensor
+from .manifolds import Manifold
 from .manifolds._host import has_values
 from .manifolds._inputs import working_dtype
 from .manifolds._operations import require_held
+from .manifolds.hyperbolic._base import Hyperbolic
 
 
 def admit(weight: Tensor, constraint: Constraint, name: str) -> Tensor | None:
@@ -37,11 +39,26 @@ def refuse_untied(parameters: Iterable[tuple[Tensor, str, Constraint | None]]) -
                 )
 
 
+def nearest_stored(manifold: Manifold, a: Tensor, dtype: torch.dtype) -> Tensor:
+    """The projection of points that are to be stored in `dtype`."""
+    if isinstance(manifold, Hyperbolic):
+        return manifold._project_rounded(a, dtype)
+    nearest: Tensor = manifold.project(a)
+    return nearest
+
+
 @torch.no_grad()
 def projection(
-    weight: Tensor, constraint: Constraint, name: str, unless_contained: bool = False
+    weight: Tensor,
+    constraint: Constraint,
+    name: str,
+    unless_contained: bool = False,
+    stored: torch.dtype | None = None,
 ) -> Tensor | None:
-    """All of `weight`, projected; None if it is to stay, as on the meta device."""
+    """All of `weight`, projected; None if it is to stay, as on the meta device.
+
+    For a mean of points, `stored` is the dtype that it is kept in.
+    """
     if weight.is_meta:
         return None
     value, manifold = whole(weight), constraint.manifold
@@ -52,7 +69,8 @@ def projection(
         return None
 
     def nearest(own: Constraint, part: Tensor) -> Tensor:
-        x = manifold.project(own.to_points(part.to(working_dtype(part.dtype))))
+        a = own.to_points(part.to(working_dtype(part.dtype)))
+        x = nearest_stored(manifold, a, stored) if stored else manifold.project(a)
         require_held(manifold, x.to(part.dtype), f"the projection of {name}")
         return own.to_weight(x, part.shape)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import F64, close, same
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import manopt
 from manopt import Lorentz, NonFiniteError, PoincareBall, Sphere
@@ -177,3 +178,65 @@ def test_a_compiled_optimizer_holds_a_point_too(compiler):
         push(ball, weight, optimizer, [1] * 12)
     assert optimizer.skipped
     assert ball.contains(weight).all()
+
+
+def near_the_end(kind, dtype):
+    """A table of points just within range, under a learned curvature."""
+    layer = manopt.nn.HyperbolicEmbedding(200, kind(5, manopt.Curvature(1.0)))
+    end = 25 if dtype == F64 else 15 if kind is Lorentz or dtype == torch.float32 else 5.3
+    below = 0.3 if (kind, dtype) == (PoincareBall, torch.float32) else 10 * torch.finfo(dtype).eps
+    layer.weight.data = table(kind(5), [end - below - 3e-4] * 200, dtype).data
+    return layer
+
+
+def scaled_radii(layer):
+    """They are found if the points are in range."""
+    M, x = layer.manifold, layer.weight.detach()
+    assert M.dist(x, x.roll(1, 0)).isfinite().all()
+    return radii(type(M)(M.n, M.c().item()), x)
+
+
+ends = pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [(M, own) for M in (PoincareBall, Lorentz) for own in (torch.bfloat16, torch.float32, F64)],
+)
+
+
+@ends
+def test_a_moving_curvature_leaves_points_at_the_end(kind, dtype):
+    layer = near_the_end(kind, dtype)
+    start, optimizer = scaled_radii(layer), RiemannianSGD(layer, 0.013)
+    for _ in range(20):
+        layer.manifold.c.log_c.grad = torch.ones_like(layer.manifold.c.log_c)
+        optimizer.step()
+        assert (scaled_radii(layer) > 0.75 * start).all()
+
+
+@ends
+@pytest.mark.parametrize("ours", [False, True])
+def test_an_average_of_points_at_the_end_stays_there(kind, dtype, ours):
+    layer = near_the_end(kind, dtype)
+    start, optimizer = scaled_radii(layer), RiemannianSGD(layer, 0.013)
+    function = manopt.nn.multi_avg_fn(layer, 0.9) if ours else get_ema_multi_avg_fn(0.9)
+    average = AveragedModel(layer, multi_avg_fn=function)
+    for _ in range(20):
+        layer.manifold.c.log_c.grad = torch.ones_like(layer.manifold.c.log_c)
+        optimizer.step()
+        average.update_parameters(layer)
+        assert (scaled_radii(average.module) > 0.75 * start).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_points_that_are_held_on_the_hyperboloid_have_distances_and_means(dtype):
+    M = Lorentz(2)
+    weight = table(M, (14.9 + 0.05 * torch.rand(500)).tolist(), dtype)
+    optimizer = RiemannianSGD([{"params": [weight], "manifold": M}])
+    for lr in 0.05 * 0.5 ** torch.arange(20):
+        optimizer.param_groups[0]["lr"] = lr.item()
+        for _ in "ab":
+            push(M, weight, optimizer, [1.0] * 500)
+    x = weight.detach()
+    assert optimizer.skipped
+    assert radii(M, x).median() > 14.99
+    assert M.dist(x, x.roll(1, 0)).isfinite().all()
+    assert (radii(M, M.midpoint(x.float()[None])) - radii(M, x)).abs().max() < 0.01

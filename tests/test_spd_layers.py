@@ -164,8 +164,9 @@ def test_padding_and_one_quiet_sample_pass_the_floor():
     layer, x, eye = ReEig(), covariances(2, n=3), torch.eye(3, dtype=F64)
     padding = 1e-6 * eye.expand(5, 3, 3)
     close(layer(torch.cat([padding, x]))[0], 1e-4 * eye)
-    close(layer.eval()(1e-10 * x[0]), 1e-4 * eye)
-    for bad in (padding, 1e-10 * x):
+    quiet = 1e-5 * x / x.abs().sum()
+    close(layer.eval()(quiet[0]), 1e-4 * eye)
+    for bad in (padding, quiet, 1e-10 * x[0]):
         with pytest.raises(ValueError, match="every eigenvalue below"):
             layer(bad)
 

@@ -14,7 +14,15 @@ from torch import Tensor
 
 from .._framed import Framed
 from .._host import can_look, is_differentiated
-from .._inputs import as_tensor, batch_sizes, check_sizes, like_point, point_dtype, positive
+from .._inputs import (
+    as_tensor,
+    batch_sizes,
+    check_sizes,
+    like_point,
+    point_dtype,
+    positive,
+    working_dtype,
+)
 from .._linalg import series
 from .._linalg.lengths import smooth_length
 from .._linalg.products import length, matmul, row_dot, widen, zero_or_nan
@@ -26,6 +34,9 @@ from ._radial import Profile
 from ._range import RADIUS as RADIUS
 from ._range import explained, limit
 from .curvature import Curvature
+
+# The relative error of a length that was found in float64.
+_SLACK = 1e-14
 
 
 class Spot(NamedTuple):
@@ -191,6 +202,24 @@ class Hyperbolic(Framed[Spot]):
 
     def _held(self, y: Tensor) -> Tensor:
         return torch.where(self._place(y.detach()).gap > 0, y, math.nan)
+
+    def _in_range(self, y: Tensor) -> Tensor:
+        return self._place(y.to(working_dtype(y.dtype))).gap.squeeze(-1) > 0
+
+    def _project_rounded(self, a: Tensor, dtype: torch.dtype) -> Tensor:
+        """`project` for a result that is to be stored in `dtype`, in the precision of its steps.
+
+        A point that only rounding takes out of range stays at the end of the range.
+        """
+        working, eps, a = working_dtype(dtype), torch.finfo(dtype).eps, widen(a)
+        size = length(self._space(a), 1, keepdim=True) * self._curvature(a) ** 0.5
+        share = size / self._extent(RADIUS[working])
+        fits = self._in_range(a.to(working)) & self._in_range(a.to(working).to(dtype))
+        rounded = ~fits.unsqueeze(-1) & (share <= 1 + 4 * eps + _SLACK)
+        # Rounding to `dtype` lengthens a vector by at most eps / 2.
+        inside = a * torch.where(rounded, (1 - 0.6 * eps - _SLACK) / share, 1)
+        nearest: Tensor = self._unchecked.project(inside.to(working))
+        return nearest
 
     def _exp(self, at: Spot, w: Tensor) -> Tensor:
         change, gap = _translated(at, *_leaving(w, at.c))

@@ -48,6 +48,9 @@ def midpoint(manifold: Any, given: Any, weights: Any) -> Tensor:
             y = manifold._completed(evaluate(rule, manifold, space, weights))
     if safe:
         return y
+    # The exact midpoint is in range, and only rounding can have taken this one past the end.
+    share = wide_length(manifold._space(y.detach())) * (root / manifold._extent(radius(dtype)))
+    y = y * torch.where(share > 1, (1 - 4 * torch.finfo(y.dtype).eps) / share, 1).to(y.dtype)
     message = f"midpoint met a point that is out of range: {limit(dtype)}"
     return in_range(manifold, y.to(dtype), root**2, [points, weights], message)
 

@@ -4,6 +4,7 @@ Neither offers a hook, so their `update_parameters` are wrapped. The update is t
 least, and is followed by a projection.
 """
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -17,8 +18,8 @@ from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn
 from .._constraint import Constraint
 from .._masters import master_of, round_into
 from .._records import find, record_of_group
-from .._shards import assign
-from .._weights import projection
+from .._shards import assign, whole
+from .._weights import nearest_stored, projection
 from ..manifolds import Curvature
 from ..manifolds._inputs import HALF
 from ..manifolds._linalg.products import widen
@@ -100,7 +101,8 @@ class _Kept:
             theirs()
             for name, weight, constraint in self.weights:
                 master = master_of(weight)
-                if (value := projection(master, constraint, name)) is not None:
+                value = projection(master, constraint, name, stored=weight.dtype)
+                if value is not None:
                     assign(master, value)
                     weight.copy_(master)
         finally:
@@ -110,7 +112,12 @@ class _Kept:
         for _, weight, constraint in self.weights:
             if (log_c := self._log_c(constraint)) is not None:
                 change = widen(self.copies[log_c]) - widen(log_c).to(weight.device)
-                weight.copy_(master_of(weight).mul_((power * change / 2).exp()))
+                c = widen(log_c if power > 0 else self.copies[log_c]).exp()
+                manifold = dataclasses.replace(constraint.manifold, c=c)  # type: ignore[type-var]
+                master = master_of(weight)
+                moved = widen(whole(master)) * (power * whole(change) / 2).exp()
+                assign(master, nearest_stored(manifold, moved, weight.dtype))
+                weight.copy_(master)
 
     def _log_c(self, constraint: Constraint) -> Tensor | None:
         """The parameter of the constraint's curvature, if that is averaged too."""

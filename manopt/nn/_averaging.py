@@ -11,6 +11,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from .._constraint import Constraint
 from .._masters import master_of, round_into
 from .._shards import assign, local, whole
+from .._weights import nearest_stored
 from ..manifolds import Curvature, Manifold, Stiefel
 from ..manifolds._inputs import HALF, no_autocast, number
 from ..manifolds._linalg.products import widen
@@ -151,8 +152,9 @@ def _move_with_curvature(
     old, new = (widen(whole(a)) for a in (average, weight))
     before, current, after = ((a.to(old.device) / 2).exp() for a in log_c)
     unit = dataclasses.replace(constraint.manifold, c=1.0)  # type: ignore[type-var]
-    x, y = unit.project(old * before), unit.project(new * current)
-    assign(average, _toward(unit, x, y, share) / after)
+    x, y = (nearest_stored(unit, a, a.dtype) for a in (old * before, new * current))
+    own = dataclasses.replace(unit, c=after**2)  # type: ignore[type-var]
+    assign(average, nearest_stored(own, _toward(unit, x, y, share) / after, weight.dtype))
 
 
 def _toward(manifold: Manifold, x: Tensor, y: Tensor, share: float) -> Tensor:

@@ -18,6 +18,8 @@ from ..manifolds._torch import never_compiled
 _ASYMMETRY = 1 / 32
 # Products in bfloat16 leave more than this share of an eigenvalue.
 _NEARLY = 15 / 16
+# A change of units by a prefix scales a covariance by 1e6. A quiet sample is not half as far off.
+_QUIET = 1e-3
 #: Eigenvalues under this many roundings of the largest are not told from zero.
 RESOLUTION = 4
 
@@ -81,10 +83,10 @@ _TOTAL = operation("total(Tensor a) -> Tensor", lambda a: a.sum().expand_as(a), 
 def require_floor_in_scale(values: Tensor, floor: float, training: bool) -> Tensor:
     """The sorted eigenvalues of a batch, unless most matrices have all of them below `floor`.
 
-    A few such matrices are quiet samples, and so is a single one in evaluation. Those that lose
-    nothing do not count: with no positive eigenvalue any floor gives the same, and an earlier layer
-    may have left them at this one. Beside a matrix that is in scale, a multiple of the identity is
-    padding, and does not count either.
+    A few such matrices are quiet samples, and so is a single one in evaluation that is not far
+    below. Those that lose nothing do not count: with no positive eigenvalue any floor gives the
+    same, and an earlier layer may have left them at this one. Beside a matrix that is in scale, a
+    multiple of the identity is padding, and does not count either.
     """
     least, most = values[..., 0], values[..., -1]
     kept = most > floor
@@ -92,9 +94,10 @@ def require_floor_in_scale(values: Tensor, floor: float, training: bool) -> Tens
     in_scale = _TOTAL(kept.long())
     padding = (in_scale > 0) & (least > _NEARLY * most) & (values.shape[-1] > 1)
     erased = erased & ~padding
+    quiet = (most > _QUIET * floor) & (not training)
     return require(
         values,
-        ~erased | (_TOTAL(erased.long()) <= (in_scale if training else in_scale.clamp_min(1))),
+        ~erased | (_TOTAL(erased.long()) <= in_scale.maximum(quiet.long())),
         "the input[] of ReEig has every eigenvalue below its floor, as have most in its batch, so "
         "their outputs would all be equal. The floor is in the units of the data: rescale those, "
         "as from volts to microvolts, or give ReEig a floor well below their largest eigenvalues",

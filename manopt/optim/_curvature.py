@@ -15,6 +15,7 @@ from .._constraint import Constraint
 from .._masters import reconciled
 from .._records import under_curvatures
 from .._sparse import touched_rows
+from .._weights import nearest_stored
 from ..manifolds import Euclidean
 from ..manifolds._inputs import working_dtype
 from ..manifolds._linalg.products import widen
@@ -107,9 +108,8 @@ def _rescale(member: Member, master: Tensor | None, factor: Tensor) -> None:
     value = weight.to(working_dtype(weight.dtype)) if master is None else reconciled(master, weight)
     factor = factor.to(value.device)
     # A step that was refused changes nothing, not even a weight that is off its manifold.
-    scaled = torch.where(
-        factor == 1, value, member.layout.manifold._unchecked.project(value * factor)
-    )
+    moved = nearest_stored(member.layout.manifold, widen(value) * factor, weight.dtype)
+    scaled = torch.where(factor == 1, value, moved)
     weight.copy_(scaled)
     if master is not None:
         master.copy_(scaled)

@@ -294,7 +294,10 @@ class Step:
         y = rounded(new[POINT], x.dtype)
         good = self._finite(x, y, new, forms)
         if self.manifold._limit(working_dtype(y.dtype)):
-            inside = self.manifold.contains(y)
+            if isinstance(self.manifold, Hyperbolic) and not self.manifold._replaced:
+                inside = self.manifold._in_range(y)  # `Lorentz` contains points at any distance.
+            else:
+                inside = self.manifold.contains(y)
             if not (can_look(inside) and inside.all()):
                 good = both(good, per_point(self.manifold, inside))
         return good
