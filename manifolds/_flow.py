@@ -19,6 +19,7 @@ from ._linalg.newton_schulz import newton_schulz_step
 from ._linalg.products import add_product, dot, gram, length, matmul, row_dot, skew, sym
 from ._linalg.spectral import from_eigen
 from ._linalg.unit_determinant import without_phase
+from ._volume import Volume
 from .base import Manifold
 from .frames._base import flow
 from .groups.special_euclidean import _point, _split, _vector
@@ -27,6 +28,10 @@ from .spheres.kendall import _centred
 
 class Flow:
     """The defaults serve any manifold that has `exp` and the metric of the surrounding space."""
+
+    #: If the flow keeps another measure than the manifold's volume, its `term` turns a log density
+    #: in the volume into one in that measure.
+    volume: Volume | None = None
 
     def __init__(self, manifold: Any) -> None:
         self.manifold, self.rank = manifold, len(manifold.shape)
@@ -42,6 +47,10 @@ class Flow:
     def tangent(self, z: Tensor, a: Tensor) -> Tensor:
         """The orthogonal projection of `a` onto the coordinates of tangent vectors."""
         return self._to_tangent(z, a)  # type: ignore[no-any-return]
+
+    def velocity(self, z: Tensor, noise: Tensor, step: Tensor) -> Tensor:
+        """A velocity from standard normal `noise`, with the scale `step` in each variable."""
+        return step * self.tangent(z, noise)
 
     def gradient(self, z: Tensor, egrad: Tensor) -> Tensor:
         return self.tangent(z, egrad)
@@ -135,21 +144,37 @@ class ShapeFlow(Flow):
         return matmul(z, skew(gram(z, egrad)))
 
 
-class SimplexFlow(SphereFlow):
-    """On the whole sphere of roots, which covers the simplex evenly and has no boundary."""
+class SimplexFlow(LinearFlow):
+    """Straight lines in the log ratios: the position is log x, plus any constant.
+
+    There the boundary is infinitely far away, and every Dirichlet density is log-concave. In the
+    volume of the Fisher metric, one with a concentration below ½ has no bound.
+    """
+
+    volume = Volume("Lebesgue measure in the log ratios", lambda x: x.log() / 2)
 
     def position(self, x: Tensor) -> Tensor:
-        return x.sqrt()
+        return x.log()
 
     def point(self, z: Tensor, dtype: torch.dtype) -> Tensor:
-        x = z.square().to(dtype)
+        x = z.softmax(-1).to(dtype)
         return torch.where(x > 0, x, torch.nan)
 
     def tangent(self, z: Tensor, a: Tensor) -> Tensor:
-        return a - z * row_dot(z, a)
+        return a
+
+    def velocity(self, z: Tensor, noise: Tensor, step: Tensor) -> Tensor:
+        """Each entry has the mass 1 / step², and their centre of mass is at rest.
+
+        No kick moves that centre, and no point depends on it. If it drifted, the warm-up would take
+        the drift for progress.
+        """
+        w = step * noise
+        return w - row_dot((-2 * step.log()).softmax(-1), w)
 
     def gradient(self, z: Tensor, egrad: Tensor) -> Tensor:
-        return self.tangent(z, 2 * z * egrad)
+        x = z.softmax(-1)
+        return x * (egrad - row_dot(x, egrad))
 
 
 class FrameFlow(Flow):

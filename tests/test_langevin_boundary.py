@@ -118,12 +118,3 @@ def test_a_wishart_law_near_the_boundary_from_noisy_gradients(M, freedom):
     x = torch.from_numpy(stats.wishart(freedom, [1, 1]).rvs(1000, random_state=0))
     x, _ = Langevin(M, measure="entries").many_steps(0.01, 300, gradient, x)
     assert x.diagonal(0, -2, -1).mean() == pytest.approx(freedom, rel=0.1)
-
-
-@pytest.mark.parametrize("least", [0.1, 0.45, 0.5, 2.0])
-def test_sample_says_if_a_dirichlet_law_is_too_sparse(least, dtype):
-    law = torch.distributions.Dirichlet(torch.tensor([3, least, 40], dtype=dtype))
-    x = Simplex(3).random_point(4, dtype=dtype)
-    result = manopt.sample(law.log_prob, Simplex(3), x, 1, measure="entries", warmup=3, max_steps=4)
-    assert (f"α = {least:g} " if least < 0.5 else "") in result.message
-    assert ("Positive" in result.message) == (least < 0.5)

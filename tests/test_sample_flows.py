@@ -56,7 +56,9 @@ def test_the_flow_is_reversible_and_follows_the_geodesic(manifold):
 
     v, egrad = (at(1e-5) - at(-1e-5)) / 2e-5, torch.randn_like(x)
     close(inner(flow.gradient(z, egrad), w), inner(egrad, v), 1e-7)
-    if getattr(manifold, "metric", None) != "canonical":  # It has the volume of the other metric.
+    if isinstance(manifold, manopt.Simplex):  # A straight line in the log ratios.
+        close((x.log() + v / x).softmax(-1), at(1), 1e-7)
+    elif getattr(manifold, "metric", None) != "canonical":  # It has the other metric's volume.
         close(manifold.exp(x, v), at(1), 1e-7)
 
 

@@ -143,10 +143,52 @@ def test_a_gaussian_in_hyperbolic_distance(space, dtype):
     assert score(squares, mean(lambda r: r)) > 8  # With the volume of flat space.
 
 
+def dirichlet_score(x, alpha):
+    """Of x and of log x, which weighs the peak at 0."""
+    alpha = alpha.double()
+    logs = alpha.digamma() - alpha.sum().digamma()
+    return max(score(x, alpha / alpha.sum()), score(x.log(), logs))
+
+
+def test_a_sparse_dirichlet_law_of_torch():
+    alpha = torch.tensor([0.1, 0.1, 0.8])
+    law = torch.distributions.Dirichlet(alpha)
+    x = draw(law.log_prob, manopt.Simplex(3), dtype=torch.float32, measure="entries")
+    assert dirichlet_score(x, alpha) < 4
+
+
+@slow
+@pytest.mark.parametrize(("measure", "offset"), [("entries", 1), ("volume", 0.5)])
+@pytest.mark.parametrize("alpha", [(0.2, 0.3), (0.15, 300, 1e4), (0.3, 2) * 20], ids=len)
+def test_dirichlet_laws_under_either_measure(alpha, measure, offset, dtype):
+    alpha = torch.tensor(alpha, dtype=dtype)
+    manifold = manopt.Simplex(len(alpha))
+    x = draw(lambda x: x.log() @ (alpha - offset), manifold, dtype=dtype, measure=measure)
+    assert dirichlet_score(x, alpha) < 4
+
+
+@slow
+def test_concentrations_of_any_sizes_take_few_gradients_for_an_independent_draw():
+    alpha, manifold = torch.logspace(0, 4, 10, dtype=F64), manopt.Simplex(10)
+    law, x0 = torch.distributions.Dirichlet(alpha), manifold.random_point(200, dtype=F64)
+    result = manopt.sample(law.log_prob, manifold, x0, 50, warmup=150, measure="entries")
+    effective = law.variance / result.samples.mean(1).var(0)
+    assert (50 * result.steps / effective).max() < 8
+
+
+@slow
+def test_a_dirichlet_law_that_the_dtype_cannot_hold_is_reported(dtype):
+    """A sixth of the first entry's mass is below the least float32, and 1e-6 in float64."""
+    law = torch.distributions.Dirichlet(torch.tensor([0.018, 1, 1], dtype=dtype))
+    x0 = manopt.Simplex(3).random_point(20, dtype=dtype)
+    result = manopt.sample(law.log_prob, manopt.Simplex(3), x0, 20, warmup=30, measure="entries")
+    assert ("cut off" in result.message) == (dtype != F64)
+
+
 @slow
 def test_densities_in_the_entries_of_a_weighted_product(dtype):
     """A gamma law, a Dirichlet law, and Gaussians in the entries of the hyperbolic models."""
-    alpha = torch.tensor([0.8, 2.0, 5.0], dtype=dtype)
+    alpha = torch.tensor([0.3, 2.0, 5.0], dtype=dtype)
     manifold = manopt.Product(
         (manopt.Positive(3), manopt.Simplex(3), manopt.PoincareBall(2, c=0.5), manopt.Lorentz(2)),
         weights=(4, 0.5, 1, 2),

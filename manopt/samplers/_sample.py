@@ -20,9 +20,6 @@ from ._target import State, Target
 from ._tuning import Tuning
 from .result import SampleResult
 
-# Below ½, less an allowance for rounding, a Dirichlet's density in the volume has no bound.
-_SPARSE = 0.499
-
 
 def sample(
     log_density: Callable[[Point], Any],
@@ -47,9 +44,10 @@ def sample(
     `torch.distributions`, or the Riemannian "volume". It is required where the two give different
     laws, as on `Positive`, `Simplex`, `SPD` and in hyperbolic space.
 
-    The method is Hamiltonian Monte Carlo along exact geodesics, with a Metropolis test. The first
-    `warmup` iterations are not kept. They adapt a scale for each variable, a step size that is
-    accepted at the rate `target_acceptance`, and a number of steps of at most `max_steps`.
+    The method is Hamiltonian Monte Carlo along exact geodesics, with a Metropolis test. On
+    `Simplex` they are the straight lines of the log ratios. The first `warmup` iterations are not
+    kept. They adapt a scale for each variable, a step size that is accepted at the rate
+    `target_acceptance`, and a number of steps of at most `max_steps`.
 
     A manifold on which the draws would be biased raises `NotImplementedError`. An exception that
     ends the run, Ctrl-C too, carries the draws so far as `result`, and the last point as `x`.
@@ -101,8 +99,6 @@ class _Run:
         self.target, self.tuning, self.state = target, tuning, target.start
         self.disconnected = disconnected(target)
         self.stores = [x.new_empty(len(x), num_samples, *x.shape[1:]) for x in _kept(self.state)]
-        #: For each factor, its `least_concentration` after the warm-up.
-        self.alphas: list[float] = []
         zeros = torch.zeros_like(self.state.log_density, dtype=torch.int64)
         # Replaced as a whole, so that an interrupt finds the counts in agreement.
         self.tally = _Tally(0, 0, zeros, zeros, zeros)
@@ -119,7 +115,6 @@ class _Run:
             return
         if iteration == tuning.warmup:
             self._require_digits()
-            self.alphas = [target.least_concentration(self.state, i) for i in range(len(steps))]
         old = self.tally
         for store, x in zip(self.stores, _kept(self.state), strict=True):
             store[:, old.draws] = x
@@ -153,13 +148,6 @@ class _Run:
 
     def _message(self, acceptance: Tensor, samples: list[Tensor], values: Tensor) -> str:
         notes, tuning = [], self.tuning
-        if (alpha := min(self.alphas, default=1)) < _SPARSE:
-            notes.append(
-                f"On a Simplex the density goes as x^(α − 1) with α = {alpha:.2g} as an entry x "
-                "goes to 0. Below ½ the chains seldom enter or leave that peak, so do not trust "
-                "the draws. Sample y on Positive with the density of Gamma(α, 1) in place of the "
-                "Dirichlet's, and use y / y.sum(-1, keepdim=True); or use Langevin."
-            )
         if cut := int(self.tally.cut.sum()):
             notes.append(
                 "Trajectories that met a log density of NaN or +inf, or left the range of the "

@@ -10,7 +10,6 @@ from torch import Tensor
 from .._gradient import filled
 from .._start import label
 from ..manifolds import Manifold
-from ..manifolds._flow import SimplexFlow
 from ..manifolds._host import can_look
 from ..manifolds._linalg.products import all_finite, widen
 from ..manifolds._volume import Measure, conversion
@@ -18,9 +17,6 @@ from ..manifolds.base import Point, _noise
 from ..manifolds.frames._base import Frames
 from ..manifolds.product import leaves_of, unflatten
 from ._flows import flow_of
-
-# The root of an entry so small that only a power of it can matter, and that float32 holds.
-_CORNER = 1e-7
 
 
 class State(NamedTuple):
@@ -32,7 +28,7 @@ class State(NamedTuple):
     positions: list[Tensor]
     points: list[Tensor]
     gradients: list[Tensor]
-    #: With respect to the volume; and as the user's function gave it.
+    #: With respect to the measure that the flows keep; and as the user's function gave it.
     log_density: Tensor
     given: Tensor
 
@@ -75,7 +71,13 @@ class Target:
         self.function, self.manifold, self.generator = log_density, manifold, generator
         self.leaves = [leaf for _, leaf in leaves_of(manifold)]
         self.flows = [flow_of(leaf, x) for leaf, x in zip(self.leaves, x0, strict=True)]
-        self.volumes = [conversion(leaf, measure, "exp(log_density)") for leaf in self.leaves]
+        #: Each factor's Jacobian terms: from `measure` to the volume, and from that to the flow's.
+        self.volumes = [
+            (i, volume)
+            for i, (leaf, flow) in enumerate(zip(self.leaves, self.flows, strict=True))
+            for volume in (conversion(leaf, measure, "exp(log_density)"), flow.volume)
+            if volume is not None
+        ]
         self.shapes, self.dtypes = [x.shape for x in x0], [x.dtype for x in x0]
         value = _checked(log_density(unflatten(manifold, [x.clone() for x in x0])))
         self.batch, self.chains, self.eps = value.shape, value.numel(), torch.finfo(value.dtype).eps
@@ -122,23 +124,6 @@ class Target:
             given=state.given.where(held, math.nan),
         )
 
-    def least_concentration(self, state: State, factor: int) -> float:
-        """On a simplex, the least α for which the density goes as x^(α − 1) at the nearest corner.
-
-        On any other factor it is inf.
-        """
-        if not isinstance(self.flows[factor], SimplexFlow):
-            return math.inf
-        positions = list(state.positions)
-        size = positions[factor].abs()
-        peak = torch.arange(size.shape[-1], device=size.device) == size.argmax(-1, keepdim=True)
-        positions[factor] = root = torch.full_like(size, _CORNER).masked_fill(peak, 1)
-        corner = self.at(positions, state)
-        # In the roots the density goes as |root|^(2α − 1).
-        alphas = (1 + root * corner.gradients[factor]) / 2
-        held = ~peak & per_chain(corner.log_density.isfinite(), root)
-        return alphas.where(held, math.inf).min().item()
-
     def _evaluate(self, positions: list[Tensor], points: list[Tensor], raw: bool = False) -> State:
         """Unless `raw`, an entry of the gradient that is not finite counts as 0.
 
@@ -146,10 +131,9 @@ class Target:
         """
         given, egrads = self._differentiate(points)
         values = given
-        for i, volume in enumerate(self.volumes):
-            if volume is not None:
-                term, slope = volume.with_gradient(points[i])
-                values, egrads[i] = values + total([term]), egrads[i] + slope
+        for i, volume in self.volumes:
+            term, slope = volume.with_gradient(points[i])
+            values, egrads[i] = values + total([term]), egrads[i] + slope
         egrads = egrads if raw else list(map(_finite_part, egrads))
         gradients = [
             f.gradient(z, g) for f, z, g in zip(self.flows, positions, egrads, strict=True)
@@ -186,7 +170,7 @@ class Target:
     def velocities(self, state: State, steps: list[Tensor]) -> list[Tensor]:
         """Standard normal tangent vectors, times the step of each variable."""
         parts = zip(self.flows, state.positions, steps, strict=True)
-        return [step * flow.tangent(z, self.noise(z)) for flow, z, step in parts]
+        return [flow.velocity(z, self.noise(z), step) for flow, z, step in parts]
 
     def _require_finite(self, start: State) -> None:
         slopes = total([squared(0 * g) for g in start.gradients])
