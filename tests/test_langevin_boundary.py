@@ -87,6 +87,26 @@ def test_at_the_rate_zero_a_point_stays_and_has_a_derivative(M):
     assert torch.autograd.grad(y.square().sum(), x)[0].isfinite().all()
 
 
+def first_entries(alpha, x):
+    """After three steps towards Dirichlet(α, 1, 1)."""
+    power = torch.nn.functional.pad(1 - alpha[None], (0, 2))
+    stepper = Langevin(Simplex(3), seed=1, measure="entries")
+    return stepper.many_steps(0.001, 3, lambda x: power / x, x, differentiable=True)[0][:, 0]
+
+
+def test_a_derivative_through_the_bessel_step_is_refused_and_any_other_is_right():
+    alpha = torch.tensor(0.2, dtype=F64, requires_grad=True)
+    x = torch.tensor([[0.3, 0.3, 0.4], [1e-4, 0.5, 0.4999]], dtype=F64)
+    with pytest.raises(NotImplementedError, match="Bessel process"):
+        first_entries(alpha, x).sum().backward()
+    with pytest.raises(NotImplementedError, match="Bessel process"):
+        torch.func.jacfwd(first_entries)(alpha.detach(), x)
+    assert torch.autograd.gradcheck(lambda a: first_entries(a, x)[0], [alpha])
+    assert torch.autograd.gradcheck(
+        lambda a: first_entries(a, x[:1]), [alpha], check_forward_ad=True
+    )
+
+
 @pytest.mark.parametrize(
     ("M", "gradient"),
     [(DoublyStochastic(4), lambda x: 0.8 / x), (BURES, wishart_gradient(1.4))],

@@ -58,7 +58,7 @@ def _squared_bessel(x: Tensor, alpha: Tensor, time: Tensor, z: Tensor) -> Tensor
     gamma = (alpha + 2) * (1 - c + c.sqrt() * z[3]).abs() ** 3 / (1 - c**3)
     gamma = gamma * (-waits[0] / (alpha + 1) - waits[1] / alpha).exp()
     rest = x - time * waits[2]
-    centre, spread = rest.where(rest > 0, 1).sqrt(), (time / 2).where(time > 0, 1).sqrt()
+    centre, spread = rest.relu().sqrt(), (time / 2).sqrt()
     arrivals = (centre + spread * z[4]).square() + (spread * z[5]).square()
     return torch.addcmul(arrivals.where(rest > 0, 0), time, gamma)
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ..manifolds._diffusion import has_boundary, obstacle
+from ..manifolds._host import is_differentiated
 from ..manifolds._inputs import choice, integer, number
+from ..manifolds._linalg.autograd import refusal
 from ..manifolds._motion import Scalar
 from ..manifolds._volume import MEASURES, Measure, conversion, volume_of
 from ..manifolds.hyperbolic.curvature import Curvature
@@ -21,6 +23,11 @@ from ._rule import Context, Slot, State, declare
 from .base import Stepper
 
 _DENSITY = "exp(−cost / temperature)"
+_JUMPS = (
+    "a Langevin step near the boundary of Simplex is not differentiable: it draws from a Bessel "
+    "process, and that draw jumps as the point, the gradient and the rate vary. Use finite "
+    "differences of a mean, or take the steps on Positive and divide the points by their sums"
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,8 @@ class Langevin(Stepper):
     The first step draws `p` in equilibrium, so that to start anew does not cool the chain.
 
     Near the boundary of `Simplex` the step is that of a Bessel process, so that sparse Dirichlet
-    laws are right too. At other boundaries, a step that such a density throws across them fails.
+    laws are right too; a derivative through that step raises `NotImplementedError`. At other
+    boundaries, a step that such a density throws across them fails.
 
     The noise follows from `seed`, or by default from torch's generator when the state is made.
     """
@@ -124,7 +132,10 @@ class Langevin(Stepper):
         slope = g / (self.temperature * unit)
         if isinstance(noise.diffusion.own, Simplex):
             stiff, step = on_simplex(noise, slope, time)
-            return torch.where(stiff, step * (inverse_root**2 / -unit), g + shake)
+            explicit, bessel = g + shake, (step * (inverse_root**2 / -unit)).detach()
+            if is_differentiated(explicit):
+                bessel = bessel + refusal(explicit, stiff, _JUMPS)
+            return torch.where(stiff, bessel, explicit)
         return g * tamed_share(noise.diffusion, context.point, slope, time) + shake
 
     def _in_volume(self, g: Tensor, context: Context) -> Tensor:
