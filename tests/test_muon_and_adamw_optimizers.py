@@ -11,6 +11,7 @@ from support import F64, close, same
 from torch import nn
 
 import manopt
+from manopt.nn import orthogonal, unit_norm
 from manopt.optim import RiemannianAdam, RiemannianAdamW, RiemannianMuon, RiemannianSGD
 
 slow = pytest.mark.slow
@@ -97,6 +98,60 @@ def test_a_wide_orthogonal_weight_turns_by_the_rate():
     old, layer.weight.grad = layer.weight.detach().clone(), torch.randn_like(layer.weight)
     RiemannianMuon(layer, 1e-4).step()
     close(torch.linalg.matrix_norm(layer.weight - old, 2).item(), 1e-4, 1e-8)
+
+
+@pytest.mark.parametrize("adjustment", [None, "original", "match_rms_adamw"])
+@pytest.mark.parametrize(
+    ("shape", "bind", "options"),
+    [
+        ((96, 4), orthogonal, {}),
+        ((4, 96), orthogonal, {}),
+        ((96, 1), orthogonal, {"scale": 2.0}),
+        ((96, 1, 2, 2), orthogonal, {}),
+        ((4, 24, 2, 2), orthogonal, {}),
+        ((144, 4), orthogonal, {"blocks": 3}),
+        ((144, 4), orthogonal, {"blocks": 3, "which": [1]}),
+        ((96, 8), orthogonal, {"blocks": 2, "dim": 1}),
+        ((8, 48), orthogonal, {"blocks": 2}),
+        ((4, 96), unit_norm, {}),
+        ((96, 16), unit_norm, {}),
+    ],
+)
+def test_a_constrained_weight_moves_as_far_as_in_torch(shape, bind, options, adjustment):
+    layer = bind(nn.ParameterDict({"weight": torch.randn(shape, dtype=F64)}), **options)
+    old, layer.weight.grad = layer.weight.detach().clone(), torch.randn_like(layer.weight)
+    # An iteration that converges, where the default one leaves singular values of 0.7 to 1.2.
+    given = {"ns_coefficients": (1.5, -0.5, 0), "ns_steps": 15, "adjust_lr_fn": adjustment}
+    RiemannianMuon(layer, 1e-4, 0, **given).step()
+    cut = options.get("blocks", 1), options.get("dim", 0)
+    parts = (a.flatten(1).chunk(*cut) for a in (layer.weight.data - old, layer.weight.grad))
+    for move, grad in zip(*parts, strict=True):
+        plain = nn.Parameter(torch.zeros_like(grad))
+        plain.grad = grad
+        torch.optim.Muon([plain], 1e-4, 0, **given).step()
+        assert move.norm().item() == pytest.approx(plain.norm().item(), rel=0.01)
+
+
+@pytest.mark.parametrize("shape", [(32, 2), (2, 32)])
+@pytest.mark.parametrize("adjusted", [True, False])
+def test_the_unclamped_factor_is_that_of_the_weights_own_shape(shape, adjusted):
+    layer = orthogonal(nn.Linear(*shape[::-1], bias=False, dtype=F64))
+    old, layer.weight.grad = layer.weight.detach().clone(), torch.randn_like(layer.weight)
+    options = {"adjust_lr_fn": "spectral_unclamped", "adjust_constrained": adjusted}
+    RiemannianMuon(layer, 1e-5, **options).step()
+    factor = math.sqrt(shape[0] / shape[1]) if adjusted else 1
+    close(torch.linalg.matrix_norm(layer.weight - old, 2).item(), 1e-5 * factor, 1e-8)
+
+
+def test_stored_options_without_the_switch_have_the_factor_only_if_they_are_torchs():
+    layer = orthogonal(nn.Linear(2, 8, bias=False))
+    earlier, optimizer = RiemannianMuon(layer), RiemannianMuon(layer)
+    del earlier.defaults["adjust_constrained"], earlier.param_groups[0]["adjust_constrained"]
+    for source, adjusted in [(earlier, False), (torch.optim.Muon(layer.parameters()), True)]:
+        optimizer.load_state_dict(source.state_dict())
+        assert optimizer.param_groups[0]["adjust_constrained"] is adjusted
+    (copied := pickle.loads(pickle.dumps(earlier))).add_param_group({"params": torch.ones(2, 2)})
+    assert [group["adjust_constrained"] for group in copied.param_groups] == [False, False]
 
 
 def test_each_block_of_a_fused_weight_steps_as_a_layer_of_its_own():

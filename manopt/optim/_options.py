@@ -31,6 +31,12 @@ def decays_by_default(rule: Factory) -> Factory:
     return rule
 
 
+def takes_layout(rule: Factory) -> Factory:
+    """Marks a rule that is built from a weight's `Constraint`, and not from its manifold alone."""
+    rule.takes_layout = True  # type: ignore[attr-defined]
+    return rule
+
+
 class _Built(NamedTuple):
     options: dict[str, Any]
     snapshot: list[Any]
@@ -128,7 +134,8 @@ class Steps:
         options = options | {"weight_decay": 0.0 if manifold.constant_norm else decay}
         if self._chooses:
             options["second_moment"] = chosen(options["second_moment"], manifold)
-        rule = self.rule(manifold, **{name: options[name] for name in self.own if name in options})
+        domain = layout if hasattr(self.rule, "takes_layout") else manifold
+        rule = self.rule(domain, **{name: options[name] for name in self.own if name in options})
         if not isinstance(rule, Stepper):
             raise TypeError(f"rule must build a manopt.Stepper, got a {type(rule).__name__}")
         decay = decay or rule.weight_decay

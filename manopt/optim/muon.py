@@ -1,18 +1,32 @@
 """Muon."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from .._constraint import Constraint
 from ..manifolds import Manifold
+from ..manifolds._inputs import flag
 from ..steppers.muon import Adjustment, Muon
-from ._options import decays_by_default
+from ._options import decays_by_default, takes_layout
 from .base import NonFinite, Params, RiemannianOptimizer
 
 
+@dataclass(frozen=True)
+class _MatrixMuon(Muon):
+    """With torch's factor for the shape of a weight, of which a point may be the transpose."""
+
+    transposed: bool = field(default=False, kw_only=True)
+
+    def _gain(self, manifold: Manifold, rows: int, columns: int) -> float:
+        return self._shape_factor(*((columns, rows) if self.transposed else (rows, columns)))
+
+
 @decays_by_default
+@takes_layout
 def _muon(
-    manifold: Manifold,
+    layout: Constraint,
     momentum: float,
     nesterov: bool,
     ns_coefficients: tuple[float, float, float],
@@ -20,9 +34,14 @@ def _muon(
     ns_steps: int | None,
     adjust_lr_fn: Adjustment,
     ns_bfloat16: bool,
+    adjust_constrained: bool,
 ) -> Muon:
-    iteration: Any = ns_coefficients, eps, ns_steps, adjust_lr_fn
-    return Muon(manifold, momentum, nesterov, *iteration, ns_bfloat16=ns_bfloat16)
+    manifold = layout.manifold
+    given: Any = manifold, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
+    is_matrix = len(manifold.shape) > 1 and manifold._ambient_metric
+    if flag("adjust_constrained", adjust_constrained) and is_matrix:
+        return _MatrixMuon(*given, ns_bfloat16=ns_bfloat16, transposed=layout.layout == "rows")
+    return Muon(*given, ns_bfloat16=ns_bfloat16)
 
 
 class RiemannianMuon(RiemannianOptimizer):
@@ -30,8 +49,9 @@ class RiemannianMuon(RiemannianOptimizer):
 
     A plain weight is one matrix: a filter bank is flattened after its first axis, and a bias is one
     column. Weight decay is decoupled, and is left out where all points have one norm.
-    `ns_bfloat16=True` iterates in torch's precision. The other arguments that torch lacks are
-    `RiemannianOptimizer`'s.
+    A constrained matrix under the surrounding metric gets the factor of `adjust_lr_fn` as a plain
+    one does; with `adjust_constrained=False`, as in `manopt.Muon`. `ns_bfloat16=True` iterates in
+    torch's precision. The other arguments that torch lacks are `RiemannianOptimizer`'s.
     """
 
     _rule = staticmethod(_muon)
@@ -50,6 +70,7 @@ class RiemannianMuon(RiemannianOptimizer):
         adjust_lr_fn: Adjustment = None,
         *,
         ns_bfloat16: bool = False,
+        adjust_constrained: bool = True,
         maximize: bool = False,
         capturable: bool = False,
         stabilize: int | None = None,
@@ -68,6 +89,7 @@ class RiemannianMuon(RiemannianOptimizer):
             ns_steps=ns_steps,
             adjust_lr_fn=adjust_lr_fn,
             ns_bfloat16=ns_bfloat16,
+            adjust_constrained=adjust_constrained,
             decoupled_weight_decay=True,
             maximize=maximize,
             capturable=capturable,
@@ -75,3 +97,9 @@ class RiemannianMuon(RiemannianOptimizer):
             nonfinite=nonfinite,
             compile=compile,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Options without this one are torch's, or else those of a release that left the factor out.
+        for options in (state.get("defaults", {}), *state["param_groups"]):
+            options.setdefault("adjust_constrained", "stabilize" not in options)
+        super().__setstate__(state)

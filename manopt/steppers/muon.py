@@ -110,10 +110,13 @@ class Muon(Stepper):
         return quintic(u, self.ns_coefficients, self.ns_steps, floor)
 
     def _gain(self, manifold: Manifold, rows: int, columns: int) -> float:
+        # The other factors suit a weight whose own norm grows with its shape.
+        scaled = self.adjust_lr_fn == "match_rms_adamw" or _is_flat(manifold)
+        return self._shape_factor(rows, columns) if scaled else 1.0
+
+    def _shape_factor(self, rows: int, columns: int) -> float:
         if self.adjust_lr_fn == "match_rms_adamw":
             return 0.2 * math.sqrt(max(rows, columns))
-        if not _is_flat(manifold):  # The others suit a weight whose own norm grows with its shape.
-            return 1.0
         ratio = math.sqrt(rows / max(columns, 1))
         return ratio if self.adjust_lr_fn == "spectral_unclamped" else max(ratio, 1.0)
 
