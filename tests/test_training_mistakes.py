@@ -180,5 +180,49 @@ def test_a_curvature_that_a_functional_call_has_replaced_is_refused():
     step_tables(model, optimizer := RiemannianAdam(model))
     model.forward = lambda: None
     torch.func.functional_call(model, model.state_dict())
-    with pytest.raises(ValueError, match="plain tensor in place of its parameter"):
+    with pytest.raises(ValueError, match="tensor in place of its parameter"):
         step_tables(model, optimizer)
+
+
+def classifier():
+    ball = PoincareBall(3, Curvature(dtype=F64))
+    layers = manopt.nn.ToHyperbolic(ball), manopt.nn.HyperbolicLogits(ball, 2, dtype=F64)
+    return nn.Sequential(*layers), torch.randn(5, 3, dtype=F64)
+
+
+def step_classifier(model, x, optimizer):
+    optimizer.zero_grad()
+    model(x).square().sum().backward()
+    optimizer.step()
+
+
+def assigned(model):
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    return model
+
+
+@pytest.mark.parametrize("make", [RiemannianAdam, torch.optim.Adam])
+@pytest.mark.parametrize("remake", [lambda model: model, copy.deepcopy, assigned])
+@pytest.mark.parametrize("later", [False, True])
+def test_a_curvature_on_activations_never_stops_training_in_silence(make, remake, later):
+    model, x = classifier()
+    model = remake(model)
+    log_c, optimizer = model[0].curvature.log_c, make(model.parameters())
+    torch.func.functional_call(model, model.state_dict(), x)
+    with pytest.raises(ValueError, match=r"functional_call.*named_parameters\(\)"):
+        step_classifier(model, x, make(model.parameters()) if later else optimizer)
+    assert model[0].curvature.log_c is log_c
+    step_classifier(model, x, optimizer)
+    close(log_c.abs().item(), 1e-3, 1e-6)  # Adam's first step is as long as its rate.
+
+
+def test_a_displaced_curvature_stops_no_optimizer_that_was_not_to_train_it():
+    (frozen, x), (model, _), (other, _) = classifier(), classifier(), classifier()
+    frozen[0].curvature.requires_grad_(False)
+    for displaced in (frozen, other):
+        torch.func.functional_call(displaced, displaced.state_dict(), x)
+    step_classifier(frozen, x, torch.optim.Adam(frozen.parameters()))
+    given = {name: a.detach().clone().requires_grad_() for name, a in model.named_parameters()}
+    call = lambda x: torch.func.functional_call(model, given, x)  # noqa: E731
+    step_classifier(call, x, torch.optim.Adam(given.values()))
+    close(given["0.curvature.log_c"].abs().item(), 1e-3, 1e-6)

@@ -48,9 +48,7 @@ def following(
         if points and not isinstance(c.log_c, torch.nn.Parameter):
             raise ValueError(
                 f"the Curvature of {points[0].name} holds a plain tensor in place of its "
-                "parameter, so it cannot be trained. torch.func.functional_call leaves one behind "
-                "if it gets a shared module under several names, as from a state_dict; give it "
-                "those of named_parameters()"
+                "parameter, so it cannot be trained together with those points"
             )
     moving = {c: points for c, points in curvatures.items() if c.grad is not None}
     for log_c, points in moving.items():
