@@ -105,6 +105,9 @@ def test_points_outside_are_reflected_and_the_others_stay(manifold, scale, dtype
         constrain(layers[0], "weight", manifold)
     with pytest.warns(UserWarning, match="2 of its 5 points lay outside"):
         apply_constraints(layers[1], {"weight": manifold})
+    layers.append(constrain(holding(manifold.random_point(5, dtype=dtype)), "weight", manifold))
+    layers[2].weight.data.copy_(value)
+    project_(layers[2])
     for layer in layers:
         close(layer.weight[:2] / wanted, torch.ones_like(wanted), 1e-5)
         close(layer.weight[2:], value[2:], 1e-6)

@@ -1,4 +1,4 @@
-"""The point at which a weight starts when it is constrained, however far from the manifold it is.
+"""The point at which `constrain` and `project_` start a weight, however far off it is.
 
 That is the nearest point. Outside an open manifold there is none: the projection lies next to the
 boundary, which the metric puts very far from all other points. So a point that is well outside is
@@ -40,22 +40,29 @@ def starting_value(
     if weight.is_meta:
         return None
     manifold, dtype = constraint.manifold, working_dtype(weight.dtype)
-    given, cause = whole(weight), ""
-    x = constraint.to_points(given.to(dtype))
-    if x.isfinite().all() and (edge := _beyond_edge(manifold, x)).any():
-        cause = _OUTSIDE.format(int(edge.sum()), edge.numel())
-        own, rank = sym(x) if isinstance(manifold, SPD) else x, len(manifold.shape)
-        excess = safe_length(own - manifold.project(own), rank)
-        far, x = edge & (excess > _ROUNDED * safe_length(own, rank)), x.clone()
-        x[far] = _reflect(manifold, widen(x[far])).to(dtype)
-        given = constraint.to_weight(x, given.shape).to(given.dtype)
+    given, edge = reflected(weight, constraint)
+    cause = _OUTSIDE.format(int(edge.sum()), edge.numel()) if edge.any() else ""
     value = projection(given, constraint, name, unless_contained=True)
     if value is not None and manifold.constant_norm and not cause:
-        y = constraint.to_points(value.to(dtype))
+        x, y = (constraint.to_points(a.to(dtype)) for a in (given, value))
         cause = _LOW_RANK if _degenerate(manifold, x, y, weight.dtype) else ""
     if cause:
         warnings.warn(f"{name} moved far to get onto {manifold!r}: {cause}", stacklevel=stacklevel)
     return given if value is None and cause else value
+
+
+def reflected(weight: Tensor, constraint: Constraint) -> tuple[Tensor, Tensor]:
+    """All of `weight` with its far points reflected, and which points were `_beyond_edge`."""
+    manifold, given = constraint.manifold, whole(weight)
+    x = constraint.to_points(given.to(working_dtype(given.dtype)))
+    edge = _beyond_edge(manifold, x) if x.isfinite().all() else x.new_zeros((), dtype=torch.bool)
+    if edge.any():
+        own, rank = sym(x) if isinstance(manifold, SPD) else x, len(manifold.shape)
+        excess = safe_length(own - manifold.project(own), rank)
+        far, x = edge & (excess > _ROUNDED * safe_length(own, rank)), x.clone()
+        x[far] = _reflect(manifold, widen(x[far])).to(x.dtype)
+        given = constraint.to_weight(x, given.shape).to(given.dtype)
+    return given, edge
 
 
 def _beyond_edge(manifold: Manifold, x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from .._shards import assign, whole
 from .._start import distance_from
 from .._weights import projection
 from ..manifolds._inputs import working_dtype
+from ._far import reflected
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -37,10 +38,12 @@ def check(model: torch.nn.Module) -> dict[str, float]:
 def project_(model: Model) -> Model:
     """Move each constrained weight to the nearest point of its manifold. Returns the model.
 
-    Call it after whatever changes weights behind the optimizer: initialising or loading.
+    A point outside an open manifold is reflected in its boundary, as by `constrain`. Call it after
+    whatever changes weights behind the optimizer: initialising or loading.
     """
     for name, weight, constraint in list(constrained(model)):
-        if (value := projection(weight, constraint, name)) is not None:
+        given = weight if weight.is_meta else reflected(weight, constraint)[0]
+        if (value := projection(given, constraint, name)) is not None:
             assign(weight, value)
     return model
 
