@@ -54,6 +54,11 @@ def admit(manifold: Manifold, tensors: list[Tensor], name: str) -> list[Tensor]:
     ]
 
 
+def first_iterate(manifold: Manifold, x: Tensor) -> Tensor:
+    """Where a run with no state starts from the point `x`: as a rule, at `x` itself."""
+    return manifold._of_full_rank(x) if isinstance(manifold, _Factors) and has_values(x) else x
+
+
 def is_near(manifold: Manifold, x: Tensor, allowed: float) -> Tensor:
     """Whether all of `x` meets the manifold's constraint up to rounding, or up to `allowed`."""
     with no_autocast(x):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._constraint import Constraint
 from ._shards import local, whole
-from ._start import admit_tensor
+from ._start import admit_tensor, first_iterate
 from .manifolds import Manifold
 from .manifolds._host import has_values
 from .manifolds._inputs import working_dtype
@@ -16,11 +16,12 @@ from .manifolds._operations import require_held
 from .manifolds.hyperbolic._base import Hyperbolic
 
 
-def admit(weight: Tensor, constraint: Constraint, name: str) -> Tensor | None:
+def admit(weight: Tensor, constraint: Constraint, name: str, fresh: bool = False) -> Tensor | None:
     """Raise unless `weight` complies up to single precision; gives its points if it needs more."""
     x = constraint.to_points(whole(weight))
     cure = "manopt.nn.project_(model), or M.project for a bare tensor,"
     nearest = admit_tensor(constraint.manifold, x, name, cure)
+    nearest = first_iterate(constraint.manifold, nearest) if fresh else nearest
     return None if nearest is x else nearest
 
 

@@ -154,3 +154,49 @@ def test_steppers_and_optimizers_name_the_rank_of_the_point_that_is_short_of_it(
         manopt.optim.RiemannianAdam(layer).step()
     with pytest.raises(ValueError, match="distance from the manifold is 2"):
         manopt.Adam(manifold).step(0.1, 2 * x[0], x[0])
+
+
+factors = pytest.mark.parametrize(
+    "manifold",
+    [Elliptope(4, 2), Spectrahedron(4, 2), PSDFixedRank(4, 2), PSDFixedRank(4, 2, field="complex")],
+    ids=repr,
+)
+
+
+@factors
+@pytest.mark.parametrize("runner", ["stepper", "optimizer", "solve"])
+def test_a_start_with_dependent_columns_reaches_an_optimum_of_full_rank(manifold, runner):
+    best = torch.tensor([[1, 0], [1, 0], [0.6, 0.8], [0.6, -0.8]], dtype=F64)
+    x = torch.ones_like(manifold.random_point(dtype=F64))
+    best, x = (manifold._total("project", a.to(x.dtype)) for a in (best, x))
+    target, rate = best @ best.mH, 0.4 if isinstance(manifold, Spectrahedron) else 0.05
+
+    def cost(y):
+        return (y @ y.mH - target).abs().square().sum()
+
+    if runner == "stepper":
+        x, _ = manopt.GradientDescent(manifold).many_steps(rate, 140, manopt.gradient(cost), x)
+    elif runner == "solve":
+        x = minimize(cost, manifold, x).x
+    else:
+        optimizer = manopt.optim.RiemannianSGD(
+            [{"params": [x.requires_grad_()], "manifold": manifold}], rate
+        )
+        for _ in range(140):
+            optimizer.zero_grad()
+            cost(x).backward()
+            optimizer.step()
+    assert cost(x) < 1e-4
+
+
+@factors
+def test_a_point_of_lower_rank_is_kept_up_to_rounding_and_others_exactly(manifold, dtype):
+    x = manifold.random_point(2, dtype=dtype)
+    x[0] = manifold._total("project", x[0, :, :1] * torch.tensor([0.6, 0.8], dtype=dtype))
+    stepper, eps = manopt.GradientDescent(manifold), torch.finfo(dtype).eps
+    y, state = stepper.many_steps(0.1, 0, torch.zeros_like, x)
+    close(y @ y.mH, x @ x.mH, 30 * eps)
+    values = torch.linalg.svdvals(y[0])
+    assert (values[1] / values[0]).item() == pytest.approx(eps**0.5, rel=0.01)
+    assert torch.equal(y[1], x[1])
+    assert torch.equal(stepper.many_steps(0.1, 0, torch.zeros_like, x.clone(), state)[0], x)

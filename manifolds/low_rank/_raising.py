@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from .._host import can_look
-from .._inputs import as_tensors
-from .._linalg.factorisations import svdvals
+from .._inputs import as_tensors, working_dtype
+from .._linalg.factorisations import svd, svdvals
 from .._linalg.polar import q_factor
+from .._linalg.products import matmul, widen
 from ..base import Manifold, _noise
 
 
@@ -41,3 +42,16 @@ def new_value(a: Tensor, dtype: torch.dtype, degree: int = 1) -> Tensor:
     values = svdvals(a).unsqueeze(-2)
     floor = math.pow(torch.finfo(dtype).eps, 0.5 / degree)
     return torch.maximum(math.pow(0.01, 1 / degree) * values[..., -1:], floor * values[..., :1])
+
+
+def missing_directions(a: Tensor) -> Tensor:
+    """What gives the factor `a` full rank and changes aaᴴ only by rounding; zero if it has that."""
+    wide = widen(a.detach())
+    u, values, vh = svd(wide)
+    values = values.unsqueeze(-2)
+    noise = a.shape[-1] * torch.finfo(working_dtype(a.dtype)).eps
+    missing = values <= noise * values[..., :1]
+    # Directions in general position, the same in every run and process.
+    drawn = _noise(a.shape[-2:], torch.Generator().manual_seed(0), wide.dtype, a.device)
+    size = math.sqrt(torch.finfo(a.dtype).eps) * values[..., :1]
+    return matmul(q_factor(torch.where(missing, drawn, u)) * (size * missing), vh).to(a.dtype)

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from .._inputs import Field, as_tensors, check_sizes, integer, like_point
+from .._inputs import Field, as_tensors, check_sizes, integer, like_point, working_dtype
 from .._linalg.autograd import zero_where_equal
 from .._linalg.factorisations import matrix_rank
 from .._linalg.lyapunov import lyapunov
@@ -18,7 +18,7 @@ from .._volume import Volume
 from ..base import Manifold
 from ..euclidean import Euclidean
 from ..spheres.sphere import Sphere
-from ._raising import checked_point, new_columns, new_value
+from ._raising import checked_point, missing_directions, new_columns, new_value
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,6 +108,18 @@ class _Factors(Manifold):
     def contains(self, x: Tensor) -> Tensor:
         # A solve may end at a lower rank, so only a column of zeros, which never moves, is refused.
         return super().contains(x) & _moves(as_tensors(self, ["x"], [x])[0])
+
+    def _of_full_rank(self, x: Tensor) -> Tensor:
+        """`x`, or if its columns are dependent a factor of full rank for the same matrix.
+
+        No gradient raises the rank. To refuse such a start would also refuse the end of a run whose
+        optimum has a lower rank, for its columns are just as dependent.
+        """
+        extra = missing_directions(x)
+        if not (short := largest(extra, 2, keepdim=True) > 0).any():
+            return x
+        full = self._total("project", (x + extra).to(working_dtype(x.dtype)))
+        return torch.where(short, full.to(x.dtype), x)
 
     def _toward(self, x: Tensor, y: Tensor) -> Tensor:
         return _aligned(x, y) - x

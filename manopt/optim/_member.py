@@ -240,8 +240,8 @@ class Member:
         """Raise if the weight is off its manifold by more than rounding."""
         if has_values(count := self.state[self.keys["step"]]):
             self.calls = int(count)
-        weight = self.own(self.weight)
-        if not self.free and (nearest := admit(weight, self.layout, self.name)) is not None:
+        weight, fresh = self.own(self.weight), not self.calls
+        if not self.free and (nearest := admit(weight, self.layout, self.name, fresh)) is not None:
             self.assign(self.layout.to_weight(nearest, weight.shape))
         self.admitted = True
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from .._start import admit, as_manifold, is_near, label, read_point, require_near
+from .._start import admit, as_manifold, first_iterate, is_near, label, read_point, require_near
 from ..manifolds import Manifold
 from ..manifolds._host import can_look, has_values
 from ..manifolds._inputs import choice, flag, integer, number
@@ -155,6 +155,8 @@ class Stepper(Rule):
             admitted = admit(self.manifold, xs, "x")
             # To project only those starts that are off by a little would put a kink in the result.
             xs = xs if keep_graph else admitted
+            if state is None:
+                xs = [*map(first_iterate, (f.step.manifold for f in whole.factors), xs)]
             if keep_graph and not has_values(xs[0]):  # Which `admit` passes over.
                 _differentiable.require_placed(self._placed(Iterate(xs, {})))
         if state is None:
