@@ -115,6 +115,8 @@ def test_a_wide_orthogonal_weight_turns_by_the_rate():
         ((8, 48), orthogonal, {"blocks": 2}),
         ((4, 96), unit_norm, {}),
         ((96, 16), unit_norm, {}),
+        ((96, 4), unit_norm, {"dim": 0}),
+        ((4, 96), unit_norm, {"dim": 0}),
     ],
 )
 def test_a_constrained_weight_moves_as_far_as_in_torch(shape, bind, options, adjustment):
@@ -141,6 +143,16 @@ def test_the_unclamped_factor_is_that_of_the_weights_own_shape(shape, adjusted):
     RiemannianMuon(layer, 1e-5, **options).step()
     factor = math.sqrt(shape[0] / shape[1]) if adjusted else 1
     close(torch.linalg.matrix_norm(layer.weight - old, 2).item(), 1e-5 * factor, 1e-8)
+
+
+def test_unit_columns_of_one_length_move_by_the_shape_of_their_own_weight():
+    model = nn.ModuleList(unit_norm(nn.Linear(n, 8, False, dtype=F64), dim=0) for n in (2, 32))
+    old = copy.deepcopy(model)
+    for layer in model:
+        layer.weight.grad = torch.randn_like(layer.weight)
+    RiemannianMuon(model, 1e-5).step()
+    for layer, before in zip(model, old, strict=True):
+        close((layer.weight - before.weight).norm().item(), 1e-5 * math.sqrt(8), 1e-10)
 
 
 def test_stored_options_without_the_switch_have_the_factor_only_if_they_are_torchs():

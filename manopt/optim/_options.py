@@ -32,15 +32,23 @@ def decays_by_default(rule: Factory) -> Factory:
 
 
 def takes_layout(rule: Factory) -> Factory:
-    """Marks a rule that is built from a weight's `Constraint`, and not from its manifold alone."""
+    """Marks a rule that is built from a `Layout`, and not from a manifold alone."""
     rule.takes_layout = True  # type: ignore[attr-defined]
     return rule
+
+
+class Layout(NamedTuple):
+    """All of a weight that its step depends on."""
+
+    constraint: Constraint
+    #: For a rule that `takes_layout`, the number of columns of a matrix, if each is a point.
+    columns: int = 0
 
 
 class _Built(NamedTuple):
     options: dict[str, Any]
     snapshot: list[Any]
-    steps: dict[int, tuple[Constraint, Step]]
+    steps: dict[tuple[int, int], tuple[Layout, Step]]
     #: The options that torch lets be tensors, read once: on a device, that waits.
     numbers: dict[str, Any]
 
@@ -74,6 +82,7 @@ class Steps:
         #: Switches that the rule has a field for, and that the optimizer so leaves off.
         self.taken_over = {name: None for name in COMMON[2:-1] if name in named}
         self._groups: dict[int, _Built] = {}
+        self._takes_layout = hasattr(rule, "takes_layout")
         self._warned = hasattr(rule, "decays_by_default")
 
     def admit(self, group: dict[str, Any]) -> None:
@@ -106,21 +115,25 @@ class Steps:
         """The step of each member of that group. Equal constraints share one."""
         options, _, steps, _ = self._groups[index]
 
-        def step_of(layout: Constraint) -> Step:
-            if id(layout) not in steps:
+        def step_of(member: Member) -> Step:
+            own = member.layout
+            by_column = self._takes_layout and (own.ndim, own.layout) == (2, -2)
+            layout = Layout(own, member.weight.shape[1] if by_column else 0)
+            if (key := (id(own), layout.columns)) not in steps:
                 twin = next((step for other, step in steps.values() if other == layout), None)
-                steps[id(layout)] = layout, twin or self._build(layout, options)
-            return steps[id(layout)][1]
+                steps[key] = layout, twin or self._build(layout, options)
+            return steps[key][1]
 
         for member in members:
             weight = member.weight
-            if member.free and step_of(member.layout).rule.per_tensor and not is_lazy(weight):
+            if member.free and step_of(member).rule.per_tensor and not is_lazy(weight):
                 member.layout = _one_point(tuple(member.own(weight).shape), weight.is_complex())
                 member.free = False  # Its entries may no longer be joined with those of others.
-        return [step_of(member.layout) for member in members]
+        return [step_of(member) for member in members]
 
-    def _build(self, layout: Constraint, options: dict[str, Any]) -> Step:
-        manifold, decay = layout.manifold, options["weight_decay"]
+    def _build(self, layout: Layout, options: dict[str, Any]) -> Step:
+        manifold, scale = layout.constraint.manifold, layout.constraint.scale
+        decay = options["weight_decay"]
         decay = number("weight_decay", decay.item() if isinstance(decay, Tensor) else decay)
         decoupled = bool((options | self.taken_over).get("decoupled_weight_decay"))
         if options["stabilize"] is not None:
@@ -134,12 +147,12 @@ class Steps:
         options = options | {"weight_decay": 0.0 if manifold.constant_norm else decay}
         if self._chooses:
             options["second_moment"] = chosen(options["second_moment"], manifold)
-        domain = layout if hasattr(self.rule, "takes_layout") else manifold
+        domain = layout if self._takes_layout else manifold
         rule = self.rule(domain, **{name: options[name] for name in self.own if name in options})
         if not isinstance(rule, Stepper):
             raise TypeError(f"rule must build a manopt.Stepper, got a {type(rule).__name__}")
         decay = decay or rule.weight_decay
-        return Step(rule, manifold, decay, scale=layout.scale, decoupled=decoupled, hold=True)
+        return Step(rule, manifold, decay, scale=scale, decoupled=decoupled, hold=True)
 
 
 @functools.cache

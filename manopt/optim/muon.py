@@ -1,32 +1,36 @@
 """Muon."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from torch import Tensor
 
-from .._constraint import Constraint
 from ..manifolds import Manifold
 from ..manifolds._inputs import flag
 from ..steppers.muon import Adjustment, Muon
-from ._options import decays_by_default, takes_layout
+from ._options import Layout, decays_by_default, takes_layout
 from .base import NonFinite, Params, RiemannianOptimizer
 
 
 @dataclass(frozen=True)
-class _MatrixMuon(Muon):
-    """With torch's factor for the shape of a weight, of which a point may be the transpose."""
+class _WeightMuon(Muon):
+    """With torch's factor for the weight's `matrix`, whose step so many `points` share."""
 
-    transposed: bool = field(default=False, kw_only=True)
+    _: KW_ONLY
+    matrix: tuple[int, int] = (1, 1)
+    points: int = 1
 
     def _gain(self, manifold: Manifold, rows: int, columns: int) -> float:
-        return self._shape_factor(*((columns, rows) if self.transposed else (rows, columns)))
+        # The direction of a matrix has the squared length min(rows, columns).
+        share = min(self.matrix) / (self.points * min(rows, columns))
+        return self._shape_factor(*self.matrix) * math.sqrt(share)
 
 
 @decays_by_default
 @takes_layout
 def _muon(
-    layout: Constraint,
+    layout: Layout,
     momentum: float,
     nesterov: bool,
     ns_coefficients: tuple[float, float, float],
@@ -36,12 +40,18 @@ def _muon(
     ns_bfloat16: bool,
     adjust_constrained: bool,
 ) -> Muon:
-    manifold = layout.manifold
+    constraint, columns = layout
+    manifold, shape = constraint.manifold, constraint.manifold.shape
     given: Any = manifold, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
-    is_matrix = len(manifold.shape) > 1 and manifold._ambient_metric
-    if flag("adjust_constrained", adjust_constrained) and is_matrix:
-        return _MatrixMuon(*given, ns_bfloat16=ns_bfloat16, transposed=layout.layout == "rows")
-    return Muon(*given, ns_bfloat16=ns_bfloat16)
+    adjusted = flag("adjust_constrained", adjust_constrained) and manifold._ambient_metric
+    if adjusted and columns:
+        matrix = shape[0], columns
+    elif adjusted and len(shape) > 1 and all(shape):
+        matrix = shape[0], math.prod(shape[1:])
+        matrix = matrix[::-1] if constraint.layout == "rows" else matrix
+    else:  # Rows that are points already share torch's default step, of squared length `rows`.
+        return Muon(*given, ns_bfloat16=ns_bfloat16)
+    return _WeightMuon(*given, ns_bfloat16=ns_bfloat16, matrix=matrix, points=columns or 1)
 
 
 class RiemannianMuon(RiemannianOptimizer):
