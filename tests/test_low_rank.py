@@ -200,3 +200,11 @@ def test_a_point_of_lower_rank_is_kept_up_to_rounding_and_others_exactly(manifol
     assert (values[1] / values[0]).item() == pytest.approx(eps**0.5, rel=0.01)
     assert torch.equal(y[1], x[1])
     assert torch.equal(stepper.many_steps(0.1, 0, torch.zeros_like, x.clone(), state)[0], x)
+
+
+def test_projecting_onto_the_tangent_space_lengthens_nothing_near_a_lower_rank():
+    M, count = manopt.PSDFixedRank(6, 3), 5000
+    y = torch.randn(count, 6, 1, dtype=F64) @ torch.randn(count, 1, 3, dtype=F64)
+    y = y + 10 ** (-8 - 8 * torch.rand(count, 1, 1, dtype=F64)) * torch.randn_like(y)
+    a = torch.randn_like(y)
+    assert (M.to_tangent(y, a).norm(dim=(1, 2)) <= 1.5 * a.norm(dim=(1, 2))).all()

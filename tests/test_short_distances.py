@@ -225,17 +225,26 @@ def derivatives_at_zero(f, dtype):
 
 
 @pytest.mark.parametrize(
-    "M", [manopt.Euclidean(3), manopt.PoincareBall(3), manopt.Sphere(3), manopt.SPD(2)], ids=repr
+    "M",
+    [
+        manopt.Euclidean(3),
+        manopt.Lorentz(3),
+        manopt.Sphere(3),
+        manopt.SPD(2),
+        manopt.SpecialOrthogonal(3),
+        manopt.Grassmann(4, 2),
+    ],
+    ids=repr,
 )
 def test_a_third_derivative_at_zero_is_right_and_a_fourth_raises(M, dtype):
-    x = M.random_point(4, dtype=dtype)
+    x = M.random_point(12, dtype=dtype)
     v = M.random_tangent(x)
 
     def along(function):
         """The distance is |t + t²|, so this is f″(0) (t² + 3t³) / 2, up to t⁴."""
 
         def f(t):
-            d = function(lambda: M.dist(M.exp(x, -t * t * v), M.exp(x, t * v)))
+            d = function(lambda: M.dist(x, M.exp(x, (t + t * t) * v)))
             return (1 + t) * d.mean()
 
         return derivatives_at_zero(f, dtype)

@@ -194,6 +194,34 @@ def test_clipping_by_value_first_removes_just_the_normal_part(manifold):
         assert clipped(g - kept).abs().max() < 1e-8
 
 
+@pytest.mark.parametrize("c", [1.0, manopt.Curvature], ids=["fixed", "learned"])
+def test_clipping_by_value_leaves_small_gradients_far_out_on_the_hyperboloid(c, dtype):
+    M = manopt.Lorentz(3, c() if callable(c) else c)
+    origin = M.origin(5, dtype=dtype)
+    layer = constrain(holding(M.exp(origin, 8 * M.random_tangent(origin)).detach()), "w", M)
+    M.dist(origin, layer.w).sum().backward()
+    before = layer.w.grad.clone()
+    nn.utils.clip_grad_value_(layer.w, 1.0)
+    assert torch.equal(layer.w.grad, before)
+
+
+def test_clipping_by_value_clips_an_infinite_entry():
+    layer, loss, _ = procrustes(0)
+    loss().backward()
+    layer.w.grad[0, 0] = math.inf
+    nn.utils.clip_grad_value_(layer.w, 1.0)
+    assert layer.w.grad[0, 0] == layer.w.grad.abs().max() == 1
+
+
+def test_a_step_that_torch_refuses_leaves_decaying_weights_on_their_manifold():
+    layer, loss, _ = procrustes(0)
+    other = nn.Embedding(3, 2, sparse=True)
+    (loss() + other(torch.arange(2)).sum()).backward()
+    with pytest.raises(RuntimeError, match="sparse"):
+        RULES["Adam, coupled decay"]([layer.w, other.weight]).step()
+    assert check(layer)["w"] < 1e-14
+
+
 def test_blocks_that_are_free_decay_as_in_torch():
     torch.manual_seed(0)
     a = torch.cat([procrustes(seed, (3, 5))[2] for seed in range(3)])

@@ -135,7 +135,7 @@ class _Length(torch.autograd.Function):
         change, (rate, first, guess) = mail[..., :-3], mail[..., :1, -3:].split(1, -1)
         moved, eps = rate != 0, ctx.setting.eps
         factor, kink = _factor(first, guess + slope / rate.where(moved, math.inf), d, null, eps)
-        turn = _lowered(change - rate * pair / d.where(d > 0, 1))
+        turn = _lowered(change - rate * (pair / d.where(d > 0, 1)).detach())
         missed = (d <= null) & (slope.abs() > eps**0.5 * (guess * rate).abs())
         # A right guess has all the derivatives already, and `slope` would add false ones.
         with torch.no_grad():

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._inputs import Field, as_tensors, check_sizes, integer, like_point, working_dtype
 from .._linalg.autograd import zero_where_equal
 from .._linalg.factorisations import matrix_rank
-from .._linalg.lyapunov import lyapunov
+from .._linalg.lyapunov import Lyapunov
 from .._linalg.polar import of_full_rank, polar
 from .._linalg.products import add_product, dot, gram, identity, largest, matmul, skew, widen
 from .._operations import missing, operation
@@ -206,7 +206,7 @@ def _aligned(x: Tensor, y: Tensor) -> Tensor:
 def _horizontal(y: Tensor, a: Tensor) -> Tensor:
     """`a`, less its part yΩ with a skew Ω."""
     y, wide = widen(y), widen(a)
-    # The shift keeps the turn bounded as the rank drops.
+    # The shift keeps the turn bounded as the rank drops, and the floor where rounding cancels it.
     shift = torch.finfo(y.dtype).eps * dot(y, y, 2, keepdim=True).detach()
-    turn = lyapunov(gram(y, y) + shift * identity(y), 2 * skew(gram(y, wide)))
+    turn = Lyapunov(gram(y, y) + shift * identity(y), shift).solve(2 * skew(gram(y, wide)))
     return like_point(add_product(wide, y, turn, -1), a)

@@ -15,6 +15,7 @@ from torch.nn import utils
 from .._constraint import Constraint
 from .._records import constraints_of
 from .._shards import assign, placed_like, whole
+from ..manifolds import Curvature, Lorentz
 from ..manifolds._host import has_values
 from ..manifolds._inputs import no_autocast, working_dtype
 from ..manifolds._torch import never_compiled
@@ -39,7 +40,9 @@ def wrap_clipping() -> None:
 def _remove_normal_parts(parameters: list[Any]) -> None:
     weights = [a for a in parameters if a.grad is not None and not is_geoopt_parameter(a)]
     for weight, constraint in zip(weights, constraints_of(weights), strict=True):
-        if constraint and has_values(weight) and weight.grad.layout == torch.strided:
+        if constraint is None or isinstance(constraint.curvature, Curvature):
+            continue  # A learned curvature needs the whole gradient of its points.
+        if has_values(weight) and weight.grad.layout == torch.strided:
             weight.grad, dtype = placed_like(weight.grad, weight), working_dtype(weight.dtype)
             x, g = whole(weight).to(dtype), whole(weight.grad).to(dtype, copy=True)
             with no_autocast(x):
@@ -47,7 +50,10 @@ def _remove_normal_parts(parameters: list[Any]) -> None:
 
 
 def _along_manifold(constraint: Constraint, weight: Tensor, grad: Tensor) -> Tensor:
-    """Pᵀg, for the projector P onto the tangent space: it has the Riemannian gradient of g."""
-    x, g = constraint.to_points(weight), constraint.arrange(grad)
-    transposed = torch.func.vjp(lambda v: constraint.manifold.to_tangent(x, v), g)[1]
-    return constraint.restore(transposed(g)[0], grad.shape)
+    """Pᵀg, for a projector P onto the tangent space: it has the Riemannian gradient of g."""
+    x, g, manifold = constraint.to_points(weight), constraint.arrange(grad), constraint.manifold
+    onto: Any = functools.partial(manifold.to_tangent, x)
+    if isinstance(manifold, Lorentz):  # Far out, that has huge entries which rounding would spoil.
+        onto = manifold.project
+    along = torch.func.vjp(onto, x)[1](g)[0]
+    return constraint.restore(along.where(along.isfinite(), g), grad.shape)  # torch clips inf too.

@@ -104,12 +104,7 @@ class Keeper:
         self._restore_gradients()
         own = {id(parameter.weight) for parameter in self.own}
         try:
-            self._check(optimizer)
-            for stack in self.moving:
-                stack.project()
-        except Exception:
-            self._undo()
-            raise
+            self._project(optimizer, self.moving)
         finally:
             self.own, self.moving, self.values = [], [], {}
         for weight, constraint, name, index, _, is_point in self.parameters:
@@ -122,18 +117,27 @@ class Keeper:
                 if value is not None:
                     assign(weight, value)
 
+    def _project(self, optimizer: Optimizer, stacks: list[Stack]) -> None:
+        try:
+            self._check(optimizer, stacks)
+            for stack in stacks:
+                stack.project()
+        except Exception:
+            self._undo()
+            raise
+
     def _undo(self) -> None:
         copy_each([*map(local, self.values)], [*self.values.values()])
 
-    def _check(self, optimizer: Optimizer) -> None:
+    def _check(self, optimizer: Optimizer, stacks: list[Stack]) -> None:
         """Raise if the step has done what a projection would not make right."""
-        expected = {id(weight) for stack in self.moving for weight in stack.weights}
+        expected = {id(weight) for stack in stacks for weight in stack.weights}
         for parameter in [] if _rules.is_torchs(optimizer) else self.own:
             weight, group = parameter.weight, optimizer.param_groups[parameter.group]
             idle = weight in self.values and id(weight) not in expected
             if idle and not (_rules.is_still(group) or local(weight).equal(self.values[weight])):
                 raise parameter.refusal(optimizer, _rules.NO_GRADIENT)
-        faults = [*filter(None, (stack.first_not_finite(stack.weights) for stack in self.moving))]
+        faults = [*filter(None, (stack.first_not_finite(stack.weights) for stack in stacks))]
         if faults:
             raise NonFiniteError(
                 f"The step of {type(optimizer).__name__} made {faults[0]} NaN or inf, from a "
@@ -172,7 +176,8 @@ class Keeper:
             return
         if optimizer.state is not self.state:  # It is replaced by `load_state_dict`.
             self.state, self.admitted = optimizer.state, {}
-        alike, stacks, decaying = self._alike(optimizer), [], []
+        alike, stacks = self._alike(optimizer), []
+        decaying: dict[Stack, dict[str, Any]] = {}
         scale = _rules.unscale_if_huge(optimizer)
         gradients: list[tuple[Any, Tensor]] = []
         for kin in alike:
@@ -180,20 +185,23 @@ class Keeper:
             stack = Stack([p.weight for p in kin], [p.name for p in kin], kin[0].constraint)
             decay = _rules.coupled_decay(optimizer, group) or 0.0
             decay *= -scale if group.get("maximize") else scale
-            decaying += [group | {"params": stack.weights}] * bool(decay)
             if name := stack.first_not_finite([weight.grad for weight in stack.weights]):
                 raise NonFiniteError(
                     f"The gradient of {name} holds NaN or inf. That step changed nothing. To skip "
                     "such steps, use an optimizer of manopt.optim with nonfinite='skip'."
                 )
             gradients += zip(stack.weights, stack.tangent_gradients(decay), strict=True)
-            stacks.append(stack)
+            if decay:
+                decaying[stack] = group | {"params": stack.weights}
+            else:
+                stacks.append(stack)
         for weight, tangent in gradients:
             self._replace(weight, tangent)
         self.moving = stacks
         if decaying:  # They move now, and have no gradient during the step itself.
-            _rules.step_without_decay(optimizer, decaying)
-            for weight in (a for group in decaying for a in group["params"]):
+            _rules.step_without_decay(optimizer, [*decaying.values()])
+            self._project(optimizer, [*decaying])
+            for weight in (a for stack in decaying for a in stack.weights):
                 self._replace(weight, None)
 
     def _replace(self, weight: Any, grad: Tensor | None) -> None:
