@@ -29,10 +29,11 @@ from .._linalg.products import length, matmul, row_dot, widen, zero_or_nan
 from .._motion import Scalar
 from .._operations import operation
 from ..base import Device
+from ._eager import wide_length
 from ._midpoint import midpoint
 from ._radial import Profile
 from ._range import RADIUS as RADIUS
-from ._range import explained, limit
+from ._range import explained, limit, seen_below
 from .curvature import Curvature
 
 # The relative error of a length that was found in float64.
@@ -203,22 +204,19 @@ class Hyperbolic(Framed[Spot]):
     def _held(self, y: Tensor) -> Tensor:
         return torch.where(self._place(y.detach()).gap > 0, y, math.nan)
 
-    def _in_range(self, y: Tensor) -> Tensor:
-        return self._place(y.to(working_dtype(y.dtype))).gap.squeeze(-1) > 0
-
     def _project_rounded(self, a: Tensor, dtype: torch.dtype) -> Tensor:
         """`project` for a result that is to be stored in `dtype`, in the precision of its steps.
 
         A point that only rounding takes out of range stays at the end of the range.
         """
-        working, eps, a = working_dtype(dtype), torch.finfo(dtype).eps, widen(a)
-        size = length(self._space(a), 1, keepdim=True) * self._curvature(a) ** 0.5
-        share = size / self._extent(RADIUS[working])
-        fits = self._in_range(a.to(working)) & self._in_range(a.to(working).to(dtype))
-        rounded = ~fits.unsqueeze(-1) & (share <= 1 + 4 * eps + _SLACK)
-        # Rounding to `dtype` lengthens a vector by at most eps / 2.
-        inside = a * torch.where(rounded, (1 - 0.6 * eps - _SLACK) / share, 1)
-        nearest: Tensor = self._unchecked.project(inside.to(working))
+        working, eps = working_dtype(dtype), torch.finfo(dtype).eps
+        size = wide_length(self._space(a))
+        share = size * self._curvature(size) ** 0.5 / self._extent(RADIUS[working])
+        most = 1 - 0.8 * eps - _SLACK  # Rounding the factor and the product adds at most ¾ eps.
+        if not seen_below(share, most):
+            factor = torch.where(share <= 1 + 4 * eps + _SLACK, (most / share).clamp_max(1), 1)
+            a = a * factor.to(a.dtype)
+        nearest: Tensor = self._unchecked.project(a.to(working))
         return nearest
 
     def _exp(self, at: Spot, w: Tensor) -> Tensor:

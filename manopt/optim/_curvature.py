@@ -106,7 +106,7 @@ def _rescale(member: Member, master: Tensor | None, factor: Tensor) -> None:
     value = weight.to(working_dtype(weight.dtype)) if master is None else reconciled(master, weight)
     factor = factor.to(value.device)
     # A step that was refused changes nothing, not even a weight that is off its manifold.
-    moved = nearest_stored(member.layout.manifold, widen(value) * factor, weight.dtype)
+    moved = nearest_stored(member.layout.manifold, value * factor, weight.dtype)
     scaled = torch.where(factor == 1, value, moved)
     weight.copy_(scaled)
     if master is not None:

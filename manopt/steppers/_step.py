@@ -247,7 +247,7 @@ class Step:
         return _Move(x, here, step, y, slots, dict(zip(names, carried, strict=True)))
 
     def _gap(self, x: Tensor) -> Tensor:
-        """1 − c|x|² on the ball."""
+        """1 − c|x|² on the ball, or NaN out of range."""
         assert isinstance(self.manifold, Hyperbolic)
         return self.manifold._place(x).gap
 
@@ -295,7 +295,8 @@ class Step:
         good = self._finite(x, y, new, forms)
         if self.manifold._limit(working_dtype(y.dtype)):
             if isinstance(self.manifold, Hyperbolic) and not self.manifold._replaced:
-                inside = self.manifold._in_range(y)  # `Lorentz` contains points at any distance.
+                # `Lorentz` contains points at any distance.
+                inside = self._gap(y.to(working_dtype(y.dtype))).squeeze(-1) > 0
             else:
                 inside = self.manifold.contains(y)
             if not (can_look(inside) and inside.all()):
