@@ -200,5 +200,15 @@ class Kernel:
         self.bind("gradients", given[-1:])
         return None if self.run() else new
 
+    def moved(self, point: Tensor, vector: Tensor) -> Tensor | None:
+        """The same with no slots, for two contiguous tensors like the one given to `select`."""
+        new = torch.empty_like(point)
+        if not self.tables:
+            for name in ("source", "target", "gradients"):
+                self.bind(name, [new])
+        source, target, gradients = self.tables.values()
+        source[0], target[0], gradients[0] = point.data_ptr(), new.data_ptr(), vector.data_ptr()
+        return None if self.run() else new
+
 
 _DOUBLE = torch.zeros((), dtype=torch.float64, device="cpu")

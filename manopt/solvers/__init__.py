@@ -1,18 +1,18 @@
 """`minimize`, its solvers, and the parts from which they are built."""
 
 from ._minimize import minimize
-from ._objective import Sample
 from ._spectrum import hessian_spectrum
 from ._truncated_cg import truncated_cg
 from .direct.nelder_mead import NelderMead
 from .direct.particle_swarm import ParticleSwarm
 from .direct.quadratic_test import QuadraticTest
 from .line_search import LineSearch
-from .newton_test import NewtonTest
+from .newton import NewtonTest
 from .nonsmooth.proximal_gradient import ProximalGradient
 from .nonsmooth.quasi_newton import Nonsmooth
 from .problem import Problem
 from .result import Evaluations, History, Multipliers, Result, Status
+from .sample import Sample
 from .smooth.conjugate_gradient import ConjugateGradient
 from .smooth.gradient_descent import SteepestDescent
 from .smooth.lbfgs import LBFGS

@@ -1,4 +1,8 @@
-"""The loop that every solver runs under."""
+"""The loop that every solver runs under.
+
+A method proposes steps, and a stopping rule measures. The driver owns all else: the limits,
+`gtol`, overflow, stagnation, who waits, and the Newton steps that a rule asks for.
+"""
 
 import contextlib
 import math
@@ -6,20 +10,24 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._looping import is_true, progress_bar
 from ..manifolds._inputs import integer, number
 from ..manifolds.base import Point
-from ..manifolds.product import unflatten
-from ._objective import Sample
+from ._arrays import Array, every, on_host, some
+from ._ending import Ending
 from .problem import Problem
-from .result import Entry, Evaluations, History, Result, Status, succeeded
+from .result import Cause, Entry, Status, is_success
+from .sample import Sample
 from .solver import Solver
-from .stopping import State, Verdict
+from .stopping import Polish, State, Verdict, flags
 
 Callback = Callable[[int, Point, Entry], Any]
+# A cost within this factor of the largest number has only run out of numbers.
+_HEADROOM = 16
 
 
 class Limits(NamedTuple):
@@ -34,120 +42,152 @@ class Limits(NamedTuple):
         return cls(integer("max_iterations", default if most is None else most, 0), began, deadline)
 
 
-class Ending(NamedTuple):
-    """Rows and columns, and tables with a row for each iterate and a column for each problem."""
-
-    x: Tensor
-    status: Tensor
-    iterations: Tensor
-    costs: Tensor
-    norms: Tensor
-    times: list[float]
-    notes: Tensor
-
-    def or_better(self, other: "Ending") -> "Ending":
-        """Each problem from the run that ended lower.
-
-        It has succeeded only if neither run was cut short, since that one might have won.
-        """
-        better = (other.costs[-1] < self.costs[-1]).to(self.x.device).unsqueeze(-1)
-        mine, theirs = (a.status == Status.INFEASIBLE for a in (self, other))
-        better = better.where(mine == theirs, mine) & (other.status != Status.NON_FINITE)
-        better |= self.status == Status.NON_FINITE
-        won, lost = other.status.where(better, self.status), self.status.where(better, other.status)
-        cut_short = (lost >= Status.MAX_ITERATIONS) & (lost <= Status.STOPPED)
-        iterations = other.iterations.where(better, self.iterations)
-        lengths = torch.where(better, len(other.times), len(self.times))
-        rows = torch.arange(max(lengths.flatten().tolist(), default=1), device="cpu")
-        costs, norms = (
-            b[rows.clamp_max(len(b) - 1)].where(better.cpu().T, a[rows.clamp_max(len(a) - 1)])
-            for a, b in ((self.costs, other.costs), (self.norms, other.norms))
-        )
-        return Ending(
-            other.x.where(better, self.x),
-            lost.where(cut_short & succeeded(won), won),
-            iterations,
-            costs,
-            norms,
-            max(self.times, other.times, key=len)[: len(rows)],
-            other.notes.where(better, self.notes),
-        )
-
-    def result(self, problem: Problem) -> Result:
-        space, calls = problem._space, problem._objective.functions.calls
-        history = History._of(self.costs, self.norms, self.times, space.dtype, space.batch)
-        last = history[-1]
-        result = Result(
-            unflatten(space.manifold, [part.clone() for part in space.split(self.x)]),
-            last.cost.to(space.device, copy=True),
-            last.grad_norm.to(space.device, copy=True),
-            self.iterations.view(space.batch),
-            self.status.view(space.batch) if space.batch else Status(int(self.status)),
-            history,
-            Evaluations(*(calls[name] for name in Evaluations._fields)),
-        )
-        return problem._completed(result, self.notes)
-
-
 class Run:
-    """One descent of a batch from one start. Its record stays on the device until it ends."""
+    """One descent of a batch from one start; of the problems in `mask`, if that is given."""
 
-    def __init__(self, solver: Solver, problem: Problem, first: Sample, limits: Limits) -> None:
+    def __init__(
+        self,
+        solver: Solver,
+        problem: Problem,
+        first: Sample,
+        limits: Limits,
+        mask: Array | bool = True,
+    ) -> None:
         self.solver, self.problem, self.here, self.limits = solver, problem, first, limits
-        self.rows: list[Tensor] = []
-        self.times: list[float] = []
-        self._note(problem.column(True))
-        needs_gradient = solver.uses_gradient and solver.smooth
-        finite = first.cost.isfinite() & (self.norm.isfinite() | (not needs_gradient))
-        self.running = finite & (problem._space.most_dim > 0)
+        self.progress, reading = problem.begin(first), problem.read(first)
+        self.steady = solver.uses_gradient and solver.smooth
+        finite = np.isfinite(reading.cost) & (np.isfinite(reading.norm) | (not self.steady))
+        self.running: Array = finite & (problem.space.most_dim > 0) & mask
+        self.progress.running, self.progress.hybrid = self.running, solver.hybrid
         # A problem that is still running when the result is asked for has been stopped.
-        self.status = torch.where(self.running, Status.STOPPED, Status.CONVERGED)
-        self.status = self.status.where(finite, Status.NON_FINITE)
-        self.stopped = self.watched = False
+        self.status: Array = np.where(self.running, Status.STOPPED, Status.CONVERGED)
+        self.status[~finite] = Status.NON_FINITE
+        self.error: Array = np.where(finite & ~self.running, 0, np.inf)
+        self.cause: Array = np.zeros_like(self.status)
+        self.masks, self.times = [np.ones_like(finite)], [time.perf_counter() - limits.began]
+        self.stopped = self._filled = False
+        self.callback: Callback | None = None
+        self._report: Callable[[int], Any] = int
+        self._columns: dict[bytes, Tensor] = {}
 
-    def solve(self, callback: Callback | None, progress: bool) -> None:
-        solver, problem, self.watched = self.solver, self.problem, callback is not None
-        if not self.running.any():
+    def solve(self, callback: Callback | None = None, progress: bool = False) -> None:
+        solver, problem, self.callback = self.solver, self.problem, callback
+        if not some(self.running):
             return
         if solver.uses_gradient:
-            problem._calibrate(self.here)
-        state = solver.start(problem, self.here)
+            problem.calibrate(self.here)
+        state, outdated = solver.start(problem, self.here), False
         state.record = solver.stopping.start(problem, self.here)
-        with progress_bar(None, progress) as report:
-
-            def take(sample: Sample, mask: Tensor) -> None:
-                self.here = sample.where(mask, self.here)
-                problem.iterations = problem.iterations + mask
-                self._note(mask)
-                report(1)
-                if callback:
-                    x, i = problem.to_point(self.here.x), len(self.times) - 2
-                    self.stopped |= is_true(callback(i, x, self._entry()))
-
-            while True:
-                verdict = solver.judge(problem, state, self.running)
-                late = time.perf_counter() >= self.limits.deadline
-                if verdict.better is not None:
-                    moved = self.running & (verdict.better.x != self.here.x).any(-1, keepdim=True)
-                    if (moved := moved & ~self._at_limit(late)).any():
-                        take(verdict.better, moved)
-                active = self._apply(verdict, late)
-                # The host reads nothing here, unless some problem may have ended.
-                stepping = True
-                if verdict.ended is not None or self._near_limit(late):
-                    running, stepping = torch.stack([self.running.any(), active.any()]).tolist()
-                    if not running:
-                        return
-                if verdict.better is not None:
+        with progress_bar(None, progress) as self._report:
+            while self._goes_on():
+                verdict = solver.judge(problem, state, self._column(self.running))
+                improved = verdict.better is not None and self._accept(verdict.better)
+                active = self._apply(verdict)
+                if verdict.polish is not None:
+                    self._polish(verdict.polish)
+                if improved or verdict.polish is not None:
+                    state.here, outdated = self.here, True
+                outdated |= verdict.better is not None
+                if verdict.polish is not None or not some(active):
+                    continue
+                if outdated:
                     record, state = state.record, solver.start(problem, self.here)
-                    state.record = record
-                if stepping:
-                    state = self._step(state, active)
-                    take(state.here, active)
-                    state.here = self.here
+                    state.record, outdated = record, False
+                state = self._step(state, active)
 
-    def _step(self, state: State, active: Tensor) -> State:
-        new = self.solver.step(self.problem, state, active)
+    def _goes_on(self) -> bool:
+        if self.problem.gtol is not None:
+            self._end(self.problem.within_gtol(self.here), Status.CONVERGED, np.nan)
+        return some(self.running)
+
+    def _column(self, mask: Array) -> Tensor:
+        """The flags on the device. They seldom change, so the latest are kept."""
+        if (key := mask.tobytes()) not in self._columns:
+            self._columns = {key: self.problem.column(mask)}
+        return self._columns[key]
+
+    def _at_limit(self) -> Array | None:
+        """The problems that may take no further iteration; None if there is none."""
+        if self.stopped or self.problem.out_of_time():
+            return self.running
+        if len(self.times) > self.limits.iterations:
+            counted: Array = self.progress.iterations >= self.limits.iterations
+            return counted
+        return None
+
+    def _accept(self, better: Sample) -> bool:
+        differs = (better.x != self.here.x).any(-1, keepdim=True)
+        moved, spent = (
+            self.running & (self.problem.measure(better, differs)[0] > 0),
+            self._at_limit(),
+        )
+        if not some(moved := moved if spent is None else moved & ~spent):
+            return False
+        self._take(better, moved)
+        self.progress.escaped(moved)
+        return True
+
+    def _apply(self, verdict: Verdict) -> Array:
+        """End problems by the verdict, by stagnation and by the limits; returns those to step."""
+        problem = self.problem
+        if verdict.ended is not None:
+            ended = flags(problem, verdict.ended)
+            self._end(ended, *map(on_host, (verdict.status, verdict.error, verdict.cause)))
+        active = self.running
+        if verdict.waiting is not None:
+            active = active & ~flags(problem, verdict.waiting)
+            if verdict.polish is None and not some(active):  # Not all can wait for the others.
+                active = self.running
+        if some(self.progress.stuck):
+            self._end(active & self.progress.stuck, Status.STALLED)
+        if (spent := self._at_limit()) is not None:
+            counted = self.progress.iterations >= self.limits.iterations
+            reason = np.where(counted, Status.MAX_ITERATIONS, Status.MAX_TIME)
+            self._end(active & spent, Status.STOPPED if self.stopped else reason, verdict.error)
+        return active if active is self.running else active & self.running
+
+    def _end(self, mask: Array, status: Any, error: Any = np.inf, cause: Any = Cause.NONE) -> None:
+        if not some(mask := mask & self.running):
+            return
+        now, most = self.progress.readings[-1], torch.finfo(self.problem.space.dtype).max
+        overflows = (now.size**2 > most) | (_HEADROOM * np.abs(now.cost) > most)
+        overflows &= is_success(status) | (status >= Status.STALLED)
+        unknown = np.isnan(error) & ~is_success(status)
+        self.status = np.where(mask, np.where(overflows, Status.STALLED, status), self.status)
+        self.cause = np.where(mask, np.where(overflows, Cause.UNBOUNDED, cause), self.cause)
+        self.error = np.where(mask, np.where(overflows | unknown, np.inf, error), self.error)
+        self.running = self.progress.running = self.running & ~mask
+
+    def _polish(self, polish: Polish) -> None:
+        if not some(mask := polish.mask & self.running):
+            return
+        problem, noise = self.problem, self.problem.host_noise(self.here)
+        sample, taken = self.solver.polish(problem, self.here, polish._replace(mask=mask))
+        if some(moved := mask & (taken > 0)):
+            self._take(sample, moved)
+        self.progress.polished(mask, taken, polish.gain, noise, polish.concave)
+
+    def _step(self, state: State, active: Array) -> State:
+        problem, before = self.problem, self.progress.readings[-1]
+        if self._filled:
+            state.exhausted = None
+        new = self.solver.step(problem, state, self._column(active))
+        self._require_state(new)
+        given = new.exhausted
+        if isinstance(given, Tensor):
+            given = problem.measure(new.here, given.expand(problem.count, 1))[0] > 0
+        # A step to where the cost is not finite is no step.
+        finite = np.isfinite(problem.read(new.here).cost)
+        self._take(new.here if every(finite) else new.here.where(finite, self.here), active)
+        exhausted = self.progress.readings[-1].same(before) if given is None else given
+        self.progress.stepped(active, exhausted, self.steady)
+        self._filled = new.exhausted is None
+        if not isinstance(new.exhausted, Tensor):
+            new.exhausted = problem.column(exhausted) if some(exhausted) else problem.nowhere
+        new.here, new.record = self.here, state.record
+        return new
+
+    def _require_state(self, new: Any) -> None:
         if not (isinstance(new, State) and isinstance(new.here, Sample)):
             raise TypeError(
                 f"{type(self.solver).__name__}.step must return a State that holds a Sample, "
@@ -159,71 +199,47 @@ class Run:
                 f"of shape {tuple(self.here.x.shape)}, as problem.retract does; "
                 f"got {new.here.x.dtype} and {tuple(new.here.x.shape)}"
             )
-        # A step to where the cost is not finite is no step.
-        new.here = new.here.where(new.here.cost.isfinite(), self.here)
-        new.record = state.record
-        return new
 
-    def _at_limit(self, late: bool) -> Tensor:
-        return (self.problem.iterations >= self.limits.iterations) | (late or self.stopped)
+    def _take(self, sample: Sample, mask: Array) -> None:
+        """One iteration of the problems in `mask`."""
+        problem, here = self.problem, sample.where(mask, self.here)
+        reading, seconds = problem.read(here), time.perf_counter() - self.limits.began
+        self.progress.moved(reading, mask)
+        self.masks.append(mask)
+        self.times.append(seconds)
+        self.here = here
+        self._report(1)
+        if self.callback:
+            space, i = problem.space, len(self.times) - 2
+            cost, norm = (problem.column(a).to(space.dtype).view(space.batch) for a in reading[:2])
+            entry = Entry(cost, norm, torch.tensor(seconds, dtype=torch.float64, device="cpu"))
+            call = problem.objective.functions.call
+            self.stopped |= is_true(call(self.callback, i, problem.to_point(here.x), entry))
 
-    def _near_limit(self, late: bool) -> bool:
-        return late or self.stopped or len(self.times) > self.limits.iterations
-
-    def _apply(self, verdict: Verdict, late: bool) -> Tensor:
-        """End problems by the verdict and by the limits; returns those that are to step."""
-        if verdict.ended is not None:
-            self._end(verdict.ended, verdict.status)
-        active = self.running if verdict.waiting is None else self.running & ~verdict.waiting
-        active = active.where(active.any(), self.running)  # Not all can wait for the others.
-        if self._near_limit(late):
-            counted = self.problem.iterations >= self.limits.iterations
-            reason = torch.where(counted, Status.MAX_ITERATIONS, Status.MAX_TIME)
-            self._end(active & self._at_limit(late), Status.STOPPED if self.stopped else reason)
-        return active & self.running
-
-    def _end(self, mask: Tensor, status: Status | Tensor) -> None:
-        if mask.shape != self.running.shape:
-            raise ValueError(
-                f"a verdict's flags must be columns of shape {tuple(self.running.shape)}, "
-                f"got {tuple(mask.shape)}"
-            )
-        status, here = torch.where(mask, status, self.status), self.here
-        # A point whose square overflows has only run out of numbers, down an unbounded cost.
-        overflows = (
-            here.x.square().sum(-1, keepdim=True).isinf() | (16 * here.cost.to(here.x)).isinf()
-        )
-        status = status.where(~(succeeded(status) & overflows), Status.STALLED)
-        self.status = status.where(self.running, self.status)
-        self.running = self.running & ~mask
-
-    def _note(self, mask: Tensor) -> None:
-        here, problem = self.here, self.problem
-        known = self.solver.uses_gradient
-        self.norm = problem.norm(here.x, here.grad) if known else problem.column(torch.nan)
-        self.rows.append(torch.cat([here.cost, self.norm, mask], -1))
-        self.times.append(time.perf_counter() - self.limits.began)
-
-    def _entry(self) -> Entry:
-        space = self.problem._space
-        cost, norm = (
-            a.to(space.dtype, copy=True).view(space.batch) for a in (self.here.cost, self.norm)
-        )
-        return Entry(cost, norm, torch.tensor(self.times[-1], dtype=torch.float64, device="cpu"))
+    def estimate_errors(self) -> None:
+        """For the successes that came with no estimate, as by `gtol`."""
+        if some(wanted := np.isnan(self.error)):
+            found = self.solver.error(self.problem, self.here, wanted)
+            self.error = np.where(wanted, found, self.error)
 
     def ending(self) -> Ending:
         """The rows that a problem sat out are dropped, unless a callback has seen them."""
-        costs, norms, stepped = torch.stack(self.rows).cpu().unbind(-1)
-        iterations, notes = self.problem.iterations.long(), self.problem._notes()
-        if self.watched:
-            return Ending(self.here.x, self.status, iterations, costs, norms, self.times, notes)
-        counts = stepped.long().cumsum(0).T.contiguous() - 1
-        last = counts[:, -1:]
-        wanted = torch.arange(max(last.flatten().tolist(), default=0) + 1, device="cpu")
-        rows = torch.searchsorted(counts, wanted.minimum(last)).T
-        times = [self.times[i] for i in rows.amax(1).tolist()] if len(last) else self.times[:1]
-        costs, norms = costs.gather(0, rows), norms.gather(0, rows)
-        return Ending(self.here.x, self.status, iterations, costs, norms, times, notes)
+        times, readings = self.times, self.progress.readings[: len(self.times)]
+        costs, norms = (np.hstack([reading[i] for reading in readings]).T for i in (0, 1))
+        stepped = np.hstack(self.masks[: len(times)]).T
+        counts = stepped.cumsum(0) - 1
+        if not (self.callback or every(stepped)):
+            rows = np.zeros((counts.max() + 1, len(self.status)), np.int64)
+            rows[counts[stepped], stepped.nonzero()[1]] = stepped.nonzero()[0]
+            rows = np.maximum.accumulate(rows)
+            times = [times[i] for i in rows.max(1)]
+            costs, norms = (np.take_along_axis(a, rows, 0) for a in (costs, norms))
+        error = np.where(np.isnan(self.error), np.inf, self.error)
+        columns = self.status, counts[-1:].T, error, self.cause
+        return Ending(self.here.x, *columns, costs, norms, times, self.problem.notes())
+
+    def result(self, ending: Ending) -> Any:
+        return ending.result(self.problem, self.solver.name, self.limits.began)
 
 
 def descend(run: Run, best: Ending | None, callback: Callback | None, progress: bool) -> Ending:
@@ -234,8 +250,9 @@ def descend(run: Run, best: Ending | None, callback: Callback | None, progress: 
 
     try:
         run.solve(callback, progress)
+        run.estimate_errors()
     except BaseException as error:
-        result = merged().result(run.problem)
+        result = run.result(merged())
         with contextlib.suppress(AttributeError):
             error.x, error.result = result.x, result  # type: ignore[attr-defined]
         raise

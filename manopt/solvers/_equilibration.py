@@ -1,15 +1,22 @@
 """The curvature of the cost in each variable, which undoes their units."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ._arrays import Array, largest, read, some
+from ._basis import Basis
 from ._hessian import Operator
-from ._objective import Sample
-from ._space import fixed_generator
 from ._variables import Variables
+from .sample import Sample
 
 # Variables whose rows of the Hessian are within this ratio of each other share one curvature.
 _BALANCED = 100
+# Each sweep halves the logarithm of the imbalance.
+_SWEEPS = 6
+# The random vectors of a sweep, and the ratio that ends the sweeps once they have begun. Among
+# many variables, a few draws would leave some estimate tiny by chance.
+_FEW, _MANY, _MOST_FEW = (3, 5), (8, 20), 30
 
 
 def equilibrate(
@@ -21,14 +28,10 @@ def equilibrate(
     vectors. A variable in which the cost is linear counts as curved by its slope over its size.
     """
     space, x = variables.space, here.x
-    signs = space.noise(fixed_generator()).sign()
-    # With the normal part of the Euclidean gradient, whose rounding the tangent part inherits.
-    slopes = (here.grad, space.gradient(x, signs * here.egrad))
-    steepness = torch.maximum(*(variables.lengths(x, slope) for slope in slopes))
-    # Among many variables, a few draws would leave some estimate tiny by chance.
-    draws, aim = (3, 5) if space.most_dim <= 30 else (8, 20)
+    steepness = variables.lengths(x, here.grad).maximum(_normal_slopes(variables, here))
+    draws, aim = _FEW if space.most_dim <= _MOST_FEW else _MANY
     curvature, tiny = curvature.expand_as(x), torch.finfo(space.wide).tiny
-    for sweep in range(6):
+    for sweep in range(_SWEEPS):
         sizes, sweeping = variables.sizes(x), mask
         root, squares = curvature.sqrt(), torch.zeros_like(curvature)
         ratio = torch.where((curvature == curvature[:, :1]).all(-1, keepdim=True), _BALANCED, aim)
@@ -48,3 +51,42 @@ def equilibrate(
         if not unbalanced:
             break
     return curvature
+
+
+def balance(basis: Basis, here: Sample, matrix: Array, slopes: Array) -> tuple[Array, Tensor]:
+    """The same from the Hessian and the gradient in `basis`.
+
+    Returns the factor for each of its vectors, and the curvatures as rows.
+    """
+    variables, space, x = basis.variables, basis.space, here.x
+    sizes, pulls = read(variables.sizes(x).expand_as(x), _normal_slopes(variables, here))
+    owners, members = basis.owners, basis.members
+    linear = np.nan_to_num(np.fmax(np.abs(slopes), pulls[:, members]) / sizes[:, members], posinf=0)
+    entries = np.nan_to_num(np.abs(matrix), posinf=0)
+    curvature = np.fmax(entries.diagonal(0, 1, 2), linear)
+    # A variable that has no curvature of its own begins with that of its strongest coupling.
+    curvature = np.where(curvature > 0, curvature, entries.max(-1))
+    starts = np.flatnonzero(np.diff(owners, prepend=-1))
+    runs = np.cumsum(np.diff(owners, prepend=-1) != 0) - 1
+    for _ in range(_SWEEPS):
+        curvature = np.maximum.reduceat(curvature, starts, -1)[:, runs]
+        scaling = np.where(curvature > 0, curvature, np.inf) ** -0.5
+        rows = (entries * scaling[:, None]).max(-1) * scaling
+        rows = np.where(curvature > 0, np.fmax(rows, linear / curvature), 1)
+        if not some((rows > 2) | (np.maximum.reduceat(rows, starts, -1)[:, runs] < 0.5)):
+            break
+        curvature = curvature * rows
+    usual = largest(curvature)
+    curvature = np.where(scaling > 0, scaling**-2, np.where(usual > 0, usual, 1))
+    by_variable = np.repeat(usual, basis.most, -1)
+    by_variable[:, owners] = curvature
+    by_variable = np.where(by_variable > 0, by_variable, 1)
+    return curvature**-0.5, space.column(by_variable[:, basis.labels])
+
+
+def _normal_slopes(variables: Variables, here: Sample) -> Tensor:
+    """The size of the whole Euclidean gradient, whose rounding its tangent part inherits."""
+    if variables.all_flat:
+        return variables.lengths(here.x, here.grad)
+    mixed = variables.space.gradient(here.x, variables.signs * here.egrad)
+    return variables.lengths(here.x, mixed).expand_as(mixed)

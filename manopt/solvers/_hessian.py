@@ -1,19 +1,26 @@
 """Products with the Riemannian Hessian."""
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._gradient import filled
-from ._objective import Objective, Sample
-from ._space import magnitude
+from ._basis import Basis
+from ._objective import Objective
+from ._space import magnitude, widened
+from .sample import Sample
 
 Operator: TypeAlias = Callable[[Tensor], Tensor]
 # Two products agree if they are within this share of each other.
 _AGREEMENT = 0.02
+# One batched backward pass holds at most so many numbers, and is worth it from so many vectors on.
+_MOST_NUMBERS, _FEWEST_VECTORS = 2**22, 5
 
 
 class Hessian:
@@ -37,49 +44,67 @@ class Hessian:
         self.rough = space.column(False)
         #: The rough curvature of each variable, by which their shares of a vector are compared.
         self.curvature = space.column(1)
+        #: The problems for which products have been compared with differences.
+        self.checked = np.zeros((space.count, 1), np.bool_)
+        self._batches = True
         try:
-            zeros = torch.zeros_like(space.start)
-            space.hessian(space.start, zeros, zeros, zeros)
+            if not space.plain:
+                zeros = torch.zeros_like(space.start)
+                space.hessian(space.start, zeros, zeros, zeros)
             self.by_formula = True
         except (NotImplementedError, RuntimeError):
             self.by_formula = self._all = self._any = False
             self.exact = space.column(False)
+
+    @functools.cached_property
+    def basis(self) -> Basis:
+        return Basis(self.variables)
 
     @property
     def accuracy(self) -> Tensor:
         """The relative error to expect of a product."""
         return (self._noise * self._stretch / self._step).where(~self.exact, self.space.eps)
 
-    def at(self, here: Sample, check: Tensor | None = None) -> Operator:
-        """The Hessian as a function of tangent vectors.
+    def at(self, here: Sample, check: Tensor | None = None, trust: bool = False) -> Operator:
+        """The Hessian as a function of tangent vectors, or of a stack of them.
 
-        It is compared with differences for the problems in `check`, and for all at the first call
-        unless it comes from `hessp`.
+        It is compared with differences for the problems in `check`. So it is for all at the first
+        call, unless it comes from `hessp`, or the caller will `trust` autograd until it sees reason.
         """
-        space = self.space
-        self._measure_coarseness(here.x)
-        if check is None and not self._checked:
+        space, x = self.space, here.x
+        trust = trust and self.by_formula and self.objective.functions.automatic
+        trust = trust and check is None and not self._checked
+        if trust:
+            self.exact = space.column(True)
+        elif check is None and not self._checked:
             check = here.cost.isfinite()
         exact = None
-        if self.by_formula and (self._any or check is not None):
+        if self.by_formula and (trust or self._any or check is not None):
             exact = self._exact(here)
+        if check is not None or not (trust or self._all):
+            self._measure_coarseness(x)
         if check is not None:
             exact = self._compare(here, exact, check)
-        trusted, alone = self.exact, self._all
+        trusted, alone = self.exact, self._all or trust
 
-        def product(v: Tensor) -> Tensor:
+        def euclidean(v: Tensor) -> Tensor:
+            if exact is not None and alone:
+                return exact(v)
+            if v.ndim > 2:
+                return torch.stack([euclidean(one) for one in v])
+            image = self._differences(here, v)
+            return image if exact is None else exact(v).where(trusted, image)
+
+        def riemannian(v: Tensor) -> Tensor:
+            image = euclidean(v)
+            return space.hessian(x, here.egrad, image, v) if self.by_formula else image
+
+        def rescaled(v: Tensor) -> Tensor:
             # As long as the point, so that the user's dtype holds both v and its image.
-            length = self.variables.extent(here.x, v).clamp_min(torch.finfo(space.wide).tiny)
-            v = v / length
-            if exact is None:
-                image = self._differences(here, v)
-            else:
-                image = exact(v) if alone else exact(v).where(trusted, self._differences(here, v))
-            return length * (
-                space.hessian(here.x, here.egrad, image, v) if self.by_formula else image
-            )
+            length = self.variables.extent(x, v).clamp_min(torch.finfo(space.wide).tiny)
+            return length * riemannian(v / length)
 
-        return product
+        return riemannian if alone and space.eps == torch.finfo(space.wide).eps else rescaled
 
     def trust_autograd(self) -> None:
         """Spare the first comparison with differences."""
@@ -102,8 +127,10 @@ class Hessian:
             return self._by_autograd(here)
 
         def product(v: Tensor) -> Tensor:
+            if v.ndim > 2:
+                return torch.stack([product(one) for one in v])
             calls["hessp"] += 1
-            image = hessp(space.point(here.x), space.point(v))
+            image = objective.functions.call(hessp, space.point(here.x), space.point(v))
             return objective.rows("hessp(x, v)", image).to(space.wide, copy=True)
 
         return product
@@ -138,18 +165,37 @@ class Hessian:
         if not curved:  # The cost is linear, or autograd has lost its way.
             return torch.zeros_like
 
-        def product(v: Tensor) -> Tensor:
-            objective.functions.calls["hessp"] += 1
-            whole, v = not objective.functions.automatic, v.to(space.dtype)
-            parts = [v] if whole else space.split(v)
-            outputs, weights = [egrads[i] for i in curved], [parts[i] for i in curved]
+        whole, outputs = not objective.functions.automatic, [egrads[i] for i in curved]
+
+        def backward(*weights: Tensor) -> list[Tensor]:
             grads = torch.autograd.grad(
                 outputs, leaves, weights, retain_graph=True, allow_unused=True
             )
-            images = filled(grads, leaves)
-            return (images[0] if whole else space.join(images)).to(space.wide)
+            return filled(grads, leaves)
+
+        def product(v: Tensor) -> Tensor:
+            objective.functions.calls["hessp"] += len(v) if v.ndim > 2 else 1
+            v = v if v.dtype is space.dtype else v.to(space.dtype)
+            parts = [v] if whole else space.split(v)
+            weights = [parts[i] for i in curved]
+            images = self._each(backward, weights) if v.ndim > 2 else backward(*weights)
+            return widened(images[0] if whole else space.join(images))
 
         return product
+
+    def _each(self, backward: Callable[..., list[Tensor]], stacks: list[Tensor]) -> list[Tensor]:
+        """`backward` of each vector of the stacks: in one pass, if it is small and torch can."""
+        size = self.objective.functions.graph_size
+        chunk = min(len(stacks[0]), _MOST_NUMBERS // max(size, 1)) if size else 0
+        if self._batches and chunk >= _FEWEST_VECTORS:
+            try:
+                with warnings.catch_warnings(action="ignore"):  # That some operation is looped.
+                    whole = chunk == len(stacks[0])
+                    return list(torch.vmap(backward, chunk_size=None if whole else chunk)(*stacks))
+            except (RuntimeError, TypeError, ValueError):  # Any true fault shows in the loop.
+                self._batches = False
+        images = [backward(*weights) for weights in zip(*stacks, strict=True)]
+        return [torch.stack(parts) for parts in zip(*images, strict=True)]
 
     def _differences(self, here: Sample, v: Tensor) -> Tensor:
         """The derivative of the gradient along `v`.
@@ -218,6 +264,6 @@ class Hessian:
             if not (pending & (step >= 4 * self._noise * self._stretch)).any():
                 break
         self.exact, self.rough = trusted.where(mask, self.exact), pending.where(mask, self.rough)
-        used = self.exact[mask]
+        used, self.checked = self.exact, self.checked | mask.cpu().numpy()
         self._all, self._any, self._checked = bool(used.all()), bool(used.any()), True
         return exact if self._any else None

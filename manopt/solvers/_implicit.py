@@ -34,7 +34,7 @@ def attach_gradients(
 
     Entries of `x` that the space holds still may have a graph of their own.
     """
-    objective, space = problem._objective, problem._space
+    objective, space = problem.objective, problem.space
     functions = objective.functions
     if any(leaf._is_learned() for leaf in space.leaves):
         raise ValueError("differentiable=True cannot follow a manifold whose constraint is learned")
@@ -71,7 +71,7 @@ class InverseHessian:
     ) -> None:
         reached = result.success.reshape(-1, 1)
         self.problem, self.here, self.reached = problem, problem.sample(x), reached
-        objective, space = problem._objective, problem._space
+        objective, space = problem.objective, problem.space
         functions, variables, here = objective.functions, objective.variables, self.here
         self.twice_differentiable, self.live = True, False
         self.unknown, self.isolated = space.column(False), reached
@@ -85,7 +85,7 @@ class InverseHessian:
         #: Whether a product calls the user's functions, whose data may have changed since.
         self.live = functions.hessp is not None or not hessian.exact.all()
         self.curvature = hessian.curvature = equilibrate(
-            variables, here, self.operator, problem._hessian.curvature, reached
+            variables, here, self.operator, problem.second_order.curvature, reached
         )
         self.accuracy = space.eps ** torch.where(hessian.exact, 3 / 4, 1 / 2).to(space.wide)
         self.least = self.accuracy.clamp_min(max(space.eps ** (2 / 3), 10 * (problem.tol or 0)))
@@ -99,7 +99,7 @@ class InverseHessian:
         self.isolated = found.solved & (problem.inner(x, found.step, b) > self.accuracy * square)
 
     def solve(self, b: Tensor, mask: Tensor, goal: Tensor) -> Solution:
-        problem = Problem(self.problem._objective)  # One without a deadline.
+        problem = Problem(self.problem.objective)  # One without a deadline.
         return truncated_cg(
             problem,
             self.here.x,
@@ -151,7 +151,7 @@ class _Solution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, Tensor, None]:
         inverse: InverseHessian = ctx.inverse
-        problem, here, space = inverse.problem, inverse.here, inverse.problem._space
+        problem, here, space = inverse.problem, inverse.here, inverse.problem.space
         used = cotangent.ne(0).any(-1, keepdim=True)
         inverse.require(used, need_isolation=True)
         with torch.no_grad(), no_autocast(cotangent):

@@ -1,58 +1,56 @@
 """On a quotient manifold, a cost must have one value for all the tensors that stand for a point."""
 
-import warnings
-
+import numpy as np
 from torch import Tensor
 
 from ..manifolds import Manifold
 from ..manifolds._linalg.products import widen
-from ._objective import Sample
+from ._arrays import Array, read, some
 from ._space import dot, fixed_generator
 from .problem import Problem
+from .sample import Sample
 
-_STEP = 1e-5
-_FAR = 0.01
+# The lengths of the move that finds the direction of those tensors, and of the one that tests it.
+_STEP, _FAR = 1e-5, 0.01
+# A slope is suspect beyond this share of the slopes across, and this multiple of the noise.
+_SHARE, _CLEAR = 1e-4, 100
+# The second slope confirms the first if it is within this share of it.
+_AGREEMENT = 0.1
+# The moves, in roundings, that show the noise of a cost without a gradient.
+_NUDGES = (-7, 5, 11)
 
 
-def warn_unless_invariant(problem: Problem, here: Sample, *, differenced: bool = False) -> None:
-    """Warn if the cost has a slope along those tensors, which no step can follow.
+def is_invariant(problem: Problem, here: Sample, *, differenced: bool = False) -> Array:
+    """False where the cost has a slope along those tensors, which no step can follow.
 
     A first estimate of that slope may be only rounding, so two more costs further out decide. It
     comes from the gradient, unless there is none, or it is `differenced` along the tangents alone.
     """
-    space, x = problem._space, here.x
-    names = [repr(leaf) for leaf in space.leaves if _is_quotient(leaf)]
-    if not (names and space.count):
-        return
+    space, x, passed = problem.space, here.x, np.ones((problem.count, 1), np.bool_)
+    if not (space.count and any(map(_is_quotient, space.leaves))):
+        return passed
     a = x * space.noise(fixed_generator())
     v = space.join(space.each(_vertical, x, a, wide=True))
 
-    def cost_at(direction: Tensor, t: float) -> Tensor:
-        return problem.cost(space.join(space.each(_moved, x, t * direction)))
+    def rise(direction: Tensor, t: float) -> Array:
+        return read(problem.cost(space.join(space.each(_moved, x, t * direction))) - here.cost)[0]
 
-    def slope_over(t: float) -> Tensor:
-        return (cost_at(v, t) - cost_at(v, -t)) / (2 * t)
+    def slope_over(t: float) -> Array:
+        return (rise(v, t) - rise(v, -t)) / (2 * t)
 
     if differenced:
-        slope = slope_over(_FAR / 8)
-        across = space.join(space.each(_horizontal, x, a, wide=True))
-        suspect = slope.abs() * _FAR > 1e-4 * (cost_at(across, _FAR) - here.cost).abs()
-        noise = 4 * problem.eps * here.cost.abs()
-        for roundings in (-7, 5, 11):
-            noise = noise.fmax((cost_at(v, roundings * problem.eps) - here.cost).abs() * 8)
+        slope = slope_over(_FAR * _AGREEMENT)
+        across = np.abs(rise(space.join(space.each(_horizontal, x, a, wide=True)), _FAR)) / _FAR
+        jumps = [np.abs(rise(v, n * problem.eps)) for n in _NUDGES]
+        noise = np.fmax.reduce([problem.eps * np.abs(problem.read(here).cost), *jumps])
+        noise = noise / _AGREEMENT
     else:
-        slope, noise = dot(here.egrad, v), problem.noise(here)
-        suspect = slope.abs() > 1e-4 * dot(here.egrad.abs(), v.abs())
-    if not (suspect := suspect & (slope.abs() > 100 * noise)).any():
-        return
-    if (suspect & ((slope_over(_FAR) - slope).abs() < slope.abs() / 10)).any():
-        warnings.warn(
-            f"cost must have one value for all the tensors that stand for a point of "
-            f"{' and '.join(names)}, but it changes when their columns are rotated, so the result "
-            "is no minimum. Remove that from the cost, or use a manifold in which every column "
-            "counts, such as Stiefel.",
-            stacklevel=3,
-        )
+        slope, across = read(dot(here.egrad, v), dot(here.egrad.abs(), v.abs()))
+        noise = problem.host_noise(here)
+    if not some(suspect := np.abs(slope) > np.maximum(_SHARE * across, _CLEAR * noise)):
+        return passed
+    flags: Array = ~(suspect & (np.abs(slope_over(_FAR) - slope) < _AGREEMENT * np.abs(slope)))
+    return flags
 
 
 def _is_quotient(leaf: Manifold) -> bool:

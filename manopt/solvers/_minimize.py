@@ -5,15 +5,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._start import as_manifold
 from ..manifolds import Manifold
 from ..manifolds._inputs import no_autocast
 from ..manifolds.base import Device, Point
-from ._driver import Ending, Limits, Run, descend
+from ._driver import Limits, Run, descend
+from ._ending import Ending
 from ._implicit import attach_gradients
-from ._invariance import warn_unless_invariant
+from ._invariance import is_invariant
 from ._methods import choose_solver
 from ._objective import Functions, Objective, Sample
 from ._setup import (
@@ -23,6 +25,7 @@ from ._setup import (
     read_tolerances,
     require_independence,
     space_of,
+    survey,
 )
 from ._space import Space
 from .constrained._constraints import Constraints, Given, require_functions
@@ -30,8 +33,11 @@ from .constrained._problem import Constrained
 from .constrained._sensitivity import attach_kkt_gradients
 from .nonsmooth._penalised import Penalised
 from .problem import Problem
-from .result import Entry, Result, Status
+from .result import Cause, Entry, Result, Status
 from .solver import Solver
+
+# The `tol` of a differentiable solve, in roundings: an error in x is one in its derivative too.
+_FULL_ACCURACY = 16
 
 
 def minimize(
@@ -78,7 +84,8 @@ def minimize(
     dict like the points, with None for no penalty. The default `method` is then
     "proximal-gradient", and the result's `cost` includes the penalty.
 
-    `tol` is a relative distance, which does not depend on the cost's scale. `gtol` ends a problem
+    `result.error` estimates the distance to the minimiser, and `tol` bounds it relative to each
+    variable's scale. `gtol` ends a problem
     once its gradient's norm is that small, in place of the default `tol`. `max_time` is in seconds.
     `callback(i, x, entry)` runs after iteration `i`, and stops the solve by returning True. With
     `differentiable`, gradients flow from the result's `x` and `cost` to the tensors that the cost
@@ -108,7 +115,7 @@ def minimize(
     limits = Limits.read(solver.max_iterations, max_iterations, max_time, began)
     differentiable = differentiable and torch.is_grad_enabled()
 
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), np.errstate(all="ignore"):
         if x0 is None:
             tensors = random_start(functions, manifold, dtype, device, generator)
         else:
@@ -123,13 +130,14 @@ def minimize(
                 kind = functools.partial(Constrained, constraints=constraints)
                 if constraints.single:
                     given_space = Space(manifold, tensors, given_space.batch, single=True)
-            if differentiable and tol is None and gtol is None:
-                tol = 16 * given_space.eps  # An error in the point is one in its derivative too.
             best: Ending | None = None
             for space in (
                 one_in_each_component(given_space, tensors) if x0 is None else [given_space]
             ):
                 objective = Objective(functions, space)
+                first = _first_sample(objective, solver)
+                if differentiable and tol is None and gtol is None:
+                    tol = _FULL_ACCURACY * space.eps
                 problem = kind(
                     objective,
                     tol=tol,
@@ -138,24 +146,25 @@ def minimize(
                     generator=generator,
                     deadline=limits.deadline,
                 )
-                run = Run(solver, problem, problem._first(_first_sample(objective, solver)), limits)
+                run = Run(solver, problem, problem.first(first), limits)
                 best = descend(run, best, callback, progress)
                 if (best.status == Status.STOPPED).any():
                     break
             assert best is not None
             differenced = functions.differenced or not solver.uses_gradient
-            warn_unless_invariant(problem, run.here, differenced=differenced)
+            invariant = is_invariant(problem, run.here, differenced=differenced)
+            best = best.failed(~invariant, Status.STALLED, Cause.ROTATED)
             if differentiable and isinstance(problem, Constrained):
-                return attach_kkt_gradients(problem, best.x, best.notes, best.result(problem))
+                return attach_kkt_gradients(problem, best.x, best.notes, run.result(best))
             if differentiable:
-                return attach_gradients(problem, best.x, best.result(problem))
-            return best.result(problem)
+                return attach_gradients(problem, best.x, run.result(best))
+            return run.result(best)
 
 
 def _first_sample(objective: Objective, solver: Solver) -> Sample:
     x = objective.space.start
     if not solver.uses_gradient:
         return Sample.without_gradient(x, objective.cost(x))
-    first = objective.sample(x)
+    first = survey(objective)
     require_independence(objective, first)
     return first

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._gradient import as_point_gradient, filled
 from .._start import label
-from ..manifolds._host import can_look
 from ..manifolds._inputs import as_tensor, in_field
 from ..manifolds._torch import gradients
 from ..manifolds.base import Point
@@ -17,6 +17,7 @@ from ..manifolds.product import flatten, leaves_of, unflatten
 from ._differences import gradient_by_differences
 from ._space import Space
 from ._variables import Variables
+from .sample import Sample as Sample
 
 DIFFERENCES = "finite-differences"
 _ADVICE = f'give grad=, as a function or as "{DIFFERENCES}", or use method="nelder-mead"'
@@ -46,6 +47,14 @@ class Functions:
         self.cost, self.grad, self.hessp = cost, grad if callable(grad) else None, hessp
         self.automatic = grad is None
         self.calls: Counter[str] = Counter()
+        #: The numbers in autograd's graph of the cost, or None if they were not counted.
+        self.graph_size: int | None = None
+        self._warnings: Any = np.geterr()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A solve silences NumPy's warnings for its own numbers, and not for the user's."""
+        with np.errstate(**self._warnings):
+            return function(*arguments)
 
     def value(self, x: Point) -> Tensor:
         return self.evaluate(x)[0]
@@ -53,7 +62,7 @@ class Functions:
     def evaluate(self, x: Point) -> tuple[Tensor, Any]:
         """The cost, and the gradient if that comes with it."""
         self.calls["cost"] += 1
-        value, egrad = self.cost(x), None
+        value, egrad = self.call(self.cost, x), None
         if self.paired:
             if not (isinstance(value, (tuple, list)) and len(value) == 2):
                 raise TypeError(
@@ -77,52 +86,30 @@ def _axes(value: Any) -> int:
     return 0 if isinstance(value, (int, float)) else getattr(value, "ndim", -1)
 
 
-class Sample(NamedTuple):
-    """A point of each problem, with its cost and its Riemannian and Euclidean gradients.
-
-    For a solver that uses no gradient, those are NaN.
-    """
-
-    x: Tensor
-    cost: Tensor
-    grad: Tensor
-    egrad: Tensor
-
-    def where(self, mask: Tensor, other: "Sample") -> "Sample":
-        """This sample for the problems in `mask`, and `other` for the rest."""
-        if can_look(mask) and mask.all() and self.x.shape == other.x.shape:
-            return self
-        return Sample(*(torch.where(mask, a, b) for a, b in zip(self, other, strict=True)))
-
-    @classmethod
-    def without_gradient(cls, x: Tensor, cost: Tensor) -> "Sample":
-        """A sample of points whose cost alone is known."""
-        unknown = torch.full_like(cost, torch.nan).expand_as(x)
-        return cls(x, cost, unknown, unknown)
-
-
 class Objective:
     def __init__(self, functions: Functions, space: Space) -> None:
         self.functions, self.space = functions, space
         self.variables = Variables(space, bounded=not functions.differenced)
+        self._ones: Tensor | None = None
 
     def cost(self, x: Tensor) -> Tensor:
-        inside = self._in_range(x)
-        return self._read(self.functions.value(self.space.point(inside)), x)
+        inside, kept = self._in_range(x)
+        return self._read(self.functions.value(self.space.point(inside)), kept)
 
-    def sample(self, x: Tensor) -> Sample:
-        functions, space, inside = self.functions, self.space, self._in_range(x)
+    def sample(self, x: Tensor, watch: Callable[[Tensor], None] | None = None) -> Sample:
+        """`watch` sees the cost with its graph, before the backward pass."""
+        functions, space, (inside, kept) = self.functions, self.space, self._in_range(x)
         if functions.automatic:
-            _, value, egrads = self.differentiate(inside, keep_graph=False)
-            cost, egrad = self._read(value, x), space.join(egrads)
+            _, value, egrads = self.differentiate(inside, False, watch=watch)
+            cost, egrad = self._read(value, kept), space.join(egrads)
         elif functions.differenced:
             cost = self.cost(x)
             functions.calls["grad"] += 1
             egrad = gradient_by_differences(self.cost, self.variables, inside, cost)
         else:
             value, given = functions.evaluate(space.point(inside))
-            cost, egrad = self._read(value, x), self.given_gradient(inside, given)
-        egrad = egrad.to(space.wide, copy=True)  # The user may reuse the memory of theirs.
+            cost, egrad = self._read(value, kept), self.given_gradient(inside, given)
+        egrad = egrad.to(space.wide, copy=True)  # It may be a view of the user's own tensor.
         return Sample(inside, cost, space.gradient(inside, egrad), egrad)
 
     def given_gradient(self, x: Tensor, given: Any = None) -> Tensor:
@@ -130,7 +117,7 @@ class Objective:
         functions, space = self.functions, self.space
         if functions.grad is not None:
             functions.calls["grad"] += 1
-            given = functions.grad(space.point(x))
+            given = functions.call(functions.grad, space.point(x))
         elif given is None:
             given = functions.evaluate(space.point(x))[1]
         parts = zip(
@@ -140,7 +127,11 @@ class Objective:
         return self.rows("grad(x)", unflatten(space.manifold, converted))
 
     def differentiate(
-        self, x: Tensor, keep_graph: bool, weights: Tensor | None = None
+        self,
+        x: Tensor,
+        keep_graph: bool,
+        weights: Tensor | None = None,
+        watch: Callable[[Tensor], None] | None = None,
     ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
         """Fresh leaves for `x`, with the cost and autograd's Euclidean gradient."""
         leaves = [part.requires_grad_() for part in self.space.split(x.clone())]
@@ -151,14 +142,22 @@ class Objective:
                 if value.isfinite().all():
                     raise ValueError(NO_AUTOGRAD)
                 return leaves, value, [torch.zeros_like(leaf) for leaf in leaves]
-            self._check_shape(value)
-            seed = torch.ones_like(value) if weights is None else weights.to(value).expand_as(value)
+        self._check_shape(value)
+        seed = self._seed(value) if weights is None else weights.to(value).expand_as(value)
         self.functions.calls["grad"] += 1
+        if watch:
+            watch(value)
         # The graph is retained, since the cost may close over tensors that have one of their own.
         grads = gradients(value, seed, leaves, keep_graph)
         if all(grad is None for grad in grads):
             raise ValueError(NO_AUTOGRAD)
         return leaves, value, filled(grads, leaves)
+
+    def _seed(self, value: Tensor) -> Tensor:
+        ones = self._ones
+        if ones is None or (ones.dtype, ones.shape) != (value.dtype, value.shape):
+            ones = self._ones = torch.ones_like(value)
+        return ones
 
     def _traced(self, leaves: list[Tensor]) -> Tensor:
         try:
@@ -186,23 +185,23 @@ class Objective:
                 )
         return space.join(parts)
 
-    def _in_range(self, x: Tensor) -> Tensor:
-        """The start in place of each point that is lost: a cost may raise on NaN."""
-        return x.where(_is_kept(x), self.space.start) if self.space.limited else x
+    def _in_range(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The start in place of each point that is lost, since a cost may raise on NaN."""
+        if not self.space.limited:
+            return x, None
+        kept = x.isfinite().all(-1, keepdim=True)
+        return x.where(kept, self.space.start), kept
 
-    def _read(self, value: Tensor, x: Tensor) -> Tensor:
+    def _read(self, value: Tensor, kept: Tensor | None) -> Tensor:
         self._check_shape(value)
         space = self.space
         cost = value.detach().to(space.device, space.wide, copy=True)
-        cost = cost.reshape(-1, 1).expand(space.count, 1)
-        return cost.where(_is_kept(x), torch.nan) if space.limited else cost
+        cost = cost.reshape(-1, 1)
+        cost = cost if len(cost) == space.count else cost.expand(space.count, 1)
+        return cost if kept is None else cost.where(kept, torch.nan)
 
     def _check_shape(self, value: Tensor) -> None:
         if value.shape != self.space.batch and (value.ndim or value.isfinite()):
             raise ValueError(
                 f"cost(x) must keep its shape {self.space.batch}, got {tuple(value.shape)}"
             )
-
-
-def _is_kept(x: Tensor) -> Tensor:
-    return x.isfinite().all(-1, keepdim=True)

@@ -1,7 +1,9 @@
 """From the user's arguments to a start, and the shape of the batch."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,6 +88,41 @@ def space_of(functions: Functions, manifold: Manifold, tensors: list[Tensor], na
                 "Sum the cost, or give each problem a start."
             )
     return Space(manifold, tensors, batch, value.dtype == torch.float32)
+
+
+def survey(objective: Objective) -> Sample:
+    """The first sample, from a backward pass that also sizes the graph and sees its precision."""
+    space, functions = objective.space, objective.functions
+    if not functions.automatic:
+        return objective.sample(space.start)
+    sizes: list[int] = []
+    single: list[bool] = []
+
+    def note(grads: Sequence[Tensor | None]) -> None:
+        sizes.extend(a.numel() for a in grads if a is not None)
+        single.extend(real_dtype(a) != torch.float64 for a in grads if a is not None)
+
+    with contextlib.ExitStack() as hooks:
+
+        def watch(value: Tensor) -> None:
+            for node in _nodes(value):
+                hooks.callback(node.register_prehook(note).remove)
+
+        first = objective.sample(space.start, watch)
+    functions.graph_size = sum(sizes)
+    if any(single):
+        space.single, space.eps = True, torch.finfo(torch.float32).eps
+    return first
+
+
+def _nodes(value: Tensor) -> set[Any]:
+    found: set[Any] = set()
+    pending: list[Any] = [value.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return found
 
 
 def one_in_each_component(space: Space, tensors: list[Tensor]) -> Iterator[Space]:

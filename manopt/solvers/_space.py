@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,13 +22,18 @@ from ..manifolds._linalg.factorisations import matrix_rank
 from ..manifolds._linalg.products import widen
 from ..manifolds.base import Point
 from ..manifolds.product import leaf_weights, leaves_of, unflatten
+from ._arrays import Array, on_device
 
 # On an accelerator a frame is retracted without reading any value, and is NaN after a longer step.
 _LONGEST_STEP = 100.0
+_BROADCASTING = ("transport", "inner", "riemannian_hessian")
 
 
 class Space:
     """The geometry of rows. Rows may be stacked along further leading axes."""
+
+    #: A row of flags for the entries that may move; None if all may.
+    free: Tensor | None = None
 
     def __init__(
         self,
@@ -43,7 +49,8 @@ class Space:
                 f"the point on the CPU, and give the cost as lambda x: cost(x.to({device!r})).cpu()"
             )
         self.manifold, self.batch, self.count = manifold, batch, math.prod(batch)
-        self.leaves = [leaf for _, leaf in leaves_of(manifold)]
+        pairs = zip(leaves_of(manifold), tensors, strict=True)
+        self.leaves = [_recognised(leaf, x) for (_, leaf), x in pairs]
         self.shapes = [tuple(tensor.shape) for tensor in tensors]
         # A complex entry takes two places in a row.
         self.sizes = [math.prod(a.shape[len(batch) :]) * (1 + a.is_complex()) for a in tensors]
@@ -60,13 +67,16 @@ class Space:
         #: Whether a step can leave the range of the manifold, which gives NaN.
         self.limited = self._blind or any(leaf._limit(self.dtype) for leaf in self.leaves)
         self.start = self.join(tensors)
-        self.wide = widen(self.start[:0]).dtype
-        self._weights = leaf_weights(manifold)
+        self.wide = torch.float64
+        self.leaf_weights = leaf_weights(manifold)
         #: What the metric is multiplied by at each entry; None if that is 1 throughout.
         self.weights: Tensor | None = None
-        if set(self._weights) != {1}:
-            weights = zip(self._weights, self.sizes, strict=True)
+        if set(self.leaf_weights) != {1}:
+            weights = zip(self.leaf_weights, self.sizes, strict=True)
             self.weights = torch.cat([self.column(w)[:1].expand(-1, n) for w, n in weights], -1)
+        #: Whether the rows themselves are the points, with no constraint and no weight.
+        self.euclidean = self.weights is None and all(type(a) is Euclidean for a in self.leaves)
+        self._kernels: dict[tuple[str, torch.dtype], Kernel | None] = {}
 
     @functools.cached_property
     def dim(self) -> int:
@@ -84,8 +94,10 @@ class Space:
         """A bound on `dim` that costs nothing."""
         return self.dim if self.plain else self.width
 
-    def column(self, value: float) -> Tensor:
-        """The same number, or flag, for each problem."""
+    def column(self, value: float | Array) -> Tensor:
+        """The same number, or flag, for each problem; or a host array, on the device."""
+        if isinstance(value, np.ndarray):
+            return on_device(value, self.device)
         dtype = torch.bool if isinstance(value, bool) else self.wide
         return torch.full((self.count, 1), value, dtype=dtype, device=self.device)
 
@@ -128,7 +140,7 @@ class Space:
         dtype = self.wide if wide and self.plain else self.dtype
         rows = tuple(a if a.dtype == dtype else a.to(dtype) for a in rows)
         # Unless a point is factorised once for a whole stack of vectors.
-        shared = self.plain and operation in ("transport", "inner") and rows[-1].ndim > 2
+        shared = self.plain and operation in _BROADCASTING and rows[-1].ndim > 2
         if not shared and any(a.ndim > 2 for a in rows):
             rows = torch.broadcast_tensors(*rows)
         columns = [self.split(a) for a in rows]
@@ -138,9 +150,10 @@ class Space:
         return [operation(*arguments) for arguments in parts]
 
     def _vector(self, operation: Callable[..., Tensor] | str, *rows: Tensor) -> Tensor:
-        return self.join(self.each(operation, *rows, wide=True)).to(self.wide)
+        return widened(self.join(self.each(operation, *rows, wide=True)))
 
-    def _unweighted(self, v: Tensor) -> Tensor:
+    def unweighted(self, v: Tensor) -> Tensor:
+        """`v` divided by the weights of a product."""
         return v if self.weights is None else v / self.weights
 
     def _natively(self, operation: str, x: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor | None:
@@ -148,34 +161,35 @@ class Space:
         tracked = x.requires_grad or v.requires_grad
         if tracked or not (self.simple and x.shape == v.shape == self.start.shape):
             return None
-        x, v = x.to(dtype).contiguous(), v.to(dtype)
+        x = (x if x.dtype is dtype else x.to(dtype)).contiguous()
         if (operation, dtype) not in self._kernels:
             self._kernels[operation, dtype] = select(self.leaves[0], operation, self.split(x)[0])
         kernel = self._kernels[operation, dtype]
-        new = kernel and kernel.apply([x], v)
-        return new[0] if new else None
+        return kernel and kernel.moved(x, (v if v.dtype is dtype else v.to(dtype)).contiguous())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_kernels"}
-
-    @functools.cached_property
-    def _kernels(self) -> dict[tuple[str, torch.dtype], Kernel | None]:
-        return {}
+        return vars(self) | {"_kernels": {}}
 
     def tangent(self, x: Tensor, a: Tensor) -> Tensor:
+        if self.euclidean and x.ndim == 2:
+            return widened(a)
         v = self._natively("to_tangent", x, a, self.wide)
         return self._vector("to_tangent", x, a) if v is None else v
 
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
-        v = self._natively(
-            "to_tangent", x, egrad, self.wide
-        )  # A kernel's metric is the ambient one.
-        return self._unweighted(self._vector("riemannian_gradient", x, egrad) if v is None else v)
+        if self.euclidean and x.ndim == 2:
+            return widened(egrad)
+        v = self._natively("to_tangent", x, egrad, self.wide)  # A kernel has the ambient metric.
+        return self.unweighted(self._vector("riemannian_gradient", x, egrad) if v is None else v)
 
     def hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._unweighted(self._vector("riemannian_hessian", x, egrad, ehess_v, v))
+        if self.euclidean:
+            return widened(ehess_v)
+        return self.unweighted(self._vector("riemannian_hessian", x, egrad, ehess_v, v))
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
+        if self.euclidean:
+            return x + v if v.dtype is self.dtype else (x + v).to(self.dtype)
         if self._blind:
             return self.join(
                 self.each(lambda leaf, *a: leaf._retract_within(*a, _LONGEST_STEP), x, v)
@@ -195,15 +209,44 @@ class Space:
         if self.ambient:
             return dot(u if self.weights is None else u * self.weights, v)
         stack, total = v.shape[:-1], self.column(0)
-        for a, weight in zip(self.each("inner", x, u, v, wide=True), self._weights, strict=True):
+        for a, weight in zip(
+            self.each("inner", x, u, v, wide=True), self.leaf_weights, strict=True
+        ):
             points = math.prod(a.shape[len(stack) - 1 + len(self.batch) :])
             total = total + weight * a.reshape(*stack, points).sum(-1, keepdim=True)
         return total
+
+    def lower(self, x: Tensor, stack: Tensor) -> Tensor:
+        """Rows whose plain product with any tangent vector is its inner product with `stack`."""
+        if self.ambient:
+            return stack if self.weights is None else stack * self.weights
+        with torch.enable_grad():
+            free = stack.detach().requires_grad_()
+            total = self.inner(x.detach(), stack.detach(), free).sum()
+        if total.requires_grad:
+            return torch.autograd.grad(total, free)[0]
+        # A metric that autograd cannot follow is asked about one entry at a time.
+        axes = torch.eye(self.width, dtype=self.wide, device=self.device)[:, None]
+        axes = self.tangent(x, axes.expand(-1, self.count, -1))
+        return torch.stack([self.inner(x, v, axes)[..., 0].T for v in stack])
+
+    def products(self, x: Tensor, us: Tensor, vs: Tensor) -> Tensor:
+        """The inner products of two stacks, with the shape (count, len(us), len(vs))."""
+        if len(vs) < len(us):
+            return self.products(x, vs, us).mT
+        return torch.bmm(self.lower(x, us).transpose(0, 1), vs.permute(1, 2, 0))
 
     def norm(self, x: Tensor, v: Tensor) -> Tensor:
         size = magnitude(v)
         v = v / size
         return size * self.inner(x, v, v).abs().sqrt()  # An indefinite formula can round below 0.
+
+    def quick_norm(self, x: Tensor, v: Tensor) -> Tensor:
+        """The same, unless the square of the length is out of range."""
+        if self.ambient and self.weights is None:
+            size: Tensor = torch.linalg.vector_norm(v, 2, -1, True)
+            return size
+        return self.inner(x, v, v).abs().sqrt()
 
     def noise(self, generator: torch.Generator, *stack: int) -> Tensor:
         """Gaussian rows, the same for every problem so that none depends on its neighbours."""
@@ -242,6 +285,25 @@ def dot(u: Tensor, v: Tensor) -> Tensor:
     if products.shape[-1] <= 16 and products.numel() > 2048 and products.is_cpu:
         return products @ products.new_ones(products.shape[-1], 1)  # Torch sums short rows slowly.
     return products.sum(-1, keepdim=True)
+
+
+def widened(a: Tensor) -> Tensor:
+    return a if a.dtype is torch.float64 else a.double()
+
+
+def _recognised(leaf: Manifold, x: Tensor) -> Manifold:
+    """`Euclidean` in place of a user's class that acts like it, so each entry has its own unit."""
+    if not (leaf._replaced and leaf._ambient_metric and x.numel()) or None in leaf.shape:
+        return leaf
+    flat = Euclidean(*leaf.shape, field="complex" if leaf._complex else "real")
+    if leaf.dim != flat.dim:
+        return leaf
+    noise = torch.randn(x.shape, generator=fixed_generator(), dtype=x.dtype, device="cpu").to(x)
+    far = torch.finfo(x.dtype).max ** 0.5
+    for v in (noise, far * noise, -far * noise):
+        if not (leaf._unchecked.retract(x, v).equal(x + v) and leaf.contains(x + v).all()):
+            return leaf
+    return flat if leaf._unchecked.to_tangent(x, noise).equal(noise) else leaf
 
 
 def magnitude(v: Tensor) -> Tensor:

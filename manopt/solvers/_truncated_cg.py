@@ -91,7 +91,7 @@ def truncated_cg(
         z = apply(residual)
         old, rz = rz, problem.inner(x, residual, z)
         reached = goal(residual) if callable(goal) else rz <= goal**2 * first
-        complete = earlier is not None and products >= problem._space.most_dim
+        complete = earlier is not None and products >= problem.space.most_dim
         solved = solved | (going & (reached | (rz == 0) | complete))
         going = going & ~solved & (rz > 0) & (products < max_products)
         beta = rz / old

@@ -1,7 +1,8 @@
 """A point as a set of variables, each of which may have a unit and an origin of its own.
 
 A variable is an entry in flat space, and otherwise a whole point of a factor. A number for each
-variable is kept as rows, repeated over the variable's entries, so that it can scale a vector.
+variable is kept as rows, repeated over the variable's entries, so that it can scale a vector. If a
+problem has only one variable, that is a column.
 """
 
 import functools
@@ -11,8 +12,12 @@ import torch
 from torch import Tensor
 
 from ..manifolds import Manifold
-from ..manifolds._linalg.factorisations import eigh
-from ._space import Space, fixed_generator, magnitude
+from ._space import Space, fixed_generator, magnitude, widened
+
+# The random tangent vectors by whose mean length a curved variable is sized.
+_DRAWS = 4
+# An entry that is near zero by chance takes this share of the size that is usual.
+_BORROWED = 0.1
 
 
 class Variables:
@@ -20,43 +25,93 @@ class Variables:
         """Differences of a cost are noisy on a small scale, so they ask not to be `bounded`."""
         self.space: Space = space
         self._bounded = bounded
-        flags = space.each(lambda leaf, x: _spread(x, leaf._flat_entries(x)), space.start)
-        #: The entries that range over a line.
-        self.flat = space.join(flags) > 0
-        #: False if the manifold itself says that none does.
-        self.any_flat = any(
-            leaf._flat_entries(x) is not False
-            for leaf, x in zip(space.leaves, space.split(space.start), strict=True)
+        points = space.split(space.start)
+        flags = [leaf._flat_entries(x) for leaf, x in zip(space.leaves, points, strict=True)]
+        #: Whether the manifold says that some entry, and that each, ranges over a line.
+        self.any_flat = any(flag is not False for flag in flags)
+        self.all_flat = all(flag is True for flag in flags)
+        self._flags = flags
+        leaf = space.leaves[0]
+        #: Whether each problem has one variable, which is then a point of a curved manifold.
+        self.alone = (
+            len(points) == 1
+            and not self.any_flat
+            and points[0].ndim == len(space.batch) + len(leaf.shape)
+            and type(leaf)._squares is Manifold._squares
         )
+        self._plain = space.euclidean and not any(leaf._complex for leaf in space.leaves)
+        #: Whether no point can change its length.
+        self.compact = all(leaf.constant_norm for leaf in space.leaves)
         self._sized: tuple[Tensor, Tensor] | None = None
-        self._most = space.column(math.inf)
+        self._most: Tensor | None = None
         #: The least size of an entry in flat space.
-        self.least = space.column(0)
+        self.least: Tensor | None = None
+
+    @functools.cached_property
+    def flat(self) -> Tensor:
+        """The entries that range over a line."""
+        space = self.space
+        if self.all_flat or not self.any_flat:
+            return torch.full_like(space.start, self.all_flat, dtype=torch.bool)
+        pairs = zip(space.split(space.start), self._flags, strict=True)
+        return space.join([_spread(x, flag) for x, flag in pairs]) > 0
 
     def lengths(self, x: Tensor, v: Tensor) -> Tensor:
         """The length of the tangent vector `v` in each variable."""
+        space = self.space
+        if self._plain:
+            return widened(v).abs()
+        if self.alone:
+            return space.norm(x, widened(v))
 
         def squares(leaf: Manifold, x: Tensor, v: Tensor) -> Tensor:
             return _spread(x, leaf._squares(x, v))
 
-        space, size = self.space, magnitude(v)
-        values = space.join(space.each(squares, x, v / size, wide=True)).to(space.wide).abs()
+        size = magnitude(v)
+        values = widened(space.join(space.each(squares, x, v / size, wide=True))).abs()
         return size * (values if space.weights is None else values * space.weights).sqrt()
 
-    def directions(self, x: Tensor, seed: int) -> Tensor:
+    def directions(self, x: Tensor, seed: int, *stack: int) -> Tensor:
         """A random tangent vector that has length 1 in each variable that can move."""
-        v = self._draw(x, seed)
-        lengths = self.lengths(x, v)
-        return (v / lengths).where(lengths > 0, 0)
+        v = self._draw(x, seed, *stack)
+        return (v / self.lengths(x, v)).nan_to_num_(0, 0, 0)
 
-    def uneven_directions(self, x: Tensor, seed: int) -> Tensor:
+    def uneven_directions(self, x: Tensor, seed: int, *stack: int) -> Tensor:
         """The same, with a random length between 1/2 and 1 in each variable."""
-        v = self._draw(x, seed)
+        v = self._draw(x, seed, *stack)
         lengths = self.lengths(x, v)
-        return (v / lengths * lengths.frexp().mantissa).where(lengths > 0, 0)
+        return (v * (lengths.frexp().mantissa / lengths)).nan_to_num_(0, 0, 0)
 
-    def _draw(self, x: Tensor, seed: int) -> Tensor:
-        return self.space.long_tangent(x, self.space.noise(fixed_generator(seed)))
+    def _draw(self, x: Tensor, seed: int, *stack: int) -> Tensor:
+        v = self.tangents(x, self.space.noise(fixed_generator(seed), *stack))
+        return v if self._movable is None else v * self._movable
+
+    def tangents(self, x: Tensor, noise: Tensor) -> Tensor:
+        """Gaussian `noise` as tangent vectors, in no direction that the metric would favour."""
+        space = self.space
+        if not self._has_strides:
+            return space.tangent(x, noise)
+
+        def draw(leaf: Manifold, x: Tensor, a: Tensor) -> Tensor:
+            stride = leaf._stride(x, a)
+            return leaf._unchecked.to_tangent(x, a) if stride is None else stride
+
+        return widened(space.join(space.each(draw, x, noise, wide=True)))
+
+    @functools.cached_property
+    def _has_strides(self) -> bool:
+        return any(type(leaf)._stride is not Manifold._stride for leaf in self.space.leaves)
+
+    @functools.cached_property
+    def _movable(self) -> Tensor | None:
+        """The entries that are neither held nor in a factor of dimension zero; None for all."""
+        space = self.space
+        moves = [None in leaf.shape or leaf.dim > 0 for leaf in space.leaves]
+        if all(moves):
+            return space.free
+        pairs = zip(moves, space.sizes, strict=True)
+        flags = torch.cat([space.column(a)[:1].expand(-1, size) for a, size in pairs], -1)
+        return flags if space.free is None else flags & space.free
 
     @functools.cached_property
     def count(self) -> Tensor:
@@ -67,31 +122,56 @@ class Variables:
 
     def travel(self, x: Tensor) -> Tensor:
         """How far each entry is from its start."""
-        return (x - self.space.start).abs().to(self.space.wide)
+        return widened((x - self.space.start).abs())
 
     def spanned(self, x: Tensor, entries: Tensor) -> Tensor:
         """About how far each variable moves if its entries change by these amounts."""
-        signs = self.space.noise(fixed_generator()).sign()
-        curved = self.space.tangent(x, (signs * entries).where(~self.flat, 0))
+        if self.all_flat:
+            return self.lengths(x, entries)
+        curved = self.space.tangent(x, (self.signs * entries).where(~self.flat, 0))
         return self.lengths(x, torch.where(self.flat, entries.to(curved), curved))
+
+    @functools.cached_property
+    def signs(self) -> Tensor:
+        """Fixed random signs for the entries."""
+        return self.space.noise(fixed_generator()).sign()
 
     def sizes(self, x: Tensor) -> Tensor:
         """A long way for each variable, and zero for one that cannot move.
 
         On a line that is the larger of the distances to zero and to the start, or failing both 1.
         """
-        if self._sized is None or self._sized[0] is not x:
-            draws = torch.stack([self.lengths(x, self._draw(x, seed)) for seed in range(3)])
-            travel = self.travel(x)
-            way = self.lengths(x, travel.where((travel > 0) | (x != 0), 1) * self.flat)
-            extent = (
-                self.lengths(x, x * self.flat)
-                .maximum(way.minimum(self._most))
-                .clamp_min(self.least)
-            )
-            sizes = torch.where(self.flat, extent, draws.square().mean(0).sqrt())
-            self._sized = x, sizes.where(draws.sum(0) > 0, 0)
+        fixed = self.compact and self.space.ambient and not self.any_flat
+        if self._sized is None or not (fixed or self._sized[0] is x):
+            sizes = self._flat_sizes(x) if self.any_flat else self._curved_sizes(x)
+            if self.any_flat and not self.all_flat:
+                sizes = sizes.where(self.flat, self._curved_sizes(x))
+            self._sized = x, sizes if self._movable is None else sizes * self._movable
         return self._sized[1]
+
+    def along_lines(self, x: Tensor, entries: Tensor) -> Tensor:
+        """The lengths of these changes of the entries in flat space."""
+        return self.lengths(x, entries if self.all_flat else entries * self.flat)
+
+    def _flat_sizes(self, x: Tensor) -> Tensor:
+        own, way = self.along_lines(x, x), self.along_lines(x, x - self.space.start)
+        unit = 1 if self._plain else self.along_lines(x, torch.ones_like(x))
+        way = way.where(own + way > 0, unit)
+        sizes = own.maximum(way if self._most is None else way.minimum(self._most))
+        return sizes if self.least is None else sizes.maximum(self.least)
+
+    def _curved_sizes(self, x: Tensor) -> Tensor:
+        space = self.space
+        if self.compact and space.ambient:
+            return self.lengths(x, x)
+        noise = space.noise(fixed_generator(), _DRAWS)
+        noise = noise / noise.square().mean(0).sqrt()
+        draws = self.tangents(x, noise) if self._all_stride(x) else space.long_tangent(x, noise)
+        return self.lengths(x, draws).square().mean(0).sqrt()
+
+    def _all_stride(self, x: Tensor) -> bool:
+        leaves = self.space.leaves
+        return self.space.plain and all(type(a)._stride is not Manifold._stride for a in leaves)
 
     def bound_sizes(self, x: Tensor, cost: Tensor, curvature: Tensor, mask: Tensor) -> None:
         """Let the way from the start count only as far as the cost's `curvature` makes sensible.
@@ -99,41 +179,41 @@ class Variables:
         An entry that has shrunk to zero keeps a size. One that has shrunk because its unit is small
         must not, or every probe of it would be far too long.
         """
-        own = torch.where(self.flat, self.lengths(x, x * self.flat), self.sizes(x))
-        root = curvature.sqrt()
-        most = (root * own).amax(-1, keepdim=True).maximum(cost.abs().sqrt()) / root
-        # An entry that is near zero by chance takes a share of the size that is usual.
-        usual = -(-root * own).where(own > 0, torch.nan).nanmedian(-1, keepdim=True).values
-        self.least = (0.1 * usual / root).nan_to_num(0).clamp_max(1).where(mask, self.least)
-        self._most, self._sized = (
-            most.where((most > 0) & self._bounded, math.inf).where(mask, self._most),
-            None,
-        )
+        if not self.any_flat:
+            return
+        own, root = self.along_lines(x, x), curvature.sqrt()
+        weighed = root * (own if self.all_flat else own.where(self.flat, self.sizes(x)))
+        most = weighed.amax(-1, keepdim=True).maximum(cost.abs().sqrt()) / root
+        usual = -(-weighed).where(weighed > 0, torch.nan).nanmedian(-1, keepdim=True).values
+        least = (_BORROWED * usual / root).nan_to_num_(0).clamp_max_(1)
+        self.least = least.where(mask, 0 if self.least is None else self.least)
+        if self._bounded:
+            earlier = math.inf if self._most is None else self._most
+            self._most = most.where(most > 0, math.inf).where(mask, earlier)
+        self._sized = None
+
+    def unbound(self, mask: Tensor) -> None:
+        """Forget what `bound_sizes` has found, as for another cost."""
+        self._most = None if self._most is None else self._most.where(~mask, math.inf)
+        self.least = None if self.least is None else self.least.where(~mask, 0)
+        self._sized = None
 
     def resolution(self, x: Tensor) -> Tensor:
         """How far rounding moves each variable."""
-        space, own = self.space, self.spanned(x, x.abs())
-        if space.plain and not space.ambient:  # Such a metric's projection can magnify.
-            own = own.fmin(self.lengths(x, x * space.noise(fixed_generator()).sign()))
-        return space.eps * (own + self.sizes(x).where(~self.flat, 0))
+        space = self.space
+        if space.ambient:
+            own = self.lengths(x, x)
+            own = own if self._movable is None else own * self._movable
+            return space.eps * own
+        own = self.spanned(x, x.abs())
+        if space.plain:  # Such a metric's projection can magnify.
+            own = own.fmin(self.lengths(x, x * self.signs))
+        return space.eps * (own + self.sizes(x) * ~self.flat[:, : own.shape[-1]])
 
     def extent(self, x: Tensor, v: Tensor) -> Tensor:
         """The most that `v` moves any variable, as a share of its size."""
         sizes = self.sizes(x)
         return (self.lengths(x, v) / sizes).where(sizes > 0, 0).amax(-1, keepdim=True)
-
-    def basis(self, x: Tensor) -> Tensor:
-        """A stack of vectors that span the tangent space, each within one variable.
-
-        They are orthonormal as rows.
-        """
-        space = self.space
-        axes = torch.eye(space.width, dtype=space.wide, device=space.device).unsqueeze(1)
-        spanning = space.tangent(x, axes.expand(-1, space.count, -1)).transpose(0, 1)
-        # Unequal weights keep the eigenvalues apart, so that no eigenvector mixes variables.
-        weighted = spanning * torch.linspace(1, 2, space.width).to(spanning).unsqueeze(-1)
-        _, vectors = eigh((spanning.mT @ weighted).nan_to_num(0, 0, 0))
-        return vectors[..., space.width - space.dim :].permute(2, 0, 1)
 
 
 def _spread(x: Tensor, values: Tensor | bool) -> Tensor:

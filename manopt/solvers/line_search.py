@@ -2,20 +2,32 @@
 
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from ..manifolds._host import can_look
 from ..manifolds._inputs import integer, number
-from ._objective import Sample
+from ._arrays import Array, every, some
 from .problem import Problem
+from .sample import Sample
+
+# Where costs are level, a slope that has turned by less than this share still means a decrease.
+_OVERSHOOT = 0.8
+# A retraction flattens out far from its base: there the cost falls by less than this share of
+# what the slope predicts, and a longer step gains nothing.
+_FLATTENED = 0.1
+# A bracket of this relative width has closed on a kink.
+_NARROW = 1e-4
+# The least and the most by which a step that was too short is multiplied.
+_GROWTH = (1.2, 10.0)
+# A trial stays within these fractions of its bracket, and is at the third if costs say nothing.
+_INSIDE, _BLIND = (0.05, 0.9), 0.2
 
 
 @dataclass(frozen=True)
 class LineSearch:
     """A search for a step that meets the strong Wolfe conditions, by bracketing.
 
-    The step must give the share `decrease` of the fall that the slope promises (Armijo) and, unless
+    The step must give the share `decrease` of the fall that the slope predicts (Armijo) and, unless
     `curvature` is None, reduce the slope to that share. Where the cost changes by less than its
     noise, the slopes judge the decrease instead, as in Hager and Zhang (2005). A trial that is not
     finite is too long.
@@ -38,62 +50,92 @@ class LineSearch:
 
         Returns the new sample, and the multiple of `d` that led there: zero where none was found.
         """
-        noise, longest = problem.noise(here), problem.longest_step(here.x, d)
-        t = t.fmin(longest)
-        if problem._variables.any_flat:
-            t = t.fmin(_longest_leap(problem, here.x, d))
-        searching = active & (slope < 0)
-        best, taken = here, torch.zeros_like(t)
-        # The bracket: `low` is short of a minimum, and `high` past it.
-        low, low_rise, low_slope = taken, taken, slope
-        high = high_rise = high_slope = torch.full_like(t, torch.inf)
-        for _ in range(self.max_trials):
-            trial = problem.sample(problem.retract(here.x, (t * d).where(searching, 0)))
-            along = d if problem.ambient_metric else problem.transport(here.x, trial.x, d)
-            rise, new_slope = trial.cost - here.cost, problem.inner(trial.x, trial.grad, along)
-            finite = (rise + new_slope).isfinite()
-            fell = finite & (rise <= self.decrease * t * slope) & (rise < -noise)
-            level = finite & (rise.abs() <= noise)
-            moved = (trial.x != here.x).any(-1, keepdim=True)
-            done = searching & moved & (fell | (level & (new_slope <= -0.8 * slope)))
-            if self.curvature is not None:
-                # A retraction flattens out far from its base, where a longer step gains nothing.
-                spent = (t >= longest) | (rise - low_rise > 0.1 * (t - low) * new_slope)
-                flatter = new_slope.abs() <= -self.curvature * slope
-                done = done & (flatter | (fell & spent & (new_slope < 0)))
-            if can_look(done) and done.all():
-                return trial, t
+        sample, taken = self.search(problem, here, d, slope, t, active)
+        return sample, problem.column(taken)
+
+    def search(
+        self, problem: Problem, here: Sample, d: Tensor, slope: Tensor, t: Tensor, active: Tensor
+    ) -> tuple[Sample, Array]:
+        """The same, with the multiples on the host."""
+        # The first trial goes ahead of the read that fetches the arguments with its results.
+        t = problem.first_trial(here.x, d, t) * active
+        trial, along = _try(problem, here, d, t)
+        new_slope, s, step = problem.measure(trial, along, slope.expand_as(t), t)
+        start, noise = problem.read(here), problem.host_noise(here)
+        searching = (step > 0) & (s < 0)
+        best, bracket = here, None
+        taken = lowest = np.zeros_like(step)
+        for remaining in reversed(range(self.max_trials)):
+            now = problem.read(trial)
+            rise = now.cost - start.cost + 0 * new_slope  # NaN unless the slope is finite.
+            fell = (rise <= self.decrease * step * s) & (rise < -noise) & (rise > -np.inf)
+            flatter = np.abs(new_slope) <= -(self.curvature or np.inf) * s
+            if bracket is None:
+                if every((done := searching & fell & flatter) | ~searching):
+                    return trial.where(done, here), np.where(done, step, 0)
+                bracket = _Bracket(s, problem.measure(here, problem.longest_step(here.x, d))[0])
+            level, moved = np.abs(rise) <= noise, ~now.same(start)
+            done = searching & moved & (fell | (level & (new_slope <= -_OVERSHOOT * s)))
+            done &= flatter | (fell & (new_slope < 0) & bracket.spent(step, rise, new_slope))
             # A true decrease is kept, in case no step turns out to meet both conditions.
-            keep = done | (searching & fell & (trial.cost < best.cost))
-            best, taken = trial.where(keep, best), t.where(keep, taken)
-            short = (fell | level) & (new_slope < 0) & (rise <= low_rise + noise)
-            low, high = t.where(short, low), high.where(short, t)
-            narrow = high.fmin(longest) - low <= 1e-4 * low
-            searching = searching & ~done & ~narrow & (moved | high.isinf())
-            if not searching.any():
+            keep = done | (searching & fell & (rise < lowest))
+            best, taken = trial.where(keep, best), np.where(keep, step, taken)
+            if not (remaining and some(searching := searching & ~done)):
                 break
-            low_rise, high_rise = rise.where(short, low_rise), high_rise.where(short, rise)
-            low_slope, high_slope = (
-                new_slope.where(short, low_slope),
-                high_slope.where(short, new_slope),
-            )
-            inside = _interpolate(high - low, high_rise - low_rise, low_slope, high_slope, noise)
-            beyond = (slope / (slope - low_slope)).where(low_slope > slope, 10).clamp(1.2, 10)
-            t = torch.where(high.isinf(), longest.fmin(low * beyond), low + inside * (high - low))
+            lowest = np.where(keep, rise, lowest)
+            short = (fell | level) & (new_slope < 0) & (rise <= bracket.low[1] + noise)
+            bracket.add(short, np.stack([step, rise, new_slope]))
+            if not some(searching := searching & ~bracket.closed & (moved | bracket.open)):
+                break
+            step = np.where(searching, bracket.next(noise), 0)
+            trial, along = _try(problem, here, d, problem.column(step))
+            (new_slope,) = problem.measure(trial, along)
         return best, taken
 
 
-def _longest_leap(problem: Problem, x: Tensor, d: Tensor) -> Tensor:
-    """A leap of many times the size that the start suggests tends to land on a far plateau."""
-    sizes = x.abs().maximum((x - problem.start).abs())
-    counted = problem.flat_entries & (problem.start != 0) & (d != 0)
-    return -1 / (-(d.abs() / sizes).where(counted, torch.nan)).nanmedian(-1, keepdim=True).values
+def _try(problem: Problem, here: Sample, d: Tensor, t: Tensor) -> tuple[Sample, Tensor]:
+    """The sample at the multiple `t` of `d`, and the slope there."""
+    trial = problem.sample(problem.retract(here.x, (t * d).nan_to_num_(0, 0, 0)))
+    along = d if problem.ambient_metric else problem.transport(here.x, trial.x, d)
+    return trial, problem.inner(trial.x, trial.grad, along)
 
 
-def _interpolate(width: Tensor, rise: Tensor, left: Tensor, right: Tensor, noise: Tensor) -> Tensor:
-    """Where in a bracket, as a fraction, its ends suggest that the minimum lies."""
-    by_slopes = left / (left - right)
-    by_costs = -left * width / (2 * (rise - left * width))
-    trust_costs = (rise > noise) & ~((right > 0) & (by_slopes < by_costs))
-    fraction = torch.where(trust_costs, by_costs, by_slopes.where(right > 0, 0.5))
-    return fraction.clamp(0.05, 0.9).where((rise + right + fraction).isfinite(), 0.2)
+class _Bracket:
+    """`low` is short of a minimum, and `high` past it. Each is a step, a rise and a slope."""
+
+    def __init__(self, slope: Array, longest: Array) -> None:
+        self.slope, self.longest = slope, longest
+        self.low: Array = np.zeros((3, *slope.shape))
+        self.low[2] = slope
+        self.high: Array = self.low + np.inf
+
+    def add(self, short: Array, trial: Array) -> None:
+        self.low, self.high = np.where(short, trial, self.low), np.where(short, self.high, trial)
+
+    @property
+    def open(self) -> Array:
+        flags: Array = np.isinf(self.high[0])
+        return flags
+
+    @property
+    def closed(self) -> Array:
+        flags: Array = np.fmin(self.high[0], self.longest) <= (1 + _NARROW) * self.low[0]
+        return flags
+
+    def spent(self, t: Array, rise: Array, slope: Array) -> Array:
+        """Whether a step longer than `t` is barred, or would gain nothing."""
+        flattened = rise - self.low[1] > _FLATTENED * (t - self.low[0]) * slope
+        flags: Array = (t >= self.longest) | flattened
+        return flags
+
+    def next(self, noise: Array) -> Array:
+        """The step at which the ends suggest that the minimum lies."""
+        (low, _, left), right = self.low, self.high[2]
+        growth = np.where(left > self.slope, self.slope / (self.slope - left), np.inf)
+        width, rise = self.high[:2] - self.low[:2]
+        by_slopes, by_costs = left / (left - right), -left * width / (2 * (rise - left * width))
+        trust_costs = (rise > noise) & ~((right > 0) & (by_slopes < by_costs))
+        fraction = np.where(trust_costs, by_costs, np.where(right > 0, by_slopes, 0.5))
+        fraction = np.where(np.isfinite(rise + right + fraction), fraction.clip(*_INSIDE), _BLIND)
+        beyond = np.fmin(self.longest, low * growth.clip(*_GROWTH))
+        return np.where(self.open, beyond, low + fraction * width)

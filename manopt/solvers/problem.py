@@ -1,19 +1,35 @@
 """What a solver sees of the user's problem."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from ..manifolds import Manifold
 from ..manifolds.base import Point
+from ._arrays import Array, read, some
 from ._equilibration import equilibrate
 from ._hessian import Hessian, Operator
-from ._objective import Objective, Sample
-from ._space import dot, magnitude, seeded_from
+from ._objective import Objective
+from ._space import magnitude, seeded_from, widened
+from .local import Local
+from .progress import Progress
 from .result import Result
+from .sample import Reading, Sample
+
+# The default `tol` in float64 and in float32.
+_TOLERANCES = (1e-10, 2e-6)
+# Beyond this length, and below its inverse, a sum of squares may be out of range.
+_SAFE_LENGTH = 1e150
+# The roundings that an evaluation of the cost may add up to.
+_ROUNDINGS = 4
+# Noise that was measured still holds while the cost is within this multiple of it.
+_NEARBY = 100
 
 
 class Problem:
@@ -35,13 +51,14 @@ class Problem:
         generator: torch.Generator | None = None,
         deadline: float = math.inf,
     ) -> None:
-        self._objective, self._variables = objective, objective.variables
-        self._space = space = objective.space
-        self._hessian, self._deadline = Hessian(objective), deadline
-        self._preconditioner, self._generator = preconditioner, generator
-        self._factor = self._measured_noise = self._measured_at = space.column(0)
-        #: How far the cost has fallen in earlier solves that led to this one.
-        self._decrease = space.column(0)
+        self.objective, self.variables = objective, objective.variables
+        self.space = space = objective.space
+        self.second_order, self.deadline = Hessian(objective), deadline
+        self.preconditioner, self._generator = preconditioner, generator
+        #: Columns of ones and of False. Do not write into them.
+        self.ones, self.nowhere = space.column(1), space.column(False)
+        self._factor = self.ones
+        self._measured: tuple[Array, Array] | None = None
         #: The manifold, and the number of problems.
         self.manifold: Manifold = space.manifold
         self.count = space.count
@@ -51,45 +68,95 @@ class Problem:
         self.tol, self.gtol = tol, gtol
         #: Whether the metric is the surrounding space's, so that `inner` takes any two rows.
         self.ambient_metric = space.ambient
-        #: The starting points, and which of their entries range over a line.
-        self.start, self.flat_entries = space.start, objective.variables.flat
-        #: How many iterations each problem has taken.
-        self.iterations = space.column(0)
+        #: The starting points, and how the solve has gone since.
+        self.start, self.progress = space.start, Progress(space.count)
+
+    @property
+    def flat_entries(self) -> Tensor:
+        """Which entries of the rows range over a line."""
+        return self.variables.flat
+
+    @property
+    def iterations(self) -> Tensor:
+        """How many iterations each problem has taken."""
+        return self.column(self.progress.iterations.astype(np.float64))
+
+    @property
+    def default_tol(self) -> float:
+        return _TOLERANCES[self.space.eps > _TOLERANCES[0]]
+
+    @property
+    def tolerance(self) -> float:
+        """The user's `tol`, or the default; zero if `gtol` has replaced that."""
+        if self.tol is not None:
+            return self.tol
+        return self.default_tol if self.gtol is None else 0.0
 
     @property
     def dim(self) -> int:
         """The dimension of each problem."""
-        return self._space.dim
+        return self.space.dim
 
     def to_point(self, rows: Tensor) -> Point:
         """A copy of a point or tangent vector, shaped and typed as the user's cost takes it."""
-        return self._space.point(rows)
+        return self.space.point(rows)
 
     def to_rows(self, point: Point) -> Tensor:
         """The inverse of `to_point`."""
-        return self._objective.rows("point", point)
+        return self.objective.rows("point", point)
 
-    def column(self, value: float) -> Tensor:
-        """The same number, or flag, for each problem."""
-        return self._space.column(value)
+    def column(self, value: float | Array) -> Tensor:
+        """The same number, or flag, for each problem; or an array of the host, on the device."""
+        return self.space.column(value)
 
     def cost(self, x: Tensor) -> Tensor:
         """The costs at `x`; NaN where a step has left the manifold's range."""
-        return self._objective.cost(x)
+        return self.objective.cost(x)
 
     def sample(self, x: Tensor) -> Sample:
         """The costs and gradients at `x`."""
-        return self._objective.sample(x)
+        return self.objective.sample(x)
 
     def hessian(self, here: Sample) -> Operator:
         """The Riemannian Hessian, as a function of tangent vectors."""
-        return self._hessian.at(here)
+        return self.second_order.at(here)
+
+    def measure(self, sample: Sample, *columns: Tensor) -> list[Array]:
+        """These columns as arrays. The same transfer fetches the sample's reading, if it has none."""
+        if sample.reading is not None:
+            return read(*columns) if columns else []
+        x, space = widened(sample.x), self.space
+        lengths = vector_norm(x, 2, -1, True), vector_norm(sample.egrad * x, 1, -1, True)
+        norm = space.quick_norm(sample.x, sample.grad)
+        arrays = read(sample.cost, norm, *lengths, *columns)
+        if some((arrays[1] < 1 / _SAFE_LENGTH) | (arrays[1] > _SAFE_LENGTH)):
+            (arrays[1],) = read(space.norm(sample.x, sample.grad))
+        sample.reading = Reading(*arrays[:4])
+        return arrays[4:]
+
+    def read(self, sample: Sample) -> Reading:
+        """The cost, the gradient's norm and the point's size, on the host."""
+        if sample.reading is None:
+            self.measure(sample)
+        assert sample.reading is not None
+        return sample.reading
 
     def noise(self, here: Sample) -> Tensor:
         """How much of a change of the cost near `here` may be rounding."""
-        estimate = self.eps * (here.cost.abs() + dot(here.egrad.abs(), here.x.abs()))
-        still = (here.cost - self._measured_at).abs() <= 100 * self._measured_noise
-        return 4 * estimate + still * self._measured_noise
+        return self.column(self.host_noise(here))
+
+    def host_noise(self, here: Sample) -> Array:
+        """The same, on the host."""
+        reading = self.read(here)
+        noise: Array = _ROUNDINGS * self.eps * (np.abs(reading.cost) + reading.sensitivity)
+        if self._measured is not None:
+            cost, measured = self._measured
+            noise = noise + np.where(np.abs(reading.cost - cost) <= _NEARBY * measured, measured, 0)
+        return noise
+
+    def note_noise(self, here: Sample, noise: Array) -> None:
+        """Let `noise` include what was measured at `here`."""
+        self._measured = self.read(here).cost, noise
 
     def precondition(self, x: Tensor, v: Tensor) -> Tensor:
         """About the inverse Hessian times `v`, which turns a gradient into a step.
@@ -97,62 +164,82 @@ class Problem:
         It is a multiple of the user's preconditioner, or else divides each variable by the cost's
         curvature in it. It is positive definite, and may change between iterations.
         """
-        if self._preconditioner is None:
-            return v / self._hessian.curvature
+        if self.preconditioner is None:
+            return v / self.second_order.curvature
         v = self.to_tangent(x, v)
         size = magnitude(v)
-        image = self._preconditioner(self.to_point(x), self.to_point(v / size))
-        image = self.to_tangent(x, self._objective.rows("preconditioner(x, v)", image))
+        call = self.objective.functions.call
+        image = call(self.preconditioner, self.to_point(x), self.to_point(v / size))
+        image = self.to_tangent(x, self.objective.rows("preconditioner(x, v)", image))
         return self._factor * size * image
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """The inner product of tangent vectors at `x`."""
-        return self._space.inner(x, u, v)
+        return self.space.inner(x, u, v)
 
     def norm(self, x: Tensor, v: Tensor) -> Tensor:
         """The length of a tangent vector at `x`."""
-        return self._space.norm(x, v)
+        return self.space.norm(x, v)
 
     def to_tangent(self, x: Tensor, a: Tensor) -> Tensor:
         """The part of `a` that is tangent at `x`."""
-        return self._space.tangent(x, a)
+        return self.space.tangent(x, a)
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         """The point reached from `x` along `v`."""
-        return self._space.retract(x, v)
+        return self.space.retract(x, v)
 
     def toward(self, x: Tensor, y: Tensor) -> Tensor:
         """A tangent vector at `x` that leads to `y`, to first order in their distance."""
-        return self.to_tangent(x, self._space.toward(x, y))
+        return self.to_tangent(x, self.space.toward(x, y))
 
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """A tangent vector at `x`, carried to `y`."""
-        return self._space.transport(x, y, v)
+        return self.space.transport(x, y, v)
 
     def longest_step(self, x: Tensor, v: Tensor) -> Tensor:
         """The multiple of `v` that moves some bounded factor by the length of its point, or inf."""
-        space, longest = self._space, self.column(math.inf)
-        for leaf, own, part in zip(space.leaves, space.parts(x), space.parts(v), strict=True):
-            if leaf.constant_norm:
-                longest = longest.fmin((dot(own, own) / dot(part, part)).sqrt())
-        return longest
+        space = self.space
+        ratios = [
+            vector_norm(own, 2, -1, True) / vector_norm(part, 2, -1, True)
+            for leaf, own, part in zip(space.leaves, space.parts(x), space.parts(v), strict=True)
+            if leaf.constant_norm
+        ]
+        return functools.reduce(torch.fmin, ratios) if ratios else self.column(math.inf)
+
+    def first_trial(self, x: Tensor, v: Tensor, t: Tensor) -> Tensor:
+        """`t`, or less if that multiple of `v` is too long to try first.
+
+        A leap of many times the size that the start suggests tends to land on a far plateau.
+        """
+        variables = self.variables
+        if not variables.all_flat:
+            t = t.fmin(self.longest_step(x, v))
+        if variables.any_flat:
+            multiples = (x.abs().maximum((x - self.start).abs()) / v).abs_() * self._sized_entries
+            multiples.nan_to_num_(math.nan, math.nan)
+            t = t.fmin(multiples.nanmedian(-1, keepdim=True).values)
+        return t
+
+    @functools.cached_property
+    def _sized_entries(self) -> Tensor:
+        """1 at the entries whose start suggests a size, and NaN at the others."""
+        return torch.where(self.flat_entries & (self.start != 0), self.ones, math.nan)
 
     def extent(self, x: Tensor, v: Tensor) -> Tensor:
         """The most that `v` moves any variable, where 1 is a long way.
 
         For an entry in flat space, that is the larger of its distances to zero and to the start.
         """
-        if v.ndim > 2:
-            return torch.stack([self.extent(x, one) for one in v])
-        return self._variables.extent(x, v)
+        return self.variables.extent(x, v)
 
     def basis(self, x: Tensor) -> Tensor:
-        """A stack of `dim` vectors that span the tangent space, each within one variable."""
-        return self._variables.basis(x)
+        """A stack of `dim` orthonormal tangent vectors, each within one variable."""
+        return self.second_order.basis.at(x)
 
     def random_tangent(self, x: Tensor, generator: torch.Generator) -> Tensor:
         """Random tangent vectors about as large as the points, which may be a stack."""
-        return self._space.long_tangent(x, self._space.noise(generator, *x.shape[:-2]))
+        return self.space.long_tangent(x, self.space.noise(generator, *x.shape[:-2]))
 
     def generator(self) -> torch.Generator:
         """A new CPU generator, seeded by one draw from the user's."""
@@ -160,48 +247,64 @@ class Problem:
 
     def out_of_time(self) -> bool:
         """Whether `max_time` has passed, for a solver with a long inner loop."""
-        return self._deadline < math.inf and time.perf_counter() >= self._deadline
+        return self.deadline < math.inf and time.perf_counter() >= self.deadline
 
-    def _first(self, sample: Sample) -> Sample:
+    def local(self, here: Sample, mask: Array) -> Local:
+        """What `NewtonTest` is to see of the problems in `mask`."""
+        return Local(self, here)
+
+    def within_gtol(self, here: Sample) -> Array:
+        """Whether `gtol`, which is not None, ends each problem."""
+        flags: Array = self.read(here).norm <= self.gtol
+        return flags
+
+    def begin(self, first: Sample) -> Progress:
+        """A new record, for a descent from `first`."""
+        self.progress = Progress(self.count)
+        self.progress.begin(self.read(first))
+        return self.progress
+
+    def first(self, sample: Sample) -> Sample:
         """The first sample, from that of the user's cost alone."""
         return sample
 
-    def _notes(self) -> Tensor:
-        """Rows that belong to the current points, for `_completed`."""
+    def notes(self) -> Tensor:
+        """Rows that belong to the current points, for `completed`."""
         return self.column(0)
 
-    def _completed(self, result: Result, notes: Tensor) -> Result:
+    def completed(self, result: Result, notes: Tensor) -> Result:
         return result
 
-    def _calibrate(self, first: Sample) -> None:
+    def calibrate(self, first: Sample) -> None:
         """Scale `precondition` so that its step ends near the minimum along its line."""
-        x, finite = first.x, first.cost.isfinite()
-        self._factor = self.column(1)
-        g = first.grad.nan_to_num(0, 0, 0)
-        v = self.precondition(x, g / magnitude(g))
-        if self._preconditioner is not None:
-            descends = self.inner(x, g / magnitude(g), v) > 0
-            if (
-                finite & (self.norm(x, g) > 100 * self.eps * magnitude(first.egrad)) & ~descends
-            ).any():
+        x, space, norm = first.x, self.space, self.read(first).norm
+        self._factor, h = self.ones, math.sqrt(self.eps)
+        unit = (first.grad / self.column(norm)).nan_to_num_(0, 0, 0)
+        v = unit if self.preconditioner is None else self.precondition(x, unit)
+        extent = self.extent(x, v)
+        near = self.sample(self.retract(x, (v * (-h / extent)).nan_to_num_(0, 0, 0)))
+        change = space.norm(x, self.transport(near.x, x, near.grad) - first.grad)
+        change, extent, length, ascent = read(
+            change, extent, space.norm(x, v), self.inner(x, unit, v)
+        )
+        if self.preconditioner is not None:
+            (largest,) = read(magnitude(first.egrad))
+            if some((norm > _NEARBY * self.eps * largest) & np.isfinite(norm) & ~(ascent > 0)):
                 raise ValueError(
                     "preconditioner must be positive definite, but it turns the gradient into a "
                     "direction that does not ascend"
                 )
-        length = self.extent(x, v)
-        v, h = (v / length).where(finite & (length > 0), 0), math.sqrt(self.eps)
-        near = self.sample(self.retract(x, -h * v))
-        change = self.norm(x, self.transport(near.x, x, near.grad) - g) / h
-        extent = (self.norm(x, g) / change).nan_to_num(0, 1).clamp_max(1)
-        extent = extent.where(extent > 0, h)  # A gradient of zero, or a neighbour that has none.
-        factor = extent / (length * magnitude(g))
-        self._factor = factor.where(length > 0, 1)
-        curvature = self.norm(x, g) / (extent * self.norm(x, v))
-        self._hessian.curvature = curvature.where(curvature.isfinite() & (curvature > 0), 1)
+        share = np.minimum(h * norm / change, 1)
+        # A gradient of zero, or a neighbour that has none, leaves the length of the probe.
+        multiple = np.where(share > 0, share, h) / extent
+        factor, curvature = multiple / norm, norm / (multiple * length)
+        self._factor, self.second_order.curvature = (
+            self.column(np.where((a > 0) & (a < np.inf), a, 1)) for a in (factor, curvature)
+        )
 
-    def _equilibrate(self, here: Sample, mask: Tensor) -> Operator:
-        """Estimate each variable's curvature anew; returns the Hessian, checked."""
-        source = self._hessian
-        hessian = source.at(here, check=mask)
-        source.curvature = equilibrate(self._variables, here, hessian, source.curvature, mask)
+    def equilibrate(self, here: Sample, mask: Tensor, hessian: Operator | None = None) -> Operator:
+        """Estimate each variable's curvature anew; returns the Hessian, by default checked."""
+        source = self.second_order
+        hessian = hessian or source.at(here, check=mask)
+        source.curvature = equilibrate(self.variables, here, hessian, source.curvature, mask)
         return hessian

@@ -1,10 +1,12 @@
 """How a solve ended, and the way there."""
 
 import enum
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,10 +33,33 @@ class Status(enum.IntEnum):
         """Whether the problem ended at a minimum."""
         return self in (Status.CONVERGED, Status.ROUNDING_FLOOR)
 
+    def __str__(self) -> str:
+        return self.name
 
-def succeeded(codes: Tensor) -> Tensor:
-    """`Status.success`, for a tensor of statuses."""
-    return torch.stack([codes == status for status in Status if status.success]).any(0)
+    def __format__(self, spec: str) -> str:
+        return format(self.value if spec.endswith("d") else self.name, spec)
+
+
+class Cause(enum.IntEnum):
+    """What was found out beyond the status. It chooses the message."""
+
+    NONE = 0
+    GRADIENT = 1
+    RANDOM = 2
+    KINK = 3
+    UNBOUNDED = 4
+    PLATEAU = 5
+    ROTATED = 6
+    UNSEARCHED = 7
+    CONDITIONING = 8
+
+
+def is_success(codes: Any) -> Any:
+    """`Status.success`, for a tensor or an array of statuses."""
+    return (codes == Status.CONVERGED.value) | (codes == Status.ROUNDING_FLOOR.value)
+
+
+succeeded = is_success
 
 
 _MESSAGES = {
@@ -59,7 +84,7 @@ _MESSAGES = {
         "plateau or running away to infinity; try another x0, or add a penalty."
     ),
     Status.DIVERGING: (
-        "The cost has settled, but some variables run away to where the residuals no longer depend "
+        "The cost has settled, but some variables run away to a plateau where it no longer depends "
         "on them, as a landmark does whose rays do not meet. If that is expected, the others are "
         "good; else add a weak prior on them, or try another x0."
     ),
@@ -67,6 +92,41 @@ _MESSAGES = {
         "No point was found that meets the constraints; x is where they are broken least. Look for "
         "ones that contradict each other or the manifold, and check the sign: an inequality is "
         "g(x) <= 0. If they are not convex, another x0 may find one."
+    ),
+}
+_CAUSES = {
+    Cause.GRADIENT: (
+        "The gradient is not the derivative of the cost. Look for a term that grad= leaves out, or "
+        "for .detach(), .item() or rounding in the cost; manopt.check_gradient shows the gap."
+    ),
+    Cause.RANDOM: (
+        "The cost is random: two calls at one point differ. Draw its random numbers once, outside "
+        "it, put modules in eval() mode, or use a stepper such as manopt.Adam."
+    ),
+    Cause.KINK: (
+        "The gradient jumps at this point, so the cost has a kink. Give an L1 term as penalty=, a "
+        'bound as inequality=, or for other kinks, as of abs, max or dist, method="nonsmooth".'
+    ),
+    Cause.UNBOUNDED: (
+        "The cost or the point has grown to the end of the dtype's range, so the cost is probably "
+        "unbounded below; check its sign, or add a penalty."
+    ),
+    Cause.PLATEAU: (
+        "The point is on a plateau, where the cost has no digits left for some variables; start "
+        "nearer to the answer, at the scale of the data."
+    ),
+    Cause.ROTATED: (
+        "The cost must have one value for all the tensors that stand for a point, but it changes "
+        "when their columns are rotated, so the result is no minimum. Remove that from the cost, "
+        "or use a manifold in which every column counts, such as Stiefel."
+    ),
+    Cause.UNSEARCHED: (
+        "Converged in one connected component. A limit ended the search of another at a higher "
+        "cost, and a lower minimum may lie there; raise the limit to find out."
+    ),
+    Cause.CONDITIONING: (
+        "Rounding in the gradient leaves the point too few digits: it may be result.error from the "
+        "minimum. Use float64, or centre and rescale the data."
     ),
 }
 
@@ -141,7 +201,7 @@ class History:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """`cost`, `grad_norm`, `iterations`, `status` and `success` have the shape of the batch.
+    """`cost`, `error`, `grad_norm`, `iterations`, `status` and `success` have the batch's shape.
 
     `status` is a `Status` for one problem, and for a batch a tensor of their values. `grad_norm` is
     the Riemannian norm, and NaN for a method that uses no gradient.
@@ -160,39 +220,55 @@ class Result:
     multipliers: Multipliers | None = None
     violation: Tensor | None = None
     kkt_residual: Tensor | None = None
+    #: The estimated distance from `x` to the nearest local minimiser, in the metric; inf if unknown.
+    error: Tensor | None = field(default=None, kw_only=True)
+    #: The name of the method, and the seconds that the solve took. All three are None in a result
+    #: that was stored without them.
+    method: str | None = field(default=None, kw_only=True)
+    time: float | None = field(default=None, kw_only=True)
+    #: A `Cause` for each problem, unless none has one.
+    _causes: tuple[int, ...] = field(default=(), kw_only=True)
 
     @property
     def success(self) -> Tensor:
         """Whether each problem converged."""
-        return succeeded(torch.as_tensor(self.status, device=self.cost.device))
+        flags: Tensor = is_success(torch.as_tensor(self.status, device=self.cost.device))
+        return flags
 
     @property
     def message(self) -> str:
         """How it ended, and what to do next; for a batch, a line for each way that occurred."""
-        if isinstance(self.status, Status):
-            return _MESSAGES[self.status]
-        kinds, counts = (a.tolist() for a in self.status.unique(return_counts=True))
-        total = self.status.numel()
+        codes = np.ravel(self.status if isinstance(self.status, Status) else self.status.cpu())
+        ways = Counter(zip(codes.tolist(), self._causes or [0] * len(codes), strict=True))
         lines = [
-            f"{n} of {total}: {_MESSAGES[Status(k)]}" for k, n in zip(kinds, counts, strict=True)
+            ("" if isinstance(self.status, Status) else f"{n} of {len(codes)}: ")
+            + (_CAUSES[Cause(cause)] if cause else _MESSAGES[Status(code)])
+            for (code, cause), n in sorted(ways.items())
         ]
         return "\n".join(lines) or "The batch is empty."
 
     def _summary(self) -> dict[str, str]:
-        return {
+        calls = self.evaluations and self.evaluations._asdict().items()
+        dtype = str(self.cost.dtype).removeprefix("torch.")
+        rows = {
             "status": self.status.name
             if isinstance(self.status, Status)
             else f"{int(self.success.sum())} of {self.cost.numel()} converged",
             "cost": _costs(self.cost),
+            "error": None if self.error is None else _span(self.error, ".1e"),
             "grad_norm": _span(self.grad_norm, ".2e"),
-            **({} if self.violation is None else {"violation": _span(self.violation, ".2e")}),
+            "violation": None if self.violation is None else _span(self.violation, ".2e"),
+            "method": self.method and f"{self.method} in {dtype}",
             "iterations": _span(self.iterations, "d"),
+            "evaluations": calls and ", ".join(f"{n} {name}" for name, n in calls if n),
+            "time": None if self.time is None else f"{self.time:.3g} s",
             "message": self.message,
         }
+        return {name: text for name, text in rows.items() if isinstance(text, str)}
 
     def __repr__(self) -> str:
-        rows = (f"  {name:<12}{text}" for name, text in self._summary().items())
-        return "\n".join(["Result(", *(row.replace("\n", "\n" + " " * 14) for row in rows), ")"])
+        rows = (f"  {name:<13}{text}" for name, text in self._summary().items())
+        return "\n".join(["Result(", *(row.replace("\n", "\n" + " " * 15) for row in rows), ")"])
 
     def _repr_html_(self) -> str:
         return table("Result", self._summary().items())

@@ -3,12 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
-from ._objective import Sample
-from .newton_test import NewtonTest
+from ._arrays import Array
+from .line_search import LineSearch
+from .newton import NewtonTest, estimate_error
 from .problem import Problem
-from .stopping import State, Stopping, Verdict
+from .sample import Sample
+from .stopping import Polish, State, Stopping, Verdict
+
+# Toward a singular minimum a Newton step leaves 0.3 of the slope, and a longer one is better.
+_POLISHING = LineSearch(curvature=0.25, max_trials=20)
 
 
 @dataclass(frozen=True)
@@ -22,13 +28,20 @@ class Solver:
     uses_gradient: ClassVar[bool] = True
     #: Whether the cost must be differentiable, so that a start with no gradient is a failure.
     smooth: ClassVar[bool] = True
+    #: Whether Newton steps may take over a small problem on which the method crawls.
+    hybrid: ClassVar[bool] = False
     #: The default of `minimize`.
     max_iterations: ClassVar[int] = 10_000
 
     stopping: Stopping = field(default=NewtonTest(), kw_only=True)
 
+    @property
+    def name(self) -> str:
+        """What the result calls the method."""
+        return type(self).__name__
+
     def start(self, problem: Problem, here: Sample) -> State:
-        """The state at the start, and after a verdict that has found better points."""
+        """The state at the start, and after the point has been moved for the solver."""
         return State(here)
 
     def step(self, problem: Problem, state: Any, active: Tensor) -> State:
@@ -41,3 +54,17 @@ class Solver:
     def judge(self, problem: Problem, state: Any, running: Tensor) -> Verdict:
         """Which of the running problems have ended; by default, what `stopping` says."""
         return self.stopping.judge(problem, state, running)
+
+    def polish(self, problem: Problem, here: Sample, polish: Polish) -> tuple[Sample, Array]:
+        """Search along Newton steps; returns the new sample and the multiples that were taken."""
+        slope = problem.inner(here.x, here.grad, polish.step)
+        if polish.concave.any():  # From a saddle, the mean slope over the step is what descends.
+            slope = slope.minimum(problem.column(np.where(polish.concave, -polish.gain, np.inf)))
+        active = problem.column(polish.mask)
+        return _POLISHING.search(problem, here, polish.step, slope, problem.ones, active)
+
+    def error(self, problem: Problem, here: Sample, mask: Array) -> Array:
+        """The distance to the minimiser, for problems that ended without an estimate of it."""
+        if self.uses_gradient and self.smooth:
+            return estimate_error(problem, here, mask)
+        return np.full(mask.shape, np.inf)

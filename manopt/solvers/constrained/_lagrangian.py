@@ -124,9 +124,9 @@ class Subproblem(Problem):
 
     _calibrated = False
 
-    def _calibrate(self, first: Sample) -> None:
+    def calibrate(self, first: Sample) -> None:
         if not self._calibrated:
-            super()._calibrate(first)
+            super().calibrate(first)
         self._calibrated = True
 
     def fell(self, decrease: Tensor) -> None:
@@ -135,4 +135,4 @@ class Subproblem(Problem):
     def forget(self, mask: Tensor) -> None:
         """For a cost that has another size in `mask`. Curvatures are measured for all at once."""
         self._calibrated, self._decrease = False, self._decrease.where(~mask, 0)
-        self._hessian.curvature = self.column(1)
+        self.second_order.curvature = self.column(1)

@@ -25,16 +25,16 @@ class Constrained(Problem):
         if not objective.functions.differenced:
             constraints.require_autograd()
 
-    def _first(self, sample: Sample) -> Sample:
+    def first(self, sample: Sample) -> Sample:
         finite = self.values.isfinite().all(-1, keepdim=True)
         return sample._replace(cost=sample.cost.where(finite, torch.nan))
 
-    def _calibrate(self, first: Sample) -> None:
+    def calibrate(self, first: Sample) -> None:
         """Only the subproblem has a use for that."""
 
     def scales(self, x: Tensor, usual: Tensor) -> Scales:
         """A cost that is flat at `x` keeps its `usual` scale."""
-        scales = measure(self._objective, self.constraints, self.subproblem._variables, x)
+        scales = measure(self.objective, self.constraints, self.subproblem.variables, x)
         if (shrunk := (scales.cost < usual / 100) & (scales.cost > 0)).any():
             self.subproblem.forget(shrunk)
         return scales._replace(cost=scales.cost.where(scales.cost > 0, usual))
@@ -52,10 +52,10 @@ class Constrained(Problem):
         self.values = values.where(mask, self.values)
         return sample
 
-    def _notes(self) -> Tensor:
+    def notes(self) -> Tensor:
         return torch.cat([self.values, self.multipliers], -1)
 
-    def _completed(self, result: Result, notes: Tensor) -> Result:
+    def completed(self, result: Result, notes: Tensor) -> Result:
         values, multipliers = notes.tensor_split(2, -1)
         violation, slack = (
             largest(a).to(result.cost).view(result.cost.shape)
@@ -65,14 +65,14 @@ class Constrained(Problem):
             )
         )
         status = result.status
-        if not self._space.most_dim:  # The points cannot move, so no round has judged them.
+        if not self.space.most_dim:  # The points cannot move, so no round has judged them.
             codes = torch.as_tensor(status, device=violation.device)
             codes = codes.where(~(result.success & (violation > 100 * self.eps)), Status.INFEASIBLE)
             status = codes if codes.ndim else Status(int(codes))
-        counts = self.subproblem._objective.functions.calls
+        counts = self.subproblem.objective.functions.calls
         own = result.evaluations
         assert own is not None
-        functions = self._objective.functions
+        functions = self.objective.functions
         return dataclasses.replace(
             result,
             status=status,

@@ -60,7 +60,7 @@ def one_round(
         _Leashed(inner, leash, stopping=inner.stopping),
         problem,
         first,
-        Limits(most, 0, outer._deadline),
+        Limits(most, 0, outer.deadline),
     )
     run.running = run.running & mask
     run.solve(None, False)

@@ -58,7 +58,7 @@ class _System(InverseHessian):
     def _pulled(self, z: Tensor, mask: Tensor) -> Tensor:
         """A⁻¹ Jᵀ √W z."""
         pull = self.constraints.pull(self.leaves, self.values, self.roots * z, False)
-        b = self.problem._space.gradient(self.here.x, pull.double())
+        b = self.problem.space.gradient(self.here.x, pull.double())
         return self.solve(b, mask, self.accuracy).step
 
     def _dual(self, b: Tensor, mask: Tensor, accuracy: Tensor) -> tuple[Tensor, Tensor]:

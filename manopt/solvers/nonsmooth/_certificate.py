@@ -34,7 +34,7 @@ def certify(
     the combination is not negligible, a step against it finds either a gradient that shortens it,
     or that the cost is still falling (Wolfe, 1975).
     """
-    x, lengths, radius = here.x, problem._variables.lengths, near.radius(NEAR)
+    x, lengths, radius = here.x, problem.variables.lengths, near.radius(NEAR)
     points, grads = seen
     present = (lengths(x, problem.toward(x, points)) <= radius).all(-1, keepdim=True)
     grads = problem.transport(points, x.expand_as(points), grads)
@@ -60,7 +60,7 @@ def certify(
         if not going.any() or problem.out_of_time():
             break
         # Off the line, along which the gradient may not exist.
-        aside = near.rounding * problem._variables.uneven_directions(x, i)
+        aside = near.rounding * problem.variables.uneven_directions(x, i)
         trial = problem.sample(problem.retract(x, (step + aside).where(going, 0)))
         grad = problem.transport(trial.x, x, trial.grad)
         finite = going & (trial.cost + grad).isfinite().all(-1, keepdim=True)
@@ -80,7 +80,7 @@ def at_pole(problem: Problem, x: Tensor, near: Neighbourhood) -> Tensor:
     Slope times distance is what the cost loses each time the distance shrinks by e. At a minimum,
     even a cusp, that dwindles.
     """
-    v = problem.to_tangent(x, near.rounding * problem._variables.uneven_directions(x, 0))
+    v = problem.to_tangent(x, near.rounding * problem.variables.uneven_directions(x, 0))
 
     def loss(roundings: int) -> Tensor:
         there = problem.sample(problem.retract(x, roundings * v))
@@ -94,5 +94,5 @@ def _step(problem: Problem, x: Tensor, scaled: Tensor, weights: Tensor, radius: 
     """Steepest descent in the scaled variables, as far as the radius of any allows."""
     scaled = scaled.nan_to_num(0)
     d = problem.to_tangent(x, -weights * scaled / scaled.abs().amax(-1, keepdim=True))
-    reach = (problem._variables.lengths(x, d) / radius).where(radius > 0, 0).amax(-1, keepdim=True)
+    reach = (problem.variables.lengths(x, d) / radius).where(radius > 0, 0).amax(-1, keepdim=True)
     return (d / reach).nan_to_num(0, 0, 0)

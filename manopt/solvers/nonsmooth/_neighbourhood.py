@@ -42,7 +42,7 @@ class Neighbourhood(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, x: Tensor, travel: Tensor, widening: Tensor) -> "Neighbourhood":
         """A start near the minimum has travelled too little, which `widening` makes up for."""
-        variables, flat = problem._variables, problem.flat_entries
+        variables, flat = problem.variables, problem.flat_entries
         way = variables.lengths(x, travel * flat)
         size = variables.sizes(x).maximum(way)
         span = size.minimum(widening * (way + problem.eps**0.5 * size)).where(flat, size)
@@ -56,7 +56,7 @@ class Neighbourhood(NamedTuple):
 
 def first_lengths(problem: Problem, here: Sample, guess: Tensor) -> Tensor:
     """The `guess` at a step in each variable, unless its slope says that its unit is far off."""
-    slopes = problem._variables.lengths(here.x, here.grad)
+    slopes = problem.variables.lengths(here.x, here.grad)
     gains = (slopes * guess).where(slopes > 0, torch.nan)
     even = gains.nanquantile(0.5, -1, keepdim=True, interpolation="higher") / slopes
     most = guess / problem.eps**0.5

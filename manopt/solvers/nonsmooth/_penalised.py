@@ -34,8 +34,8 @@ class Penalised(Problem):
 
     def __init__(self, objective: Objective, penalty: Any, **given: Any) -> None:
         super().__init__(objective, **given)
-        self.penalty = RowPenalty(penalty, self._space)
-        self.plane = TangentProx(self.penalty, self._space, self.flat_entries)
+        self.penalty = RowPenalty(penalty, self.space)
+        self.plane = TangentProx(self.penalty, self.space, self.flat_entries)
         #: The step length, and the subgradient at the iterate, from which the next dual starts.
         self.t, self.subgradient = self.column(1), torch.zeros_like(self.start, dtype=torch.float64)
         #: What `t` is divided by in each variable, which undoes their units.
@@ -59,7 +59,7 @@ class Penalised(Problem):
         x, s = z.to(base.x).where(found, base.x), self.subgradient_from(shrinkage, self.t)
         new = self.whole(self.sample(x), s)
         # With one subgradient at both ends, this is the curvature of the Lagrangian.
-        step, change = x.to(z) - base.x, new.grad - self._space.gradient(base.x, base.egrad + s)
+        step, change = x.to(z) - base.x, new.grad - self.space.gradient(base.x, base.egrad + s)
         square = self.inner(x, step, self.stiffness * step)
         seen = (step.abs() > 8 * self.eps * x.abs()).any(-1, keepdim=True)
         seen = seen & (self.plane.free | (length(step) > 8 * self.eps * self.plane.size(x)))
@@ -75,16 +75,16 @@ class Penalised(Problem):
 
     def whole(self, smooth: Sample, s: Tensor) -> Sample:
         """The sample of an iterate, from that of f and a subgradient of h."""
-        grad = self._space.gradient(smooth.x, smooth.egrad + s)
+        grad = self.space.gradient(smooth.x, smooth.egrad + s)
         return smooth._replace(cost=smooth.cost + self.penalty.value(smooth.x), grad=grad)
 
     def subgradient_from(self, shrinkage: Tensor, t: Tensor) -> Tensor:
-        weights, s = self._space.weights, shrinkage * (self.stiffness / t)
+        weights, s = self.space.weights, shrinkage * (self.stiffness / t)
         return s if weights is None else s * weights
 
     def displacement(self, egrad: Tensor) -> Tensor:
         """How far a Euclidean gradient moves each entry, for a step length of 1."""
-        return self._space._unweighted(egrad) / self.stiffness
+        return self.space.unweighted(egrad) / self.stiffness
 
     def stiff_norm(self, x: Tensor, v: Tensor) -> Tensor:
         """The length of `v` in the metric of the steps."""
@@ -92,11 +92,11 @@ class Penalised(Problem):
 
     def balance(self, here: Sample, hessian: Operator, mask: Tensor) -> Tensor:
         """Set `stiffness` by each variable's curvature; returns where that has changed it."""
-        leaves, old = self._space.leaves, self.stiffness
+        leaves, old = self.space.leaves, self.stiffness
         if len(leaves) == 1 and type(leaves[0]) is not Euclidean:
             return self.column(False)
-        source = self._hessian
-        source.curvature = equilibrate(self._variables, here, hessian, source.curvature, mask)
+        source = self.second_order
+        source.curvature = equilibrate(self.variables, here, hessian, source.curvature, mask)
         new = (source.curvature / magnitude(source.curvature)).nan_to_num(1).clamp_min(1e-100)
         self.stiffness = self.penalty.share_steps(new.where(mask, old))
         return ((self.stiffness / old).log().abs() > 0.1).any(-1, keepdim=True)
@@ -120,13 +120,13 @@ class Penalised(Problem):
 
     def lagrangian_hessian(self, here: Sample, s: Tensor) -> Operator:
         """The Riemannian Hessian of f + ⟨s, ·⟩."""
-        space, x = self._space, here.x
+        space, x = self.space, here.x
         smooth = self.hessian(here._replace(grad=space.gradient(x, here.egrad)))
         if self.plane.free:
             return smooth
 
         def bending(v: Tensor) -> Tensor:
-            if self._hessian.by_formula:
+            if self.second_order.by_formula:
                 return space.hessian(x, s, torch.zeros_like(v), v)
             h = (math.sqrt(self.eps) / self.extent(x, v)).nan_to_num(1, 1)
             change = space.gradient(self.retract(x, h * v), s) - space.gradient(x, s)
@@ -134,11 +134,11 @@ class Penalised(Problem):
 
         return lambda v: smooth(v) + bending(v)
 
-    def _calibrate(self, first: Sample) -> None:
+    def calibrate(self, first: Sample) -> None:
         """There is no preconditioner to scale."""
 
-    def _first(self, sample: Sample) -> Sample:
-        if not (self.count and self._space.width):
+    def first(self, sample: Sample) -> Sample:
+        if not (self.count and self.space.width):
             return sample
         self.t = self._first_step(sample)
         self.penalty.require_agreement(sample.x, self.t)
@@ -156,7 +156,7 @@ class Penalised(Problem):
         """The inverse of a rough curvature: of f, and of the manifold under the pull of f and h."""
         x, curved = here.x, ~self.flat_entries
         v = self.eps**0.25 * self.random_tangent(x, fixed_generator())
-        change = self._space._unweighted(self.sample(self.retract(x, v)).egrad - here.egrad)
+        change = self.space.unweighted(self.sample(self.retract(x, v)).egrad - here.egrad)
         own = (self.norm(x, change) / self.norm(x, v)).nan_to_num(0, 0)
         size, h = self.norm(x, x.to(v)), self.penalty.value(x).abs().nan_to_num(0, 0)
         size = size.where(size > 0, 1)

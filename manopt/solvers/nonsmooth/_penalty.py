@@ -32,7 +32,7 @@ class RowPenalty:
             if leaf._quotient and space.count:
                 _require_invariance(self.terms[-1], name, leaf, x)
         #: What the step length is divided by in each factor.
-        self.divisors: list[Tensor | float] = list(space._weights)
+        self.divisors: list[Tensor | float] = list(space.leaf_weights)
         self.eps = max(term.eps for term in self.terms)
         self.roughness = max(term.roughness for term in self.terms)
 
@@ -59,7 +59,7 @@ class RowPenalty:
         for i, (leaf, a) in enumerate(zip(space.leaves, space.split(stiffness), strict=True)):
             term = self.terms[i]
             own = term.pooled(a.real) if type(leaf) is Euclidean else term.largest(a.real)
-            self.divisors[i], own = space._weights[i] * own, own.expand(a.shape)
+            self.divisors[i], own = space.leaf_weights[i] * own, own.expand(a.shape)
             parts.append(torch.complex(own, own) if a.is_complex() else own)
         return space.join(parts)
 

@@ -34,7 +34,7 @@ class ProximalNewton:
         hessian = problem.lagrangian_hessian(here, problem.subgradient)
         changed = problem.balance(here, hessian, mask)
         self.hessian: Operator = lambda d: hessian(d) / problem.stiffness
-        noise = problem._space.noise(fixed_generator()) / problem.stiffness.sqrt()
+        noise = problem.space.noise(fixed_generator()) / problem.stiffness.sqrt()
         self.random = problem.to_tangent(x, noise)
         self.t = t = self._step_length()
         # Rounding in the cost may have driven the solver's step length below this safe one.
@@ -43,17 +43,17 @@ class ProximalNewton:
         self.at = at = problem.subproblem(here._replace(x=x), t, mask, 1e-4)
         s = problem.subgradient_from(at.prox.shrinkage, t)
         #: The proximal gradient step. As a difference of points it would have fewer digits.
-        self.v = -t * problem._space.gradient(x, here.egrad + s) / problem.stiffness
+        self.v = -t * problem.space.gradient(x, here.egrad + s) / problem.stiffness
         self.derivative = problem.plane.derivative(x, at, mask)
         #: The length of a move along which a typical curvature shows in the cost.
         self.visible = (1e3 * problem.noise(here) * t).sqrt()
         self.sizes = self._sizes()
         #: The length of a long step.
-        self.size = problem.stiff_norm(x, self.sizes * problem._variables.directions(here.x, 0))
+        self.size = problem.stiff_norm(x, self.sizes * problem.variables.directions(here.x, 0))
 
     def extent(self, d: Tensor) -> Tensor:
         """The most that `d` moves any variable, as a share of its size."""
-        lengths = self.problem._variables.lengths(self.here.x, d)
+        lengths = self.problem.variables.lengths(self.here.x, d)
         counted = (lengths != 0) & (self.problem.flat_entries | (self.sizes > 0))
         return (lengths / self.sizes).where(counted, 0).amax(-1, keepdim=True)
 
@@ -102,7 +102,7 @@ class ProximalNewton:
         There an entry is zero but nothing holds it, so it may leave to one side for free.
         """
         problem, (w, middle) = self.problem, self.at
-        d = share * self.sizes * problem._variables.directions(self.here.x, 0)
+        d = share * self.sizes * problem.variables.directions(self.here.x, 0)
         up, down = (problem.penalty.prox(w + a, self.t).point - middle.point for a in (d, -d))
         return problem.stiff_norm(self.x, up + down) > 10 * share**2 * self.size
 
@@ -113,7 +113,7 @@ class ProximalNewton:
         the model's. It is a plateau if they still move by that `share`, or may double for free.
         """
         problem, here, x = self.problem, self.here, self.x
-        lengths = problem._variables.lengths(here.x, x * problem.flat_entries)
+        lengths = problem.variables.lengths(here.x, x * problem.flat_entries)
         faint, level = self.sizes > 2 * lengths, (here.egrad == 0) & (problem.subgradient == 0)
         d = x * (mask & problem.flat_entries & (faint | level))
         if not d.any():
@@ -197,7 +197,7 @@ class ProximalNewton:
     def _sizes(self) -> Tensor:
         """An entry in flat space that is at or near zero takes a share of the others' size."""
         problem, x = self.problem, self.here.x
-        flat, variables = problem.flat_entries, problem._variables
+        flat, variables = problem.flat_entries, problem.variables
         pull = self.t * problem.displacement(self.here.egrad)
         root = problem.stiffness.sqrt()
         usual = torch.stack([self.x, pull, 1e-3 * variables.travel(x)])

@@ -74,7 +74,7 @@ def _test(
     problem: Penalised, record: _Record, here: Sample, due: Tensor
 ) -> tuple[Tensor, Tensor, Sample]:
     model, tol, noise = ProximalNewton(problem, here, due), tolerance(problem), problem.noise(here)
-    small, eps = max(_looser(tol), tol), problem._hessian._noise
+    small, eps = max(_looser(tol), tol), problem.second_order._noise
     residual = (problem.stiff_norm(model.x, model.v) / model.size).nan_to_num(0)
     # What may be the last step is solved for below rounding, lest a flat direction hide an error.
     deep = (1e-3 * eps / residual).clamp(math.sqrt(eps), 1e-3)

@@ -106,7 +106,7 @@ class Nonsmooth(Solver):
         finite = here._replace(grad=here.grad.nan_to_num(0, 0, 0))
         return _State(
             here,
-            descent=self._begin(problem, finite, problem._variables.sizes(here.x) / 10),
+            descent=self._begin(problem, finite, problem.variables.sizes(here.x) / 10),
             leading=problem.column(True),
             resting=~here.grad.isfinite().all(-1, keepdim=True),
             idle=zeros,
@@ -179,7 +179,7 @@ class Nonsmooth(Solver):
 
     def _conclude(self, problem: Problem, state: _State, active: Tensor) -> None:
         """Judge the descents that have ended, and begin the next."""
-        variables, here, end = problem._variables, state.here, state.descent.here
+        variables, here, end = problem.variables, state.here, state.descent.here
         x, widening = here.x, problem.eps ** (-state.refusals / 4)
         near = Neighbourhood.of(problem, x, state.travel, widening)
         # A descent ends some tens of roundings above the minimum.
@@ -234,9 +234,9 @@ class Nonsmooth(Solver):
         near = Neighbourhood.of(problem, here.x, state.travel, widening)
         lengths = near.radius(_RESTART) * 0.1 ** (state.misses / 3).floor()
         far = state.on_floor & (state.misses + state.refusals < 3)
-        lengths = (problem._variables.sizes(here.x) / 2).where(far, lengths)
+        lengths = (problem.variables.sizes(here.x) / 2).where(far, lengths)
         pair, side = divmod(state.descents, 2)
-        v = (-1) ** side * lengths * problem._variables.uneven_directions(here.x, pair)
+        v = (-1) ** side * lengths * problem.variables.uneven_directions(here.x, pair)
         first = problem.sample(problem.retract(here.x, problem.to_tangent(here.x, v)))
         finite = (first.cost + first.grad).isfinite().all(-1, keepdim=True)
         first = first.where(finite, here._replace(cost=problem.column(math.inf)))
@@ -253,11 +253,11 @@ def _overflows(x: Tensor) -> Tensor:
 
 
 def _refuse_options(problem: Problem) -> None:
-    functions = problem._objective.functions
+    functions = problem.objective.functions
     reasons = {
         "gtol=": (problem.gtol, "the gradient is not small at a kink; give tol="),
         "hessp=": (functions.hessp, "a kink has no Hessian"),
-        "preconditioner=": (problem._preconditioner, "it learns a metric of its own"),
+        "preconditioner=": (problem.preconditioner, "it learns a metric of its own"),
         'grad="finite-differences"': (
             functions.differenced or None,
             'a difference across a kink is no gradient; try method="nelder-mead"',

@@ -87,4 +87,4 @@ class ConjugateGradient(Solver):
         # Expect the new direction to lower the cost as much as the last one did.
         guess = t * (slope / (beta * gd - gg)).clamp_max(10)
         following = zip((beta * d - z, guess, gg), (state.d, state.t, state.gg), strict=True)
-        return _State(new, *(a.where(active, b) for a, b in following), exhausted=t == 0)
+        return _State(new, *(a.where(active, b) for a, b in following))

@@ -45,4 +45,4 @@ class SteepestDescent(Solver):
             short = sy / problem.inner(new.x, y, problem.precondition(new.x, y))
             # The short step damps the steep directions, after which the long one is safe to take.
             guess = torch.where(short < 0.5 * long, short, long).where(sy > 0, guess)
-        return _State(new, guess.where(active, state.t), exhausted=t == 0)
+        return _State(new, guess.where(active, state.t))

@@ -6,6 +6,7 @@ any preconditioner P, which is therefore free to change.
 """
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -19,6 +20,13 @@ from ..problem import Problem
 from ..solver import Solver
 from ..stopping import State
 
+# The usual number of pairs, and the most. A small point gets as many as hold this many entries.
+_USUAL, _MOST, _ENTRIES = 20, 64, 2**14
+# Pairs that must be transported are dear: points of over so many entries get few.
+_LARGE, _FEW = 10_000, 4
+# More pairs than this multiple of the dimension add nothing.
+_SPANNING = 3
+
 
 @dataclass
 class _State(State):
@@ -30,15 +38,18 @@ class _State(State):
     #: The place of the next pair, and the y of the last one that was kept, or zeros.
     slot: Tensor
     newest: Tensor
+    kernel: Pairs | None
 
 
 @dataclass(frozen=True)
 class LBFGS(Solver):
-    """`memory` pairs of a step and the gradient's change; by default 20.
+    """`memory` pairs of a step and the gradient's change; by default 20, and up to 64 for small points.
 
     Under a metric of the manifold's own every pair is transported at every step, so points of over
     10,000 entries get 4.
     """
+
+    hybrid: ClassVar[bool] = True
 
     memory: int | None = None
     line_search: LineSearch = field(default=LineSearch(), kw_only=True)
@@ -49,23 +60,26 @@ class LBFGS(Solver):
 
     def start(self, problem: Problem, here: Sample) -> _State:
         count, width = here.x.shape
-        m = self.memory or (20 if problem.ambient_metric or width <= 10_000 else 4)
-        m = min(m, width)
+        if problem.ambient_metric:
+            m = min(max(_USUAL, _ENTRIES // width), _MOST)
+        else:
+            m = _USUAL if width <= _LARGE else _FEW
+        m = min(self.memory or m, _SPANNING * problem.space.most_dim)
         steps, changes = here.grad.new_zeros(2, count, m, width)
         slot, newest = problem.column(0).long(), here.grad.new_zeros(count, width)
-        return _State(here, steps, changes, steps.new_zeros(count, m, m), slot, newest)
+        inverse = steps.new_zeros(count, m, m)
+        kernel = select_pairs(problem.manifold, steps, changes, inverse, newest, slot)
+        return _State(here, steps, changes, inverse, slot, newest, kernel)
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
-        here = state.here
-        memory = state.steps, state.changes, state.inverse, state.newest, state.slot
-        kernel = select_pairs(problem.manifold, *memory)
+        here, kernel = state.here, state.kernel
         d = -self._inverse_hessian(problem, state, here.grad, kernel)
         slope = problem.inner(here.x, here.grad, d)
-        new, t = self.line_search(problem, here, d, slope, problem.column(1), active)
+        new, t = self.line_search(problem, here, d, slope, problem.ones, active)
         if problem.ambient_metric:
             # Nothing is transported: H stays positive definite in the surrounding space, so its
             # projected direction still descends.
-            s, y = new.x.to(d.dtype) - here.x, new.grad - here.grad
+            s, y = new.x.double() - here.x, new.grad - here.grad
         else:
             m = state.steps.shape[1]
             own = torch.stack([t * d, here.grad, state.newest], 1).nan_to_num(0, 0, 0)
@@ -73,11 +87,11 @@ class LBFGS(Solver):
             vectors = problem.transport(here.x, new.x, vectors).transpose(0, 1)
             state.steps, state.changes = vectors[:, :m], vectors[:, m : 2 * m]
             s, y, state.newest = vectors[:, -3], new.grad - vectors[:, -2], vectors[:, -1]
-        state.here, state.exhausted = new, t == 0
+        state.here = new
         if kernel:
-            kernel.learn(s, y, active & (t > 0))
+            kernel.learn(s, y, active)
         else:
-            self._learn(problem, state, s, y, active & (t > 0))
+            self._learn(problem, state, s, y, active)
         return state
 
     def _inverse_hessian(
@@ -85,7 +99,7 @@ class LBFGS(Solver):
     ) -> Tensor:
         x, y = state.here.x, state.newest
         square = problem.inner(x, y, problem.precondition(x, y))
-        gamma = (1 / square).where(square > 0, 1)
+        gamma = square.reciprocal_().nan_to_num_(1, 1, 1)
         if kernel:
             alpha, rest = kernel.reduce(g)
             r = gamma * problem.precondition(x, rest)

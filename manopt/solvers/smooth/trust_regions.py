@@ -1,7 +1,7 @@
 """Riemannian trust regions (Absil, Baker and Gallivan, 2007)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -10,10 +10,9 @@ from torch import Tensor
 from ...manifolds._inputs import integer
 from .._objective import Sample
 from .._truncated_cg import truncated_cg
-from ..newton_test import NewtonTest
 from ..problem import Problem
 from ..solver import Solver
-from ..stopping import State, Stopping
+from ..stopping import State
 
 
 @dataclass
@@ -30,7 +29,6 @@ class TrustRegions(Solver):
     max_iterations: ClassVar[int] = 1000
 
     max_inner_iterations: int = 1000
-    stopping: Stopping = field(default=NewtonTest(spare_products=200), kw_only=True)
 
     def __post_init__(self) -> None:
         integer("max_inner_iterations", self.max_inner_iterations, 1)

@@ -32,11 +32,11 @@ class Covariance:
         self.finite = status.flatten() != Status.NON_FINITE
         self.layout, self.space, self.fixed, self.parts = (
             fit.layout,
-            fit._space,
+            fit.space,
             fit.fixed,
             fit.parts,
         )
-        self.problem = Problem(fit._objective)
+        self.problem = Problem(fit.objective)
         if fit.matrix_free:
             self.parts = [p._replace(dim=p.dim * (p.entries <= MOST_ENTRIES)) for p in fit.parts]
             self.evaluation, self.model = fit.evaluate(x), None

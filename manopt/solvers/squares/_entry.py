@@ -16,7 +16,8 @@ from ...manifolds.base import Device, Point
 from ...manifolds.product import flatten
 from .._driver import Limits, Run, descend
 from .._implicit import attach_gradients
-from .._invariance import warn_unless_invariant
+from .._invariance import is_invariant
+from ..result import Cause, Status
 from .._setup import given_start, read_tolerances
 from ..result import Entry, Status, succeeded
 from ._covariance import Covariance
@@ -72,7 +73,7 @@ def least_squares(
         tensors = [x.clone() for x in given_start(manifold, x0, dtype, device, "x0")]
         with no_autocast(tensors[0]):
             fit = prepare(residual, manifold, tensors, losses._read(loss), fixed, linear_solver)
-            fit.tol, fit.gtol, fit._deadline = tol, gtol, limits.deadline
+            fit.tol, fit.gtol, fit.deadline = tol, gtol, limits.deadline
             if differentiable and tol is None and gtol is None:
                 fit.tol = 16 * fit.eps
             solver = MatrixFree() if fit.matrix_free else LevenbergMarquardt()
@@ -80,8 +81,8 @@ def least_squares(
             ending = descend(run, None, callback, progress)
             blind = rejects_all(fit, ending.x) & succeeded(ending.status)
             ending = ending._replace(status=ending.status.where(~blind, Status.NO_DIGITS_LEFT))
-            warn_unless_invariant(fit, run.here)
-            result, covariance = ending.result(fit), Covariance(fit, ending.x, ending.status)
+            ending = ending.failed(~is_invariant(fit, run.here), Status.STALLED, Cause.ROTATED)
+            result, covariance = run.result(ending), Covariance(fit, ending.x, ending.status)
             if differentiable:
                 precondition = None if fit.matrix_free else fit.inverse_at(ending.x)
                 result = attach_gradients(fit, _attached(fit, ending.x, x0), result, precondition)
@@ -96,7 +97,7 @@ def least_squares(
 
 def _attached(fit: Fit, x: Tensor, x0: Point) -> Tensor:
     """The variables that are held are data too, so gradients reach their values in `x0`."""
-    space = fit._space
+    space = fit.space
     pairs = zip(flatten(fit.manifold, x0, "x0"), space.split(x), strict=True)
     with torch.enable_grad():
         given = [b + (a - a.detach()).to(b) if _is_learned(a) else b for a, b in pairs]

@@ -35,7 +35,7 @@ def has_unseen_slope(fit: Fit, state: Linearised, mask: Tensor) -> Tensor:
 
 def rejects_all(fit: Fit, x: Tensor) -> Tensor:
     """The problems whose every residual is so far out that the loss is flat there, and high."""
-    rejected = fit.column(bool(fit._space.dim) and all(a.loss is not None for a in fit.terms))
+    rejected = fit.column(bool(fit.space.dim) and all(a.loss is not None for a in fit.terms))
     if not rejected.any():
         return rejected
     evaluation = fit.evaluate(x)

@@ -55,7 +55,7 @@ class Fit(Problem):
         """The coordinates as a space of their own, for `truncated_cg`."""
         size = self.free.shape[-1]
         space = Space(Euclidean(size), [self.column(0).expand(-1, size)], (self.count,))
-        return Problem(Objective(Functions(torch.sum), space), deadline=self._deadline)
+        return Problem(Objective(Functions(torch.sum), space), deadline=self.deadline)
 
     @functools.cached_property
     def underflow(self) -> float:
@@ -77,10 +77,10 @@ class Fit(Problem):
         return self.linearise(evaluation)[0]
 
     def evaluate(self, x: Tensor) -> Evaluation:
-        return Evaluation(self.terms, self._space, x, self._objective.functions.calls)
+        return Evaluation(self.terms, self.space, x, self.objective.functions.calls)
 
     def linearise(self, evaluation: Evaluation) -> tuple[Sample, Model]:
-        chart, blocks, pulls = Chart(self._space, self.parts, evaluation.x), [], []
+        chart, blocks, pulls = Chart(self.space, self.parts, evaluation.x), [], []
         for i, traced in enumerate(evaluation.traced):
             pulls.append(traced.pulls(self.forward[i]))
             columns = by_columns(traced, chart, pulls[-1]) if self.forward[i] else None
@@ -120,7 +120,7 @@ class Fit(Problem):
 
     def advance(self, x: Tensor, v: Tensor) -> Tensor:
         """`retract`, but along the paths that keep residuals closest to linear."""
-        space = self._space
+        space = self.space
         paths = [_path(leaf) for leaf in space.leaves]
         if not any(paths):
             return self.retract(x, v)
@@ -145,14 +145,14 @@ class Fit(Problem):
             return super().precondition(x, v)
         return self.to_tangent(x, self.inverse_at(x)(v))
 
-    def _calibrate(self, first: Sample) -> None:
+    def calibrate(self, first: Sample) -> None:
         """Put off until `prepare_general_test`: the Jacobian gives the variables' scales."""
 
     def prepare_general_test(self, here: Sample) -> bool:
         """Returns whether that was still to do."""
         due, self._calibrated = not self._calibrated, True
         if due:
-            super()._calibrate(here)
+            super().calibrate(here)
         return due
 
 

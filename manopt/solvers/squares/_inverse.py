@@ -99,7 +99,7 @@ def of_operator(problem: Problem, here: Sample, operator: Operator, chart: Chart
     squares, every = chart.lowered(chart.rows(ones)), here.cost.isfinite()
     scales = problem.column(1)
     if here.x.numel():
-        scales = equilibrate(problem._variables, here, operator, scales, every)
+        scales = equilibrate(problem.variables, here, operator, scales, every)
 
     def column(k: Tensor) -> Tensor:
         found = truncated_cg(

@@ -24,7 +24,7 @@ class MatrixFree(TrustRegions):
     def start(self, problem: Any, here: Sample) -> _State:
         first = problem.prepare_general_test(here)
         if first:
-            problem._equilibrate(here, here.cost.isfinite())
+            problem.equilibrate(here, here.cost.isfinite())
         region = super().start(problem, here)
         return _State(here, region.radius, region.first, problem.column(first))
 

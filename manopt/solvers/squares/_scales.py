@@ -43,7 +43,7 @@ class Scales(NamedTuple):
             most = longest.minimum(norms / eps**0.5)
             lengths = norms.fmax(_MEMORY * earlier.lengths.minimum(most))
         lengths = lengths.where(lengths > 0, longest).where(longest > 0, 1)
-        size, travel = chart.x.abs().double(), fit._variables.travel(chart.x)
+        size, travel = chart.x.abs().double(), fit.variables.travel(chart.x)
         ranges = chart.spans(travel.maximum(size.clamp_max(1).where(fit.flat_entries, size)))
         resolution = eps * chart.spans(size)
         floor = length(model.norms * resolution, 1, keepdim=True)

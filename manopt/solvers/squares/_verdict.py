@@ -51,7 +51,7 @@ class GaussNewtonTest(Stopping):
     this cannot confirm, such as a minimum at which J is singular, is left to `NewtonTest`.
     """
 
-    general: NewtonTest = field(default=NewtonTest(spare_products=20))
+    general: NewtonTest = field(default=NewtonTest())
 
     def start(self, problem: Any, here: Sample) -> _Record:
         zeros, endless = problem.column(0), problem.column(math.inf)
@@ -189,7 +189,7 @@ def _newton_step(fit: Fit, state: Linearised, step: Tensor, mask: Tensor) -> tup
         1e-3 * scales.lengths.square()
     )
     if all(fit.forward):  # The Jacobian has just been checked, and it took second derivatives.
-        fit._hessian.trust_autograd()
+        fit.second_order.trust_autograd()
     hessian, generator = fit.hessian(state.here), fixed_generator()
 
     def product(p: Tensor) -> Tensor:

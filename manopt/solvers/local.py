@@ -1,0 +1,119 @@
+"""The smooth problem that the Newton test sees near a point."""
+
+import functools
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from ._arrays import Array
+from ._basis import Basis
+from ._equilibration import balance
+from ._hessian import Hessian, Operator
+from ._space import dot, widened
+from .sample import Sample
+
+
+class Host(Protocol):
+    """What is needed here of the `Problem`."""
+
+    second_order: Hessian
+
+    def precondition(self, x: Tensor, v: Tensor) -> Tensor: ...
+
+
+class Change(NamedTuple):
+    """What a move does."""
+
+    sample: Sample
+    #: The gradient there, carried back to the point from which the move began.
+    grad: Tensor
+    #: The change of the cost, less what the trapezoid rule makes of the gradients at both ends.
+    misfit: Tensor
+
+
+class Local:
+    """By default the problem itself. Least squares, constraints and penalties subclass it.
+
+    The gradient of `here` is the one that is to vanish. Vectors may be stacks.
+    """
+
+    #: A part of the step to the solution outside the directions that count, such as the way to
+    #: feasibility. It adds to the Newton step, and so to the error.
+    offset: Tensor | None = None
+    #: Whether `precondition` is about the inverse Hessian as it is, or else needs each variable's
+    #: curvature measured first.
+    preconditioned = False
+
+    def __init__(self, problem: Host, here: Sample) -> None:
+        self.problem, self.here, self.second_order = problem, here, problem.second_order
+        self.objective, self.space = self.second_order.objective, self.second_order.space
+
+    def continues(self, earlier: "Local") -> bool:
+        """Whether the same directions count as at an `earlier` point, so its Hessian may serve."""
+        return type(self) is Local
+
+    @property
+    def dim(self) -> int:
+        """A bound on the number of directions that count."""
+        return self.space.most_dim
+
+    def sample(self, x: Tensor) -> Sample:
+        """This smooth problem at another point."""
+        return self.objective.sample(x)
+
+    def retract(self, v: Tensor) -> Tensor:
+        return self.space.retract(self.here.x, v)
+
+    def project(self, v: Tensor) -> Tensor:
+        """The part of the tangent vector `v` along the directions that count."""
+        return v
+
+    def precondition(self, v: Tensor) -> Tensor:
+        return self.project(self.problem.precondition(self.here.x, v))
+
+    def hessian_at(self, there: Sample) -> Operator:
+        """The Hessian at `here`, or at a sample a few roundings from it."""
+        return self.second_order.at(there, trust=True)
+
+    @functools.cached_property
+    def hessian(self) -> Operator:
+        return self.hessian_at(self.here)
+
+    def check_hessian(self, mask: Array) -> None:
+        """Compare the Hessian with differences of the gradient, which take over if they refute it."""
+        self.second_order.at(self.here, check=self.space.column(mask))
+        vars(self).pop("hessian", None)
+
+    def change(self, v: Tensor) -> Change:
+        here, there = self.here, self.sample(self.retract(v))
+        chord = widened(there.x) - here.x
+        misfit = there.cost - here.cost - dot(there.egrad + here.egrad, chord) / 2
+        return Change(
+            there, self.project(self.space.transport(there.x, here.x, there.grad)), misfit
+        )
+
+    def frame(self) -> Tensor:
+        """A stack of vectors that span the directions that count; zero vectors pad a batch."""
+        return self.basis.at(self.here.x)
+
+    @property
+    def basis(self) -> Basis:
+        return self.second_order.basis
+
+    def matrix(self, frame: Tensor) -> Tensor:
+        """The Hessian in that frame, with the shape (count, vectors, vectors)."""
+        return self.space.products(self.here.x, frame, self.hessian(frame))
+
+    def scaling(self, matrix: Array, slopes: Array, mask: Array) -> Array | None:
+        """What to multiply each vector of the frame by, so that units play no part in `matrix`.
+
+        A subclass whose frame is not `basis`, or `basis` with some vectors zeroed, gives None.
+        """
+        source = self.second_order
+        if source.variables.alone:
+            return None
+        scaling, curvature = balance(self.basis, self.here, matrix, slopes)
+        flags = self.space.column(mask)
+        source.curvature = curvature.where(flags, source.curvature)
+        source.variables.bound_sizes(self.here.x, self.here.cost, source.curvature, flags)
+        return scaling

@@ -1,0 +1,5 @@
+"""The one test of every method with derivatives: how long is the Newton step?"""
+
+from .test import NewtonTest, estimate_error
+
+__all__ = ["NewtonTest", "estimate_error"]

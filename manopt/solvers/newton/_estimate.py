@@ -1,0 +1,231 @@
+"""The error of a point: the Newton step's length, and what noise can hide."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import Array, largest, read, some
+from ..local import Local
+from ..problem import Problem
+from ._model import SIGNIFICANT, UNSURE, Model, Steps
+from ._noise import CLEAR, Noise
+from ._scales import Scales, entry_scale, greatest_ratio
+from ._subspace import MOST_NUMBERS, Lanczos, Subspace, dense
+
+# The Hessian is dense up to the first dimension, and up to the second once the method has taken
+# half as many iterations, which have cost as much.
+_ALWAYS_DENSE, _MOST_DENSE = 50, 1000
+# Lanczos leaves at most this share of its right-hand side, so that it meets every eigenvalue that
+# stands apart. To conclude it also leaves no slope beyond the second share of the greatest
+# curvature, or else the third share of the noise.
+_RESIDUAL, _DEPTH, _BELOW_NOISE = 1e-3, 1e-10, 0.01
+# The products that Lanczos may always spend; and those that a start which is already stationary
+# gets at least, since nothing is known of it and it may be a saddle.
+_PRODUCTS, _STATIONARY_PRODUCTS = 1000, 50
+# What two samples of noise are multiplied by, to cover a third.
+_COVER = 1.5
+# A step is noise if it is within this multiple of what noise can hide.
+_NOISE = 3
+# A variable that is still to move by this share of its scale may be on its way to a boundary.
+_ONWARD = 0.01
+
+
+class Estimate(NamedTuple):
+    step: Tensor
+    #: The step's length, its greatest share of a variable's scale, and the decrease it predicts.
+    length: Array
+    extent: Array
+    gain: Array
+    #: The error; and its greatest share of a variable's scale, range and own scale.
+    error: Array
+    of_scale: Array
+    of_range: Array
+    of_own: Array
+    #: Whether noise accounts for the step.
+    noise_only: Array
+
+
+class Assessment:
+    """A model of the cost at a point, which also serves at points nearby."""
+
+    def __init__(
+        self, problem: Problem, local: Local, mask: Array, most: int | None = None
+    ) -> None:
+        """Lanczos takes at `most` so many products."""
+        self.problem, self.local, self.mask = problem, local, mask
+        self.dense = is_dense(problem, local.dim, mask)
+        self._guess: Tensor | None = None
+        self._unresolved: Tensor | None = None
+        subspace = self._prepare()
+        if some(suspect := mask & self.noise.mismatched & ~problem.second_order.checked):
+            if some(self.noise.rough):
+                suspect &= ~self.noise.random
+            if some(suspect):
+                local.check_hessian(suspect)
+                subspace = self._prepare()
+        problem.note_noise(local.here, self.noise.cost)
+        solved = mask
+        if subspace is None:
+            subspace, solved = self._lanczos(most)
+        self.model = Model(subspace, self.noise, mask, problem.progress.stuck)
+        self.conclusive = self.model.conclusive & solved
+
+    def _prepare(self) -> Subspace | None:
+        """Measure the variables' curvatures, which size the probes, and then the noise."""
+        problem, local, variables = self.problem, self.local, self.problem.variables
+        subspace = None
+        try:
+            if self.dense:
+                subspace = dense(local, self.mask)
+            elif not (variables.alone or local.preconditioned):
+                problem.equilibrate(local.here, problem.column(self.mask), local.hessian)
+            self.scales = Scales.at(variables, local.here.x)
+            self.noise = Noise(
+                local, self.scales, int(problem.progress.iterations[self.mask].max())
+            )
+        except RuntimeError:  # Autograd may have no second derivative, which the check finds out.
+            if not some(unchecked := self.mask & ~problem.second_order.checked):
+                raise
+            local.check_hessian(unchecked)
+            return self._prepare()
+        return subspace
+
+    def _lanczos(self, most: int | None) -> tuple[Subspace, Array]:
+        """The solve starts from a random vector whose image is as large as the gradient.
+
+        So it cannot end without meeting a direction of clearly negative curvature, even where the
+        gradient has no part along that.
+        """
+        problem, local, noise, mask = self.problem, self.local, self.noise, self.mask
+        x, g, variables = local.here.x, local.here.grad, problem.variables
+        images = [local.precondition(v) for v in (g, noise.samples[0], noise.images[0])]
+        pull, jitter, image, accuracy = read(
+            *(variables.extent(x, v) for v in images), local.second_order.accuracy
+        )
+        share = np.nan_to_num(np.fmax(pull, jitter) / image / 2, posinf=0)
+        share = np.where(share > 0, share, problem.eps ** (1 / 3))
+        size = np.fmax(pull, share * image)
+        self._guess = problem.column(share) * noise.moves[0]
+        b = (g + problem.column(share) * noise.images[0]).where(problem.column(mask), 0)
+        fresh, solved = problem.progress.iterations == 0, np.zeros_like(mask)
+        # Scaled, so that its squares stay in range.
+        lanczos = Lanczos(local, (b / problem.column(size)).nan_to_num_(0, 0, 0), mask)
+
+        def goals(lanczos: Lanczos, values: Array, vectors: Array) -> Array:
+            top = largest(np.abs(values))
+            counted = np.abs(values) > CLEAR * accuracy * top
+            lanczos.measure_residual(values, vectors, counted)
+            least = -largest(np.where(counted, -np.abs(values), -np.inf))
+            step = size * largest(np.where(counted, np.abs(vectors[:, 0] / values), 0))
+            deep = np.minimum(problem.tolerance * least, _DEPTH * top) / (_NOISE * size)
+            deep = np.fmin(_RESIDUAL, np.fmax(deep, _BELOW_NOISE * jitter / size))
+            solved[:] = lanczos.residual <= deep
+            # No solve is more accurate than the model is over its step.
+            goal = np.fmax(deep, np.fmin(_RESIDUAL, step))
+            goal = np.where(fresh & (lanczos.orders < _STATIONARY_PRODUCTS), problem.eps, goal)
+            concave = values[:, :1] < -np.maximum(UNSURE * accuracy * top, SIGNIFICANT * pull)
+            return np.where(concave, np.inf, goal)
+
+        if most is None:
+            most = _PRODUCTS + int(problem.progress.iterations.max())
+        subspace = lanczos.run(np.full(mask.shape, _RESIDUAL), most, problem.out_of_time, goals)
+        subspace.slopes *= size
+        self._unresolved = local.precondition(b) * problem.column(lanczos.residual)
+        return subspace, solved | (lanczos.residual == 0)
+
+    def estimate(self, local: Local) -> Estimate:
+        """At the model's point, or at one nearby."""
+        problem, model, x = self.problem, self.model, local.here.x
+        if local is self.local:
+            steps, rest = model.steps(model.subspace.slopes), self._unresolved
+        elif self.dense:
+            steps, rest = model.steps(model.slopes_at(local)), None
+        else:  # What is left of the gradient lies outside the Krylov space.
+            steps, rest = (
+                model.steps(0 * model.reach.clip(max=1)),
+                local.precondition(local.here.grad),
+            )
+        vectors = steps.vectors
+        if local is not self.local:
+            vectors = local.project(problem.transport(self.local.here.x, x, vectors))
+        elif self._guess is not None:
+            vectors[:2] += self._guess
+        if local.offset is not None:
+            vectors[:2] += local.offset
+        if rest is not None:
+            rest = (rest / problem.column(model.least_curvature())).nan_to_num_(0)
+            vectors = torch.cat([vectors, rest[None]])
+        scales = self.scales if local is self.local else Scales.at(problem.variables, x)
+        return _measure(problem, local, steps._replace(vectors=vectors), scales)
+
+
+def is_dense(problem: Problem, dim: int, mask: Array) -> bool:
+    most = min(max(_ALWAYS_DENSE, 2 * problem.progress.iterations[mask].max()), _MOST_DENSE)
+    return dim <= most and dim * problem.start.numel() <= MOST_NUMBERS
+
+
+def _errors(lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """From the lengths of a stack of steps, that of the Newton step and what may be hidden."""
+    newton = lengths[1] if len(lengths) == 4 else lengths[1] + lengths[-1]
+    return newton, (_COVER / 2**0.5) * lengths[2].hypot(lengths[3])
+
+
+def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Estimate:
+    space, variables, x, vectors = problem.space, problem.variables, local.here.x, steps.vectors
+    lengths = variables.lengths(x, vectors)
+    newton, hidden = _errors(lengths)
+    errors = (newton + hidden).maximum(scales.resolution / 2)
+    norms = lengths if variables.alone else space.norm(x, vectors)
+    own = scales.own.maximum(problem.default_tol * scales.range)
+    shares = greatest_ratio(
+        torch.stack([errors, errors, errors, lengths[0], newton, hidden]),
+        torch.stack([scales.scale, scales.range, own, *[scales.scale] * 3]),
+    )
+    error = torch.add(*_errors(norms)).maximum(errors.amax(-1, keepdim=True))
+    *ratios, extent, step, noise, length, total = read(*shares, norms[0], error)
+    noise_only = (step <= _NOISE * noise) & (steps.gain <= _NOISE**2 * steps.noise_gain)
+    estimate = Estimate(
+        vectors[0], length, extent, steps.gain, total, *ratios, noise_only | (step == 0)
+    )
+    if not space.ambient and some(
+        spent := (ratios[0] > _ONWARD) & _is_spent(problem, local, steps.gain)
+    ):
+        return _at_boundary(problem, x, vectors, errors, scales, estimate, spent)
+    return estimate
+
+
+def _is_spent(problem: Problem, local: Local, gain: Array) -> Array:
+    tol, cost = problem.tolerance or problem.default_tol, problem.read(local.here).cost
+    flags: Array = gain <= tol * np.abs(cost) + tol**3 * problem.progress.decrease
+    return flags
+
+
+def _at_boundary(
+    problem: Problem,
+    x: Tensor,
+    vectors: Tensor,
+    errors: Tensor,
+    scales: Scales,
+    estimate: Estimate,
+    spent: Array,
+) -> Estimate:
+    """The boundary of an open manifold is infinitely far in its metric, so entries measure the way.
+
+    That is for variables which are still on their way, once they have no decrease left to give.
+    """
+    variables = problem.variables
+    onward = (errors > _ONWARD * scales.scale) & ~variables.flat & problem.column(spent)
+    entries = torch.add(*_errors(vectors.abs()))
+    by_entries, by_metric = (
+        entries / entry_scale(variables, x),
+        (errors / scales.range).nan_to_num(0),
+    )
+    share = by_entries.where(onward, by_metric).amax(-1, keepdim=True)
+    error = problem.norm(x, vectors[1] * ~onward) + entries.where(onward, errors).amax(-1, True)
+    share, error = read(share, error)
+    ratios = (np.fmin(a, np.where(spent, share, np.inf)) for a in estimate[5:8])
+    return Estimate(
+        *estimate[:4], np.where(spent, error, estimate.error), *ratios, estimate.noise_only
+    )

@@ -1,0 +1,193 @@
+"""The quadratic model of the cost, direction by direction."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import Array, largest, length, read, some
+from ..local import Local
+from ._noise import CLEAR, Noise
+from ._subspace import MOST_NUMBERS, Subspace, symmetric_eigh
+
+#: A number is told from its noise at this multiple of it; two samples of noise allow no less.
+SIGNIFICANT = 10
+#: Beside the greatest, a curvature of so many times the accuracy of a product is measured again.
+UNSURE = 100
+# The second measurement is this many roundings away, and that many times the way to the floor of
+# the valley, so that a curvature which is only due to those changes by more than itself.
+_ROUNDINGS, _BEYOND = 8, 4
+# A curvature is known once it is this multiple of its change.
+_KNOWN = 4
+# The way out of a saddle is first tried over this share of a long way.
+_ESCAPE = 0.25
+# An error of so many long ways is as good as infinite, and stays in range.
+_FAR = 1e6
+
+
+class Steps(NamedTuple):
+    #: The step to take, the Newton step, and two that are as long as what noise can hide.
+    vectors: Tensor
+    #: The decrease that the first predicts, and the one that noise would.
+    gain: Array
+    noise_gain: Array
+
+
+class Model:
+    """Curvatures, slopes and noise along the directions of a subspace.
+
+    Near a set of equivalent minima, the Hessian has eigenvalues of either sign that are as small
+    as the gradient. They are measured again at a second point. A direction is *flat*, and does not
+    count, if its curvature is no greater than the change, and its slope is noise.
+    """
+
+    def __init__(self, subspace: Subspace, noise: Noise, mask: Array, force: Array) -> None:
+        """Small curvatures are measured again once the gradient is small, or by `force`."""
+        self.subspace, self.noise, self.local = subspace, noise, subspace.local
+        self._measure()
+        theta, slopes = np.abs(subspace.curvatures), np.abs(subspace.slopes)
+        (accuracy,) = read(self.local.second_order.accuracy)
+        top = largest(theta)
+        self.least = (_ROUNDINGS * accuracy) ** 2 * top
+        # Were this added to each curvature, no step would be longer than a long way. The second
+        # bound keeps a variable that is far from its end, and of no weight, from slowing the rest.
+        steepest = largest(slopes / self.reach)
+        self.shift = np.fmin(steepest, length(slopes * self.span) / self.reach**2)
+        unsure = self.present & ((theta <= UNSURE * accuracy * top) | self._drowned())
+        self.small = unsure | (self.present & (theta <= SIGNIFICANT * self.shift))
+        self.doubtful = np.zeros_like(unsure)
+        self.concave = self.present & ~self.small & (subspace.curvatures < 0)
+        #: Whether the model can show the point to be a minimum.
+        self.conclusive = ~largest(unsure | (self.present & (subspace.curvatures < 0)))
+        self.curvature = np.maximum(theta, self.shift)
+        near = (steepest <= accuracy**0.5 * top) | (
+            length(slopes) <= SIGNIFICANT * length(self.delta)
+        )
+        if some(again := self.small & mask & (near | force) & ~largest(self.concave)):
+            self._measure_again(again)
+        self.conclusive &= ~noise.rough
+
+    def _measure(self) -> None:
+        """The multiple of each direction that is a long way, and the noise of its slope."""
+        subspace, local = self.subspace, self.local
+        x, k = local.here.x, subspace.curvatures.shape[-1]
+        # In a large problem only the lowest directions are formed; the others are stiff.
+        formed = k if k >= local.dim else max(1, min(k, CLEAR, MOST_NUMBERS // x.numel()))
+        directions = subspace.from_frame(subspace.weights[..., :formed].swapaxes(1, 2))
+        (extents,) = read(local.objective.variables.extent(x, directions)[..., 0].T)
+        if formed < k:
+            rest = largest(extents) * subspace.weights[..., formed:].any(1)
+            extents = np.hstack([extents, rest])
+        #: False for the zero vectors that pad a batch.
+        self.present = extents > 0
+        self.reach = np.where(self.present, 1 / extents, np.inf)
+        self.span = np.where(self.present, self.reach, 0)
+        self.samples = subspace.coordinates(self.noise.samples)
+        self.delta = np.hypot(self.samples[:, 0], self.samples[:, 1]) / 2**0.5
+
+    def _drowned(self) -> Array:
+        """Whether noise can hide much of a long way."""
+        flags: Array = np.abs(self.subspace.curvatures) * self.span <= SIGNIFICANT * self.delta
+        return flags
+
+    def _measure_again(self, small: Array) -> None:
+        """A product with a direction of small curvature is small, and so is its rounding."""
+        subspace, local, space = self.subspace, self.local, self.local.space
+        x, m = local.here.x, int(small.sum(-1).max())
+        stiff = np.where(self.present & ~small, -subspace.slopes / self.curvature, 0)
+        order = np.argsort(~small, -1, kind="stable")[:, :m]
+        chosen = np.take_along_axis(small, order, 1)
+        weights = np.take_along_axis(subspace.weights, order[:, None], 2)
+        directions = subspace.from_frame((weights * chosen[:, None]).swapaxes(1, 2))
+        resolution = local.objective.variables.resolution(x)
+        move = _BEYOND * subspace.combine(stiff[:, None])[0]
+        there = local.sample(
+            local.retract(
+                move + self.noise.sized(_ROUNDINGS * resolution, self.noise.directions[1])
+            )
+        )
+        moved = space.transport(x, there.x, directions)
+        both = torch.stack(
+            [
+                space.products(x, directions, local.hessian(directions)),
+                space.products(there.x, moved, local.hessian_at(there)(moved)),
+            ]
+        )
+        first, second = np.nan_to_num(both.cpu().numpy(), posinf=0, neginf=0)
+        # Directions that are not chosen stay last, as greater than any that is.
+        top = 2 * m * largest(np.abs(first).reshape(len(first), -1))
+        values, turn = symmetric_eigh(
+            first + np.eye(m) * (np.where(top > 0, top, 1) * ~chosen)[:, None]
+        )
+        change = np.linalg.norm(turn.swapaxes(1, 2) @ (second - first), axis=-1)
+        slopes = (np.take_along_axis(subspace.slopes, order, 1)[:, None] @ turn)[:, 0]
+        doubt = np.zeros_like(self.reach)
+        for whole, part in (
+            (subspace.curvatures, values),
+            (subspace.slopes, slopes),
+            (doubt, change),
+        ):
+            np.put_along_axis(
+                whole, order, np.where(chosen, part, np.take_along_axis(whole, order, 1)), 1
+            )
+        turned = np.where(chosen[:, None], weights @ turn, weights)
+        np.put_along_axis(subspace.weights, order[:, None], turned, 2)
+        self._measure()
+        theta, doubt = np.abs(subspace.curvatures), _KNOWN * doubt + self.least
+        self.doubtful = small & self.present & ((theta <= doubt) | self._drowned())
+        self.concave |= small & self.present & ~self.doubtful & (subspace.curvatures < 0)
+        self.conclusive = np.where(largest(small), ~largest(self.concave), self.conclusive)
+        known = np.maximum(theta, np.abs(subspace.slopes) / self.reach)
+        unknown = np.maximum(np.maximum(known, doubt), self.shift)
+        self.curvature = np.where(small, np.where(self.doubtful, unknown, known), self.curvature)
+
+    def flat(self, slopes: Array) -> Array:
+        """The directions that do not count, at a gradient with these slopes."""
+        if not some(self.doubtful):
+            return self.doubtful
+        # Among many directions, the samples of some are small by chance.
+        usual = np.sort(np.where(self.doubtful, self.delta * self.span, np.inf), -1)
+        usual = np.take_along_axis(
+            usual, self.doubtful.sum(-1, keepdims=True) // 2 % usual.shape[-1], 1
+        )
+        noise = np.maximum(self.delta, usual / self.reach)
+        flags: Array = self.doubtful & (np.abs(slopes) <= SIGNIFICANT * noise)
+        return flags
+
+    def steps(self, slopes: Array) -> Steps:
+        theta = np.where(self.doubtful, self.curvature, np.abs(self.subspace.curvatures))
+        counted = self.present & ~self.flat(slopes)
+        table = np.concatenate([slopes[:, None], slopes[:, None], self.samples], 1)
+        divisors = np.stack([self.curvature, theta, theta, theta], 1)
+        multiples = np.where(counted[:, None] & (table != 0), -table / divisors, 0)
+        multiples = np.clip(multiples, -self.span[:, None] * _FAR, self.span[:, None] * _FAR)
+        gains = -np.einsum("cvk,cvk->cv", multiples, table) / 2
+        gain = gains[:, :1]
+        if some(self.concave):
+            fall = np.where(self.concave, -self.subspace.curvatures, 0)
+            steepest = self.concave & (np.arange(fall.shape[-1]) == fall.argmax(-1, keepdims=True))
+            escape = np.maximum(np.abs(multiples[:, 0]), _ESCAPE * self.span) * steepest
+            multiples[:, 0] = np.where(
+                steepest, np.where(slopes > 0, -escape, escape), multiples[:, 0]
+            )
+            gain = gain + (fall * escape**2).sum(-1, keepdims=True) / 2
+        return Steps(self.subspace.combine(multiples), gain, (gains[:, 2:3] + gains[:, 3:]) / 2)
+
+    def flat_direction(self) -> Tensor:
+        """A mixture of the directions whose curvature is unknown."""
+        mixture = np.cos(np.arange(1, self.reach.shape[-1] + 1)) * self.span * self.doubtful
+        return self.subspace.combine(mixture[:, None])[0]
+
+    def least_curvature(self) -> Array:
+        counted = self.present & ~self.doubtful
+        return -largest(np.where(counted, -np.abs(self.subspace.curvatures), -np.inf))
+
+    def condition(self) -> Array:
+        ratio: Array = largest(np.abs(self.subspace.curvatures)) / self.least_curvature()
+        return ratio
+
+    def slopes_at(self, local: Local) -> Array:
+        """Those of the gradient at a point nearby."""
+        grad = local.space.transport(local.here.x, self.local.here.x, local.here.grad)
+        return self.subspace.coordinates(grad[None])[:, 0]

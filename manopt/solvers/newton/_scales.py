@@ -1,0 +1,49 @@
+"""The lengths that an error is compared with, for each variable."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._variables import Variables
+
+
+class Scales(NamedTuple):
+    """A variable's scale is its distance to zero or to its start, whichever is greater.
+
+    A point of a curved manifold has a scale of its own.
+    """
+
+    scale: Tensor
+    #: The scale, but with the distance to zero counted only up to 1, so that a far origin plays no
+    #: part in `tol`.
+    range: Tensor
+    #: The range, but with the way from the start counted only as far as curvature makes sensible,
+    #: so that a tiny minimiser is told from zero. Probes are sized by it.
+    own: Tensor
+    resolution: Tensor
+
+    @classmethod
+    def at(cls, variables: Variables, x: Tensor) -> "Scales":
+        sizes, resolution = variables.sizes(x), variables.resolution(x)
+        if not variables.any_flat:
+            return cls(sizes, sizes, sizes, resolution)
+        way = variables.along_lines(x, x - variables.space.start) * (sizes > 0)
+        scale = sizes.maximum(way)
+        bounded = scale.minimum(way.clamp_min(1))
+        if not variables.all_flat:
+            bounded = bounded.where(variables.flat, sizes)
+        return cls(scale, bounded, bounded.minimum(sizes), resolution)
+
+
+def greatest_ratio(lengths: Tensor, scale: Tensor) -> Tensor:
+    """Over the variables that can move."""
+    ratios = (lengths / scale).where(scale > 0, 0)
+    return ratios if ratios.shape[-1] == 1 else ratios.amax(-1, keepdim=True)
+
+
+def entry_scale(variables: Variables, x: Tensor) -> Tensor:
+    """For each entry, the largest of its factor, here or at the start."""
+    space = variables.space
+    parts = space.parts(x.abs().maximum(space.start.abs()))
+    return torch.cat([a.amax(-1, keepdim=True).expand_as(a) if a.numel() else a for a in parts], -1)

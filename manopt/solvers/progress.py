@@ -1,0 +1,88 @@
+"""How each problem of a batch has fared so far."""
+
+import numpy as np
+
+from ._arrays import Array
+from .sample import Reading
+
+# A method has stalled after so many iterations without a lower cost or a smaller gradient.
+_IDLE = 20
+# A problem is stuck at this much patience spent. A futile Newton step spends 1, and one that
+# cannot even be taken spends half of all, so that the method gets one more turn.
+_PATIENCE = 8.0
+# The share of the whole decrease below which a tenfold growth of the point has been for nothing.
+_SETTLED = 0.01
+
+
+class Progress:
+    """The driver writes it, and stopping rules read it. All are columns on the host."""
+
+    def __init__(self, count: int) -> None:
+        self.iterations: Array = np.zeros((count, 1), np.int64)
+        #: Whether the method hands an ill-conditioned problem over to Newton steps.
+        self.hybrid = False
+        self.running: Array = np.ones((count, 1), np.bool_)
+        #: A reading for the start, and one after each step of any problem.
+        self.readings: list[Reading] = []
+        #: Whether the method found no step in its last turn, or has long gained nothing.
+        self.stalled: Array = np.zeros((count, 1), np.bool_)
+        #: Whether Newton steps do not help either. A rule that does not end it now, the driver does.
+        self.stuck = self.stalled
+        #: The multiple of the last Newton step that was taken.
+        self.taken: Array = np.zeros((count, 1))
+        self._idle, self._futile = self.iterations, self.taken
+        self._cost = self._norm = self._gain = np.full((count, 1), np.inf)
+
+    def begin(self, first: Reading) -> None:
+        self.readings, self._cost, self._norm = [first], first.cost, first.norm
+
+    def moved(self, reading: Reading, mask: Array) -> None:
+        self.readings.append(reading)
+        self.iterations = self.iterations + mask
+
+    def stepped(self, mask: Array, exhausted: Array, steady: bool) -> None:
+        """After a step of the method. One that is not `steady` may long search in vain."""
+        now = self.readings[-1]
+        idle = ~((now.cost < self._cost) | (now.norm < self._norm))
+        self._cost, self._norm = np.fmin(self._cost, now.cost), np.fmin(self._norm, now.norm)
+        self._idle = (self._idle + mask * (_IDLE * exhausted + steady)) * (idle | ~mask)
+        periodic = idle & (self._idle % _IDLE == 0) & (self._idle > 0)
+        self.stalled = np.where(mask, exhausted | periodic, self.stalled)
+        self.stuck = self.stuck | (self._idle >= 2 * _PATIENCE * _IDLE)
+
+    def polished(self, mask: Array, taken: Array, gain: Array, noise: Array, down: Array) -> None:
+        """After Newton steps that predicted `gain`, some of them `down` a negative curvature.
+
+        Below the cost's `noise`, progress shows in predictions that shrink.
+        """
+        now = self.readings[-1]
+        helped = mask & (taken > 0) & ((now.cost < self._cost - noise) | (gain < self._gain / 2))
+        # The way out of a saddle may long be too gentle for the cost to show.
+        spent = np.where(taken > 0, np.where(down, 1 / _PATIENCE, 1), _PATIENCE / 2)
+        self._futile, self._idle = (self._futile + mask * spent) * ~helped, self._idle * ~helped
+        fell = now.cost < self._cost - noise
+        self._gain = np.where(mask, np.where(fell, gain, np.fmin(self._gain, gain)), self._gain)
+        self._cost = np.fmin(self._cost, now.cost)
+        self.taken, self.stalled = np.where(mask, taken, self.taken), self.stalled & ~mask
+        self.stuck = self.stuck | (self._futile >= _PATIENCE)
+
+    def escaped(self, mask: Array) -> None:
+        """After a stopping rule has found better points."""
+        lower = mask & (self.readings[-1].cost < self._cost)
+        self._futile, self._idle = self._futile * ~lower, self._idle * ~lower
+        self._cost = np.fmin(self._cost, self.readings[-1].cost)
+        self.stuck, self.stalled = self.stuck & ~lower, self.stalled & ~mask
+
+    @property
+    def decrease(self) -> Array:
+        """How far the cost has fallen since the start."""
+        fall: Array = self.readings[0].cost - self.readings[-1].cost
+        return fall
+
+    def settled(self) -> Array:
+        """Whether the point has grown tenfold while the cost has hardly fallen."""
+        now, then = self.readings[-1], self.readings[0].cost
+        for reading in self.readings:
+            then = np.where(10 * reading.size <= now.size, reading.cost, then)
+        flags: Array = (then - now.cost <= _SETTLED * self.decrease) & (self.decrease > 0)
+        return flags

@@ -1,0 +1,67 @@
+"""A point of each problem, and what is known there."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..manifolds._host import can_look
+from ._arrays import Array, every, on_device, some
+
+
+class Reading(NamedTuple):
+    """The numbers of a sample that steer a solve, on the host."""
+
+    cost: Array
+    #: The norm of the Riemannian gradient, and the plain length of the point.
+    norm: Array
+    size: Array
+    #: Σ |xᵢ ∂f/∂xᵢ|. Times eps, it is what rounding the point does to the cost.
+    sensitivity: Array
+
+    def same(self, other: "Reading") -> Array:
+        """Whether nothing tells the two samples apart."""
+        differs = (np.abs(self.norm - other.norm) > 0) | (self.size != other.size)
+        flags: Array = (self.cost == other.cost) & ~differs
+        return flags
+
+
+class _Fields(NamedTuple):
+    x: Tensor
+    cost: Tensor
+    grad: Tensor
+    egrad: Tensor
+
+
+class Sample(_Fields):
+    """A point of each problem, with its cost and its Riemannian and Euclidean gradients.
+
+    For a solver that uses no gradient, those are NaN.
+    """
+
+    #: What `Problem.measure` has fetched, if it has.
+    reading: Reading | None = None
+
+    def where(self, mask: Tensor | Array, other: "Sample") -> "Sample":
+        """This sample for the problems in `mask`, and `other` for the rest."""
+        if isinstance(mask, Tensor):
+            if not (can_look(mask) and self.x.shape == other.x.shape):
+                return self._merged(mask, other)
+            mask = mask.numpy()
+        if every(mask) or not some(mask):
+            return self if every(mask) else other
+        merged = self._merged(on_device(mask, self.x.device), other)
+        if self.reading and other.reading:
+            pairs = zip(self.reading, other.reading, strict=True)
+            merged.reading = Reading(*(np.where(mask, a, b) for a, b in pairs))
+        return merged
+
+    def _merged(self, mask: Tensor, other: "Sample") -> "Sample":
+        return Sample(*(torch.where(mask, a, b) for a, b in zip(self, other, strict=True)))
+
+    @classmethod
+    def without_gradient(cls, x: Tensor, cost: Tensor) -> "Sample":
+        """A sample of points whose cost alone is known."""
+        unknown = torch.full_like(cost, torch.nan).expand_as(x)
+        return cls(x, cost, unknown, unknown)
