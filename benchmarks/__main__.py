@@ -32,6 +32,7 @@ SPEEDS = {
 OTHERS = {
     "convergence": "time to a given accuracy",
     "scaling": "time and memory at ten times each size",
+    "small_solves": "small solves beside pymanopt, SciPy and scikit-learn",
     "sampling": "effective samples a second",
     "torch_optimizers": "constrained weights under torch's AdamW",
     "startup": "import and compilation",
@@ -41,7 +42,7 @@ OTHERS = {
     "dispatches": "the operations of an optimizer's step on an accelerator",
     "host_reads": "how often solves would wait for an accelerator",
 }
-ON_THE_CPU = ("evaluations", "accuracy", "dispatches", "host_reads")
+ON_THE_CPU = ("small_solves", "evaluations", "accuracy", "dispatches", "host_reads")
 ACCELERATOR_SECONDS = 180
 
 
@@ -75,6 +76,9 @@ def jobs(table, keys, device, rounds, data=None):
     if table in ("convergence", "scaling"):
         known = [key for key in scaling.LARGER if table == "scaling" or key[0] == "S"]
         return module(table).HEADER, {key: part(table, key, device) for key in keys if key in known}
+    if table == "small_solves":
+        groups = module(table).GROUPS
+        return module(table).HEADER, {group: part(table, group, rounds) for group in groups}
     return None, {table: part(table) if table in ON_THE_CPU else part(table, device)}
 
 
