@@ -1,207 +1,230 @@
-"""Seeded problems whose only local minima are known, and a judge of what a solver makes of them.
+"""Solves seeded problems whose minimisers are known, and judges what each result claims.
 
-Run `python tests/known_optima.py FIRST LAST METHOD...` for the seeds in that range.
+    python tests/known_optima.py 0 900           a table for the seeds from 0 to 899
+    python tests/known_optima.py 0 900 --kind plateau --method cg
+    python tests/known_optima.py 417             that seed alone, in full
+
+A seed decides the kind, the size, the dtype, the batch and the method.
 """
 
+import argparse
 import collections
-import sys
-from typing import Any, NamedTuple
+import math
+import statistics
+from typing import NamedTuple
 
+import composite_costs
+import hard_costs
 import numpy as np
 import torch
 
 import manopt
 
-F64 = torch.float64
-DIRECT = ("nelder-mead", "particle-swarm")
+KINDS = (*hard_costs.KINDS, "composite")
+SMALL, LARGE = (2, 3, 5, 8, 13, 30), (60, 120, 250, 500)
+#: For each method: the iterations that it gets, and the condition number up to which they must do,
+#: on a small problem and on a large one.
+METHODS = {
+    "lbfgs": (1000, 1e8, 1e4),
+    "cg": (1000, 1e3, 1e3),
+    "gradient-descent": (1000, 1e2, 1e2),
+    "trust-regions": (200, 1e10, 1e5),
+    "least_squares": (300, math.inf, math.inf),
+}
 
 
-class Part(NamedTuple):
-    """A cost whose least curvature, in its natural units, is about 1. It has no batch axis."""
+class Outcome(NamedTuple):
+    """Of one problem of a batch."""
 
-    manifold: Any
-    cost: Any
-    optimum: torch.Tensor
-    start: torch.Tensor
+    status: str
+    false_success: bool
+    false_failure: bool
+    #: To the nearest minimiser, what the result estimates it to be, and the point's own rounding.
+    distance: float
+    error: float
+    rounding: float
 
+    @property
+    def success(self):
+        return manopt.Status[self.status].success
 
-def spectrum(rng, n, condition):
-    shapes = (np.linspace(0, 1, n), np.arange(n) == n - 1, np.arange(n) > 0)
-    return torch.tensor(condition ** shapes[rng.integers(3)].astype(float) * (1 + np.arange(n) / n))
+    @property
+    def underestimated(self):
+        return self.distance > 10 * self.error + self.rounding
 
-
-def rotation(rng, n):
-    return torch.tensor(np.linalg.qr(rng.normal(size=(n, n)))[0] if rng.integers(2) else np.eye(n))
-
-
-def normal(rng, *shape):
-    return torch.tensor(rng.normal(size=shape))
-
-
-def bowl(rng, n, condition, dtype, awkward):
-    """Convex, in variables with units and origins of their own."""
-    d, q = spectrum(rng, n, condition), rotation(rng, n)
-    decades = awkward * (8 if dtype == F64 else 3)
-    unit = torch.tensor(10 ** rng.uniform(-decades, decades, n))
-    origin = unit * normal(rng, n) * torch.tensor(10 ** rng.uniform(0, decades, n))
-    origin = (origin * rng.integers(2)).to(dtype).double()
-    shape = (torch.square, lambda u: u**2 + u**4, lambda u: u**2 / (1 + (1 + u**2).sqrt()))
-    shape = shape[rng.integers(3)]
-
-    def cost(x):
-        return shape((x - origin.to(x)) / unit.to(x) @ q.to(x)) @ d.to(x)
-
-    return Part(manopt.Euclidean(n), cost, origin, origin + unit * normal(rng, n))
+    @property
+    def misses(self):
+        names = "false_success", "false_failure", "underestimated"
+        return [name.replace("_", " ") for name in names if getattr(self, name)]
 
 
-def subspace(rng, n, condition, dtype, awkward):
-    """The span of the least eigenvectors."""
-    n, p = n + 1, int(rng.integers(1, min(n, 2) + 1))
-    d = torch.cat([torch.ones(p, dtype=F64), 1 + spectrum(rng, n - p + 1, condition)[1:]])
-    q, start = rotation(rng, n), torch.linalg.qr(normal(rng, n, p)).Q
-    if p == 1:
-        return Part(manopt.Sphere(n), lambda x: (x @ q.to(x)) ** 2 @ d.to(x), q[:, 0], start[:, 0])
-
-    def cost(x):
-        return (x.mT @ q.to(x)).square().sum(-2) @ d.to(x)
-
-    return Part(manopt.Grassmann(n, p), cost, q[:, :p], start)
-
-
-def motion(rng, n, condition, dtype, awkward):
-    """A rigid motion whose translation may be far away, and much stiffer than its rotation."""
-    manifold = manopt.SpecialEuclidean(3)
-    generator = torch.Generator().manual_seed(int(rng.integers(2**31)))
-    optimum, start = manifold.random_point(2, generator=generator, dtype=F64)
-    away = normal(rng, 3) * 10 ** rng.uniform(0, awkward * (9 if dtype == F64 else 5))
-    optimum[:3, 3] += away
-    start[:3, 3] += away
-    optimum, weights = optimum.to(dtype).double(), torch.ones(4, dtype=F64)
-    weights[3] = condition
-
-    def cost(x):
-        return (x - optimum.to(x)).square().sum(-2) @ weights.to(x)
-
-    return Part(manifold, cost, optimum, start)
-
-
-def variances(rng, n, condition, dtype, awkward):
-    """Positive numbers of very different sizes."""
-    d = spectrum(rng, n, condition)
-    optimum = torch.tensor(10 ** (rng.uniform(-6, 6, n) * awkward))
-
-    def cost(x):
-        return (x / optimum.to(x)).log().square() @ d.to(x)
-
-    return Part(manopt.Positive(n), cost, optimum, normal(rng, n).exp())
-
-
-def precision(rng, n, condition, dtype, awkward):
-    """A Gaussian's likelihood; the metric makes it well conditioned at the optimum."""
-    n = min(n, 3)
-    d, q = spectrum(rng, n, min(condition, 1e6 if dtype == F64 else 30)), rotation(rng, n)
-    covariance = q * d @ q.T
-
-    def cost(x):
-        return (
-            (covariance.to(x) * x).sum((-2, -1)) - torch.linalg.slogdet(x)[1] - d.log().sum().to(x)
-        )
-
-    return Part(manopt.SPD(n), cost, q / d @ q.T, torch.eye(n, dtype=F64))
-
-
-def midpoint(rng, n, condition, dtype, awkward):
-    manifold = manopt.PoincareBall(n)
-    a, b, start = (v / (1 + v.norm()) for v in normal(rng, 3, n))
-
-    def cost(x):
-        return manifold.dist(x, a.to(x)) ** 2 + manifold.dist(x, b.to(x)) ** 2
-
-    return Part(manifold, cost, manifold.exp(a, manifold.log(a, b) / 2), start)
-
-
-KINDS = (bowl, bowl, bowl, subspace, subspace, motion, variances, precision, midpoint)
+def outcomes(result, *columns):
+    errors = getattr(result, "error", None)
+    errors = np.full(result.cost.numel(), math.nan) if errors is None else np.ravel(errors)
+    rows = zip(np.ravel(result.status), errors, *map(np.ravel, columns), strict=True)
+    return [
+        Outcome(manopt.Status(code).name, bool(high), bool(low), float(d), float(e), float(r))
+        for code, e, high, low, d, r in rows
+    ]
 
 
 class Case:
-    """One or two parts with weights, a constant, and perhaps a batch with factors of its own."""
+    """A cost of one of the hard kinds, times a factor, plus a constant, perhaps in a batch."""
 
-    def __init__(self, seed, largest=40):
+    def __init__(self, seed, method=None):
         rng = np.random.default_rng(seed)
-        self.dtype = dtype = (torch.float32, F64)[rng.integers(2)]
-        self.easy = rng.integers(3) == 0
-        awkward = int(not self.easy or rng.integers(2))
-        self.condition = 10 ** rng.uniform(0, 2 if self.easy else 14)
-        sizes = [n for n in (2, 3, 5, 12, 40) if n <= largest]
-        self.parts = [
-            KINDS[rng.integers(len(KINDS))](
-                rng, int(rng.choice(sizes)), self.condition, dtype, awkward
-            )
-            for _ in range(rng.integers(1, 3))
-        ]
-        self.weights = [1, 10 ** (rng.uniform(-6, 6) * (not self.easy))][: len(self.parts)]
-        self.batch = (3,) if rng.integers(4) == 0 else ()
-        self.scale = torch.tensor(10 ** rng.uniform(-8, 8, self.batch)).to(dtype)
-        self.offset = rng.integers(2) * rng.normal() * 10 ** rng.uniform(0, 1 if self.easy else 12)
+        self.kind = KINDS[seed % len(KINDS)]
+        self.dtype = (torch.float32, torch.float64)[rng.integers(2)]
+        self.large = rng.integers(5) == 0
+        build = rng.choice(hard_costs.KINDS[self.kind])
+        self.known = known = build(rng, int(rng.choice(LARGE if self.large else SMALL)), self.dtype)
+        self.batch = (3,) if rng.integers(5) == 0 else ()
+        starts = torch.stack([known.start() for _ in range(math.prod(self.batch))])
+        self.start = starts.reshape(self.batch + starts.shape[1:]).to(self.dtype)
+        self.factor = torch.tensor(10 ** (rng.uniform(-6, 6, self.batch) * rng.integers(2)))
+        self.constant = (rng.integers(3) == 0) * 10 ** rng.uniform(-2, 2)
+        methods = ["lbfgs", "lbfgs", "cg", "gradient-descent", "trust-regions"]
+        drawn = str(rng.choice(methods + ["least_squares"] * 2 * bool(known.residual)))
+        self.method = method or drawn
+        self.title = f"{build.__name__} on {known.manifold}, condition {known.condition:.0e}"
+
+    def residual(self, x):
+        r = self.known.residual(x)
+        if self.constant:
+            r = torch.cat([r, torch.full_like(r[..., :1], (2 * self.constant) ** 0.5)], -1)
+        return self.factor.sqrt().to(r)[..., None] * r
 
     def cost(self, x):
-        values = (w * part.cost(a) for w, part, a in zip(self.weights, self.parts, x, strict=True))
-        return self.scale * (sum(values) + self.offset)
+        known = self.known
+        value = known.cost(x) if known.cost else known.residual(x).square().sum(-1) / 2
+        return self.factor.to(value) * (value + self.constant)
 
-    def solve(self, method, **options):
-        manifold = manopt.Product([part.manifold for part in self.parts])
-        start = [p.start.to(self.dtype).expand(self.batch + p.start.shape) for p in self.parts]
-        generator = torch.Generator().manual_seed(0)
+    def solve(self, **options):
+        options = {"max_iterations": METHODS[self.method][0], **options}
+        if self.method == "least_squares":
+            return manopt.least_squares(self.residual, self.known.manifold, self.start, **options)
         return manopt.minimize(
-            self.cost, manifold, tuple(start), method=method, generator=generator, **options
+            self.cost, self.known.manifold, self.start, method=self.method, **options
         )
 
-    def excess(self, result, method):
-        """The greatest gap of a part to its least cost, over what rounding can account for.
+    def judge(self, result):
+        """A success must be within twice eps^(1/3) of the variables' scale.
 
-        That is the rounding of the part's own cost and of its point. The constant and the other
-        part count only where the gradient cannot make up for them: if there is none, or if a stiff
-        direction rounds it.
+        A failure is false if rounding allows thirty times better and the method suits the
+        condition number, or if it gives up within a hundred roundings of the minimiser.
         """
-        eps, worst = torch.finfo(self.dtype).eps, torch.zeros(self.batch, dtype=F64)
-        for weight, part, x in zip(self.weights, self.parts, result.x, strict=True):
-            manifold, least = part.manifold, part.cost(part.optimum)
-            noise = normal(np.random.default_rng(0), 8, *part.optimum.shape)
-            size = part.optimum.abs()
-            if isinstance(manifold, manopt.Euclidean):
-                size = size.maximum(0.1 * x.abs().reshape(-1, *size.shape).amin(0))
-            if isinstance(manifold, (manopt.Sphere, manopt.Grassmann)):
-                size = size.max()
-            moves = manifold.to_tangent(part.optimum, 30 * eps * size * noise)
-            rounding = (part.cost(manifold.retract(part.optimum, moves)) - least).abs().max()
-            allowed = 4 * rounding + 1000 * eps * (1 + least.abs())
-            roundings = 100 if method in DIRECT or self.condition > 1e4 else 1e-3
-            allowed = allowed + roundings * eps * (result.cost / self.scale).abs() / weight
-            worst = worst.maximum((part.cost(manifold.project(x.double())) - least) / allowed)
-        return worst
+        known, success = self.known, np.ravel(result.success)
+        eps = torch.finfo(known.precision or self.dtype).eps
+        points = result.x.double().reshape(-1, *result.x.shape[len(self.batch) :])
+        distance, share = np.array([known.distance(x) for x in points]).T
+        suited = known.condition <= METHODS[self.method][1 + self.large]
+        due = (suited | (share < 100 * eps)) & (30 * known.floor * eps < eps ** (1 / 3))
+        return outcomes(
+            *(result, success & ~(share <= 2 * eps ** (1 / 3)), ~success & due, distance),
+            np.full(len(points), 2 * eps * known.size),
+        )
 
 
-def faults(seed, method):
-    """What is wrong with the verdicts on this seed's problems, and their statuses."""
-    case = Case(seed, largest=3 if method in DIRECT else 40)
-    # Steepest descent crawls on the hard ones, and so proves nothing after a while.
-    result = case.solve(
-        method, max_iterations=None if case.easy else 1500 if method in DIRECT else 300
+class Composite(composite_costs.Case):
+    """Judged by each part's excess over its least cost."""
+
+    kind, large = "composite", False
+
+    def __init__(self, seed, method=None):
+        super().__init__(seed)
+        self.method = method or list(METHODS)[seed // len(KINDS) % 4]
+        parts = " × ".join(str(part.manifold) for part in self.parts)
+        self.title = f"{parts}, condition {self.condition:.0e}"
+
+    def solve(self, **options):
+        options = {"max_iterations": None if self.easy else 300, **options}
+        return super().solve(self.method, **options)
+
+    def judge(self, result):
+        squares, size = 0, 0
+        for part, x in zip(self.parts, result.x, strict=True):
+            x, best = x.double(), part.optimum
+            if isinstance(part.manifold, manopt.Sphere):
+                best = best * (x @ best).sign()[..., None]
+            curved = not isinstance(part.manifold, (manopt.Euclidean, manopt.SpecialEuclidean))
+            x = part.manifold.project(x)
+            squares = squares + part.manifold.dist(x, best.expand_as(x)) ** 2
+            size += 2 * best.numel() ** 0.5 if curved else float(best.norm())
+        return outcomes(
+            *(result, result.success & ~(self.excess(result, self.method) <= 1)),
+            *(~result.success & bool(self.easy), squares.sqrt()),
+            np.full(self.batch, 2 * torch.finfo(self.dtype).eps * size),
+        )
+
+
+def case_of(seed, method=None):
+    """None if that method does not apply to the seed's problem."""
+    composite = KINDS[seed % len(KINDS)] == "composite"
+    case = (Composite if composite else Case)(seed, method)
+    return None if method == "least_squares" and (composite or not case.known.residual) else case
+
+
+def describe(seed, case, ends):
+    worst = max(ends, key=lambda end: len(end.misses))
+    return (
+        f"{seed}: {', '.join(worst.misses) or 'right'}; {case.title}, {case.dtype}, {case.method}, "
+        f"batch {case.batch}: {worst.status}, distance {worst.distance:.1e}, "
+        f"error {worst.error:.1e}"
     )
-    found = []
-    if (result.success & ~(case.excess(result, method) <= 1)).any():
-        found.append("false success")
-    if case.easy and not result.success.all():
-        found.append("false failure")
-    return found, [manopt.Status(code).name for code in np.ravel(result.status)]
+
+
+def row(name, ends):
+    """The share within ten errors is of all solves; the ratio is of the successes."""
+    rated = [end for end in ends if not math.isnan(end.distance + end.error)]
+    covered = f"{1 - np.mean([end.underestimated for end in rated]):.1%}" if rated else ""
+    ratios = [
+        (end.error + end.rounding) / (end.distance + end.rounding)
+        for end in rated
+        if end.success and end.distance + end.rounding
+    ]
+    ratio = f"{statistics.median(ratios):.2g}" if ratios else ""
+    names = "success", "false_success", "false_failure"
+    counts = " | ".join(str(sum(getattr(end, name) for end in ends)) for name in names)
+    return f"| {name} | {len(ends)} | {counts} | {covered} | {ratio} |"
+
+
+def report(seeds, method):
+    groups = collections.defaultdict(list)
+    for seed in seeds:
+        if case := case_of(seed, method):
+            try:
+                ends = case.judge(case.solve())
+            except Exception as error:
+                print(f"{seed}: raises {error!r:.200}; {case.title}, {case.method}", flush=True)
+                continue
+            groups[f"{case.kind}, {str(case.dtype).removeprefix('torch.')}"] += ends
+            if any(end.misses for end in ends):
+                print(describe(seed, case, ends), flush=True)
+    print(
+        "\n| Kind | Solves | Successes | False successes | False failures "
+        "| Distance ≤ 10 errors | Median error / distance |\n| --- |" + " ---: |" * 6
+    )
+    for name in sorted(groups):
+        print(row(name, groups[name]))
+    print(row("all", [end for ends in groups.values() for end in ends]))
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("first", type=int)
+    parser.add_argument("end", type=int, nargs="?")
+    parser.add_argument("--kind", choices=KINDS)
+    parser.add_argument("--method", choices=METHODS)
+    args = parser.parse_args()
+    if args.end is not None:
+        seeds = range(args.first, args.end)
+        report([s for s in seeds if args.kind in (None, KINDS[s % len(KINDS)])], args.method)
+    elif case := case_of(args.first, args.method):
+        result = case.solve()
+        print(result, describe(args.first, case, case.judge(result)), sep="\n")
 
 
 if __name__ == "__main__":
-    for method in sys.argv[3:]:
-        counts = collections.Counter()
-        for seed in range(int(sys.argv[1]), int(sys.argv[2])):
-            found, statuses = faults(seed, method)
-            counts.update(found + statuses)
-            if found:
-                print(method, seed, *found, *statuses, flush=True)
-        print(method, dict(counts), flush=True)
+    main()

@@ -2,7 +2,7 @@
 
 import math
 
-import known_optima
+import composite_costs
 import numpy as np
 import pytest
 import scipy.optimize
@@ -24,18 +24,18 @@ def rosenbrock(x):
 
 @pytest.mark.parametrize("seed", range(28))
 def test_generated_problems(seed):
-    assert not known_optima.faults(seed, SMOOTH[seed % 4] if seed < 26 else DIRECT[0])[0]
+    assert not composite_costs.faults(seed, SMOOTH[seed % 4] if seed < 26 else DIRECT[0])[0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", SMOOTH + DIRECT)
 def test_more_generated_problems(method):
     seeds = range(100, 160 if method in SMOOTH else 115)
-    assert [seed for seed in seeds if known_optima.faults(seed, method)[0]] == []
+    assert [seed for seed in seeds if composite_costs.faults(seed, method)[0]] == []
 
 
 def test_the_judge_of_generated_problems_sees_an_unfinished_solve():
-    cases = [known_optima.Case(seed) for seed in range(20)]
+    cases = [composite_costs.Case(seed) for seed in range(20)]
     excesses = [
         case.excess(case.solve("lbfgs", max_iterations=1), "lbfgs") for case in cases if case.easy
     ]
