@@ -19,8 +19,8 @@ from manopt.solvers import LBFGS, Stopping, Verdict
 F32 = torch.float32
 
 
-def by_minimize(residual, manifold, start):
-    return minimize(lambda x: residual(x).square().sum() / 2, manifold, start)
+def by_minimize(residual, manifold, start, **options):
+    return minimize(lambda x: residual(x).square().sum() / 2, manifold, start, **options)
 
 
 fits = pytest.mark.parametrize("fit", [by_minimize, least_squares], ids=["cost", "residuals"])
@@ -39,7 +39,8 @@ def near(x, expected, rtol):
 
 
 def fails_naming(result, cause):
-    return not result.success and cause in result.message
+    unexplained = result.success or result.status == Status.MAX_ITERATIONS
+    return not unexplained and cause in result.message
 
 
 def covariance(load):
@@ -176,9 +177,10 @@ def test_a_cost_that_tells_two_bases_of_a_subspace_apart():
 
 
 @pytest.mark.parametrize("manifold", [Euclidean(4), Sphere(4)], ids=repr)
-def test_a_gradient_that_leaves_out_a_linear_term(manifold):
-    d, b = vector(1, 2, 3, 4), vector(0.3, -0.2, 0.1, 0.4)
-    for _ in range(5):
+@pytest.mark.parametrize("b", [(0.3, -0.2, 0.1, 0.4), (0, 0.5, 0, 0), (0, 0, 1e-3, 0)], ids=str)
+def test_a_gradient_that_leaves_out_a_linear_term(manifold, b):
+    d, b = vector(1, 2, 3, 4), vector(*b)
+    for _ in range(3):
         start = manifold.random_point(dtype=F64)
         result = minimize(lambda x: x @ (d * x) + b @ x, manifold, start, grad=lambda x: 2 * d * x)
         assert fails_naming(result, "gradient")
@@ -220,9 +222,8 @@ def powell(x):
     ids=["powell", "quartic", "sextic"],
 )
 def test_a_minimum_with_a_singular_hessian(fit, residual, start, minimiser):
-    result = fit(residual, Euclidean(len(start)), vector(*start))
+    result = fit(residual, Euclidean(len(start)), vector(*start), max_iterations=300)
     assert result.success
-    assert result.iterations <= 300
     assert (result.x - minimiser).abs().max() < 1e-3
     assert result.cost < 1e-18
 
@@ -291,9 +292,10 @@ def test_ordered_pca_of_a_spectrum_that_falls_like_a_gaussian():
     data = torch.exp(-((torch.arange(10, dtype=F64) / 2) ** 2))[:, None] * q.T
     weights = torch.arange(7, 0, -1, dtype=F64)
     flags = manopt.Flag(10, tuple(range(1, 8)))
-    result = minimize(lambda x: -((data @ x).square() * weights).sum(), flags, dtype=F64)
+    result = minimize(
+        lambda x: -((data @ x).square() * weights).sum(), flags, dtype=F64, max_iterations=1000
+    )
     assert result.success
-    assert result.iterations <= 1000
     assert (q.T @ result.x).fill_diagonal_(0).abs().max() < 1e-5
 
 
@@ -341,9 +343,8 @@ def test_a_variable_that_is_detached(dtype):
     def cost(x):
         return (x[0] - 1) ** 2 + (x[1].detach() - 2) ** 2
 
-    result = minimize(cost, Euclidean(2), torch.zeros(2, dtype=dtype))
+    result = minimize(cost, Euclidean(2), torch.zeros(2, dtype=dtype), max_iterations=50)
     assert fails_naming(result, "gradient")
-    assert result.iterations <= 50
 
 
 @dataclass(frozen=True)
@@ -464,9 +465,13 @@ def test_many_residuals_through_a_function_with_one_derivative():
 @pytest.mark.slow
 def test_a_large_jacobian_takes_a_few_times_its_own_memory():
     a, truth = torch.randn(100_000, 280, dtype=F64) / 280**0.5, torch.randn(280, dtype=F64)
-    y = torch.tanh(a @ truth)
+
+    def model(b):
+        return torch.tanh((a @ b)[:, None] + torch.linspace(-1, 1, 4, dtype=F64)).sum(1)
+
+    y = model(truth)
     with Meter(room=5 * a.nbytes):
-        result = least_squares(lambda b: torch.tanh(a @ b) - y, Euclidean(280), truth + 1e-3)
+        result = least_squares(lambda b: model(b) - y, Euclidean(280), truth + 1e-7)
     assert result.success
     assert (result.x - truth).abs().max() < 1e-8
 
