@@ -86,7 +86,7 @@ class Run:
                 if verdict.polish is not None:
                     self._polish(verdict.polish)
                 if improved or verdict.polish is not None:
-                    state.here, outdated = self.here, True
+                    state.here, state.ready, outdated = self.here, None, True
                 outdated |= verdict.better is not None
                 if verdict.polish is not None or not some(active):
                     continue

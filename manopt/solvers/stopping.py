@@ -21,6 +21,9 @@ class State:
     #: The problems for which the last iteration found no step. If the solver leaves it None, the
     #: driver marks those that stood still.
     exhausted: Any = field(default=None, kw_only=True)
+    #: Flags on the host for the problems that are worth testing now, if the solver can tell better
+    #: than the fall of the gradient does.
+    ready: Array | None = field(default=None, kw_only=True)
     #: What the stopping rule remembers.
     record: Any = field(default=None, kw_only=True)
 

@@ -64,7 +64,8 @@ class NewtonTest(Stopping):
     def judge(self, problem: Problem, state: State, running: Tensor) -> Verdict:
         record, here, progress = state.record, state.here, problem.progress
         alive, norm = progress.running, problem.read(here).norm
-        due = (norm <= record.norm) | progress.stalled | progress.stuck
+        ready = norm <= record.norm if state.ready is None else state.ready | (record.norm == np.inf)
+        due = ready | progress.stalled | progress.stuck
         if some(record.polished):
             # A step that could not be taken gives the method a turn.
             record.polished = record.polished & alive & ((progress.taken > 0) | progress.stuck)
