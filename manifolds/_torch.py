@@ -7,6 +7,7 @@ variable that holds it here is None.
 import contextlib
 import importlib
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -30,6 +31,13 @@ _fake = _find("torch._subclasses", "FakeTensor")
 _functional = _find("torch._subclasses.functional_tensor", "FunctionalTensor")
 _disable = _find("torch._compile", "_disable_dynamo")
 _run_backward = _find("torch.autograd.graph", "_engine_run_backward")
+_batching = [
+    _find("torch._C._functorch", name)
+    for name in (
+        *("_vmap_increment_nesting", "_add_batch_dim"),
+        *("_remove_batch_dim", "_vmap_decrement_nesting"),
+    )
+]
 _foreach_copy = _find("torch", "_foreach_copy_")
 _foreach_add = _find("torch", "_foreach_add_")
 _foreach_norm = _find("torch", "_foreach_norm")
@@ -115,12 +123,33 @@ def gradients(
     value: Tensor, seed: Tensor, leaves: list[Tensor], create_graph: bool
 ) -> Sequence[Tensor | None]:
     """`torch.autograd.grad`, whose checks take as long as a small cost does. It keeps the graph."""
+    return gradients_of((value,), (seed,), leaves, create_graph)
+
+
+def gradients_of(
+    values: Sequence[Tensor], seeds: Sequence[Tensor], leaves: list[Tensor], create_graph: bool
+) -> Sequence[Tensor | None]:
+    """The same, for the sum over several values."""
     if not _run_backward:
-        return torch.autograd.grad(value, leaves, seed, True, create_graph, allow_unused=True)
+        return torch.autograd.grad(values, leaves, seeds, True, create_graph, allow_unused=True)
     grads: Sequence[Tensor | None] = _run_backward(
-        (value,), (seed,), True, create_graph, tuple(leaves), True, accumulate_grad=False
+        tuple(values), tuple(seeds), True, create_graph, tuple(leaves), True, accumulate_grad=False
     )
     return grads
+
+
+def batched(function: Callable[..., list[Tensor]], *stacks: Tensor) -> list[Tensor]:
+    """`torch.vmap`, whose checks take as long as a small backward pass does."""
+    with warnings.catch_warnings(action="ignore"):  # That some operation is looped.
+        if not all(_batching):
+            return list(torch.vmap(function)(*stacks))
+        (begin, wrap, unwrap, end), count = _batching, len(stacks[0])
+        level = begin(count, "error")
+        try:
+            images = function(*(wrap(a, 0, level) for a in stacks))
+            return [unwrap(a, level, count, 0) for a in images]
+        finally:
+            end()
 
 
 def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:

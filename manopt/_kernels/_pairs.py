@@ -16,30 +16,38 @@ class Pairs:
 
     def __init__(self, library: Library, *memory: Tensor) -> None:
         self.library, self.tensors = library, memory
-        self.job = PairsJob(*memory[0].shape, *map(Tensor.data_ptr, memory[:3]))
+        steps, _, _, newest, slot = memory
+        #: Two rows that `reduce` and `learn` work on, and α.
+        self.first, self.second = torch.empty_like(newest), torch.empty_like(newest)
+        self.alpha, self.mask = (
+            steps.new_empty(steps.shape[:2]),
+            torch.empty_like(slot, dtype=torch.bool),
+        )
+        self.job = PairsJob(*steps.shape, *map(Tensor.data_ptr, memory[:3]))
+        self.job.threads = torch.get_num_threads()
+        self._products = [self.first.data_ptr(), self.alpha.data_ptr()]
+        self._pair = [a.data_ptr() for a in (self.first, self.second, self.mask, newest, slot)]
 
-    def reduce(self, g: Tensor) -> tuple[Tensor, Tensor]:
-        """α = R⁻¹Sᵀg, and g − Yα."""
-        alpha, rest = self.tensors[0].new_empty(self.job.problems, self.job.pairs), self._own(g)
-        self._run(0, rest, alpha)
-        return alpha, rest
+    def reduce(self, g: Tensor) -> Tensor:
+        """g − Yα for α = R⁻¹Sᵀg. The next call overwrites it."""
+        self.first.copy_(g)
+        self._run(0, self._products)
+        return self.first
 
-    def expand(self, r: Tensor, alpha: Tensor) -> Tensor:
-        """r + SR⁻ᵀ(α − Yᵀr), for the α that `reduce` gave."""
-        self._run(1, r := self._own(r), alpha)
-        return r
+    def expand(self, r: Tensor) -> Tensor:
+        """r + SR⁻ᵀ(α − Yᵀr), for the α of the last `reduce`. The next call overwrites it."""
+        self.first.copy_(r)
+        self._run(1, self._products)
+        return self.first
 
     def learn(self, s: Tensor, y: Tensor, mask: Tensor) -> None:
         """Keep the pairs in `mask` that have positive curvature."""
-        newest, slot = self.tensors[3:]
-        mask = mask.expand_as(slot).to(torch.bool).contiguous()
-        self._run(2, self._own(s), self._own(y), mask, newest, slot)
+        self.first.copy_(s)
+        self.second.copy_(y)
+        self.mask.copy_(mask)
+        self._run(2, self._pair)
 
-    def _own(self, rows: Tensor) -> Tensor:
-        return self.tensors[0].new_empty(self.job.problems, self.job.width).copy_(rows)
-
-    def _run(self, task: int, *operands: Tensor) -> None:
+    def _run(self, task: int, operands: list[int]) -> None:
         job = self.job
-        job.task, job.threads = task, torch.get_num_threads()
-        job.operands[: len(operands)] = [*map(Tensor.data_ptr, operands)]
+        job.task, job.operands[: len(operands)] = task, operands
         self.library.pairs(ctypes.addressof(job))

@@ -1,5 +1,6 @@
 """The numbers that steer a solve are NumPy arrays on the host, with a row for each problem."""
 
+import itertools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,16 +12,16 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 def read(*columns: Tensor) -> list[Array]:
     """These tensors of shape (count, any) as float64 arrays, in one transfer from their device."""
-    table = torch.cat(columns, -1).cpu().numpy().astype(np.float64, copy=False)
+    table = on_host(torch.cat(columns, -1)).astype(np.float64, copy=False)
     if table.shape[-1] == len(columns):
         return list(table.T[..., None])
-    ends = np.cumsum([column.shape[-1] for column in columns]).tolist()
-    return [table[:, a:b] for a, b in zip([0, *ends], ends, strict=False)]
+    ends = itertools.accumulate((column.shape[-1] for column in columns), initial=0)
+    return [table[:, a:b] for a, b in itertools.pairwise(ends)]
 
 
 def on_host(a: Any) -> Any:
     """A tensor as an array of the same dtype, and anything else as it is."""
-    return a.cpu().numpy() if isinstance(a, Tensor) else a
+    return (a if a.is_cpu else a.cpu()).numpy() if isinstance(a, Tensor) else a
 
 
 def on_device(a: Array, device: torch.device) -> Tensor:
@@ -30,27 +31,28 @@ def on_device(a: Array, device: torch.device) -> Tensor:
 
 
 def some(flags: Array) -> bool:
-    """`flags.any()`, at a third of the cost."""
-    return np.count_nonzero(flags) > 0  # type: ignore[return-value]
+    """`flags.any()`, at a fraction of the cost."""
+    return b"\x01" in flags.tobytes()
 
 
 def every(flags: Array) -> bool:
-    return np.count_nonzero(flags) == flags.size  # type: ignore[return-value]
+    return b"\x00" not in flags.tobytes()
+
+
+def finite(a: Array) -> Array:
+    """`a`, with zeros for what is not finite."""
+    return np.where(np.isfinite(a), a, 0)
 
 
 def largest(a: Array) -> Array:
     """The greatest number of each row, as a column. NaN is greater than any."""
     if a.shape[-1] == 1:
         return a
-    # NumPy is slow along a short last axis.
-    short = len(a) > a.shape[-1]
-    top: Array = np.ascontiguousarray(a.T).max(0)[:, None] if short else a.max(-1, keepdims=True)
-    return top
+    if len(a) > a.shape[-1]:  # NumPy is slow along a short last axis.
+        return np.maximum.reduce(np.ascontiguousarray(a.T))[:, None]  # type: ignore[no-any-return]
+    return np.maximum.reduce(a, -1, keepdims=True)  # type: ignore[no-any-return]
 
 
 def length(a: Array) -> Array:
     """The length of each row, whose squares may be out of range."""
-    size = np.maximum(largest(np.abs(a)), np.finfo(np.float64).tiny)
-    unit = a / size
-    lengths: Array = size * np.sqrt(np.einsum("ij,ij->i", unit, unit))[:, None]
-    return lengths
+    return np.hypot.reduce(a.T, initial=0)[:, None]  # type: ignore[no-any-return]

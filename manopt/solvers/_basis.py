@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..manifolds import Manifold
 from ._arrays import Array, on_device
-from ._space import Space, fixed_generator
+from ._space import Space
 from ._variables import Variables
 
 
@@ -51,10 +51,10 @@ class Basis:
         entries[self.labels] = np.arange(len(self.labels))
         self.members = entries[self.owners]
 
-    def at(self, x: Tensor) -> Tensor:
-        """A stack of `dim` vectors."""
+    def at(self, x: Tensor, exact: bool = True) -> Tensor:
+        """A stack of `dim` vectors; unless `exact`, orthonormal to about half of the digits."""
         space, factors = self.space, self._factors
-        curved = space.parts(self._curved(x)) if any(a.curved for a in factors) else None
+        curved = space.parts(self._curved(x, exact)) if any(a.curved for a in factors) else None
         blocks = []
         for i, (factor, own) in enumerate(zip(factors, space.parts(x), strict=True)):
             shape = (space.count, factor.points, factor.axes.shape[1])
@@ -79,13 +79,14 @@ class Basis:
         # An entry that is a variable under a metric of its own is positive, and measured by itself.
         return axes.expand(-1, *points.shape) if space.leaves[i]._ambient_metric else axes * points
 
-    def _curved(self, x: Tensor) -> Tensor:
+    def _curved(self, x: Tensor, exact: bool) -> Tensor:
         """Rows that hold a basis vector for every point at once, by Cholesky QR taken twice."""
         space, variables = self.space, self.variables
-        noise = space.noise(fixed_generator(), max(a.curved for a in self._factors))
+        noise = space.fixed_noise(0, max(a.curved for a in self._factors))
         stack = variables.tangents(x, noise * ~variables.flat if variables.any_flat else noise)
         # Combining vectors magnifies the rounding that leaves them off the tangent space.
-        return self._orthonormal(x, space.tangent(x, self._orthonormal(x, stack)))
+        stack = space.tangent(x, self._orthonormal(x, stack))
+        return self._orthonormal(x, stack) if exact else stack
 
     def _orthonormal(self, x: Tensor, stack: Tensor) -> Tensor:
         space, pieces = self.space, []

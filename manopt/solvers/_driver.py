@@ -102,6 +102,8 @@ class Run:
 
     def _column(self, mask: Array) -> Tensor:
         """The flags on the device. They seldom change, so the latest are kept."""
+        if every(mask):
+            return self.problem.everywhere
         if (key := mask.tobytes()) not in self._columns:
             self._columns = {key: self.problem.column(mask)}
         return self._columns[key]

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._arrays import Array, largest, read, some
+from ._arrays import Array, finite, largest, read, some
 from ._basis import Basis
 from ._hessian import Operator
 from ._variables import Variables
@@ -61,8 +61,8 @@ def balance(basis: Basis, here: Sample, matrix: Array, slopes: Array) -> tuple[A
     variables, space, x = basis.variables, basis.space, here.x
     sizes, pulls = read(variables.sizes(x).expand_as(x), _normal_slopes(variables, here))
     owners, members = basis.owners, basis.members
-    linear = np.nan_to_num(np.fmax(np.abs(slopes), pulls[:, members]) / sizes[:, members], posinf=0)
-    entries = np.nan_to_num(np.abs(matrix), posinf=0)
+    linear = finite(np.fmax(np.abs(slopes), pulls[:, members]) / sizes[:, members])
+    entries = finite(np.abs(matrix))
     curvature = np.fmax(entries.diagonal(0, 1, 2), linear)
     # A variable that has no curvature of its own begins with that of its strongest coupling.
     curvature = np.where(curvature > 0, curvature, entries.max(-1))

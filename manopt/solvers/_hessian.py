@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._gradient import filled
+from ..manifolds._torch import batched, gradients_of
 from ._basis import Basis
 from ._objective import Objective
 from ._space import magnitude, widened
@@ -168,9 +168,7 @@ class Hessian:
         whole, outputs = not objective.functions.automatic, [egrads[i] for i in curved]
 
         def backward(*weights: Tensor) -> list[Tensor]:
-            grads = torch.autograd.grad(
-                outputs, leaves, weights, retain_graph=True, allow_unused=True
-            )
+            grads = gradients_of(outputs, weights, leaves, False)
             return filled(grads, leaves)
 
         def product(v: Tensor) -> Tensor:
@@ -189,9 +187,11 @@ class Hessian:
         chunk = min(len(stacks[0]), _MOST_NUMBERS // max(size, 1)) if size else 0
         if self._batches and chunk >= _FEWEST_VECTORS:
             try:
-                with warnings.catch_warnings(action="ignore"):  # That some operation is looped.
-                    whole = chunk == len(stacks[0])
-                    return list(torch.vmap(backward, chunk_size=None if whole else chunk)(*stacks))
+                pieces = zip(*(stack.split(chunk) for stack in stacks), strict=True)
+                images = [batched(backward, *piece) for piece in pieces]
+                return (
+                    images[0] if len(images) == 1 else [*map(torch.cat, zip(*images, strict=True))]
+                )
             except (RuntimeError, TypeError, ValueError):  # Any true fault shows in the loop.
                 self._batches = False
         images = [backward(*weights) for weights in zip(*stacks, strict=True)]

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..manifolds import Manifold
 from ..manifolds._linalg.products import widen
 from ._arrays import Array, read, some
-from ._space import dot, fixed_generator
+from ._space import dot
 from .problem import Problem
 from .sample import Sample
 
@@ -29,7 +29,7 @@ def is_invariant(problem: Problem, here: Sample, *, differenced: bool = False) -
     space, x, passed = problem.space, here.x, np.ones((problem.count, 1), np.bool_)
     if not (space.count and any(map(_is_quotient, space.leaves))):
         return passed
-    a = x * space.noise(fixed_generator())
+    a = x * space.fixed_noise(0)
     v = space.join(space.each(_vertical, x, a, wide=True))
 
     def rise(direction: Tensor, t: float) -> Array:

@@ -15,7 +15,7 @@ from ..manifolds._torch import gradients
 from ..manifolds.base import Point
 from ..manifolds.product import flatten, leaves_of, unflatten
 from ._differences import gradient_by_differences
-from ._space import Space
+from ._space import Space, widened
 from ._variables import Variables
 from .sample import Sample as Sample
 
@@ -101,8 +101,9 @@ class Objective:
         functions, space, (inside, kept) = self.functions, self.space, self._in_range(x)
         if functions.automatic:
             _, value, egrads = self.differentiate(inside, False, watch=watch)
-            cost, egrad = self._read(value, kept), space.join(egrads)
-        elif functions.differenced:
+            cost, egrad = self._read(value, kept, False), widened(space.join(egrads))
+            return Sample(inside, cost, space.gradient(inside, egrad), egrad)
+        if functions.differenced:
             cost = self.cost(x)
             functions.calls["grad"] += 1
             egrad = gradient_by_differences(self.cost, self.variables, inside, cost)
@@ -192,12 +193,14 @@ class Objective:
         kept = x.isfinite().all(-1, keepdim=True)
         return x.where(kept, self.space.start), kept
 
-    def _read(self, value: Tensor, kept: Tensor | None) -> Tensor:
+    def _read(self, value: Tensor, kept: Tensor | None, copy: bool = True) -> Tensor:
+        """A value that autograd has just made needs no `copy`."""
         self._check_shape(value)
         space = self.space
-        cost = value.detach().to(space.device, space.wide, copy=True)
-        cost = cost.reshape(-1, 1)
-        cost = cost if len(cost) == space.count else cost.expand(space.count, 1)
+        cost = value.detach().reshape(-1, 1)
+        if copy or cost.dtype is not space.wide or cost.device != space.device:
+            cost = cost.to(space.device, space.wide, copy=True)
+        cost = cost if cost.shape[0] == space.count else cost.expand(space.count, 1)
         return cost if kept is None else cost.where(kept, torch.nan)
 
     def _check_shape(self, value: Tensor) -> None:

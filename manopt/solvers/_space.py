@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from .._kernels import Kernel, select
 from ..manifolds import Euclidean, Manifold
@@ -26,6 +27,8 @@ from ._arrays import Array, on_device
 
 # On an accelerator a frame is retracted without reading any value, and is NaN after a longer step.
 _LONGEST_STEP = 100.0
+# Fixed random rows of up to so many numbers are kept, since seeding takes longer than a small step.
+_MOST_KEPT = 2**15
 _BROADCASTING = ("transport", "inner", "riemannian_hessian")
 
 
@@ -34,6 +37,9 @@ class Space:
 
     #: A row of flags for the entries that may move; None if all may.
     free: Tensor | None = None
+    #: Whether points and gradients have been seen to be far from the ends of float64's range, so
+    #: that a length needs no care. None until the first is seen.
+    moderate: bool | None = None
 
     def __init__(
         self,
@@ -107,8 +113,8 @@ class Space:
 
     def split(self, rows: Tensor) -> list[Tensor]:
         """The tensors of the point or vector in `rows`, shaped as the user has them."""
-        if self.simple and rows.ndim == 2:
-            return [rows.reshape(self.shapes[0])]
+        if self.simple:
+            return [rows.reshape(rows.shape[:-2] + self.shapes[0])]
         parts = zip(self.leaves, self.parts(rows), self.shapes, strict=True)
         return [
             (torch.complex(a[..., ::2], a[..., 1::2]) if leaf._complex else a).reshape(
@@ -118,9 +124,9 @@ class Space:
         ]
 
     def join(self, tensors: list[Tensor]) -> Tensor:
-        if self.simple and tensors[0].ndim == len(self.shapes[0]):
-            return tensors[0].reshape(self.count, self.width).contiguous()
         stack = tensors[0].shape[: tensors[0].ndim - len(self.shapes[0])]
+        if self.simple:
+            return tensors[0].contiguous().view(*stack, self.count, self.width)
         tensors = [torch.view_as_real(a.resolve_conj()) if a.is_complex() else a for a in tensors]
         parts = [a.reshape(*stack, self.count, n) for a, n in zip(tensors, self.sizes, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
@@ -138,7 +144,7 @@ class Space:
         float64, whose range holds the square of any float32 gradient.
         """
         dtype = self.wide if wide and self.plain else self.dtype
-        rows = tuple(a if a.dtype == dtype else a.to(dtype) for a in rows)
+        rows = tuple(a if a.dtype is dtype else a.to(dtype) for a in rows)
         # Unless a point is factorised once for a whole stack of vectors.
         shared = self.plain and operation in _BROADCASTING and rows[-1].ndim > 2
         if not shared and any(a.ndim > 2 for a in rows):
@@ -237,6 +243,9 @@ class Space:
         return torch.bmm(self.lower(x, us).transpose(0, 1), vs.permute(1, 2, 0))
 
     def norm(self, x: Tensor, v: Tensor) -> Tensor:
+        return self.quick_norm(x, widened(v)) if self.moderate else self.careful_norm(x, v)
+
+    def careful_norm(self, x: Tensor, v: Tensor) -> Tensor:
         size = magnitude(v)
         v = v / size
         return size * self.inner(x, v, v).abs().sqrt()  # An indefinite formula can round below 0.
@@ -254,6 +263,13 @@ class Space:
             *stack, 1, self.width, generator=generator, dtype=self.dtype, device="cpu"
         )
         return row.to(self.device, self.wide).expand(*stack, self.count, -1)
+
+    def fixed_noise(self, seed: int, *stack: int) -> Tensor:
+        """The same from `fixed_generator(seed)`. Do not write into it."""
+        if math.prod(stack) * self.width > _MOST_KEPT:
+            return self.noise(fixed_generator(seed), *stack)
+        row = on_device(_fixed_rows(seed, (*stack, 1, self.width)), self.device)
+        return row if self.count == 1 else row.expand(*stack, self.count, -1)
 
     def long_tangent(self, x: Tensor, noise: Tensor) -> Tensor:
         """The tangent part of `noise`, scaled to be about as large as the point.
@@ -279,6 +295,8 @@ def dot(u: Tensor, v: Tensor) -> Tensor:
     """The plain inner product of rows."""
     if not u.dtype == v.dtype == torch.float64:
         u, v = widen(u), widen(v)
+    if u.ndim == 2 and u.shape[0] == 1 and v.ndim > 1:
+        return linear(v, u)
     if u.ndim == 2 and v.ndim == 3:  # Without a temporary as large as the stack.
         return torch.bmm(u.unsqueeze(1), v.permute(1, 2, 0)).permute(2, 0, 1)
     products = u * v
@@ -320,6 +338,11 @@ def fixed_generator(seed: int = 0) -> torch.Generator:
     """For probes that must be the same in every run, and leave the user's random numbers alone."""
     # Far from the seeds that people choose: a probe equal to a random point has no tangent part.
     return torch.Generator().manual_seed(seed + 0x5DEECE66D)
+
+
+@functools.lru_cache(32)
+def _fixed_rows(seed: int, shape: tuple[int, ...]) -> Array:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape)
 
 
 def seeded_from(generator: torch.Generator | None) -> torch.Generator:

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from ..manifolds import Manifold
-from ._space import Space, fixed_generator, magnitude, widened
+from ._space import Space, magnitude, widened
 
 # The random tangent vectors by whose mean length a curved variable is sized.
 _DRAWS = 4
 # An entry that is near zero by chance takes this share of the size that is usual.
 _BORROWED = 0.1
+# Up to so many entries in all, one product with a matrix is quicker than asking each factor.
+_SMALL = 128
 
 
 class Variables:
@@ -56,6 +58,19 @@ class Variables:
         pairs = zip(space.split(space.start), self._flags, strict=True)
         return space.join([_spread(x, flag) for x, flag in pairs]) > 0
 
+    @functools.cached_property
+    def _whole(self) -> Tensor | None:
+        """The matrix that adds up the squares of each variable, for small rows in their own metric."""
+        space = self.space
+        if not (space.ambient and space.plain and 0 < space.count * space.width <= _SMALL):
+            return None
+        axes = torch.eye(space.width, dtype=space.wide, device=space.device)[:, None]
+        x = space.start[:1].expand_as(space.start)
+        table = space.join(space.each(_squares, x, axes.expand(-1, space.count, -1), wide=True))[
+            :, 0
+        ]
+        return table if space.weights is None else table * space.weights
+
     def lengths(self, x: Tensor, v: Tensor) -> Tensor:
         """The length of the tangent vector `v` in each variable."""
         space = self.space
@@ -64,11 +79,10 @@ class Variables:
         if self.alone:
             return space.norm(x, widened(v))
 
-        def squares(leaf: Manifold, x: Tensor, v: Tensor) -> Tensor:
-            return _spread(x, leaf._squares(x, v))
-
+        if self._whole is not None and space.moderate:
+            return (widened(v).square() @ self._whole).sqrt_()
         size = magnitude(v)
-        values = widened(space.join(space.each(squares, x, v / size, wide=True))).abs()
+        values = widened(space.join(space.each(_squares, x, v / size, wide=True))).abs()
         return size * (values if space.weights is None else values * space.weights).sqrt()
 
     def directions(self, x: Tensor, seed: int, *stack: int) -> Tensor:
@@ -83,7 +97,7 @@ class Variables:
         return (v * (lengths.frexp().mantissa / lengths)).nan_to_num_(0, 0, 0)
 
     def _draw(self, x: Tensor, seed: int, *stack: int) -> Tensor:
-        v = self.tangents(x, self.space.noise(fixed_generator(seed), *stack))
+        v = self.tangents(x, self.space.fixed_noise(seed, *stack))
         return v if self._movable is None else v * self._movable
 
     def tangents(self, x: Tensor, noise: Tensor) -> Tensor:
@@ -134,7 +148,7 @@ class Variables:
     @functools.cached_property
     def signs(self) -> Tensor:
         """Fixed random signs for the entries."""
-        return self.space.noise(fixed_generator()).sign()
+        return self.space.fixed_noise(0).sign()
 
     def sizes(self, x: Tensor) -> Tensor:
         """A long way for each variable, and zero for one that cannot move.
@@ -164,7 +178,7 @@ class Variables:
         space = self.space
         if self.compact and space.ambient:
             return self.lengths(x, x)
-        noise = space.noise(fixed_generator(), _DRAWS)
+        noise = space.fixed_noise(0, _DRAWS)
         noise = noise / noise.square().mean(0).sqrt()
         draws = self.tangents(x, noise) if self._all_stride(x) else space.long_tangent(x, noise)
         return self.lengths(x, draws).square().mean(0).sqrt()
@@ -202,6 +216,8 @@ class Variables:
         """How far rounding moves each variable."""
         space = self.space
         if space.ambient:
+            if self.compact and not self.any_flat:
+                return space.eps * self.sizes(x)
             own = self.lengths(x, x)
             own = own if self._movable is None else own * self._movable
             return space.eps * own
@@ -213,7 +229,17 @@ class Variables:
     def extent(self, x: Tensor, v: Tensor) -> Tensor:
         """The most that `v` moves any variable, as a share of its size."""
         sizes = self.sizes(x)
-        return (self.lengths(x, v) / sizes).where(sizes > 0, 0).amax(-1, keepdim=True)
+        return greatest_ratio(self.lengths(x, v), sizes)
+
+
+def greatest_ratio(lengths: Tensor, scale: Tensor) -> Tensor:
+    """Over the variables that can move."""
+    ratios = (lengths / scale).where(scale > 0, 0)
+    return ratios if ratios.shape[-1] == 1 else ratios.amax(-1, keepdim=True)
+
+
+def _squares(leaf: Manifold, x: Tensor, v: Tensor) -> Tensor:
+    return _spread(x, leaf._squares(x, v))
 
 
 def _spread(x: Tensor, values: Tensor | bool) -> Tensor:

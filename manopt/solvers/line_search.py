@@ -58,24 +58,28 @@ class LineSearch:
     ) -> tuple[Sample, Array]:
         """The same, with the multiples on the host."""
         # The first trial goes ahead of the read that fetches the arguments with its results.
-        t = problem.first_trial(here.x, d, t) * active
+        t = problem.first_trial(here.x, d, t)
+        t = t if active is problem.everywhere else t * active
         trial, along = _try(problem, here, d, t)
-        new_slope, s, step = problem.measure(trial, along, slope.expand_as(t), t)
+        new_slope, s, step = problem.measure(trial, along, slope, t)
         start, noise = problem.read(here), problem.host_noise(here)
         searching = (step > 0) & (s < 0)
         best, bracket = here, None
-        taken = lowest = np.zeros_like(step)
+        taken = lowest = np.zeros(step.shape)
         for remaining in reversed(range(self.max_trials)):
             now = problem.read(trial)
-            rise = now.cost - start.cost + 0 * new_slope  # NaN unless the slope is finite.
-            fell = (rise <= self.decrease * step * s) & (rise < -noise) & (rise > -np.inf)
+            rise = now.cost - start.cost
+            rise[~np.isfinite(rise + new_slope)] = np.nan
+            fell = rise < np.minimum(self.decrease * step * s, -noise)
             flatter = np.abs(new_slope) <= -(self.curvature or np.inf) * s
-            if bracket is None:
-                if every((done := searching & fell & flatter) | ~searching):
-                    return trial.where(done, here), np.where(done, step, 0)
-                bracket = _Bracket(s, problem.measure(here, problem.longest_step(here.x, d))[0])
+            if every(done := searching & fell & flatter):
+                return trial, step
             level, moved = np.abs(rise) <= noise, ~now.same(start)
             done = searching & moved & (fell | (level & (new_slope <= -_OVERSHOOT * s)))
+            if bracket is None:
+                if every((both := done & flatter) | ~searching):
+                    return trial.where(both, here), step * both
+                bracket = _Bracket(s, problem.measure(here, problem.longest_step(here.x, d))[0])
             done &= flatter | (fell & (new_slope < 0) & bracket.spent(step, rise, new_slope))
             # A true decrease is kept, in case no step turns out to meet both conditions.
             keep = done | (searching & fell & (rise < lowest))

@@ -94,7 +94,7 @@ class Local:
 
     def frame(self) -> Tensor:
         """A stack of vectors that span the directions that count; zero vectors pad a batch."""
-        return self.basis.at(self.here.x)
+        return self.basis.at(self.here.x, exact=False)
 
     @property
     def basis(self) -> Basis:

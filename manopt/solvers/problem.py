@@ -24,8 +24,9 @@ from .sample import Reading, Sample
 
 # The default `tol` in float64 and in float32.
 _TOLERANCES = (1e-10, 2e-6)
-# Beyond this length, and below its inverse, a sum of squares may be out of range.
-_SAFE_LENGTH = 1e150
+# Beyond this length, and below its inverse, the squares of a vector or of its noise may be out of
+# range.
+_MODERATE = 1e60
 # The roundings that an evaluation of the cost may add up to.
 _ROUNDINGS = 4
 # Noise that was measured still holds while the cost is within this multiple of it.
@@ -55,8 +56,8 @@ class Problem:
         self.space = space = objective.space
         self.second_order, self.deadline = Hessian(objective), deadline
         self.preconditioner, self._generator = preconditioner, generator
-        #: Columns of ones and of False. Do not write into them.
-        self.ones, self.nowhere = space.column(1), space.column(False)
+        #: Columns of ones, of True and of False. Do not write into them.
+        self.ones, self.everywhere, self.nowhere = map(space.column, (1, True, False))
         self._factor = self.ones
         self._measured: tuple[Array, Array] | None = None
         #: The manifold, and the number of problems.
@@ -127,10 +128,16 @@ class Problem:
             return read(*columns) if columns else []
         x, space = widened(sample.x), self.space
         lengths = vector_norm(x, 2, -1, True), vector_norm(sample.egrad * x, 1, -1, True)
-        norm = space.quick_norm(sample.x, sample.grad)
-        arrays = read(sample.cost, norm, *lengths, *columns)
-        if some((arrays[1] < 1 / _SAFE_LENGTH) | (arrays[1] > _SAFE_LENGTH)):
-            (arrays[1],) = read(space.norm(sample.x, sample.grad))
+        arrays = read(sample.cost, space.quick_norm(sample.x, sample.grad), *lengths, *columns)
+        norm, size = arrays[1:3]
+        if some((norm < 1 / _MODERATE) | (np.maximum(norm, size) > _MODERATE)):
+            (arrays[1],) = read(space.careful_norm(sample.x, sample.grad))
+            extreme = ((arrays[1] > 0) & (norm < 1 / _MODERATE)) | (
+                np.maximum(norm, size) > _MODERATE
+            )
+            space.moderate = False if some(extreme) else space.moderate
+        elif space.moderate is None:
+            space.moderate = not some((size < 1 / _MODERATE) & (size > 0))
         sample.reading = Reading(*arrays[:4])
         return arrays[4:]
 
@@ -200,6 +207,8 @@ class Problem:
     def longest_step(self, x: Tensor, v: Tensor) -> Tensor:
         """The multiple of `v` that moves some bounded factor by the length of its point, or inf."""
         space = self.space
+        if self.variables.alone and self.variables.compact and space.ambient:
+            return self.variables.sizes(x) / space.quick_norm(x, v)
         ratios = [
             vector_norm(own, 2, -1, True) / vector_norm(part, 2, -1, True)
             for leaf, own, part in zip(space.leaves, space.parts(x), space.parts(v), strict=True)

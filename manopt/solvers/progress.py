@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._arrays import Array
+from ._arrays import Array, every
 from .sample import Reading
 
 # A method has stalled after so many iterations without a lower cost or a smaller gradient.
@@ -30,7 +30,8 @@ class Progress:
         self.stuck = self.stalled
         #: The multiple of the last Newton step that was taken.
         self.taken: Array = np.zeros((count, 1))
-        self._idle, self._futile = self.iterations, self.taken
+        self._idle = self._never = self.iterations
+        self._futile = self.taken
         self._cost = self._norm = self._gain = np.full((count, 1), np.inf)
 
     def begin(self, first: Reading) -> None:
@@ -43,10 +44,13 @@ class Progress:
     def stepped(self, mask: Array, exhausted: Array, steady: bool) -> None:
         """After a step of the method. One that is not `steady` may long search in vain."""
         now = self.readings[-1]
-        idle = ~((now.cost < self._cost) | (now.norm < self._norm))
+        lower = (now.cost < self._cost) | (now.norm < self._norm)
         self._cost, self._norm = np.fmin(self._cost, now.cost), np.fmin(self._norm, now.norm)
-        self._idle = (self._idle + mask * (_IDLE * exhausted + steady)) * (idle | ~mask)
-        periodic = idle & (self._idle % _IDLE == 0) & (self._idle > 0)
+        if every(lower):
+            self._idle, self.stalled = self._never, exhausted
+            return
+        self._idle = (self._idle + mask * (_IDLE * exhausted + steady)) * ~(lower & mask)
+        periodic = ~lower & (self._idle % _IDLE == 0) & (self._idle > 0)
         self.stalled = np.where(mask, exhausted | periodic, self.stalled)
         self.stuck = self.stuck | (self._idle >= 2 * _PATIENCE * _IDLE)
 

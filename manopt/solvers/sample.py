@@ -22,8 +22,10 @@ class Reading(NamedTuple):
 
     def same(self, other: "Reading") -> Array:
         """Whether nothing tells the two samples apart."""
+        if not some(level := self.cost == other.cost):
+            return level  # type: ignore[no-any-return]
         differs = (np.abs(self.norm - other.norm) > 0) | (self.size != other.size)
-        flags: Array = (self.cost == other.cost) & ~differs
+        flags: Array = level & ~differs
         return flags
 
 

@@ -6,17 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, largest, read, some
+from .._arrays import Array, finite, largest, read, some
+from .._variables import greatest_ratio
 from ..local import Local
 from ..problem import Problem
 from ._model import SIGNIFICANT, UNSURE, Model, Steps
 from ._noise import CLEAR, Noise
-from ._scales import Scales, entry_scale, greatest_ratio
+from ._scales import Scales, entry_scale
 from ._subspace import MOST_NUMBERS, Lanczos, Subspace, dense
 
-# The Hessian is dense up to the first dimension, and up to the second once the method has taken
-# half as many iterations, which have cost as much.
-_ALWAYS_DENSE, _MOST_DENSE = 50, 1000
+# The Hessian is dense up to the first dimension; up to the second if the graph of the cost holds
+# few numbers; and up to the third once the method has taken half as many iterations.
+_ALWAYS_DENSE, _CHEAPLY_DENSE, _MOST_DENSE = 50, 128, 1000
+_FEW_NUMBERS = 4096
 # Lanczos leaves at most this share of its right-hand side, so that it meets every eigenvalue that
 # stands apart. To conclude it also leaves no slope beyond the second share of the greatest
 # curvature, or else the third share of the noise.
@@ -24,6 +26,9 @@ _RESIDUAL, _DEPTH, _BELOW_NOISE = 1e-3, 1e-10, 0.01
 # The products that Lanczos may always spend; and those that a start which is already stationary
 # gets at least, since nothing is known of it and it may be a saddle.
 _PRODUCTS, _STATIONARY_PRODUCTS = 1000, 50
+# The image of the random vector, as a multiple of the gradient: the first if that is noise. Up to
+# the second, Lanczos spends less on the gradient than it must on negative curvature.
+_RANDOM = (0.5, 10)
 # What two samples of noise are multiplied by, to cover a third.
 _COVER = 1.5
 # A step is noise if it is within this multiple of what noise can hide.
@@ -104,7 +109,9 @@ class Assessment:
         pull, jitter, image, accuracy = read(
             *(variables.extent(x, v) for v in images), local.second_order.accuracy
         )
-        share = np.nan_to_num(np.fmax(pull, jitter) / image / 2, posinf=0)
+        share = finite(
+            np.fmax(pull, jitter) / image * (pull / jitter * _BELOW_NOISE).clip(*_RANDOM)
+        )
         share = np.where(share > 0, share, problem.eps ** (1 / 3))
         size = np.fmax(pull, share * image)
         self._guess = problem.column(share) * noise.moves[0]
@@ -119,7 +126,7 @@ class Assessment:
             lanczos.measure_residual(values, vectors, counted)
             least = -largest(np.where(counted, -np.abs(values), -np.inf))
             step = size * largest(np.where(counted, np.abs(vectors[:, 0] / values), 0))
-            deep = np.minimum(problem.tolerance * least, _DEPTH * top) / (_NOISE * size)
+            deep = np.minimum(problem.tolerance * least, _DEPTH * top) / (2 * size)
             deep = np.fmin(_RESIDUAL, np.fmax(deep, _BELOW_NOISE * jitter / size))
             solved[:] = lanczos.residual <= deep
             # No solve is more accurate than the model is over its step.
@@ -162,7 +169,9 @@ class Assessment:
 
 
 def is_dense(problem: Problem, dim: int, mask: Array) -> bool:
-    most = min(max(_ALWAYS_DENSE, 2 * problem.progress.iterations[mask].max()), _MOST_DENSE)
+    cheap = 0 < (problem.objective.functions.graph_size or 0) <= _FEW_NUMBERS
+    earned = min(2 * problem.progress.iterations[mask].max(initial=0), _MOST_DENSE)
+    most = max(_CHEAPLY_DENSE if cheap else _ALWAYS_DENSE, earned)
     return dim <= most and dim * problem.start.numel() <= MOST_NUMBERS
 
 

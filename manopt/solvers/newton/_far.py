@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array, read, some
+from .._variables import greatest_ratio
 from ..local import Local
 from ..problem import Problem
 from ._estimate import Assessment
 from ._noise import CLEAR
-from ._scales import greatest_ratio
 
 # The longer of the two probes along flat directions, as a share of each variable's scale.
 _LONG = 0.1

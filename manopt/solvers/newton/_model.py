@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, largest, length, read, some
+from .._arrays import Array, finite, largest, length, read, some
 from ..local import Local
 from ._noise import CLEAR, Noise
 from ._subspace import MOST_NUMBERS, Subspace, symmetric_eigh
@@ -20,6 +20,8 @@ UNSURE = 100
 _ROUNDINGS, _BEYOND = 8, 4
 # A curvature is known once it is this multiple of its change.
 _KNOWN = 4
+#: Within this power of a product's accuracy of the floor, it is worth doing so.
+NEAR_FLOOR = 0.4
 # The way out of a saddle is first tried over this share of a long way.
 _ESCAPE = 0.25
 # An error of so many long ways is as good as infinite, and stays in range.
@@ -61,7 +63,7 @@ class Model:
         #: Whether the model can show the point to be a minimum.
         self.conclusive = ~largest(unsure | (self.present & (subspace.curvatures < 0)))
         self.curvature = np.maximum(theta, self.shift)
-        near = (steepest <= accuracy**0.5 * top) | (
+        near = (steepest <= accuracy**NEAR_FLOOR * top) | (
             length(slopes) <= SIGNIFICANT * length(self.delta)
         )
         if some(again := self.small & mask & (near | force) & ~largest(self.concave)):
@@ -114,7 +116,7 @@ class Model:
                 space.products(there.x, moved, local.hessian_at(there)(moved)),
             ]
         )
-        first, second = np.nan_to_num(both.cpu().numpy(), posinf=0, neginf=0)
+        first, second = finite(both.cpu().numpy())
         # Directions that are not chosen stay last, as greater than any that is.
         top = 2 * m * largest(np.abs(first).reshape(len(first), -1))
         values, turn = symmetric_eigh(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, read, some
+from .._arrays import Array, finite, read, some
 from .._space import dot
 from ..local import Local
 from ._scales import Scales
@@ -60,8 +60,8 @@ class Noise:
         )
         noise, rounding = np.maximum(a, b), _ROUNDINGS * eps * rounding
         #: How much of a change of the cost may be noise.
-        self.cost: Array = np.nan_to_num(2 * np.fmax(np.abs(m), np.abs(n)), posinf=0)
-        self.mismatched: Array = ~(noise <= _MISMATCH * np.nan_to_num(near) + rounding)
+        self.cost: Array = finite(2 * np.fmax(np.abs(m), np.abs(n)))
+        self.mismatched: Array = ~(noise <= _MISMATCH * finite(near) + rounding)
         #: Whether the gradient jumps: within the short moves, or within differences for a Hessian.
         self.rough: Array = (noise > _JUMP * wide + rounding) | ~np.isfinite(noise)
         self.rough |= predicted > CLEAR * near + rounding

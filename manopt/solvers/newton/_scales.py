@@ -36,12 +36,6 @@ class Scales(NamedTuple):
         return cls(scale, bounded, bounded.minimum(sizes), resolution)
 
 
-def greatest_ratio(lengths: Tensor, scale: Tensor) -> Tensor:
-    """Over the variables that can move."""
-    ratios = (lengths / scale).where(scale > 0, 0)
-    return ratios if ratios.shape[-1] == 1 else ratios.amax(-1, keepdim=True)
-
-
 def entry_scale(variables: Variables, x: Tensor) -> Tensor:
     """For each entry, the largest of its factor, here or at the start."""
     space = variables.space

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, every, largest, read, some
+from .._arrays import Array, finite, every, largest, on_host, some
 from ..local import Local
 
 #: The numbers that a frame or a Lanczos basis may hold. A longer basis is made anew when needed.
@@ -106,7 +106,7 @@ class Lanczos:
         left, pivot, look = self.residual, np.inf, _FIRST_LOOK
         convex, limit = self.going, min(most, self.local.dim) if self.orthogonal else most
         for k, (_, numbers) in enumerate(self._vectors(True), 1):
-            length, alpha, beta = (np.nan_to_num(a, posinf=0, neginf=0) for a in read(*numbers))
+            length, alpha, beta = finite(on_host(torch.cat(numbers, -1))).T[..., None]
             self.betas = self.betas or [length]
             # These are the pivots and residuals of conjugate gradients.
             pivot = alpha - self.betas[-1] * (self.betas[-1] / pivot)

@@ -13,11 +13,15 @@ from ..sample import Sample
 from ..stopping import Polish, State, Stopping, Verdict
 from ._estimate import Assessment, Estimate, is_dense
 from ._far import GROWN, GROWN_IN_VAIN, look_further, runs_away, search_plateau
+from ._model import NEAR_FLOOR
 from ._noise import CLEAR
 
-# The first test is due when the gradient has fallen by this power of the default `tol`. A dense
-# Hessian then finishes in a few steps, and Lanczos, which costs as much as the method, in one.
-_DENSE_FALL, _LANCZOS_FALL = 0.4, 0.65
+# The first test is due when the gradient suggests an error of this power of `tol`, from which one
+# Newton step will do; or of so many roundings.
+_LATE, _ROUNDINGS = 0.75, 300
+# Lanczos converges more slowly than a method that is under way. So there the test waits until the
+# gradient, times the condition number that k iterations suggest, is near `tol`: k² / this.
+_PATIENT = 3000
 # If that was too early, the next is due after a fall by this factor.
 _FURTHER = 0.01
 # After so many iterations the variables' curvatures are measured; then at each doubling.
@@ -41,6 +45,8 @@ class _Record:
     polished: Array
     length: Array
     assessment: Assessment | None = None
+    #: For Lanczos, a bound on the norm times the square of the iterations, and one on the norm.
+    patient: tuple[Array, Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,14 +63,24 @@ class NewtonTest(Stopping):
         step = problem.precondition(here.x, here.grad)
         extent, gain = read(problem.extent(here.x, step), problem.inner(here.x, here.grad, step))
         stationary = ~(extent > CLEAR * problem.eps**0.5) | (gain <= problem.host_noise(here))
-        power = _DENSE_FALL if is_dense(problem, problem.space.most_dim, mask) else _LANCZOS_FALL
-        norm = np.where(stationary, np.inf, reading.norm * problem.default_tol**power)
-        return _Record(norm, np.full(mask.shape, _CHECKPOINT), np.zeros_like(mask), norm + np.inf)
+        tol = max(problem.tolerance, problem.default_tol)
+        slope = np.where(stationary, np.inf, reading.norm / np.fmin(extent, 1))
+        norm = slope * max(tol**_LATE, _ROUNDINGS * problem.eps)
+        record = _Record(norm, np.full(mask.shape, _CHECKPOINT), np.zeros_like(mask), norm + np.inf)
+        if not is_dense(problem, problem.space.most_dim, mask):
+            record.patient = slope * tol * _PATIENT, slope * _ROUNDINGS * problem.eps
+        return record
 
     def judge(self, problem: Problem, state: State, running: Tensor) -> Verdict:
         record, here, progress = state.record, state.here, problem.progress
         alive, norm = progress.running, problem.read(here).norm
-        ready = norm <= record.norm if state.ready is None else state.ready | (record.norm == np.inf)
+        ready = norm <= record.norm
+        if state.ready is not None:
+            ready = state.ready | (record.norm == np.inf)
+        elif record.patient and some(ready):
+            ready &= (norm * progress.iterations**2 <= record.patient[0]) | (
+                norm <= record.patient[1]
+            )
         due = ready | progress.stalled | progress.stuck
         if some(record.polished):
             # A step that could not be taken gives the method a turn.
@@ -160,9 +176,10 @@ def _assess(
             *_successes(problem, record, estimate, problem.host_noise(local.here))
         )
         # Within this distance, the least curvature is taken to have stayed as it was.
-        valid = (
-            earlier.conclusive & ~largest(model.small) & (moved * model.condition() ** 0.5 <= _NEAR)
+        close = np.where(
+            largest(model.small), problem.eps**NEAR_FLOOR, _NEAR / model.condition() ** 0.5
         )
+        valid = earlier.conclusive & (moved <= close)
         quick = (estimate.length <= _CONTRACTION * record.length) & ~largest(model.concave)
         if not earlier.dense:  # It has no step for the new gradient, and its bound must be small.
             valid, quick = (

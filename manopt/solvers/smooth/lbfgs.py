@@ -101,9 +101,8 @@ class LBFGS(Solver):
         square = problem.inner(x, y, problem.precondition(x, y))
         gamma = square.reciprocal_().nan_to_num_(1, 1, 1)
         if kernel:
-            alpha, rest = kernel.reduce(g)
-            r = gamma * problem.precondition(x, rest)
-            return problem.to_tangent(x, kernel.expand(r, alpha))
+            r = gamma * problem.precondition(x, kernel.reduce(g))
+            return problem.to_tangent(x, kernel.expand(r))
         alpha = _against(problem, x, g, state.steps) @ state.inverse.mT
         r = gamma * problem.precondition(x, g - (alpha @ state.changes)[:, 0])
         weights = (alpha - _against(problem, x, r, state.changes)) @ state.inverse
