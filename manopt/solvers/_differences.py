@@ -1,6 +1,6 @@
 """Gradients from costs alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -12,17 +12,23 @@ _LADDER = (1, -1, 2, -2, 3, -3, 4, -4, 5, -5)
 
 
 def gradient_by_differences(
-    cost: Callable[[Tensor], Tensor], variables: Variables, x: Tensor, here: Tensor
+    cost: Callable[[Tensor], Tensor],
+    variables: Variables,
+    x: Tensor,
+    here: Tensor,
+    entries: Iterable[int] | None = None,
+    unknown: float = 0,
 ) -> Tensor:
     """A Euclidean gradient, by differences of fourth order along the tangent part of each axis.
 
     So the cost, which is `here` at `x`, is only called on the manifold. Five costs lie near a
     parabola unless the step is too long for the cost's features or too short for its rounding.
-    Steps are tried until they do, which suits any unit or origin of a variable.
+    Steps are tried until they do, which suits any unit or origin of a variable. Where no step
+    changes the cost by a finite amount, the slope is `unknown`.
     """
     space, eps = variables.space, variables.space.eps
     slopes = torch.zeros_like(x, dtype=space.wide)
-    for i in range(space.width):
+    for i in range(space.width) if entries is None else entries:
         axis = torch.zeros_like(slopes)
         axis[:, i] = 1
         v, flat = space.tangent(x, axis), variables.flat[:, i, None]
@@ -33,7 +39,7 @@ def gradient_by_differences(
         most, usual = torch.where(flat, 32 * size.clamp_min(1), size / 4), eps ** (1 / 3) * size
         # An entry that happens to be near zero says nothing of its scale, so 1 is tried next.
         steps = [usual, usual.where(~flat, eps ** (1 / 3)), *(usual * 32.0**k for k in _LADDER)]
-        best, slope = space.column(torch.inf), space.column(0)
+        best, slope = space.column(torch.inf), space.column(unknown)
         for step in steps:
             if not pending.any():
                 break

@@ -24,6 +24,8 @@ _ADVICE = f'give grad=, as a function or as "{DIFFERENCES}", or use method="neld
 NO_AUTOGRAD = (
     f"cost does not depend on x through torch operations, so autograd finds no gradient; {_ADVICE}"
 )
+# Each entry of a gradient that is mended takes four costs or more.
+_MOST_MENDED = 100
 
 
 class Functions:
@@ -91,6 +93,8 @@ class Objective:
         self.functions, self.space = functions, space
         self.variables = Variables(space, bounded=not functions.differenced)
         self._ones: Tensor | None = None
+        #: Whether autograd has been seen to give NaN where the cost is finite.
+        self.mends = False
 
     def cost(self, x: Tensor) -> Tensor:
         inside, kept = self._in_range(x)
@@ -102,6 +106,8 @@ class Objective:
         if functions.automatic:
             _, value, egrads = self.differentiate(inside, False, watch=watch)
             cost, egrad = self._read(value, kept, False), widened(space.join(egrads))
+            if self.mends:
+                egrad = self._mended(inside, cost, egrad)
             return Sample(inside, cost, space.gradient(inside, egrad), egrad)
         if functions.differenced:
             cost = self.cost(x)
@@ -112,6 +118,15 @@ class Objective:
             cost, egrad = self._read(value, kept), self.given_gradient(inside, given)
         egrad = egrad.to(space.wide, copy=True)  # It may be a view of the user's own tensor.
         return Sample(inside, cost, space.gradient(inside, egrad), egrad)
+
+    def _mended(self, x: Tensor, cost: Tensor, egrad: Tensor) -> Tensor:
+        """Differences in place of a few NaN, as autograd gives for a power of zero."""
+        lost = egrad.isnan() & cost.isfinite() & self.variables.flat
+        entries = lost.any(0).nonzero()[:, 0].tolist()
+        if not 0 < len(entries) <= _MOST_MENDED:
+            return egrad
+        slopes = gradient_by_differences(self.cost, self.variables, x, cost, entries, torch.nan)
+        return slopes.where(lost, egrad)
 
     def given_gradient(self, x: Tensor, given: Any = None) -> Tensor:
         """The user's own gradient, as rows; it is called for unless it came with the cost."""

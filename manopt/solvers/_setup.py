@@ -150,6 +150,9 @@ def require_independence(objective: Objective, first: Sample) -> None:
     )
     error, egrad = (mixed / shares.view(-1, 1) - first.egrad) / size, first.egrad / size
     if 2 * (dot(error, error) > space.eps**0.5 * dot(egrad, egrad)).sum() >= space.count:
+        again = (objective.sample(first.x).egrad - first.egrad) / size
+        if (dot(again, again) > space.eps * dot(egrad, egrad)).any():
+            return  # The cost is random, which the solve will report.
         raise ValueError(
             "each value of cost(x) must depend on its own problem's point alone, but they share "
             "points; sum over the axes of one problem only, or return one value"

@@ -69,7 +69,9 @@ class LineSearch:
         for remaining in reversed(range(self.max_trials)):
             now = problem.read(trial)
             rise = now.cost - start.cost
-            rise[~np.isfinite(rise + new_slope)] = np.nan
+            if some(lost := ~np.isfinite(rise + new_slope)):
+                problem.objective.mends |= some(np.isnan(now.norm) & np.isfinite(rise))
+                rise[lost] = np.nan
             fell = rise < np.minimum(self.decrease * step * s, -noise)
             flatter = np.abs(new_slope) <= -(self.curvature or np.inf) * s
             if every(done := searching & fell & flatter):

@@ -10,13 +10,17 @@ from ._basis import Basis
 from ._equilibration import balance
 from ._hessian import Hessian, Operator
 from ._space import dot, widened
-from .sample import Sample
+from .progress import Progress
+from .sample import Reading, Sample
 
 
 class Host(Protocol):
     """What is needed here of the `Problem`."""
 
     second_order: Hessian
+    progress: Progress
+
+    def read(self, sample: Sample) -> Reading: ...
 
     def precondition(self, x: Tensor, v: Tensor) -> Tensor: ...
 

@@ -29,6 +29,8 @@ _PRODUCTS, _STATIONARY_PRODUCTS = 1000, 50
 # The image of the random vector, as a multiple of the gradient: the first if that is noise. Up to
 # the second, Lanczos spends less on the gradient than it must on negative curvature.
 _RANDOM = (0.5, 10)
+# Successive tests probe along other directions, of which there are so many.
+_SEEDS = 7
 # What two samples of noise are multiplied by, to cover a third.
 _COVER = 1.5
 # A step is noise if it is within this multiple of what noise can hide.
@@ -50,6 +52,8 @@ class Estimate(NamedTuple):
     of_own: Array
     #: Whether noise accounts for the step.
     noise_only: Array
+    #: Whether the error is only a lower bound.
+    blind: Array
 
 
 class Assessment:
@@ -64,7 +68,8 @@ class Assessment:
         self._guess: Tensor | None = None
         self._unresolved: Tensor | None = None
         subspace = self._prepare()
-        if some(suspect := mask & self.noise.mismatched & ~problem.second_order.checked):
+        unproven = ~problem.second_order.checked | self.noise.undefined
+        if some(suspect := mask & self.noise.mismatched & unproven):
             if some(self.noise.rough):
                 suspect &= ~self.noise.random
             if some(suspect):
@@ -88,7 +93,7 @@ class Assessment:
                 problem.equilibrate(local.here, problem.column(self.mask), local.hessian)
             self.scales = Scales.at(variables, local.here.x)
             self.noise = Noise(
-                local, self.scales, int(problem.progress.iterations[self.mask].max())
+                local, self.scales, int(problem.progress.iterations[self.mask].max()) % _SEEDS
             )
         except RuntimeError:  # Autograd may have no second derivative, which the check finds out.
             if not some(unchecked := self.mask & ~problem.second_order.checked):
@@ -196,7 +201,14 @@ def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Es
     *ratios, extent, step, noise, length, total = read(*shares, norms[0], error)
     noise_only = (step <= _NOISE * noise) & (steps.gain <= _NOISE**2 * steps.noise_gain)
     estimate = Estimate(
-        vectors[0], length, extent, steps.gain, total, *ratios, noise_only | (step == 0)
+        vectors[0],
+        length,
+        extent,
+        steps.gain,
+        total,
+        *ratios,
+        noise_only | (step == 0),
+        steps.blind,
     )
     if not space.ambient and some(
         spent := (ratios[0] > _ONWARD) & _is_spent(problem, local, steps.gain)
@@ -235,6 +247,4 @@ def _at_boundary(
     error = problem.norm(x, vectors[1] * ~onward) + entries.where(onward, errors).amax(-1, True)
     share, error = read(share, error)
     ratios = (np.fmin(a, np.where(spent, share, np.inf)) for a in estimate[5:8])
-    return Estimate(
-        *estimate[:4], np.where(spent, error, estimate.error), *ratios, estimate.noise_only
-    )
+    return Estimate(*estimate[:4], np.where(spent, error, estimate.error), *ratios, *estimate[-2:])

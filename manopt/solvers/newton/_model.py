@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array, finite, largest, length, read, some
+from .._variables import greatest_ratio
 from ..local import Local
 from ._noise import CLEAR, Noise
 from ._subspace import MOST_NUMBERS, Subspace, symmetric_eigh
@@ -34,6 +35,8 @@ class Steps(NamedTuple):
     #: The decrease that the first predicts, and the one that noise would.
     gain: Array
     noise_gain: Array
+    #: Whether some direction has a slope but no known curvature, so that the step says too little.
+    blind: Array
 
 
 class Model:
@@ -56,6 +59,8 @@ class Model:
         # bound keeps a variable that is far from its end, and of no weight, from slowing the rest.
         steepest = largest(slopes / self.reach)
         self.shift = np.fmin(steepest, length(slopes * self.span) / self.reach**2)
+        # Off the floor of a curved valley, the gradient leans along it by its own square.
+        self._bend = finite(steepest * (steepest / top))
         unsure = self.present & ((theta <= UNSURE * accuracy * top) | self._drowned())
         self.small = unsure | (self.present & (theta <= SIGNIFICANT * self.shift))
         self.doubtful = np.zeros_like(unsure)
@@ -77,7 +82,8 @@ class Model:
         # In a large problem only the lowest directions are formed; the others are stiff.
         formed = k if k >= local.dim else max(1, min(k, CLEAR, MOST_NUMBERS // x.numel()))
         directions = subspace.from_frame(subspace.weights[..., :formed].swapaxes(1, 2))
-        (extents,) = read(local.objective.variables.extent(x, directions)[..., 0].T)
+        lengths = local.objective.variables.lengths(x, directions)
+        (extents,) = read(greatest_ratio(lengths, self.noise.scales.own)[..., 0].T)
         if formed < k:
             rest = largest(extents) * subspace.weights[..., formed:].any(1)
             extents = np.hstack([extents, rest])
@@ -102,7 +108,7 @@ class Model:
         chosen = np.take_along_axis(small, order, 1)
         weights = np.take_along_axis(subspace.weights, order[:, None], 2)
         directions = subspace.from_frame((weights * chosen[:, None]).swapaxes(1, 2))
-        resolution = local.objective.variables.resolution(x)
+        resolution = self.noise.scales.resolution
         move = _BEYOND * subspace.combine(stiff[:, None])[0]
         there = local.sample(
             local.retract(
@@ -153,13 +159,14 @@ class Model:
         usual = np.take_along_axis(
             usual, self.doubtful.sum(-1, keepdims=True) // 2 % usual.shape[-1], 1
         )
-        noise = np.maximum(self.delta, usual / self.reach)
+        noise = np.maximum(self.delta, usual / self.reach) + self._bend * self.span
         flags: Array = self.doubtful & (np.abs(slopes) <= SIGNIFICANT * noise)
         return flags
 
     def steps(self, slopes: Array) -> Steps:
         theta = np.where(self.doubtful, self.curvature, np.abs(self.subspace.curvatures))
         counted = self.present & ~self.flat(slopes)
+        blind = largest(counted & self.doubtful)
         table = np.concatenate([slopes[:, None], slopes[:, None], self.samples], 1)
         divisors = np.stack([self.curvature, theta, theta, theta], 1)
         multiples = np.where(counted[:, None] & (table != 0), -table / divisors, 0)
@@ -174,7 +181,9 @@ class Model:
                 steepest, np.where(slopes > 0, -escape, escape), multiples[:, 0]
             )
             gain = gain + (fall * escape**2).sum(-1, keepdims=True) / 2
-        return Steps(self.subspace.combine(multiples), gain, (gains[:, 2:3] + gains[:, 3:]) / 2)
+        return Steps(
+            self.subspace.combine(multiples), gain, (gains[:, 2:3] + gains[:, 3:]) / 2, blind
+        )
 
     def flat_direction(self) -> Tensor:
         """A mixture of the directions whose curvature is unknown."""

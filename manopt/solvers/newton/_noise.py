@@ -1,13 +1,13 @@
 """What short moves show: the noise of the cost and its gradient, and whether they agree."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays import Array, finite, read, some
-from .._space import dot
 from ..local import Local
 from ._scales import Scales
 
@@ -15,84 +15,156 @@ from ._scales import Scales
 _SHORTEST = 100
 # The roundings that a gradient may add up to.
 _ROUNDINGS = 16
-# A Hessian that misses this share of the gradient's change is compared with differences.
+# A move is too short, or the Hessian is wrong, if that misses this share of the gradient's change.
 _MISMATCH = 0.05
+# The longer moves that are then tried, on a logarithmic scale from the short probe to the long one.
+_RUNGS = (1 / 3, 2 / 3, 1)
 # Noise is a jump if it is this share of what the long probe does to the gradient.
 _JUMP = 0.25
-# A change is clear of another at this multiple of it.
+#: A change is clear of another at this multiple of it.
 CLEAR = 8
 # A smooth cost follows the trapezoid rule over the long probe to this share of its second order.
 _THIRD_ORDER = 0.01
-# A misfit is confirmed over this multiple of the probe, and must scale with it to within a third.
-_BACKWARD = -0.25
+# A misfit is confirmed over this multiple of the probe, if it scales with it to within the share.
+_BACKWARD, _LINEAR = -0.25, 1 / 3
+
+
+class _Pair(NamedTuple):
+    """What two moves show. Gradients are sized by what they do over each variable's own scale."""
+
+    #: The Hessian's images of the moves, and the changes of the gradient less those.
+    images: Tensor
+    samples: Tensor
+    #: The change of the gradient in each variable, added up over both.
+    slopes: Tensor
+    noise: Array
+    change: Array
+    predicted: Array
+    cost_noise: Array
 
 
 class Noise:
     """Two moves of eps^(2/3) show noise, as what the Hessian does not predict.
 
-    They are long enough to change every rounding, even within a cost that cancels, and too short
-    for third derivatives. One move of eps^(1/3), the largest error of a success, shows the rest.
+    They are too short for third derivatives. They are also long enough to change every rounding,
+    unless the cost cancels, and are then lengthened. A move of eps^(1/3), the largest error of a
+    success, shows whether the gradient is smooth and is the cost's.
     """
 
     def __init__(self, local: Local, scales: Scales, seed: int) -> None:
-        self.local, here, space = local, local.here, local.space
-        variables, x, eps = local.objective.variables, here.x, space.eps
+        self.local, self.scales, here, space = local, scales, local.here, local.space
+        variables, eps = local.objective.variables, space.eps
         #: Random directions with a length between 1/2 and 1 in each variable.
-        self.directions = local.project(variables.uneven_directions(x, seed, 2))
+        self.directions = local.project(variables.uneven_directions(here.x, seed, 2))
         least = _SHORTEST * scales.resolution
-        self.moves = self.sized((eps ** (2 / 3) * scales.own).maximum(least), self.directions)
+        short = (eps ** (2 / 3) * scales.own).maximum(least)
+        self.moves = self.sized(short, self.directions)
         self.long = self.sized((eps ** (1 / 3) * scales.own).maximum(least), self.directions[0])
-        first, second, far = (local.change(v) for v in (*self.moves, self.long))
-        self.images = local.hessian(self.moves)
-        changes = torch.stack([first.grad, second.grad, far.grad]) - here.grad
-        #: Two samples of the gradient's noise. A probe that has left the cost's domain gives none.
-        self.samples = changes[:2].where(changes[:2].isfinite(), self.images) - self.images
-        #: The slopes in each variable, added up over the point and both short moves.
-        lengths = variables.lengths(x, torch.cat([self.samples, changes, self.images[:1]]))
-        self.slopes = lengths[2] + lengths[3] + variables.lengths(x, here.grad)
-        rounding = dot(here.egrad.abs(), x.abs()) + dot(here.grad.abs(), self.long.abs()) / eps ** (
-            1 / 3
+        pair, far = self._try(self.moves), local.change(self.long)
+        change, slopes = far.grad - here.grad, variables.lengths(here.x, here.grad)
+        self.slopes = pair.slopes + slopes
+        wide, steepest, faintest, self.misfit, self.quadratic = read(
+            self._weighed(variables.lengths(here.x, change)),
+            self._weighed(slopes),
+            self.slopes.where(scales.own > 0, 1).amin(-1, keepdim=True),
+            far.misfit,
+            space.inner(here.x, change, self.long),
         )
-        sizes = (lengths * scales.own).amax(-1, keepdim=True)
-        columns = first.misfit, second.misfit, far.misfit, space.inner(x, changes[2], self.long)
-        a, b, near, _, wide, predicted, rounding, m, n, self.misfit, self.quadratic = read(
-            *sizes, rounding, *columns
-        )
-        noise, rounding = np.maximum(a, b), _ROUNDINGS * eps * rounding
-        #: How much of a change of the cost may be noise.
-        self.cost: Array = finite(2 * np.fmax(np.abs(m), np.abs(n)))
-        self.mismatched: Array = ~(noise <= _MISMATCH * finite(near) + rounding)
+        rounding = _ROUNDINGS * eps * (local.problem.read(here).sensitivity + steepest)
+        #: Whether the Hessian fails to predict the gradient, over moves of any length.
+        self.mismatched: Array = ~(pair.noise <= _MISMATCH * pair.change + rounding)
+        if some(
+            short_of := self.mismatched & local.problem.progress.running & np.isfinite(pair.noise)
+        ):
+            pair, wide = self._lengthen(pair, wide, short, short_of)
+        #: Two samples of the gradient's noise, and how much of a change of the cost may be noise.
+        self.images, self.samples, self.cost = pair.images, pair.samples, pair.cost_noise
         #: Whether the gradient jumps: within the short moves, or within differences for a Hessian.
-        self.rough: Array = (noise > _JUMP * wide + rounding) | ~np.isfinite(noise)
-        self.rough |= predicted > CLEAR * near + rounding
+        self.rough: Array = (pair.noise > _JUMP * wide + rounding) | ~np.isfinite(pair.noise)
+        self.rough |= pair.predicted > CLEAR * pair.change + rounding
+        self.undefined: Array = ~np.isfinite(pair.noise)
+        limits = torch.finfo(torch.float32 if space.single else space.dtype)
+        #: Whether some variable has no slope, or one that underflows.
+        self.idle: Array = faintest < limits.tiny / limits.eps
         #: The curvature along the long probe, over a move by each variable's own scale.
         self.stiffness: Array = np.abs(self.quadratic) / eps ** (2 / 3)
-        self.samples = self.samples.nan_to_num_(0, 0, 0)
 
     def sized(self, lengths: Tensor, directions: Tensor) -> Tensor:
         return self.local.project(lengths * directions)
+
+    def _weighed(self, slopes: Tensor) -> Tensor:
+        return (slopes * self.scales.own).amax(-1, keepdim=True)
+
+    def _try(self, moves: Tensor) -> _Pair:
+        local, here = self.local, self.local.here
+        first, second = local.change(moves[0]), local.change(moves[1])
+        images, changes = local.hessian(moves), torch.stack([first.grad, second.grad]) - here.grad
+        # A move that has left the cost's domain shows nothing.
+        changes = changes.where(changes.isfinite(), images)
+        samples = changes - images
+        lengths = local.objective.variables.lengths(here.x, torch.cat([samples, changes, images]))
+        *sizes, m, n = read(*self._weighed(lengths), first.misfit, second.misfit)
+        noise, change, predicted = np.maximum(sizes[::2], sizes[1::2])
+        cost_noise = finite(2 * np.fmax(np.abs(m), np.abs(n)))
+        slopes = lengths[2] + lengths[3]
+        return _Pair(
+            images, samples.nan_to_num_(0, 0, 0), slopes, noise, change, predicted, cost_noise
+        )
+
+    def _lengthen(
+        self, pair: _Pair, wide: Array, short: Tensor, mask: Array
+    ) -> tuple[_Pair, Array]:
+        """A mismatch that is due to rounding shrinks beside a longer move; a wrong Hessian's does not."""
+        column, pending = self.local.space.column, mask
+        growth = (
+            (self.local.space.eps ** (1 / 3) * self.scales.range / short)
+            .nan_to_num_(1)
+            .clamp_min_(1)
+        )
+        # A gradient that does not change at all refutes no Hessian.
+        self.mismatched = self.mismatched & (pair.change > 0)
+        for power in _RUNGS:
+            moves = self.sized(short * growth**power, self.directions)
+            longer = self._try(moves)
+            share, earlier = (a.noise / np.maximum(a.change, a.predicted) for a in (longer, pair))
+            better = pending & (share < earlier / 2)
+            flags = column(better)
+            tensors = [a.where(flags, b) for a, b in zip(longer[:3], pair[:3], strict=True)]
+            arrays = [np.where(better, a, b) for a, b in zip(longer[3:], pair[3:], strict=True)]
+            pair, self.moves = _Pair._make([*tensors, *arrays]), moves.where(flags, self.moves)
+            wide, self.mismatched = (
+                np.where(pending, np.fmax(wide, longer.change), wide),
+                self.mismatched & ~better,
+            )
+            if not some(pending := pending & ~(share <= _MISMATCH)):
+                break
+        return pair, wide
 
     @functools.cached_property
     def random(self) -> Array:
         """Whether a second call at the point changes the gradient by as much as a move did."""
         local, here = self.local, self.local.here
-        again = local.sample(here.x)
-        change, noise = read(
-            *(local.space.norm(here.x, v) for v in (again.grad - here.grad, self.samples[0]))
-        )
+        again = local.sample(here.x).grad - here.grad
+        change, noise = read(*(local.space.norm(here.x, v) for v in (again, self.samples[0])))
         flags: Array = self.rough & (CLEAR * change > noise) & (change > 0)
         return flags
 
     def wrong_gradient(self, mask: Array, noise: Array) -> Array:
-        """Whether the cost, whose `noise` is known, has a slope that the gradient lacks."""
-        # A wrong gradient's misfit over the short moves was taken for noise, but is far smaller.
-        suspect = mask & (
-            np.abs(self.misfit) > _THIRD_ORDER * np.abs(self.quadratic) + CLEAR * noise
-        )
-        if self.local.objective.functions.differenced or not some(suspect):
+        """Whether the cost, whose `noise` is known, has a slope that the gradient lacks.
+
+        The misfit is then in proportion to the move. So it is within one rounding of a cost that
+        cancels, but there it does not last over a longer move.
+        """
+        local, size = self.local, np.abs(self.misfit)
+        suspect = mask & (size > _THIRD_ORDER * np.abs(self.quadratic) + CLEAR * noise)
+        if local.objective.functions.differenced or not some(suspect):
             return np.zeros_like(mask)
-        (misfit,) = read(self.local.change(_BACKWARD * self.long).misfit)
-        flags: Array = suspect & (
-            3 * np.abs(misfit / _BACKWARD - self.misfit) < np.abs(self.misfit)
-        )
-        return flags
+        (misfit,) = read(local.change(_BACKWARD * self.long).misfit)
+        if some(suspect := suspect & (np.abs(misfit / _BACKWARD - self.misfit) < _LINEAR * size)):
+            room = (
+                (self.scales.range / self.scales.own).nan_to_num_(torch.inf).amin(-1, keepdim=True)
+            )
+            move = (room := room.clamp_min(CLEAR)) * self.long
+            ahead, behind, room = read(local.change(move).misfit, local.change(-move).misfit, room)
+            suspect &= ~(np.abs(ahead - behind) / (2 * room) < _LINEAR * size)
+        return suspect

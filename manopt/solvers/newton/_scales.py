@@ -15,8 +15,8 @@ class Scales(NamedTuple):
     """
 
     scale: Tensor
-    #: The scale, but with the distance to zero counted only up to 1, so that a far origin plays no
-    #: part in `tol`.
+    #: The scale, but with the distance to zero counted only up to 1 or its last digits, so that
+    #: a far origin plays little part in `tol`.
     range: Tensor
     #: The range, but with the way from the start counted only as far as curvature makes sensible,
     #: so that a tiny minimiser is told from zero. Probes are sized by it.
@@ -30,7 +30,7 @@ class Scales(NamedTuple):
             return cls(sizes, sizes, sizes, resolution)
         way = variables.along_lines(x, x - variables.space.start) * (sizes > 0)
         scale = sizes.maximum(way)
-        bounded = scale.minimum(way.clamp_min(1))
+        bounded = scale.minimum(way.maximum(variables.space.eps**0.25 * sizes).clamp_min_(1))
         if not variables.all_flat:
             bounded = bounded.where(variables.flat, sizes)
         return cls(scale, bounded, bounded.minimum(sizes), resolution)

@@ -30,10 +30,52 @@ _CHECKPOINT = 40
 _NEAR = 0.1
 # A Hessian serves again while each step is within this share of the last.
 _CONTRACTION = 0.1
+# A step of over this share of the last is on its way to a singular minimum.
+_SLOW = 0.3
 # Beyond this condition number, Newton steps are quicker than a method of first order.
 _ILL_CONDITIONED = 1e4
 # Differences of a cost are blind unless a long move changes it by so many roundings.
 _VISIBLE = 1000
+
+
+class _SlowSteps:
+    """Toward a singular minimum each Newton step leaves a fixed share of the way.
+
+    The curvature may vanish in rounding first. The direction then looks flat, and the last steps
+    tell how far the minimum still is.
+    """
+
+    def __init__(self, mask: Array) -> None:
+        self.run = self.directions = np.zeros(mask.shape, np.int64)
+        self.length = self.extent = np.zeros(mask.shape)
+
+    def cover(
+        self, estimate: Estimate, assessment: Assessment, last: Array, mask: Array
+    ) -> Estimate:
+        directions = assessment.model.doubtful.sum(-1, keepdims=True)
+        vanished = mask & (self.run > 1) & (directions > self.directions)
+        if some(known := mask & ~vanished & assessment.conclusive):
+            slow = (
+                (estimate.length > _SLOW * last) & (estimate.extent <= _NEAR) & ~estimate.noise_only
+            )
+            pairs = zip(
+                ((self.run + 1) * slow, directions, estimate.length, estimate.extent),
+                (self.run, self.directions, self.length, self.extent),
+                strict=True,
+            )
+            self.run, self.directions, self.length, self.extent = (
+                np.where(known, *a) for a in pairs
+            )
+        if not some(vanished):
+            return estimate
+        error, share = (vanished * a / _SLOW for a in (self.length, self.extent))
+        return estimate._replace(
+            error=np.maximum(estimate.error, error),
+            of_scale=np.maximum(estimate.of_scale, share),
+            of_range=np.maximum(estimate.of_range, share),
+            noise_only=estimate.noise_only | vanished,
+            blind=estimate.blind & ~vanished,
+        )
 
 
 @dataclass
@@ -44,6 +86,7 @@ class _Record:
     #: Whether the last test asked for a Newton step, and how long that was.
     polished: Array
     length: Array
+    slow: _SlowSteps
     assessment: Assessment | None = None
     #: For Lanczos, a bound on the norm times the square of the iterations, and one on the norm.
     patient: tuple[Array, Array] | None = None
@@ -66,7 +109,13 @@ class NewtonTest(Stopping):
         tol = max(problem.tolerance, problem.default_tol)
         slope = np.where(stationary, np.inf, reading.norm / np.fmin(extent, 1))
         norm = slope * max(tol**_LATE, _ROUNDINGS * problem.eps)
-        record = _Record(norm, np.full(mask.shape, _CHECKPOINT), np.zeros_like(mask), norm + np.inf)
+        record = _Record(
+            norm,
+            np.full(mask.shape, _CHECKPOINT),
+            np.zeros_like(mask),
+            norm + np.inf,
+            _SlowSteps(mask),
+        )
         if not is_dense(problem, problem.space.most_dim, mask):
             record.patient = slope * tol * _PATIENT, slope * _ROUNDINGS * problem.eps
         return record
@@ -105,9 +154,11 @@ class NewtonTest(Stopping):
     def _test(self, problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdict:
         progress, local = problem.progress, problem.local(here, mask)
         assessment, estimate = _assess(problem, record, local, mask)
+        estimate = record.slow.cover(estimate, assessment, record.length, mask)
         model, noise = assessment.model, problem.host_noise(local.here)
         converged, floor = _successes(problem, record, estimate, noise)
-        success = mask & assessment.conclusive & (converged | floor)
+        conclusive = mask & assessment.conclusive & ~estimate.blind
+        success = conclusive & (converged | floor)
         outcome = _Outcome(mask, np.where(converged, Status.CONVERGED, Status.ROUNDING_FLOOR))
         if some(rough := mask & assessment.noise.rough):
             outcome.fail(rough & assessment.noise.random, Status.STALLED, Cause.RANDOM)
@@ -135,7 +186,7 @@ class NewtonTest(Stopping):
         record.norm = np.where(mask, _FURTHER * problem.read(here).norm, record.norm)
         record.polished, record.length = newton, np.where(newton, estimate.length, np.inf)
         record.assessment = assessment if some(newton) else None
-        known = mask & assessment.conclusive & ~outcome.unknown
+        known = conclusive & ~outcome.unknown
         return Verdict(
             mask & ~outcome.open,
             outcome.status,
@@ -179,7 +230,7 @@ def _assess(
         close = np.where(
             largest(model.small), problem.eps**NEAR_FLOOR, _NEAR / model.condition() ** 0.5
         )
-        valid = earlier.conclusive & (moved <= close)
+        valid = earlier.conclusive & (moved <= close) & ~estimate.blind
         quick = (estimate.length <= _CONTRACTION * record.length) & ~largest(model.concave)
         if not earlier.dense:  # It has no step for the new gradient, and its bound must be small.
             valid, quick = (
@@ -187,7 +238,7 @@ def _assess(
                 False,
             )
         serves = np.where(ready, valid & (quick | estimate.noise_only | (not earlier.dense)), quick)
-        if every((serves & ~problem.progress.stuck) | ~mask):
+        if every((serves & (problem.progress.taken == 1) & ~problem.progress.stuck) | ~mask):
             return earlier, estimate
     record.assessment = earlier = None  # Its memory is free for the new one.
     assessment = Assessment(problem, local, mask)
@@ -219,7 +270,7 @@ def _examine(
     lower = look_further(
         assessment, local, estimate.step if local is assessment.local else None, least
     )
-    if some(model.doubtful) or not assessment.dense:
+    if some(model.doubtful) or some(assessment.noise.idle):
         lower, fades, travelled = search_plateau(assessment, lower, least)
         fades &= lower.fall == 0
         outcome.fail(fades & travelled, Status.DIVERGING)
