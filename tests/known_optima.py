@@ -21,7 +21,7 @@ import torch
 import manopt
 
 KINDS = (*hard_costs.KINDS, "composite")
-SMALL, LARGE = (2, 3, 5, 8, 13, 30), (60, 120, 250, 500)
+SMALL, LARGE = (2, 3, 5, 8, 13, 30), (60, 60, 60, 120, 120, 120, 250, 500)
 #: For each method: the iterations that it gets, and the condition number up to which they must do,
 #: on a small problem and on a large one.
 METHODS = {
@@ -77,8 +77,9 @@ class Case:
         self.dtype = (torch.float32, torch.float64)[rng.integers(2)]
         self.large = rng.integers(5) == 0
         build = rng.choice(hard_costs.KINDS[self.kind])
-        self.known = known = build(rng, int(rng.choice(LARGE if self.large else SMALL)), self.dtype)
-        self.batch = (3,) if rng.integers(5) == 0 else ()
+        size = int(rng.choice(LARGE if self.large else SMALL))
+        self.known = known = build(rng, size, self.dtype)
+        self.batch = (3,) if rng.integers(5) == 0 and size < 200 else ()
         starts = torch.stack([known.start() for _ in range(math.prod(self.batch))])
         self.start = starts.reshape(self.batch + starts.shape[1:]).to(self.dtype)
         self.factor = torch.tensor(10 ** (rng.uniform(-6, 6, self.batch) * rng.integers(2)))

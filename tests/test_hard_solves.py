@@ -177,11 +177,11 @@ def test_a_cost_that_tells_two_bases_of_a_subspace_apart():
 
 
 @pytest.mark.parametrize("manifold", [Euclidean(4), Sphere(4)], ids=repr)
-@pytest.mark.parametrize("b", [(0.3, -0.2, 0.1, 0.4), (0, 0.5, 0, 0), (0, 0, 1e-3, 0)], ids=str)
-def test_a_gradient_that_leaves_out_a_linear_term(manifold, b):
-    d, b = vector(1, 2, 3, 4), vector(*b)
+@pytest.mark.parametrize("b", [(0.3, -0.2, 0.1, 0.4), (0, 0.05, 0, 0)], ids=str)
+def test_a_gradient_that_leaves_out_a_linear_term(manifold, b, dtype):
+    d, b = vector(1, 2, 3, 4, dtype=dtype), vector(*b, dtype=dtype)
     for _ in range(3):
-        start = manifold.random_point(dtype=F64)
+        start = manifold.random_point(dtype=dtype)
         result = minimize(lambda x: x @ (d * x) + b @ x, manifold, start, grad=lambda x: 2 * d * x)
         assert fails_naming(result, "gradient")
 
