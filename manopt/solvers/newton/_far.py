@@ -1,22 +1,25 @@
 """What derivatives at one point cannot show: lower ground, plateaus, and variables that run away."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, read, some
+from .._arrays import Array, largest, read, some
 from .._variables import greatest_ratio
 from ..local import Local
 from ..problem import Problem
 from ._estimate import Assessment
+from ._model import SIGNIFICANT, UNSURE
 from ._noise import CLEAR
 
 # The longer of the two probes along flat directions, as a share of each variable's scale.
 _LONG = 0.1
 # The multiples of its scale by which a variable without any slope is moved, to find one.
-_LADDER = [4.0**k for k in range(-2, 7)]
+_RUNG = 4.0
+_LADDER = [_RUNG**k for k in range(-2, 7)]
 # After so many bisections, a slope that rises from the edge as a square is still above rounding.
 _BISECTIONS = 7
 # A variable has run away if it has grown by the first factor; after a failure, by the second.
@@ -65,14 +68,30 @@ def look_further(assessment: Assessment, local: Local, step: Tensor | None, leas
     return lower
 
 
+#: For multiples of a move: the slope there, or zero if it is nil; the move; and the cost's fall.
+Ray = Callable[[Array], tuple[Array, Tensor, Array]]
+
+
 def search_plateau(
     assessment: Assessment, lower: Lower, least: Array
 ) -> tuple[Lower, Array, Array]:
-    """Move the variables that have no slope at or near the point, until they have one.
+    """Move where the cost has no slope at or near the point, until it has one.
 
-    If it fades out, they are on a plateau. If it ends at an edge, or never shows, they are on the
-    floor. Returns lower ground, the problems on a plateau, and those that have travelled there.
+    If it fades out, that is a plateau. If it ends at an edge, or never shows, that is the floor.
+    Returns lower ground, the problems on a plateau, and those that have travelled there.
     """
+    lower, fades, travelled = _along_variables(assessment, lower, least)
+    pending = largest(assessment.model.doubtful) & (least < np.inf) & (lower.fall == 0) & ~fades
+    if assessment.dense and assessment.problem.variables.any_flat and some(pending):
+        lower, oblique, moved = _along_flat_directions(assessment, lower, least, pending)
+        return lower, fades | oblique, np.where(oblique, moved, travelled)
+    return lower, fades, travelled
+
+
+def _along_variables(
+    assessment: Assessment, lower: Lower, least: Array
+) -> tuple[Lower, Array, Array]:
+    """The slope in a single variable is mixed with no noise, and shows until it underflows."""
     problem, local, scales = assessment.problem, assessment.local, assessment.scales
     variables, x, noise = problem.variables, local.here.x, assessment.noise
     limits = torch.finfo(torch.float32 if problem.space.single else x.dtype)
@@ -86,7 +105,7 @@ def search_plateau(
     back = variables.flat & (way != 0)
     u = local.project(problem.to_tangent(x, torch.where(back, u.copysign(way), u)))
 
-    def slope(t: Array) -> tuple[Array, Tensor, Array]:
+    def ray(t: Array) -> tuple[Array, Tensor, Array]:
         multiple = problem.column(t)
         move = u * multiple.where(variables.flat, multiple.clamp(-1, 1))
         change = local.change(move)
@@ -95,28 +114,88 @@ def search_plateau(
         return np.where((size >= limits.tiny / limits.eps) & (size < np.inf), size, 0), move, fall
 
     for sign in (1, -1):
-        low, high, strongest = (
-            np.zeros_like(least),
-            np.full_like(least, np.inf),
-            np.zeros_like(least),
-        )
-        for t in _LADDER:
-            # One rung beyond the first slope shows how steep the cost becomes.
-            if not some(climbing := pending & (t <= _LADDER[1] / _LADDER[0] * high)):
-                break
-            size, move, fall = slope(sign * t * climbing)
-            lower, strongest = lower.or_take(local, move, fall, least), np.maximum(strongest, size)
-            high = np.where(climbing & (size > 0), np.minimum(high, t), high)
-            low = np.where(high == np.inf, t, low)
-        if some(edged := pending & (high < np.inf) & (lower.fall == 0)):
-            high = np.where(edged, high, low)
-            for _ in range(_BISECTIONS):
-                middle = (low + high) / 2
-                active = slope(sign * middle * edged)[0] > 0
-                low, high = np.where(active, low, middle), np.where(active, middle, high)
-            size = slope(sign * (2 * high - low) * edged)[0]
+        lower, low, high, strongest = _climb(local, ray, sign * pending, lower, least)
+        if some(edged := (high != 0) & (lower.fall == 0)):
+            size = _past_the_edge(ray, low * edged, high * edged)
             fades |= edged & (size < CLEAR * np.maximum(problem.eps * strongest, limits.tiny**0.5))
     return lower, fades, travelled
+
+
+def _along_flat_directions(
+    assessment: Assessment, lower: Lower, least: Array, pending: Array
+) -> tuple[Lower, Array, Array]:
+    """Here the slope is soon lost in that of other directions, and so is that of a high power.
+
+    So a plateau must also be endless on one side, as neither that nor a curved set of minima is.
+    """
+    problem, local, model = assessment.problem, assessment.local, assessment.model
+    variables, x, scale = problem.variables, local.here.x, assessment.scales.range
+    back, mixture = model.flat_part(problem.toward(x, problem.start)), model.flat_direction()
+    share, length, accuracy = read(
+        *(greatest_ratio(variables.lengths(x, v), scale) for v in (back, mixture)),
+        local.second_order.accuracy,
+    )
+    travelled = share > _LONG
+    u = back.where(problem.column(travelled), mixture / problem.column(length)).nan_to_num_(0, 0, 0)
+
+    def steepness(grad: Tensor) -> Tensor:
+        """In units in which the model's curvatures are about 1."""
+        return greatest_ratio(variables.lengths(x, local.precondition(grad)), scale)
+
+    (noise,) = read(steepness(assessment.noise.samples).amax(0))
+
+    def ray(t: Array) -> tuple[Array, Tensor, Array]:
+        change = local.change(move := u * problem.column(t))
+        size, fall = read(
+            steepness(change.grad - local.here.grad), local.here.cost - change.sample.cost
+        )
+        # Rounding grows with the distance, and can make a constant cost fall.
+        size = np.nan_to_num(size, nan=np.inf) / (SIGNIFICANT * noise + UNSURE * accuracy)
+        size = size / (1 + np.abs(t))
+        return np.where(size > 1, size, 0), move, np.where(size > 1, fall, 0)
+
+    # A curved set of minima has a slope at once, on both sides.
+    first = np.full_like(least, _LADDER[0])
+    if some(steep := pending & (ray(-first * pending)[0] > 0)):
+        pending = pending & ~(steep & (ray(first * steep)[0] > 0))
+    lower, *behind = _climb(local, ray, 1 * pending, lower, least)
+    lower, *ahead = _climb(
+        local, ray, -1 * (pending & ((behind[1] != 0) | ~travelled)), lower, least
+    )
+    low, high, strongest = (
+        np.where(behind[1] == 0, a, b) for a, b in zip(ahead, behind, strict=True)
+    )
+    edged = ((ahead[1] == 0) != (behind[1] == 0)) & (strongest > CLEAR) & (lower.fall == 0)
+    if some(edged):
+        edged &= _past_the_edge(ray, low * edged, high * edged) < CLEAR
+    return lower, edged, travelled
+
+
+def _climb(
+    local: Local, ray: Ray, signs: Array, lower: Lower, least: Array
+) -> tuple[Lower, Array, Array, Array]:
+    """The last multiple without a slope, the first with one or else zero, and the steepest slope.
+
+    One rung beyond the first slope shows how steep the cost becomes.
+    """
+    low, high, strongest = np.zeros_like(least), np.full_like(least, np.inf), np.zeros_like(least)
+    for t in _LADDER:
+        if not some(climbing := (signs != 0) & (t <= _RUNG * high)):
+            break
+        size, move, fall = ray(signs * t * climbing)
+        lower, strongest = lower.or_take(local, move, fall, least), np.maximum(strongest, size)
+        high = np.where(climbing & (size > 0), np.minimum(high, t), high)
+        low = np.where(high == np.inf, t, low)
+    return lower, signs * low, signs * np.where(high < np.inf, high, 0), strongest
+
+
+def _past_the_edge(ray: Ray, low: Array, high: Array) -> Array:
+    """The slope just past where it begins, between these multiples."""
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        active = ray(middle)[0] > 0
+        low, high = np.where(active, low, middle), np.where(active, middle, high)
+    return ray(2 * high - low)[0]
 
 
 def runs_away(problem: Problem, x: Tensor, direction: Tensor, factor: float) -> Array:

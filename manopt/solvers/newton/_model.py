@@ -190,6 +190,14 @@ class Model:
         mixture = np.cos(np.arange(1, self.reach.shape[-1] + 1)) * self.span * self.doubtful
         return self.subspace.combine(mixture[:, None])[0]
 
+    def flat_part(self, v: Tensor) -> Tensor:
+        """The orthogonal projection of `v` on those directions."""
+        subspace, chosen = self.subspace, self.doubtful[:, None] * self.span[:, None]
+        directions = subspace.combine(np.eye(chosen.shape[-1]) * chosen)
+        products = subspace.coordinates(torch.cat([directions, v[None]])) * chosen
+        multiples = products[:, -1:] @ np.linalg.pinv(np.nan_to_num(products[:, :-1], 0, 0, 0, 0))
+        return subspace.combine(multiples * chosen)[0]
+
     def least_curvature(self) -> Array:
         counted = self.present & ~self.doubtful
         return -largest(np.where(counted, -np.abs(self.subspace.curvatures), -np.inf))
