@@ -61,6 +61,11 @@ class Local:
         """A bound on the number of directions that count."""
         return self.space.most_dim
 
+    @property
+    def accuracy(self) -> Tensor:
+        """The relative error to expect of a product with `hessian`."""
+        return self.second_order.accuracy
+
     def sample(self, x: Tensor) -> Sample:
         """This smooth problem at another point."""
         return self.objective.sample(x)

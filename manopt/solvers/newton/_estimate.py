@@ -112,7 +112,7 @@ class Assessment:
         x, g, variables = local.here.x, local.here.grad, problem.variables
         images = [local.precondition(v) for v in (g, noise.samples[0], noise.images[0])]
         pull, jitter, image, accuracy = read(
-            *(variables.extent(x, v) for v in images), local.second_order.accuracy
+            *(variables.extent(x, v) for v in images), local.accuracy
         )
         share = finite(
             np.fmax(pull, jitter) / image * (pull / jitter * _BELOW_NOISE).clip(*_RANDOM)

@@ -52,7 +52,7 @@ class Model:
         self.subspace, self.noise, self.local = subspace, noise, subspace.local
         self._measure()
         theta, slopes = np.abs(subspace.curvatures), np.abs(subspace.slopes)
-        (accuracy,) = read(self.local.second_order.accuracy)
+        (accuracy,) = read(self.local.accuracy)
         top = largest(theta)
         self.least = (_ROUNDINGS * accuracy) ** 2 * top
         # Were this added to each curvature, no step would be longer than a long way. The second
