@@ -522,11 +522,13 @@ def test_triangles_are_those_of_the_plain_path(build, count, k, rows, how):
     b = scattered(torch.randn_like(damping), "gaps")
 
     def run():
-        upper = _triangles.triangle(scattered(a, how).unbind(1))
-        same(upper, upper.triu())
-        damped = _triangles.damped(upper, damping)
+        upper = _triangles.triangle(scattered(a, how).transpose(0, 1))
+        damped = _triangles.damped(upper, damping.numpy())
         step = _triangles.solve(damped, damped[:, :-1, -1], twice=False)
-        return upper.mT @ upper, step, _triangles.solve(damped, b, twice=True)
+        twice = _triangles.solve(damped, b.numpy(), twice=True)
+        upper, step, twice = map(torch.from_numpy, (upper, step, twice))
+        same(upper, upper.triu())
+        return upper.mT @ upper, step, twice
 
     ours, calls = triangles_agree(build, run, 1e-10)
     assert calls == 4 - (how == "negated" or k * rows > 2**15)
@@ -541,7 +543,7 @@ def test_a_column_of_zeros_or_nan_stays_in_its_triangle(build):
     a = torch.randn(40, 3, 9, dtype=F64)
     a[0, 1], a[1, 0, 0] = 0, math.nan
     upper, calls = triangles_agree(
-        build, lambda: _triangles.triangle(a.unbind(1)).nan_to_num(7), 1e-12
+        build, lambda: torch.tensor(_triangles.triangle(a.transpose(0, 1))).nan_to_num(7), 1e-12
     )
     assert calls == 1
     assert upper[1, 0, 0] == 7

@@ -279,3 +279,127 @@ def test_a_detached_argument_is_no_success():
         Residuals(lambda a: a - priors, range(5)),
     ]
     assert not least_squares(terms, Euclidean(2), priors, max_iterations=20).success
+
+
+def by_minpack(residual, start):
+    tight = {"xtol": 1e-15, "ftol": 1e-15, "gtol": 1e-15}
+    found = optimize.least_squares(
+        lambda b: residual(torch.tensor(b)).numpy(), start, "3-point", method="lm", **tight
+    )
+    return torch.from_numpy(found.x)
+
+
+@SPARSE
+@pytest.mark.parametrize("repeats", [1, 40])
+def test_a_hill_curve_passes_where_autograd_has_nan(sparse, repeats):
+    """At a dose of zero the derivative by K is 0·∞ once n < 1."""
+    doses = vector(0, 0.1, 0.3, 1, 3, 10, 30).repeat(repeats)
+
+    def hill(b):
+        power = (doses / b[..., 1:2]) ** b[..., 2:]
+        return b[..., :1] * power / (1 + power)
+
+    y = hill(vector(5, 0.8, 0.7)) + 0.01 * normal(len(doses))
+    result = solve(lambda b: hill(b) - y, Euclidean(3), vector(4, 1, 1), sparse)
+    assert result.success
+    assert torch.allclose(result.x, by_minpack(lambda b: hill(b) - y, [5, 0.8, 0.7]), rtol=1e-7)
+    assert result.covariance().isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("ends", "truth", "start"),
+    [
+        ((400, 700), (3, 550, 10), (1, 1, 1)),
+        ((0, 10), (3, 4, 1), (1, -10, 1)),
+        ((0, 10), (3, 4, 1), (1, -30, 1)),
+        ((0, 10), (3, 4, 1), (1, 8, 3)),
+    ],
+    ids=str,
+)
+def test_a_peak_succeeds_only_if_it_is_found(ends, truth, start):
+    t = torch.linspace(*ends, 100, dtype=F64)
+
+    def peak(b):
+        return b[0] * (-(((t - b[1]) / b[2]) ** 2) / 2).exp()
+
+    y = peak(vector(*truth))
+    result = least_squares(lambda b: peak(b) - y, Euclidean(3), vector(*start), max_iterations=300)
+    found = torch.allclose(result.x.abs(), vector(*truth))
+    assert result.success == found
+    assert found or not ends[0] < start[1] < ends[1]
+
+
+@pytest.mark.parametrize("shift", [0, 100])
+def test_an_ill_conditioned_fit_does_not_depend_on_its_origin(shift):
+    """Meyer's model of a thermistor, from his start, with data that it fits exactly."""
+    t, truth = 45 + 5 * torch.arange(1, 17, dtype=F64), vector(0.0056, 6181, 345)
+
+    def model(b):
+        return b[0] * (b[1] / (t + b[2])).exp()
+
+    start = vector(0.02, 4000, 250) + shift
+    result = least_squares(lambda b: model(b - shift) - model(truth), Euclidean(3), start)
+    assert result.success
+    assert torch.allclose(result.x - shift, truth, rtol=1e-6)
+
+
+@pytest.mark.parametrize("origin", [0, 1])
+def test_a_singular_minimum_is_a_prompt_success(origin):
+    result = least_squares(lambda b: powell(b - origin), Euclidean(4), vector(3, -1, 0, 1) + origin)
+    assert result.success
+    assert result.iterations < 100
+    assert (result.x - origin).norm() <= min(10 * result.error, 1e-5)
+
+
+def test_single_abscissae_give_a_success_at_their_accuracy():
+    """A number in float64 times a vector in float32 is in float32."""
+    t = torch.linspace(0, 4, 50, dtype=F32)
+    y = 3 * (-0.7 * t.double()).exp() + 0.01 * normal(50)
+    result = least_squares(lambda b: b[0] * (-b[1] * t).exp() - y, Euclidean(2), vector(1, 1))
+    expected = by_minpack(lambda b: b[0] * (-b[1] * t.double()).exp() - y, [3, 0.7])
+    assert result.success
+    assert result.iterations < 30
+    assert (result.x - expected).norm() <= min(10 * result.error, 1e-5)
+
+
+def test_a_class_that_acts_as_euclidean_space_is_solved_as_that():
+    class Plane(manopt.Manifold):
+        shape, dim = (2,), 2
+
+        def project(self, x):
+            return x
+
+        def to_tangent(self, x, a):
+            return a
+
+    t, units = torch.linspace(0, 4, 30, dtype=F64), vector(1e9, 1e-9)
+    y = 3 * (-0.7 * t).exp() + 0.01 * normal(30)
+
+    def residual(b):
+        return b[0] / units[0] * (-b[1] / units[1] * t).exp() - y
+
+    ours, flat = (least_squares(residual, space, units) for space in (Plane(), Euclidean(2)))
+    assert ours.success
+    assert torch.allclose(ours.x, by_minpack(lambda b: residual(b * units), [3, 1]) * units, atol=0)
+    assert torch.equal(ours.covariance(), flat.covariance())
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("tol", [None, 1e-2])
+def test_the_error_bounds_the_distance_to_the_minimum(dtype, tol):
+    """Each problem has a Jacobian of another condition, and residuals orthogonal to it at x."""
+    q, x = torch.linalg.qr(normal(30, 12, 5)).Q, 1 + normal(30, 4).abs()
+    spectra = 10 ** -(torch.linspace(0, 2, 30)[:, None] * torch.linspace(0, 1, 4))
+    a = q[..., :4] * spectra[:, None] @ torch.linalg.qr(normal(30, 4, 4)).Q
+    y = (a @ x.log()[..., None])[..., 0] + 0.1 * q[..., 4]
+    a, y = a.to(dtype), y.to(dtype)
+    best = torch.linalg.lstsq(a.double(), y.double()[..., None]).solution[..., 0].exp()
+    result = least_squares(
+        lambda b: (a @ b.log()[..., None])[..., 0] - y,
+        *(Euclidean(4), torch.ones(30, 4, dtype=dtype)),
+        tol=tol,
+    )
+    ratios = (result.x - best).norm(dim=-1) / result.error
+    assert result.success.all()
+    assert ratios.max() <= 10
+    assert ratios.median() >= 0.01

@@ -116,10 +116,14 @@ def select_pairs(manifold: Manifold, *memory: Tensor) -> Pairs | None:
     )
 
 
-def select_triangles(column: Tensor, columns: int) -> Triangles | None:
-    """The same for a batch of matrices with so many columns, each a row of one like `column`."""
-    small = columns <= _library.MOST_COLUMNS and columns * column.shape[-1] <= MOST_NUMBERS
-    fits = small and column.dtype == torch.float64 and column.is_cpu and takes(column)
+def select_triangles(columns: Tensor | int) -> Triangles | None:
+    """The same for a stack of columns, or for triangles on the host that have so many columns."""
+    if isinstance(columns, int):
+        fits = 1 < columns <= _library.MOST_COLUMNS
+    else:
+        k, _, rows = columns.shape
+        small = k <= _library.MOST_COLUMNS and k * rows <= MOST_NUMBERS
+        fits = small and columns.dtype == torch.float64 and takes(columns)
     return Triangles(_library.active) if _library.active and fits else None
 
 

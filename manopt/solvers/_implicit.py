@@ -20,6 +20,8 @@ from ._truncated_cg import Solution, truncated_cg
 from .problem import Problem
 from .result import Result
 
+#: The `tol` of a differentiable solve, in roundings: an error in x is one in its derivative too.
+FULL_ACCURACY = 16
 _WHY = "a solve with differentiable=True has no second derivative"
 
 

@@ -14,7 +14,7 @@ from ..manifolds._inputs import no_autocast
 from ..manifolds.base import Device, Point
 from ._driver import Limits, Run, descend
 from ._ending import Ending
-from ._implicit import attach_gradients
+from ._implicit import FULL_ACCURACY, attach_gradients
 from ._invariance import is_invariant
 from ._methods import choose_solver
 from ._objective import Functions, Objective, Sample
@@ -35,9 +35,6 @@ from .nonsmooth._penalised import Penalised
 from .problem import Problem
 from .result import Cause, Entry, Result, Status
 from .solver import Solver
-
-# The `tol` of a differentiable solve, in roundings: an error in x is one in its derivative too.
-_FULL_ACCURACY = 16
 
 
 def minimize(
@@ -137,7 +134,7 @@ def minimize(
                 objective = Objective(functions, space)
                 first = _first_sample(objective, solver)
                 if differentiable and tol is None and gtol is None:
-                    tol = _FULL_ACCURACY * space.eps
+                    tol = FULL_ACCURACY * space.eps
                 problem = kind(
                     objective,
                     tol=tol,

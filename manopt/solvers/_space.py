@@ -56,7 +56,7 @@ class Space:
             )
         self.manifold, self.batch, self.count = manifold, batch, math.prod(batch)
         pairs = zip(leaves_of(manifold), tensors, strict=True)
-        self.leaves = [_recognised(leaf, x) for (_, leaf), x in pairs]
+        self.leaves = [recognised(leaf, x) for (_, leaf), x in pairs]
         self.shapes = [tuple(tensor.shape) for tensor in tensors]
         # A complex entry takes two places in a row.
         self.sizes = [math.prod(a.shape[len(batch) :]) * (1 + a.is_complex()) for a in tensors]
@@ -309,7 +309,7 @@ def widened(a: Tensor) -> Tensor:
     return a if a.dtype is torch.float64 else a.double()
 
 
-def _recognised(leaf: Manifold, x: Tensor) -> Manifold:
+def recognised(leaf: Manifold, x: Tensor) -> Manifold:
     """`Euclidean` in place of a user's class that acts like it, so each entry has its own unit."""
     if not (leaf._replaced and leaf._ambient_metric and x.numel()) or None in leaf.shape:
         return leaf

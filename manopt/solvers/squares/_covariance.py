@@ -9,16 +9,22 @@ from torch import Tensor
 
 from ..._start import label
 from ...manifolds._inputs import no_autocast, real_dtype
+from .._arrays import Array
 from ..problem import Problem
 from ..result import Status
 from . import _inverse
 from ._chart import MOST_ENTRIES, Chart, is_matrix_group, offsets
 from ._dense import Dense
 from ._fit import Fit
+from ._gauge import softest
+from ._marginals import marginals
 from ._selection import spread
 from ._sparse import Sparse
 
-_MOST_JOINT = 20_000
+# A joint covariance of so many coordinates takes 3 GB. Columns are found in groups of 32 MB.
+_MOST_JOINT, _MOST_NUMBERS = 20_000, 4_000_000
+# Beyond so many coordinates, selected inversion is quicker than a sparse solve for each.
+_MOST_SOLVES = 100
 _UNBOUNDED = (
     "the residuals do not determine these variables, so their covariance is unbounded; fix a "
     "variable or add a prior if the gauge is free, and use float64 if they are nearly dependent"
@@ -28,8 +34,8 @@ _UNBOUNDED = (
 class Covariance:
     """It calls none of the user's functions again, since their data may have changed."""
 
-    def __init__(self, fit: Fit, x: Tensor, status: Tensor) -> None:
-        self.finite = status.flatten() != Status.NON_FINITE
+    def __init__(self, fit: Fit, x: Tensor, status: Array) -> None:
+        self.finite = fit.column(status.ravel() != Status.NON_FINITE)
         self.layout, self.space, self.fixed, self.parts = (
             fit.layout,
             fit.space,
@@ -50,7 +56,7 @@ class Covariance:
         model, rank = self.model, self.space.column(self.space.dim)
         if model is None:
             evaluation = self.evaluation
-            chart = Chart(self.space, self.parts, evaluation.x)
+            chart = Chart(self.space, self.parts, evaluation.x, evaluation.entries)
             try:
                 operator = evaluation.gauss_newton()
             except RuntimeError as error:
@@ -61,11 +67,11 @@ class Covariance:
                     "without a Jacobian, a covariance needs residuals that autograd can "
                     'differentiate twice; give linear_solver="direct"'
                 )
-            here = evaluation.sample([traced.pulls(True) for traced in evaluation.traced])
+            here = evaluation.sample(evaluation.egrad())
             columns = _inverse.of_operator(self.problem, here, operator, chart)
             square, count = evaluation.square(), evaluation.count
         else:
-            chart, square, count = model.chart, model.square, model.count
+            chart, square, count = model.chart, model.chart.put(model.square), model.count
             if isinstance(model, Dense):
                 columns, rank = _inverse.of_dense(model)
             else:
@@ -158,12 +164,21 @@ class Covariance:
                 f"a joint covariance of {n:,} coordinates is too large; name some variables, or "
                 "give joint=False"
             )
+        held = fixed[wanted]
+        if isinstance(self.model, Sparse) and not joint and count * n > _MOST_SOLVES:
+            blocks = marginals(self.model, wanted, softest(self.space.eps))
+            if blocks is not None:
+                return blocks.masked_fill_(held.unsqueeze(-1) | held.unsqueeze(-2), 0).unsqueeze(0)
         blocks = self.space.column(0).new_zeros(self.space.count, count * n, n)
-        places = (~fixed[wanted]).flatten().nonzero()[:, 0]
-        for some in places.split(max(1, 4_000_000 // max(len(fixed), 1))) if len(places) else ():
+        places = (~held).flatten().nonzero()[:, 0]
+        for some in (
+            places.split(max(1, _MOST_NUMBERS // max(len(fixed), 1))) if len(places) else ()
+        ):
             columns = self._source[1](wanted.flatten()[some])
             blocks[:, some] = columns.gather(-1, wanted[some // n].expand(len(columns), -1, -1))
-        return blocks.view(len(blocks), count, n, n).masked_fill_(fixed[wanted].unsqueeze(-2), 0)
+            if not self.space.batch and blocks[:, some].isinf().any():
+                return blocks.fill_(torch.inf).view(1, count, n, n)
+        return blocks.view(len(blocks), count, n, n).masked_fill_(held.unsqueeze(-2), 0)
 
     def _in_entries(self, blocks: Tensor, pieces: list[tuple[int, Tensor, Tensor]]) -> Tensor:
         """From the coordinates of arbitrary bases to entries, and into the user's order."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,13 +16,11 @@ from ...manifolds._inputs import choice, no_autocast
 from ...manifolds.base import Device, Point
 from ...manifolds.product import flatten
 from .._driver import Limits, Run, descend
-from .._implicit import attach_gradients
+from .._implicit import FULL_ACCURACY, attach_gradients
 from .._invariance import is_invariant
-from ..result import Cause, Status
 from .._setup import given_start, read_tolerances
-from ..result import Entry, Status, succeeded
+from ..result import Cause, Entry, Status
 from ._covariance import Covariance
-from ._false_minima import rejects_all
 from ._fit import Fit
 from ._marquardt import LevenbergMarquardt
 from ._matrix_free import MatrixFree
@@ -71,20 +70,18 @@ def least_squares(
 
     with torch.inference_mode(False), torch.no_grad():
         tensors = [x.clone() for x in given_start(manifold, x0, dtype, device, "x0")]
-        with no_autocast(tensors[0]):
+        with no_autocast(tensors[0]), np.errstate(all="ignore"):
             fit = prepare(residual, manifold, tensors, losses._read(loss), fixed, linear_solver)
             fit.tol, fit.gtol, fit.deadline = tol, gtol, limits.deadline
             if differentiable and tol is None and gtol is None:
-                fit.tol = 16 * fit.eps
+                fit.tol = FULL_ACCURACY * fit.eps
             solver = MatrixFree() if fit.matrix_free else LevenbergMarquardt()
             run = Run(solver, fit, fit.first_sample(), limits)
             ending = descend(run, None, callback, progress)
-            blind = rejects_all(fit, ending.x) & succeeded(ending.status)
-            ending = ending._replace(status=ending.status.where(~blind, Status.NO_DIGITS_LEFT))
             ending = ending.failed(~is_invariant(fit, run.here), Status.STALLED, Cause.ROTATED)
-            result, covariance = run.result(ending), Covariance(fit, ending.x, ending.status)
+            covariance, result = Covariance(fit, ending.x, ending.status), run.result(ending)
             if differentiable:
-                precondition = None if fit.matrix_free else fit.inverse_at(ending.x)
+                precondition = None if fit.matrix_free else fit.inverse
                 result = attach_gradients(fit, _attached(fit, ending.x, x0), result, precondition)
             with torch.set_grad_enabled(differentiable):
                 values = fit.residuals([a.clone() for a in flatten(manifold, result.x, "x")])

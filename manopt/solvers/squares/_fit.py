@@ -4,51 +4,61 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...manifolds import Euclidean, Manifold, SpecialEuclidean
 from ...manifolds._linalg.products import length, matmul
-from ...manifolds.base import Point
-from ...manifolds.product import flatten
-from .._hessian import Operator
-from .._objective import Functions, Objective, Sample
+from .._arrays import Array, largest, on_host, some
+from .._objective import Functions, Objective
 from .._space import Space
+from ..local import Local
 from ..problem import Problem
+from ..sample import Sample
 from ._chart import Chart, Part
 from ._dense import Dense
-from ._evaluation import Evaluation, by_columns, by_residuals
-from ._model import Model
+from ._evaluation import Evaluation
+from ._jacobian import Jacobian, Mode, fill_by_differences
+from ._model import Model, inner
+from ._objective import Squares
 from ._selection import Layout, is_bounded, spread
 from ._sparse import Algebra, Sparse
-from ._terms import Term
+
+#: One step leaves a bounded variable at least this share of its distance to the bound.
+NEAREST_TO_BOUND = 0.01
 
 
 class Fit(Problem):
     def __init__(
         self,
-        space: Space,
-        terms: list[Term],
+        objective: Squares,
         layout: Layout,
         parts: list[Part],
         fixed: list[Tensor],
         held: list[Tensor],
     ) -> None:
         """The variables that are `held` are those that the user has `fixed`, or put in no term."""
-        super().__init__(Objective(Functions(functools.partial(_cost, terms)), space))
-        self.terms, self.layout, self.parts, self.fixed = terms, layout, parts, fixed
+        super().__init__(objective)
+        self.squares, space = objective, objective.space
+        self.terms, self.layout, self.parts, self.fixed = objective.terms, layout, parts, fixed
         #: Rows that say which coordinates, and which entries, may move.
         self.free = ~spread(held, [part.dim for part in parts])
         self.free_entries = ~spread(held, [part.entries for part in parts])
         self.matrix_free = False
         #: That of a sparse Jacobian; None for a dense one.
         self.algebra: Algebra | None = None
-        #: For each term, whether its Jacobian is taken by columns.
-        self.forward = [False] * len(terms)
+        self.jacobians: list[Jacobian] = []
         #: The most that the length of each column has been.
-        self.longest = space.column(0)
+        self.longest: Array | float = 0.0
+        #: What the rounding of the latest residuals does to the cost.
+        self.rounding: Array | float = 0.0
+        #: The start, and the most that an entry's distance to zero counts as a long way.
+        self.first_entries = on_host(self.start)
+        self.longest_size = np.where(on_host(self.flat_entries), 1, np.inf)
+        self._free, self._paths = on_host(self.free), [_path(leaf) for leaf in space.leaves]
+        self._held = None if self._free.all() else (~self.free[0]).nonzero()[:, 0]
         self._latest: tuple[Sample, Model] | None = None
-        self._calibrated = False
 
     @functools.cached_property
     def flat(self) -> Problem:
@@ -56,13 +66,6 @@ class Fit(Problem):
         size = self.free.shape[-1]
         space = Space(Euclidean(size), [self.column(0).expand(-1, size)], (self.count,))
         return Problem(Objective(Functions(torch.sum), space), deadline=self.deadline)
-
-    @functools.cached_property
-    def underflow(self) -> float:
-        """The ‖r‖² below which digits are lost. Only a loss takes squares in single precision."""
-        tiny = torch.finfo(torch.float32 if self.eps > 1e-10 else torch.float64).tiny / self.eps**2
-        squared = self.eps < 1e-10 or any(term.loss is not None for term in self.terms)
-        return tiny if squared else tiny**2
 
     def residuals(self, tensors: list[Tensor]) -> list[Tensor]:
         return [term(term.gather(tensors)) for term in self.terms]
@@ -73,44 +76,64 @@ class Fit(Problem):
             traced.require_independent_rows()
             traced.require_range()
         if self.matrix_free:
-            return evaluation.sample([traced.pulls(False) for traced in evaluation.traced])
+            return evaluation.sample(evaluation.egrad())
         return self.linearise(evaluation)[0]
 
     def evaluate(self, x: Tensor) -> Evaluation:
         return Evaluation(self.terms, self.space, x, self.objective.functions.calls)
 
     def linearise(self, evaluation: Evaluation) -> tuple[Sample, Model]:
-        chart, blocks, pulls = Chart(self.space, self.parts, evaluation.x), [], []
-        for i, traced in enumerate(evaluation.traced):
-            pulls.append(traced.pulls(self.forward[i]))
-            columns = by_columns(traced, chart, pulls[-1]) if self.forward[i] else None
-            self.forward[i] = bool(columns)
-            blocks.append(columns or by_residuals(traced, chart))
-        roots = [traced.roots for traced in evaluation.traced]
-        residuals, sample = evaluation.residuals(roots), evaluation.sample(pulls)
-        if self.algebra is None:
-            columns = blocks[0] if isinstance(blocks[0], list) else [*blocks[0].unbind(1)]
-            model: Model = Dense(chart, columns, residuals[0], self.free)
-        else:
-            stacked = [torch.stack(a, 1) if isinstance(a, list) else a for a in blocks]
-            model = Sparse(chart, stacked, residuals, self.free, self.algebra)
-        model.roots, model.count = roots, evaluation.count
-        if not self._agree(sample, model):
+        chart = Chart(self.space, self.parts, evaluation.x, evaluation.entries)
+        evaluation.calls["grad"] += 1
+        model, egrad = self._model(evaluation, chart, False)
+        if not model.finite and some(largest(~np.isfinite(model.norms)) & np.isfinite(model.cost)):
+            model, egrad = self._model(evaluation, chart, True)
+        if any(a.mode is Mode.COLUMNS for a in self.jacobians) and not self._agree(model, egrad):
             for traced in evaluation.traced:
                 traced.require_independent_rows()
-            if any(self.forward):  # A custom function's second derivative is silently wrong.
-                self.forward = [False] * len(self.terms)
-                return self.linearise(evaluation)
-        self._latest = sample, model
+            # A custom function's second derivative may be silently wrong.
+            for jacobian in self.jacobians:
+                jacobian.give_up_columns()
+            return self.linearise(evaluation)
+        self._latest = evaluation.sample(egrad), model
         return self._latest
 
-    def _agree(self, sample: Sample, model: Model) -> bool:
-        """Whether Jᵀr is autograd's gradient, which it is not if rows are mixed."""
-        slopes = model.chart.slopes(sample.egrad)
-        allowed = self.eps**0.5 * model.norms * model.square.sqrt()
-        allowed = allowed + 100 * self.eps * length(sample.egrad, 1, keepdim=True)
-        wrong = ~((model.gradient - slopes).abs() <= allowed) & self.free
-        return not (wrong.any() and (wrong & slopes.isfinite()).any())
+    def _model(self, evaluation: Evaluation, chart: Chart, mend: bool) -> tuple[Model, Tensor]:
+        """With the Euclidean gradient. To `mend` is to take differences where autograd has NaN."""
+        roots, blocks, grads = [traced.roots for traced in evaluation.traced], [], []
+        for jacobian, traced, root in zip(self.jacobians, evaluation.traced, roots, strict=True):
+            (rows, k), n = traced.residuals.shape, jacobian.columns
+            shape = (rows, n, k) if self.algebra else (n + 1, rows, k)
+            blocks.append(evaluation.cost.new_empty(shape))
+            columns = blocks[-1].transpose(0, 1) if self.algebra else blocks[-1][:-1]
+            grads.append(jacobian.write(traced, chart, columns))
+            if mend:
+                fill_by_differences(traced, chart, columns)
+            if root is not None:
+                columns *= root
+        residuals, egrad = evaluation.residuals(roots), evaluation.scattered(grads)
+        if self.algebra:
+            model: Model = Sparse(chart, blocks, residuals, self.free, self.algebra)
+        else:
+            blocks[0][-1] = residuals[0]
+            if self._held is not None:
+                blocks[0].index_fill_(0, self._held, 0)
+            model = Dense(chart, blocks[0])
+        model.roots, model.count, model.cost = roots, evaluation.count, evaluation.value
+        if mend or any(a.mode is not Mode.RESIDUALS for a in self.jacobians):
+            whole = egrad.isfinite().all(-1, keepdim=True)
+            if some(~on_host(whole) & np.isfinite(inner(model.gradient, model.gradient))):
+                egrad = egrad.where(whole, chart.egrad(chart.put(model.gradient)))
+                self.squares.mended = lambda x: self.linearise(self.evaluate(x))[0]
+        return model, egrad
+
+    def _agree(self, model: Model, egrad: Tensor) -> bool:
+        """Whether Jᵀr has the slopes of autograd's gradient."""
+        slopes = on_host(model.chart.slopes(egrad))
+        gap = abs(model.gradient - slopes) - self.eps**0.5 * model.norms * np.sqrt(model.square)
+        if not some(wrong := (gap > 0) & self._free):
+            return True
+        return not some(wrong & (gap > 100 * self.eps * on_host(length(egrad, 1, keepdim=True))))
 
     def linearised(self, x: Tensor) -> tuple[Sample, Model]:
         """The same, but at no cost if it is the latest."""
@@ -118,42 +141,59 @@ class Fit(Problem):
             return self._latest
         return self.linearise(self.evaluate(x))
 
-    def advance(self, x: Tensor, v: Tensor) -> Tensor:
-        """`retract`, but along the paths that keep residuals closest to linear."""
-        space = self.space
-        paths = [_path(leaf) for leaf in space.leaves]
-        if not any(paths):
-            return self.retract(x, v)
-        points = space.split(x if all(paths) else self.retract(x, v))
-        columns = zip(space.leaves, paths, space.split(x), space.split(v), strict=True)
-        for i, (leaf, path, a, own) in enumerate(columns):
-            if path:
-                points[i] = path(leaf, a, own.to(a))
-        return space.join(points)
+    def advance(self, chart: Chart, step: Array) -> Tensor:
+        """`retract` by coordinates, but along the paths that keep residuals closest to linear."""
+        space, paths, x, v = self.space, self._paths, chart.x, chart.rows(chart.put(step))
+        if space.euclidean:
+            return space.retract(x, v)
+        points = x if all(paths) else self.retract(x, v)
+        if any(paths):
+            parts = space.split(points)
+            columns = zip(space.leaves, paths, space.split(x), space.split(v), strict=True)
+            for i, (leaf, path, a, own) in enumerate(columns):
+                if path:
+                    parts[i] = path(leaf, a, own.to(a))
+            points = space.join(parts)
+        # A retraction may round a point that it does not move.
+        moving = largest(step != 0)
+        return points.where(chart.put(moving), x) if some(~moving) else points
 
-    def inverse_at(self, x: Tensor) -> Operator:
-        """About the inverse of JᵀJ, as a function of tangent vectors."""
-        model = self.linearised(x)[1]
-        squares = model.norms.square()
-        damping = (self.eps**0.75 * squares).where(squares > 0, 1)
-        chart, free = model.chart, self.free
-        return lambda v: chart.rows(model.inverse(chart.lowered(v).where(free, 0), damping))
+    def inverse(self, v: Tensor) -> Tensor:
+        """About the inverse of the latest JᵀJ, times a tangent vector at that point or near it."""
+        assert self._latest is not None
+        model = self._latest[1]
+        damping = np.where(model.norms > 0, self.eps**0.75 * model.norms**2, 1)
+        chart, slopes = model.chart, on_host(model.chart.lowered(v)) * self._free
+        return chart.rows(chart.put(model.inverse(slopes, damping)))
 
     def precondition(self, x: Tensor, v: Tensor) -> Tensor:
-        """A sparse problem is too large for the general test to do without its Jacobian."""
-        if self.algebra is None:
+        if self.matrix_free:
             return super().precondition(x, v)
-        return self.to_tangent(x, self.inverse_at(x)(v))
+        return self.to_tangent(x, self.inverse(v))
 
     def calibrate(self, first: Sample) -> None:
-        """Put off until `prepare_general_test`: the Jacobian gives the variables' scales."""
+        """A Jacobian gives the variables' scales without that."""
+        if self.matrix_free:
+            super().calibrate(first)
+            self.equilibrate(first, first.cost.isfinite())
 
-    def prepare_general_test(self, here: Sample) -> bool:
-        """Returns whether that was still to do."""
-        due, self._calibrated = not self._calibrated, True
-        if due:
-            super().calibrate(here)
-        return due
+    def host_noise(self, here: Sample) -> Array:
+        """Residuals cancel at a minimum, so their rounding is far above that of their squares."""
+        return np.fmax(super().host_noise(here), self.rounding)
+
+    def local(self, here: Sample, mask: Array) -> Local:
+        if self.algebra:
+            self.algebra.deflate()
+        return Local(self, here) if self.matrix_free else _Preconditioned(self, here)
+
+
+class _Preconditioned(Local):
+    """The true Hessian, which JᵀJ is close to."""
+
+    preconditioned = True
+
+    def continues(self, earlier: Local) -> bool:
+        return True
 
 
 def _path(leaf: Manifold) -> Callable[[Any, Tensor, Tensor], Tensor] | None:
@@ -170,9 +210,4 @@ def _screw(group: Any, x: Tensor, v: Tensor) -> Tensor:
 
 def _line(leaf: Any, x: Tensor, v: Tensor) -> Tensor:
     """Straight, and so able to leave the bound in one step; but never all the way to it."""
-    return (x + v).maximum(x / 100)
-
-
-def _cost(terms: list[Term], x: Point) -> Tensor:
-    tensors = flatten(terms[0].layout.manifold, x, "x")
-    return torch.stack([term.cost(term(term.gather(tensors))) for term in terms]).sum(0)
+    return (x + v).maximum(NEAREST_TO_BOUND * x)

@@ -6,29 +6,39 @@ A column is infinite if the residuals do not bound the variance of its coordinat
 from collections.abc import Callable
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...manifolds._linalg.factorisations import svd
 from .._equilibration import equilibrate
 from .._hessian import Operator
-from .._objective import Sample
 from .._truncated_cg import truncated_cg
 from ..problem import Problem
+from ..sample import Sample
 from ._chart import Chart
 from ._cholesky import Factoriser, NotDefinite
 from ._dense import Dense
+from ._gauge import DEPENDENT, softest
 from ._sparse import Sparse, on_tensors
 
 #: From some coordinates to their columns, as (problems, columns, size).
 Columns: TypeAlias = Callable[[Tensor], Tensor]
 
+# The shifts that are tried, until one outweighs the rounding of the factorisation.
+_SHIFTS = (1e-14, 1e-12, 1e-10)
+# The Neumann series is summed where its ratio is below the first, until it errs by the second.
+_STIFF, _SERIES_ERROR = 1e-3, 1e-8
+# Elsewhere conjugate gradients have so many products to reduce their residual to this share.
+_SOFT_PRODUCTS, _SOFT_ERROR = 100, 1e-5
+
 
 def of_dense(model: Dense) -> tuple[Columns, Tensor]:
     """By the SVD of R with unit columns; returns the rank too."""
-    norms, eps = model.norms.where(model.norms > 0, 1), model.chart.space.eps
-    _, values, vh = svd((model.r / norms.unsqueeze(-2)).nan_to_num(0, 0, 0))
-    null = (values <= 30 * eps * values[:, :1]).unsqueeze(-1)
+    chart, eps = model.chart, model.chart.space.eps
+    norms = chart.put(np.where(model.norms > 0, model.norms, 1))
+    _, values, vh = svd((chart.put(model.r) / norms.unsqueeze(-2)).nan_to_num(0, 0, 0))
+    null = (values <= DEPENDENT * eps * values[:, :1]).unsqueeze(-1)
     loose = (vh * null).square().sum(-2) > 100 * eps
     half = (vh / values.unsqueeze(-1)).where(~null, 0) / norms.unsqueeze(-2)
 
@@ -45,11 +55,9 @@ def of_sparse(model: Sparse) -> Columns:
     shift has held back. Where that is large, the variance is either unbounded or only soft, as at
     the far end of a large graph; conjugate gradients tell which, since they see J and not JᵀJ.
     """
-    squares, pattern = model.norms.square(), model.algebra.pattern
-    # The least eigenvalue, for unit columns, that is told from a gauge.
-    softest = max(1e-17, (30 * model.chart.space.eps) ** 2)
-    least = max(1e-14, softest)
-    for share in (least, 1e2 * least, 1e4 * least):
+    squares, pattern = model.squares, model.algebra.pattern
+    soft = softest(model.chart.space.eps)
+    for share in (a * max(1, soft / _SHIFTS[0]) for a in _SHIFTS):
         shift = (share * squares).where(squares > 0, 1)
         try:
             solve = model.factorised(Factoriser(pattern.landmarks()), shift)
@@ -59,7 +67,7 @@ def of_sparse(model: Sparse) -> Columns:
     else:
         return lambda chosen: squares.new_full((1, len(chosen), pattern.size), torch.inf)
 
-    flat = Problem(model.algebra.flat._objective)  # One without a deadline.
+    flat = Problem(model.algebra.flat.objective)  # One without a deadline.
 
     def refined(unit: Tensor) -> Tensor:
         found = truncated_cg(
@@ -68,9 +76,9 @@ def of_sparse(model: Sparse) -> Columns:
             model.product,
             unit.unsqueeze(0),
             flat.column(True),
-            goal=1e-5,
-            max_products=100,
-            least=softest / (softest + share),
+            goal=_SOFT_ERROR,
+            max_products=_SOFT_PRODUCTS,
+            least=soft / (soft + share),
             precondition=lambda b: on_tensors(solve, b),
         )
         return found.step.where(found.solved & ~found.flat, torch.inf)[0]
@@ -79,9 +87,9 @@ def of_sparse(model: Sparse) -> Columns:
         units = squares.new_zeros(len(chosen), pattern.size).scatter_(1, chosen[:, None], 1)
         total = term = on_tensors(solve, units)
         held_back = (shift * total.square()).sum(-1) / (units * total).sum(-1)
-        stiff = (held_back >= 0) & (held_back < 1e-3)
+        stiff = (held_back >= 0) & (held_back < _STIFF)
         worst = error = float(held_back.where(stiff, 0).max())
-        while error > 1e-8:
+        while error > _SERIES_ERROR:
             term = on_tensors(solve, shift * term)
             total, error = total + term, error * worst
         for k in (~stiff).nonzero()[:, 0].tolist():

@@ -3,41 +3,63 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from .._objective import Sample
+from .._arrays import Array, largest, on_host, some
+from ..sample import Sample
 from ..solver import Solver
-from ..stopping import Stopping
-from ._fit import Fit
+from ..stopping import State
+from ._fit import NEAREST_TO_BOUND, Fit
 from ._model import Model
-from ._scales import Linearised, Scales
-from ._secants import MOST_PAIRS, Pair, improved, without
-from ._verdict import GaussNewtonTest
+from ._scales import Scales
+from ._secants import MOST_PAIRS, Pair, improved
 
 # The first damping. A graph is close to linear but for its long, soft bends, which that would slow.
 _FIRST_DENSE, _FIRST_WITH_LANDMARKS, _FIRST_OF_GRAPH = 1e-3, 1e-4, 1e-8
+# A step is accepted if it gains the first share of its predicted reduction, and good at the second.
+_ACCEPTED, _GOOD = 1e-4, 0.75
+# After a step that gains within the first share of its prediction, the damping may fall this far.
+_EXACT, _QUICK_FALL = 0.1, 0.01
 # A step after which a dense column is this much shorter has carried its variable onto a plateau.
-_COLLAPSE = 1e-2
-# Below this share of ‖r‖², a promised decrease is near enough the end for secants to hold.
-_ENDGAME = 1e-2
+# Under the damping beside it a step is too short for that, and the column has a zero there.
+_COLLAPSE, _CAUTIOUS = 1e-2, 1e3
+# Below these shares of ‖r‖², a predicted reduction calls for precise steps, and then for secants.
+_NEAR, _ENDGAME = 0.1, 1e-2
+# A test is due at a step of this power of `tol`, beside the point or the residuals. Newton steps
+# with one dense Hessian then finish quickly; in a sparse problem a single one has to.
+_DENSE_DUE, _SPARSE_DUE = 0.4, 1.0
+# If that was too early, the next is due when the predicted reduction has fallen by this factor.
+_FURTHER = 1e-4
+# Secants are not worth their time while the predicted reduction falls by more than this a step.
+_SLOW = 1e-2
+# Under this damping a step is below the rounding of any point.
+_MOST_DAMPING = 1e30
 
 
 @dataclass
-class _State(Linearised):
-    damping: Tensor
+class Linearised(State):
+    model: Model
+    scales: Scales
+    damping: Array
+    #: The next step, and its predicted reduction.
+    step: Array
+    predicted: Array
+    #: The predicted reduction above which no test is due.
+    bar: Array
     pairs: list[Pair] = field(default_factory=list)
 
 
 class _Found(NamedTuple):
     sample: Sample
     model: Model
-    #: The damping that led there, and the decrease as a share of the one promised.
-    damping: Tensor
-    ratio: Tensor
-    exhausted: Tensor
+    #: The step that led there, its damping, and its reduction as a share of the predicted one.
+    step: Array
+    damping: Array
+    ratio: Array
+    exhausted: Array
     #: The problems whose step of L-BFGS was refused.
-    misled: Tensor
+    misled: Array
 
 
 @dataclass(frozen=True)
@@ -50,101 +72,120 @@ class LevenbergMarquardt(Solver):
 
     max_iterations: ClassVar[int] = 5000
 
-    stopping: Stopping = field(default=GaussNewtonTest(), kw_only=True)
+    @property
+    def name(self) -> str:
+        return "levenberg-marquardt"
 
-    def start(self, problem: Any, here: Sample) -> _State:
-        _, model = problem.linearised(here.x)
-        scales = Scales.of(problem, model, None)
-        damping = problem.column(_FIRST_DENSE)
+    def start(self, problem: Any, here: Sample) -> Linearised:
+        model, first = problem.linearised(here.x)[1], _FIRST_DENSE
         if algebra := problem.algebra:
             graph = algebra.direct and not algebra.factoriser.landmarks
-            damping = problem.column(_FIRST_OF_GRAPH if graph else _FIRST_WITH_LANDMARKS)
-        plan = model.plan(scales.damping(damping), False)
-        promised = model.promised(plan.step)
-        return _State(here, model, scales, plan, promised, problem.column(False), damping)
+            first = _FIRST_OF_GRAPH if graph else _FIRST_WITH_LANDMARKS
+        damping = np.full_like(model.square, first)
+        return _planned(here, Scales(problem, model, None), damping, np.inf, False)
 
-    def step(self, problem: Any, state: _State, active: Tensor) -> _State:
+    def step(self, problem: Any, state: Linearised, active: Tensor) -> Linearised:
         fit: Fit = problem
-        here, planned = state.here, state.model.chart.rows(state.plan.step)
-        found = _search(fit, state, *improved(fit, here, state.pairs, planned), active)
+        active = on_host(active)
+        found = _search(fit, state, active)
         # Nielsen's rule, but quicker to trust a model that has proved exact.
-        least = torch.where((found.ratio - 1).abs() < 0.1, 0.01, 1 / 3)
-        factor = (1 - (2 * found.ratio - 1) ** 3).maximum(least).where(active & ~found.exhausted, 1)
-        after = _planned(fit, state, found, (found.damping * factor).clamp_min(fit.eps**2))
-        late = (state.promised < _ENDGAME * state.model.square) & (after.damping <= state.damping)
-        if (late := late & active & (found.damping == state.damping)).any():
-            x = found.sample.x
-            grad, before = fit.transport(
-                here.x, x, torch.stack([here.grad, planned]).where(late, 0)
-            )
-            now = found.model.chart.rows(after.plan.step)
-            pair = Pair(-fit.toward(x, here.x), found.sample.grad - grad, before - now)
-            after.pairs = without([*without(state.pairs, found.misled), pair][-MOST_PAIRS:], ~late)
+        least = np.where(abs(found.ratio - 1) < _EXACT, _QUICK_FALL, 1 / 3)
+        factor = np.maximum(1 - (2 * found.ratio - 1) ** 3, least)
+        damping = found.damping * np.where(active & ~found.exhausted, factor, 1)
+        share = state.predicted / state.model.square
+        scales = Scales(fit, found.model, state.scales)
+        # A problem that was ready and yet takes a step has failed its test.
+        bar = np.where(active & state.ready, _FURTHER * state.predicted, state.bar)
+        precise = not some(share >= _NEAR)
+        after = _planned(found.sample, scales, np.maximum(damping, fit.eps**2), bar, precise)
+        after.exhausted = found.exhausted | after.exhausted
+        slow = (share < _ENDGAME) & (bool(state.pairs or fit.algebra) or after.predicted > _SLOW * state.predicted)
+        if some(slow):
+            steady = (found.damping == state.damping) & (after.damping <= state.damping)
+            if some(late := active & steady & slow):
+                after.pairs = _pairs(state, found, after, late)
         return after
 
 
-def _search(fit: Fit, state: _State, move: Tensor, secant: Tensor, active: Tensor) -> _Found:
-    """Try `move`; then the planned step, if that was a `secant` one; then ever shorter steps.
+def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
+    """Try the step of L-BFGS if there is one; then the planned step; then ever shorter ones.
 
-    A step that falls short of its promise is first corrected for the curve of the residuals along
-    it, which costs no factorisation and follows a narrow valley.
+    A step that falls short of its prediction is first corrected for the curve of the residuals
+    along it, which costs no factorisation and follows a narrow valley.
     """
-    here, model, scales, damping = state.here, state.model, state.scales, state.damping
-    noise = scales.noise(here.cost)
-    step, promised, x, searching = state.plan.step, state.promised, here.x, active
-    exhausted = corrected = misled = fit.column(False)
-    ratio, growth = fit.column(1), fit.column(2)
+    model, scales, damping, chart = state.model, state.scales, state.damping, state.model.chart
+    step, predicted, noise = state.step, state.predicted, scales.noise
+    move, secant = improved(state.pairs, model.gradient, step)
+    searching, late = active, False
+    corrected = misled = active & False
+    taken, ratio, growth, turn = 0.0, 1.0, 2.0, 0.0
     while True:
-        trial = fit.advance(here.x, move.where(searching, 0).nan_to_num(0, 0, 0))
-        lost = (trial == here.x).all(-1, keepdim=True) | ~(damping < 1e30) | ~(promised > 0)
-        exhausted = exhausted | (searching & lost)
-        searching = searching & ~lost & (not fit.out_of_time() or x is here.x)
-        x = trial.where(searching, x)
-        evaluation = fit.evaluate(x)
-        fall = here.cost - evaluation.cost
-        # Where rounding hides the decrease, the model is believed, and the damping stays.
-        hidden = (promised <= noise) & (fall >= -noise)
-        ratio = (fall / promised).where(~hidden, 0.5).where(searching, ratio)
-        corrected = searching & (ratio < 0.75) & ~(corrected | secant | hidden)
-        turn = torch.zeros_like(step)
-        if corrected.any():
+        hopeful = (predicted > 0) & (damping < (0 if late else _MOST_DAMPING))
+        taken = np.where(searching, np.where(hopeful, move, 0), taken)
+        evaluation = fit.evaluate(fit.advance(chart, taken))
+        moved = largest(evaluation.entries != chart.entries)
+        searching, fall = searching & moved, model.cost - evaluation.value
+        # Where rounding hides the reduction, the model is believed, and the damping stays.
+        hidden = np.maximum(predicted, -fall) <= noise
+        ratio = np.where(searching, np.where(hidden, 0.5, fall / predicted), ratio)
+        corrected = searching & (ratio < _GOOD) & ~(corrected | secant | hidden)
+        if some(corrected):
             diagonal, residuals = scales.damping(damping), evaluation.residuals(model.roots)
             turn = -model.inverse(model.adjoint(residuals) + diagonal * step, diagonal)
             corrected = corrected & (scales.square(turn) < scales.square(step) / 4)
-        searching = searching & (corrected | ~(ratio > 1e-4))
-        if not searching.any():
+        searching = searching & (corrected | ~(ratio > _ACCEPTED))
+        if not some(searching):
             sample, new = fit.linearise(evaluation)
-            norms = new.chart.pooled(new.norms)
-            collapsed = (norms < _COLLAPSE * scales.norms) & (damping < 1e3) & (not fit.algebra)
-            broken = (collapsed | ~(norms + new.gradient).isfinite()).any(-1, keepdim=True)
-            if not (searching := broken & (x != here.x).any(-1, keepdim=True)).any():
-                return _Found(sample, new, damping, ratio, exhausted, misled)
-        x, failed = here.x.where(searching, x), searching & ~secant & ~corrected
+            if not some(searching := moved & _is_broken(new, scales, damping, fit)):
+                exhausted = active & ~(moved | late)
+                return _Found(sample, new, taken, damping, ratio, exhausted, misled)
+        late = fit.out_of_time()
+        failed = searching & ~secant & ~corrected
         misled, secant = misled | (searching & secant), secant & ~searching
-        if failed.any():
+        if some(failed):
             # A tiny damping has far to rise, so from the third failure on the Rayleigh quotient of
             # the step sets it, to make the next `growth` times shorter.
-            quotient = (model.energy(step) / scales.square(step)).nan_to_num(0, 0, 0)
-            raised = growth * damping + (growth - 1) * quotient * (growth >= 8)
-            damping, growth = raised.where(failed, damping), (2 * growth).where(failed, growth)
-            step = model.plan(scales.damping(damping), False).step.where(failed, step)
-            promised = model.promised(step)
-        move = model.chart.rows(step + turn.where(corrected, 0))
+            quotient = model.energy(step) / scales.square(step)
+            quotient = np.where(np.isfinite(quotient) & (growth >= 8), quotient, 0)
+            damping = np.where(failed, growth * damping + (growth - 1) * quotient, damping)
+            growth = growth * (1 + failed)
+            step = np.where(failed, model.step(scales.damping(damping), False), step)
+            predicted = model.predicted(step)
+        move = np.where(corrected, step + turn, step)
 
 
-def _planned(fit: Fit, state: _State, found: _Found, damping: Tensor) -> _State:
-    model, scales = found.model, Scales.of(fit, found.model, state.scales)
-    precise = bool((state.promised < 0.1 * state.model.square).all())
-    diagonal, least = scales.damping(damping), scales.damping(0)
-    plan = model.plan(diagonal, precise)
-    promised = model.promised(plan.step)
-    # A step that only its damping makes negligible proves nothing.
-    undamped = (diagonal <= 2 * least).all(-1, keepdim=True) & precise
-    held_back = scales.negligible(plan.step, promised) & ~undamped
-    if held_back.any():
-        damping = damping.where(~held_back, fit.eps**2)
-        plan = model.plan(scales.damping(damping), True)
-        promised = model.promised(plan.step)
-    after = _State(found.sample, model, scales, plan, promised, undamped | held_back, damping)
-    after.exhausted = found.exhausted
-    return after
+def _is_broken(new: Model, scales: Scales, damping: Array, fit: Fit) -> Array | bool:
+    """Whether a step has led to where the Jacobian is of no use."""
+    broken = not new.finite and largest(~np.isfinite(new.norms + new.gradient))
+    if fit.algebra or not some(collapsed := new.chart.pooled(new.norms) < _COLLAPSE * scales.norms):
+        return broken
+    return broken | (largest(collapsed) & (damping < _CAUTIOUS))
+
+
+def _planned(here: Sample, scales: Scales, damping: Array, bar: Any, precise: bool) -> Linearised:
+    model, fit = scales.model, scales.fit
+    step = model.step(scales.damping(damping), precise)
+    predicted, fit.rounding = model.predicted(step), scales.noise
+    share = (fit.tolerance or fit.default_tol) ** (_SPARSE_DUE if fit.algebra else _DENSE_DUE)
+    ready = predicted <= np.minimum(bar, share**2 * fit.progress.readings[0].cost)
+    if some(ready):
+        ready &= (predicted <= share**2 * model.square) | scales.short(step, share)
+    exhausted = predicted <= fit.eps * scales.noise
+    return Linearised(
+        here, model, scales, damping, step, predicted, bar, ready=ready, exhausted=exhausted
+    )
+
+
+def _pairs(state: Linearised, found: _Found, after: Linearised, late: Array) -> list[Pair]:
+    """The secant pairs in the new chart, with that of the last step, for the `late` problems."""
+    old, chart = state.model.chart, after.model.chart
+    s = found.step
+    if old.gaps is not None:
+        s = np.maximum(s, (NEAREST_TO_BOUND - 1) * old.gaps)
+    carry = chart.transition_from(old)
+    pairs = [
+        Pair(carry(a.s), carry(a.y), carry(a.image), a.rho * (late & ~found.misled))
+        for a in state.pairs[1 - MOST_PAIRS :]
+    ]
+    y = after.model.gradient - carry(state.model.gradient)
+    return [*pairs, Pair.of(carry(s), y, carry(state.step) - after.step, late)]

@@ -1,20 +1,15 @@
 """The linear model r + Jp of the weighted residuals, in the coordinates of a chart."""
 
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
-from .._space import dot
+from .._arrays import Array
 from ._chart import Chart
 
 
-class Plan(NamedTuple):
-    """A step that minimises ‖r + Jp‖² + ‖dp‖², for a diagonal damping d."""
-
-    step: Tensor
-    #: Whether it is known to be accurate.
-    solved: Tensor
+def inner(u: Array, v: Array) -> Array:
+    """The inner products of rows, as a column."""
+    products: Array = u[:, None] @ v[..., None]
+    return products[:, 0]
 
 
 class Model:
@@ -23,41 +18,37 @@ class Model:
     chart: Chart
     #: What each term's residuals were multiplied by: the root of the loss's slope, or None.
     roots: list[Tensor | None]
-    #: Jᵀr, the lengths of the columns of J, and ‖r‖².
-    gradient: Tensor
-    norms: Tensor
-    square: Tensor
+    #: The cost, Jᵀr, the lengths of the columns of J, and ‖r‖².
+    cost: Array
+    gradient: Array
+    norms: Array
+    square: Array
+    #: Whether those are all finite, in every problem.
+    finite: bool
     #: The number of one problem's residuals.
     count: int
     #: The least damping, as a share of a column's length squared, that a step can resolve.
-    least_damping: Tensor | float
-    #: The problems in which J may hide something from the step.
-    degenerate: Tensor
+    least_damping: Array | float
 
-    def plan(self, damping: Tensor, precise: bool) -> Plan:
-        """`damping` holds d². The step need only be rough unless it is to be `precise`."""
+    def step(self, damping: Array, precise: bool) -> Array:
+        """The p that minimises ‖r + Jp‖² + ‖dp‖², where `damping` holds the diagonal d².
+
+        It need only be rough unless it is to be `precise`.
+        """
         raise NotImplementedError
 
-    def energy(self, step: Tensor) -> Tensor:
+    def energy(self, step: Array) -> Array:
         """‖Jp‖²."""
         raise NotImplementedError
 
-    def promised(self, step: Tensor) -> Tensor:
-        """The decrease of ½‖r + Jp‖²."""
-        return -dot(self.gradient, step) - self.energy(step) / 2
+    def predicted(self, step: Array) -> Array:
+        """The reduction of ½‖r + Jp‖²."""
+        return -inner(self.gradient, step) - self.energy(step) / 2
 
-    def inverse(self, b: Tensor, damping: Tensor) -> Tensor:
+    def inverse(self, b: Array, damping: Array) -> Array:
         """A positive definite stand-in for (JᵀJ + d²)⁻¹b, for the last `damping` given."""
         raise NotImplementedError
 
-    def adjoint(self, vectors: list[Tensor]) -> Tensor:
+    def adjoint(self, vectors: list[Tensor]) -> Array:
         """Jᵀ times a vector that is shaped like each term's residuals."""
         raise NotImplementedError
-
-    def random_gradient(self, generator: torch.Generator) -> Tensor:
-        """Jᵀz, for Gaussian z."""
-        raise NotImplementedError
-
-
-def noise(like: Tensor, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    return torch.randn(shape, generator=generator, device="cpu").to(like)

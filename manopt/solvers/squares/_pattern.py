@@ -13,6 +13,9 @@ from ._chart import Part, offsets
 from ._selection import Layout
 from ._terms import SparseTerm
 
+# Eliminating landmarks pays if it takes at most so many products for each entry of JᵀJ.
+_MOST_FILL = 100
+
 
 class Nodes(NamedTuple):
     """A tensor of the point, cut into the pieces that the terms ask for."""
@@ -118,7 +121,7 @@ class Pattern:
             return None
         starts = self.structure.pointers[nodes.offset :: nodes.size][: nodes.count + 1]
         fill = np.square(np.diff(starts) / nodes.size, dtype=np.float64).sum()
-        return nodes if fill <= 100 * len(self.structure.indices) else None
+        return nodes if fill <= _MOST_FILL * len(self.structure.indices) else None
 
 
 class Structure(NamedTuple):

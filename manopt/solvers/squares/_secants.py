@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+import numpy as np
 
-from .._objective import Sample
-from ..problem import Problem
+from .._arrays import Array
+from ._model import inner
 
 MOST_PAIRS = 4
 
@@ -13,33 +13,32 @@ MOST_PAIRS = 4
 class Pair(NamedTuple):
     """A step s, the change y of the gradient, and y times the damped inverse of JᵀJ.
 
-    That inverse takes the gradient to the planned step, so the last needs no further solve.
+    That inverse takes the gradient to the planned step, so `image` needs no further solve.
     """
 
-    s: Tensor
-    y: Tensor
-    image: Tensor
+    s: Array
+    y: Array
+    image: Array
+    #: 1/sᵀy, or zero for a problem that does not use this pair.
+    rho: Array
+
+    @classmethod
+    def of(cls, s: Array, y: Array, image: Array, mask: Array) -> "Pair":
+        rho = 1 / inner(s, y)
+        used = mask & (rho > 0) & np.isfinite(rho + inner(s, image))
+        return cls(*(np.where(used, a, 0) for a in (s, y, image, rho)))
 
 
-def without(pairs: list[Pair], mask: Tensor) -> list[Pair]:
-    return [Pair(*(a.where(~mask, 0) for a in pair)) for pair in pairs]
-
-
-def improved(
-    problem: Problem, here: Sample, pairs: list[Pair], planned: Tensor
-) -> tuple[Tensor, Tensor]:
+def improved(pairs: list[Pair], gradient: Array, planned: Array) -> tuple[Array, Array]:
     """The step of the two-loop recursion, and the problems in which it is not the `planned` one."""
-    x, g, r, used = here.x, here.grad, -planned, problem.column(False)
+    used = np.zeros((len(planned), 1), bool)
     if not pairs:
         return planned, used
-    kept = []
-    for s, y, image in reversed(pairs):
-        product = problem.inner(x, s, y)
-        rho = (1 / product).where(product > 0, 0).nan_to_num(0, 0, 0)
-        alpha = rho * problem.inner(x, s, g)
-        g, r, used = g - alpha * y, r - alpha * image, used | (rho > 0)
-        kept.append((s, y, rho, alpha))
-    for s, y, rho, alpha in reversed(kept):
-        r = r + (alpha - rho * problem.inner(x, y, r)) * s
-    used = used & (problem.inner(x, here.grad, r) > 0)
-    return -problem.to_tangent(x, r).where(used, -planned), used
+    g, r, alphas = gradient, -planned, []
+    for s, y, image, rho in reversed(pairs):
+        alphas.append(rho * inner(s, g))
+        g, r, used = g - alphas[-1] * y, r - alphas[-1] * image, used | (rho > 0)
+    for s, y, _, rho in pairs:
+        r = r + (alphas.pop() - rho * inner(y, r)) * s
+    used = used & np.isfinite(slope := inner(gradient, r)) & (slope > 0)
+    return np.where(used, -r, planned), used

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._start import label
 from ...manifolds import Euclidean, Manifold, Positive, Product
 from ...manifolds.product import leaves_of
+from .._space import recognised
 
 
 class Selection(NamedTuple):
@@ -36,7 +37,8 @@ class Layout:
 
     def __init__(self, manifold: Manifold, tensors: list[Tensor], batch_axes: int) -> None:
         self.manifold, self.device = manifold, tensors[0].device
-        self.paths, self.leaves = zip(*leaves_of(manifold), strict=True)
+        self.paths, leaves = zip(*leaves_of(manifold), strict=True)
+        self.leaves = [*map(recognised, leaves, tensors)]
         self.shapes = [tuple(x.shape[batch_axes:]) for x in tensors]
 
     def axes(self, number: int) -> tuple[int, ...]:

@@ -13,6 +13,8 @@ from ...manifolds._inputs import real_dtype
 from .._space import Space
 from ._chart import MOST_ENTRIES, parts_of
 from ._fit import Fit
+from ._jacobian import Jacobian
+from ._objective import Squares
 from ._pattern import Pattern
 from ._selection import Layout, spread
 from ._space import HeldSpace
@@ -22,6 +24,8 @@ from .residuals import Residuals
 
 # By default no Jacobian is formed past so many columns a row, or so many numbers in all.
 _MOST_COLUMNS, _MOST_NUMBERS = 1000, 200_000_000
+# Rows of no more columns than this, as an edge between two poses has, always have one.
+_FEW_COLUMNS = 12
 
 
 def prepare(
@@ -32,11 +36,12 @@ def prepare(
     fixed: Any,
     linear_solver: str | None,
 ) -> Fit:
-    terms = _read_terms(residual, loss, Layout(manifold, tensors, 0))
+    layout = Layout(manifold, tensors, 0)
+    terms = _read_terms(residual, loss, layout)
     values = [term(term.gather([x.clone() for x in tensors])) for term in terms]
     sparse = [term for term in terms if isinstance(term, SparseTerm)]
     batch = () if sparse else tuple(values[0].shape[:-1])
-    layout = _layout(manifold, tensors, batch)
+    layout = _layout(manifold, tensors, batch) if batch else layout
     parts, named = parts_of(layout, tensors), layout.held(fixed)
     held = [a | ~b for a, b in zip(named, _touched(terms, layout), strict=True)]
     single = any(real_dtype(value) == torch.float32 for value in values)
@@ -46,16 +51,18 @@ def prepare(
         if free.all()
         else HeldSpace(manifold, tensors, batch, single, free, int((~spread(held, dims)).sum()))
     )
-    fit = Fit(space, terms, layout, parts, named, held)
+    objective = Squares(terms, space)
+    fit = Fit(objective, layout, parts, named, held)
     pattern = Pattern(sparse, layout, parts) if sparse else None
     widths = pattern.widths if pattern else [fit.free.shape[-1]]
-    # A pass by columns costs about two by residuals, unless those are the many of a dense fit.
-    fit.forward = [
-        (1 + bool(sparse)) * n < a.shape[-1] for n, a in zip(widths, values, strict=True)
+    fit.jacobians = [
+        Jacobian(n, a.shape[-1] * (1 + a.is_complex()), bool(sparse), objective.graph_size)
+        for n, a in zip(widths, values, strict=True)
     ]
     if linear_solver != "direct":
         pairs = zip(widths, values, strict=True)
-        numbers = sum(n * a.shape[:-1].numel() * max(n, a.shape[-1]) for n, a in pairs if n > 12)
+        wide = [(n, a) for n, a in pairs if n > _FEW_COLUMNS]
+        numbers = sum(n * a.shape[:-1].numel() * max(n, a.shape[-1]) for n, a in wide)
         large = max(widths) > _MOST_COLUMNS or numbers > _MOST_NUMBERS
         unasked = linear_solver == "iterative" and not sparse
         fit.matrix_free = large or unasked or any(p.entries > MOST_ENTRIES for p in parts)

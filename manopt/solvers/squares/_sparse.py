@@ -4,6 +4,8 @@ On the host their preconditioner is a factorisation, which is exact when it is n
 as long as a few iterations make up for its age. On an accelerator it is the diagonal blocks.
 """
 
+import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -12,16 +14,24 @@ from torch import Tensor
 
 from ...manifolds._linalg.products import length
 from ...manifolds._linalg.sparse_solves import Map
+from .._arrays import Array, on_host
 from .._hessian import Operator
-from .._truncated_cg import truncated_cg
+from .._truncated_cg import Solution, truncated_cg
 from ..problem import Problem
 from ._chart import Chart
 from ._cholesky import Factoriser, NotDefinite
-from ._model import Model, Plan, noise
+from ._gauge import deflated
+from ._model import Model
 from ._pattern import Pattern
 
 # The iterations that an old factorisation is given, and those of a new one, whose shift they undo.
 _WITH_OLD, _WITH_NEW = 8, 200
+# Those that the diagonal blocks are given for a step that need not be precise.
+_WITH_BLOCKS = 500
+# The share of its residual at which a solve ends. The next step makes up for the rest.
+_FORCING = 0.03
+# Two dampings that are so far apart give unlike steps, and the lesser is lost in their sum.
+_APART = 1e3
 
 
 class Sparse(Model):
@@ -38,11 +48,13 @@ class Sparse(Model):
             pairs = zip(blocks, self.columns, strict=True)
             blocks = [a.masked_fill_(~free[0][own].unsqueeze(-1), 0) for a, own in pairs]
         self.blocks = blocks
-        self.gradient = self.adjoint(residuals)
-        self.norms = self._summed([length(a, 1).square() for a in blocks]).sqrt()
-        self.square = _square(residuals)
-        self.least_damping = 1e-4 * algebra.shift
-        self.degenerate = chart.space.column(False)
+        self._gradient = self._adjoint(residuals)
+        #: The diagonal of JᵀJ.
+        self.squares = self._summed([length(a, 1).square() for a in blocks])
+        self.gradient, self.norms = on_host(self._gradient), np.sqrt(on_host(self.squares))
+        self.square = on_host(_square(residuals))
+        self.finite = math.isfinite(self.norms.sum() + self.square.sum())
+        self.least_damping = algebra.shift / _APART
 
     def _summed(self, values: list[Tensor]) -> Tensor:
         total = values[0].new_zeros(self.algebra.pattern.size)
@@ -54,50 +66,61 @@ class Sparse(Model):
         pairs = zip(self.blocks, self.columns, strict=True)
         return [(step[0][own].unsqueeze(-2) @ a)[:, 0] for a, own in pairs]
 
-    def adjoint(self, vectors: list[Tensor]) -> Tensor:
+    def deflated(self, solve: Map, shift: Tensor) -> Map:
+        def times(columns: Array) -> Array:
+            matrix, pairs = self.chart.put(columns), zip(self.blocks, self.columns, strict=True)
+            return on_host(torch.cat([(a.mT @ matrix[own]).flatten(0, 1) for a, own in pairs]))
+
+        diagonals = on_host(shift[0]), on_host(self.squares[0])
+        return deflated(solve, times, *diagonals, self.chart.space.eps)
+
+    def adjoint(self, vectors: list[Tensor]) -> Array:
+        return on_host(self._adjoint(vectors))
+
+    def _adjoint(self, vectors: list[Tensor]) -> Tensor:
         return self._summed(
             [a @ v.unsqueeze(-1) for a, v in zip(self.blocks, vectors, strict=True)]
         )
 
     def product(self, step: Tensor) -> Tensor:
         """JᵀJp."""
-        return self.adjoint(self._times(step))
+        return self._adjoint(self._times(step))
 
-    def energy(self, step: Tensor) -> Tensor:
-        return _square(self._times(step))
+    def energy(self, step: Array) -> Array:
+        return on_host(_square(self._times(self.chart.put(step))))
 
-    def random_gradient(self, generator: torch.Generator) -> Tensor:
-        return self.adjoint([noise(a, (len(a), a.shape[-1]), generator) for a in self.blocks])
+    def step(self, damping: Array, precise: bool) -> Array:
+        return on_host(self._step(self.chart.put(damping), precise))
 
-    def plan(self, damping: Tensor, precise: bool) -> Plan:
+    def _step(self, damping: Tensor, precise: bool) -> Tensor:
         algebra = self.algebra
 
-        def solve(most: int) -> Plan:
-            found = truncated_cg(
+        def solve(most: int) -> Solution:
+            return truncated_cg(
                 algebra.flat,
                 algebra.flat.start,
                 lambda p: self.product(p) + damping * p,
-                -self.gradient,
+                -self._gradient,
                 algebra.flat.column(True),
-                goal=0.03,
+                goal=_FORCING,
                 max_products=most,
                 precondition=algebra.precondition,
             )
-            return Plan(found.step, found.solved)
 
         if not algebra.direct:
             algebra.renew(self, damping)
-            return solve(100 + 4 * algebra.pattern.size if precise else 500)
-        if precise and algebra.serves(damping) and (plan := solve(_WITH_OLD)).solved:
-            return plan
+            return solve(100 + 4 * algebra.pattern.size if precise else _WITH_BLOCKS).step
+        if precise and algebra.serves(damping):
+            algebra.deflate()
+            if (found := solve(_WITH_OLD)).solved:
+                return found.step
         algebra.renew(self, damping)
-        if not precise and (damping >= 100 * algebra.shift * self.norms.square()).all():
-            step = algebra.precondition(-self.gradient)
-            return Plan(step, step.isfinite().all(-1, keepdim=True))
-        return solve(_WITH_NEW)
+        if not precise and algebra.damped(self.squares, damping):
+            return algebra.precondition(-self._gradient)
+        return solve(_WITH_NEW).step
 
-    def inverse(self, b: Tensor, damping: Tensor) -> Tensor:
-        return self.algebra.precondition(b)
+    def inverse(self, b: Array, damping: Array) -> Array:
+        return on_host(self.algebra.precondition(self.chart.put(b)))
 
     def factorised(self, factoriser: Factoriser, shift: Tensor) -> Map:
         """The inverse of JᵀJ with `shift` on its diagonal, on the host."""
@@ -147,28 +170,40 @@ class Algebra:
         #: The share of the diagonal that is added to it, so that a free gauge can be factorised.
         self.shift = eps**0.75
         self.precondition: Callable[[Tensor], Tensor] = torch.clone
-        self._damping: Tensor | None = None
+        self._least: Tensor | None = None
+        self._deflation: Callable[[], Map] | None = None
 
     def serves(self, damping: Tensor) -> bool:
         """Whether the preconditioner was made for about this damping, or for less."""
-        return self._damping is not None and bool(
-            (self._damping <= 1e3 * damping + self._floor).all()
-        )
+        return self._least is not None and bool((self._least <= damping).all())
+
+    def damped(self, squares: Tensor, damping: Tensor) -> bool:
+        """Whether the shift is lost beside this damping."""
+        return bool((damping >= _APART * self.shift * squares).all())
 
     def renew(self, model: Sparse, damping: Tensor) -> None:
-        squares = model.norms.square()
-        self._damping, self._floor = damping, 1e3 * self.shift * squares
+        squares = model.squares
+        self._least, self._deflation = damping / _APART - self.shift * squares, None
         if not self.direct:
             self.precondition = model.block_inverse(damping + self.shift * squares)
             return
         self.precondition = lambda b: torch.full_like(b, torch.nan)  # Frees the old factors.
-        for share in (1, 1e3, 1e6):
+        for share in (1, _APART, _APART**2):
+            shift = damping + share * self.shift * squares
             try:
-                solve = model.factorised(self.factoriser, damping + share * self.shift * squares)
+                solve = model.factorised(self.factoriser, shift)
             except NotDefinite:
                 continue
-            self.precondition = lambda b, solve=solve: on_tensors(solve, b)  # type: ignore[misc]
+            self.precondition = functools.partial(on_tensors, solve)
+            if not self.damped(squares, damping):
+                self._deflation = functools.partial(model.deflated, solve, shift)
             return
+
+    def deflate(self) -> None:
+        """Ready the factorisation to serve at other points, and in the test."""
+        if self._deflation:
+            self.precondition = functools.partial(on_tensors, self._deflation())
+            self._deflation = None
 
 
 def on_tensors(solve: Map, rows: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ class Term:
 
     def squares(self, residuals: Tensor) -> Tensor:
         """What the loss is applied to: here each residual's square."""
-        return (residuals.conj() * residuals).real
+        return (residuals.conj() * residuals).real if residuals.is_complex() else residuals.square()
 
     def robust(self, squares: Tensor) -> Tensor:
         if self.loss is None:
@@ -82,7 +82,8 @@ class Term:
 
     def cost(self, residuals: Tensor) -> Tensor:
         if self.loss is None:  # In double precision no square overflows.
-            residuals = residuals.to(torch.promote_types(residuals.dtype, torch.float64))
+            wide = residuals.cdouble() if residuals.is_complex() else residuals.double()
+            return 0.5 * self.squares(wide).sum(-1)
         return self.robust(self.squares(residuals)).sum(-1, dtype=torch.float64) / 2
 
     def weights(self, residuals: Tensor) -> Tensor | None:

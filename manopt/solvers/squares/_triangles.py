@@ -1,27 +1,33 @@
-"""The square R of the QR factorisation of each [J r] in a batch, and solves with its J part."""
+"""The square R of the QR factorisation of each [J r] in a batch, and solves with its J part.
 
-from collections.abc import Sequence
+A triangle is small, so it is read once and stays on the host.
+"""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._kernels import select_triangles
-from ...manifolds._linalg.factorisations import qr
 from ...manifolds._linalg.products import length
+from .._arrays import Array, on_host
 
 
-def triangle(columns: Sequence[Tensor]) -> Tensor:
-    """From columns of shape (problems, rows).
+def triangle(columns: Tensor) -> Array:
+    """From the shape (columns, problems, rows)."""
+    kernel = select_triangles(columns)
+    return kernel.triangle(columns) if kernel else on_host(_triangle(columns.transpose(0, 1)))
 
-    A large batch takes modified Gram–Schmidt on all its matrices at once. For R that is as stable
-    as Householder's method (Björck and Paige, 1992).
+
+def _triangle(stacked: Tensor) -> Tensor:
+    """A large batch takes modified Gram–Schmidt on all its matrices at once.
+
+    For R that is as stable as Householder's method (Björck and Paige, 1992).
     """
-    if kernel := select_triangles(columns[0], len(columns)):
-        return kernel.triangle(columns)
-    stacked = torch.stack(list(columns), 1)
     count, k, rows = stacked.shape
     if count < 4 * k * k:
-        return torch.nn.functional.pad(qr(stacked.mT)[1], (0, 0, 0, max(k - rows, 0)))
+        upper: Tensor = torch.linalg.qr(stacked.mT, mode="r").R
+        return torch.nn.functional.pad(upper, (0, 0, 0, k - rows)) if rows < k else upper
+    stacked = stacked.clone(memory_format=torch.contiguous_format)
     upper = stacked.new_zeros(count, k, k)
     for j in range(k):
         first, rest = stacked[:, j : j + 1], stacked[:, j + 1 :]
@@ -33,20 +39,20 @@ def triangle(columns: Sequence[Tensor]) -> Tensor:
     return upper
 
 
-def damped(upper: Tensor, damping: Tensor) -> Tensor:
+def damped(upper: Array, damping: Array) -> Array:
     """That of [J r; d 0], for the diagonal d whose squares are `damping`; but for its last row."""
-    if kernel := select_triangles(upper[:, 0], upper.shape[-1]):
+    count, k, _ = upper.shape
+    if count and (kernel := select_triangles(k)):
         return kernel.damped(upper, damping)
-    bottom = torch.nn.functional.pad(damping.sqrt().diag_embed(), (0, 1))
-    return triangle(torch.cat([upper[:, :-1], bottom], 1).unbind(-1))
+    stacked = np.concatenate([upper[:, :-1], np.sqrt(damping)[..., None] * np.eye(k - 1, k)], 1)
+    return on_host(_triangle(torch.from_numpy(stacked).mT))
 
 
-def solve(upper: Tensor, b: Tensor, twice: bool) -> Tensor:
+def solve(upper: Array, b: Array, twice: bool) -> Array:
     """R⁻¹b, or with `twice` R⁻¹R⁻ᵀb."""
-    if kernel := select_triangles(upper[:, 0], upper.shape[-1]):
+    if len(upper) and (kernel := select_triangles(upper.shape[-1])):
         return kernel.solve(upper, b, twice)
-    r, x = upper[:, :-1, :-1], b.unsqueeze(-1)
+    r, x = torch.from_numpy(upper[:, :-1, :-1]), torch.from_numpy(b[..., None])
     if twice:
         x = torch.linalg.solve_triangular(r.mT, x, upper=False)
-    solution: Tensor = torch.linalg.solve_triangular(r, x, upper=True)
-    return solution[..., 0]
+    return on_host(torch.linalg.solve_triangular(r, x, upper=True))[..., 0]

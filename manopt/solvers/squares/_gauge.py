@@ -1,0 +1,46 @@
+"""A preconditioner that does not magnify a free gauge."""
+
+import numpy as np
+
+from ...manifolds._linalg.sparse_solves import Array, Map
+
+#: A column that has no more than so many roundings beyond the span of others depends on them.
+DEPENDENT = 30
+# An eigenvalue of a sparse JᵀJ with a unit diagonal is told from a gauge if it is over this.
+_SOFTEST = 1e-17
+# One more than the similarities of space have. A larger null space is deflated only in part.
+_VECTORS = 8
+
+
+def softest(eps: float) -> float:
+    return max(_SOFTEST, (DEPENDENT * eps) ** 2)
+
+
+def deflated(solve: Map, times: Map, shift: Array, squares: Array, eps: float) -> Map:
+    """The inverse of JᵀJ + diag(shift), but on the null space of J that of its diagonal `squares`.
+
+    Along a gauge the shift alone divides, and so makes much of rounding, and of the turn that the
+    gauge has taken since the factorisation. Two steps of inverse iteration find such directions.
+    """
+    root, used = np.sqrt(shift)[:, None], (squares > 0)[:, None]
+    start = np.random.default_rng(0).standard_normal((len(shift), _VECTORS)) * used
+    image = root * solve(root * start)
+    # With lengths measured by the shift, a step leaves a null vector as it is, and shrinks others.
+    if not 1 / _VECTORS < np.linalg.norm(image) < np.inf:
+        return solve
+    norms = np.where(used, np.sqrt(squares)[:, None], np.inf)
+    basis = np.linalg.qr(np.sqrt(squares)[:, None] * solve(root * image))[0]
+    basis = basis[:, : used.sum()] / norms
+    _, values, turn = np.linalg.svd(np.linalg.qr(times(basis), "r"))
+    null = basis @ turn[np.count_nonzero(values**2 > softest(eps)) :].T
+    if not null.size:
+        return solve
+    dual = squares[:, None] * null
+
+    def inverse(b: Array) -> Array:
+        along = null.T @ b
+        x = solve(b - dual @ along)
+        result: Array = x + null @ (along - dual.T @ x)
+        return result
+
+    return inverse
