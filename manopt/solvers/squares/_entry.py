@@ -15,11 +15,12 @@ from ...manifolds import Manifold
 from ...manifolds._inputs import choice, no_autocast
 from ...manifolds.base import Device, Point
 from ...manifolds.product import flatten
+from .._arrays import some
 from .._driver import Limits, Run, descend
 from .._implicit import FULL_ACCURACY, attach_gradients
 from .._invariance import is_invariant
 from .._setup import given_start, read_tolerances
-from ..result import Cause, Entry, Status
+from ..result import Cause, Entry, Status, is_success
 from ._covariance import Covariance
 from ._fit import Fit
 from ._marquardt import LevenbergMarquardt
@@ -79,6 +80,8 @@ def least_squares(
             run = Run(solver, fit, fit.first_sample(), limits)
             ending = descend(run, None, callback, progress)
             ending = ending.failed(~is_invariant(fit, run.here), Status.STALLED, Cause.ROTATED)
+            if some(lost := fit.rejects_all(ending.x) & is_success(ending.status)):
+                ending = ending.failed(lost, Status.NO_DIGITS_LEFT, Cause.PLATEAU)
             covariance, result = Covariance(fit, ending.x, ending.status), run.result(ending)
             if differentiable:
                 precondition = None if fit.matrix_free else fit.inverse

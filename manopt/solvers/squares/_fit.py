@@ -53,9 +53,7 @@ class Fit(Problem):
         self.longest: Array | float = 0.0
         #: What the rounding of the latest residuals does to the cost.
         self.rounding: Array | float = 0.0
-        #: The start, and the most that an entry's distance to zero counts as a long way.
         self.first_entries = on_host(self.start)
-        self.longest_size = np.where(on_host(self.flat_entries), 1, np.inf)
         self._free, self._paths = on_host(self.free), [_path(leaf) for leaf in space.leaves]
         self._held = None if self._free.all() else (~self.free[0]).nonzero()[:, 0]
         self._latest: tuple[Sample, Model] | None = None
@@ -163,6 +161,8 @@ class Fit(Problem):
         assert self._latest is not None
         model = self._latest[1]
         damping = np.where(model.norms > 0, self.eps**0.75 * model.norms**2, 1)
+        if (gaps := model.chart.gaps) is not None:  # The metric bends a slope toward its bound.
+            damping = damping + np.maximum(model.gradient, 0) / gaps
         chart, slopes = model.chart, on_host(model.chart.lowered(v)) * self._free
         return chart.rows(chart.put(model.inverse(slopes, damping)))
 
@@ -176,6 +176,18 @@ class Fit(Problem):
         if self.matrix_free:
             super().calibrate(first)
             self.equilibrate(first, first.cost.isfinite())
+
+    def rejects_all(self, x: Tensor) -> Array:
+        """The problems whose every residual is so far out that the loss is flat there, and high."""
+        if any(term.loss is None for term in self.terms) or not (self.count and self.dim):
+            return on_host(self.nowhere)
+        evaluation = self.evaluate(x)
+        traced, excess = evaluation.traced, evaluation.cost
+        for a in traced:
+            excess = excess - a.term.cost(torch.zeros_like(a.value)).reshape(-1, 1)
+        weights = [a.weighed(torch.ones_like(a.residuals)).reshape(self.count, -1) for a in traced]
+        flat = (torch.cat(weights, -1) <= self.eps).all(-1, keepdim=True)
+        return on_host(flat & (evaluation.square() < self.eps * excess))
 
     def host_noise(self, here: Sample) -> Array:
         """Residuals cancel at a minimum, so their rounding is far above that of their squares."""

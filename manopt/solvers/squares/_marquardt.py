@@ -21,6 +21,8 @@ _FIRST_DENSE, _FIRST_WITH_LANDMARKS, _FIRST_OF_GRAPH = 1e-3, 1e-4, 1e-8
 _ACCEPTED, _GOOD = 1e-4, 0.75
 # After a step that gains within the first share of its prediction, the damping may fall this far.
 _EXACT, _QUICK_FALL = 0.1, 0.01
+# Unless it is that exact, a step of so many times the point tends to land on a far plateau.
+_LEAP = 100
 # A step after which a dense column is this much shorter has carried its variable onto a plateau.
 # Under the damping beside it a step is too short for that, and the column has a zero there.
 _COLLAPSE, _CAUTIOUS = 1e-2, 1e3
@@ -133,7 +135,11 @@ def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
             diagonal, residuals = scales.damping(damping), evaluation.residuals(model.roots)
             turn = -model.inverse(model.adjoint(residuals) + diagonal * step, diagonal)
             corrected = corrected & (scales.square(turn) < scales.square(step) / 4)
-        searching = searching & (corrected | ~(ratio > _ACCEPTED))
+        refused = ~(ratio > _ACCEPTED)
+        if some(doubtful := searching & (abs(ratio - 1) > _EXACT) & ~(refused | hidden)):
+            extent = scales.extent(taken)
+            refused = refused | (doubtful & (extent > _LEAP) & (extent < np.inf))
+        searching = searching & (corrected | refused)
         if not some(searching):
             sample, new = fit.linearise(evaluation)
             if not some(searching := moved & _is_broken(new, scales, damping, fit)):
@@ -169,7 +175,7 @@ def _planned(here: Sample, scales: Scales, damping: Array, bar: Any, precise: bo
     share = (fit.tolerance or fit.default_tol) ** (_SPARSE_DUE if fit.algebra else _DENSE_DUE)
     ready = predicted <= np.minimum(bar, share**2 * fit.progress.readings[0].cost)
     if some(ready):
-        ready &= (predicted <= share**2 * model.square) | scales.short(step, share)
+        ready &= (predicted <= share**2 * model.square) | (scales.extent(step) <= share)
     exhausted = predicted <= fit.eps * scales.noise
     return Linearised(
         here, model, scales, damping, step, predicted, bar, ready=ready, exhausted=exhausted

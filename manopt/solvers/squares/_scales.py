@@ -32,8 +32,7 @@ class Scales:
         self.lengths, self._squares, self._least = lengths, lengths * lengths, least
         self._barrier = _barrier(model, eps)
 
-        self._resolution = eps * chart.spans(abs(chart.entries))
-        blur = model.norms * self._resolution
+        blur = eps * model.norms * chart.spans(abs(chart.entries))
         #: What the rounding of the point does to the residuals.
         self.floor = floor = np.sqrt(inner(blur, blur))
         #: How much of a change of the cost may be rounding.
@@ -49,13 +48,13 @@ class Scales:
         scaled = self.lengths * step
         return inner(scaled, scaled)
 
-    def short(self, step: Array, share: float) -> Array:
-        """Whether no coordinate moves by more than this share of a long way, or by rounding."""
-        fit, chart = self.fit, self.model.chart
-        own = np.minimum(abs(chart.entries), fit.longest_size)
-        ranges = chart.spans(np.maximum(abs(chart.entries - fit.first_entries), own))
-        rounding = _ROUNDINGS * (self._resolution + self.floor / self.lengths)
-        return ~largest(abs(step) > share * ranges + rounding)
+    def extent(self, step: Array) -> Array:
+        """The length of a step, as a share of that of the point or of its way (Moré, 1978)."""
+        entries = self.model.chart.entries
+        way = abs(entries - self.fit.first_entries)
+        sizes = self.model.chart.spans(np.maximum(abs(entries), way))
+        share: Array = np.sqrt(self.square(step) / self.square(sizes))
+        return share
 
 
 def _barrier(model: Model, eps: float) -> Array | None:
