@@ -32,7 +32,9 @@ class Triangles:
 
     def solve(self, upper: Array, b: Array, twice: bool) -> Array:
         upper = _packed(upper)
-        return self._run(2 + twice, np.array(b, float, order="C"), upper.shape[-1], 0, _address(upper))
+        return self._run(
+            2 + twice, np.array(b, float, order="C"), upper.shape[-1], 0, _address(upper)
+        )
 
     def _run(self, task: int, result: Array, k: int, rows: int, *operands: int) -> Array:
         threads = torch.get_num_threads()

@@ -60,9 +60,14 @@ class Assessment:
     """A model of the cost at a point, which also serves at points nearby."""
 
     def __init__(
-        self, problem: Problem, local: Local, mask: Array, most: int | None = None
+        self,
+        problem: Problem,
+        local: Local,
+        mask: Array,
+        most: int | None = None,
+        condition: Array | float = 1.0,
     ) -> None:
-        """Lanczos takes at `most` so many products."""
+        """Lanczos takes at `most` so many products, and expects at least that `condition` number."""
         self.problem, self.local, self.mask = problem, local, mask
         self.dense = is_dense(problem, local.dim, mask)
         self._guess: Tensor | None = None
@@ -78,7 +83,7 @@ class Assessment:
         problem.note_noise(local.here, self.noise.cost)
         solved = mask
         if subspace is None:
-            subspace, solved = self._lanczos(most)
+            subspace, solved = self._lanczos(most, condition)
         self.model = Model(subspace, self.noise, mask, problem.progress.stuck)
         self.conclusive = self.model.conclusive & solved
 
@@ -102,7 +107,7 @@ class Assessment:
             return self._prepare()
         return subspace
 
-    def _lanczos(self, most: int | None) -> tuple[Subspace, Array]:
+    def _lanczos(self, most: int | None, condition: Array | float) -> tuple[Subspace, Array]:
         """The solve starts from a random vector whose image is as large as the gradient.
 
         So it cannot end without meeting a direction of clearly negative curvature, even where the
@@ -131,7 +136,9 @@ class Assessment:
             lanczos.measure_residual(values, vectors, counted)
             least = -largest(np.where(counted, -np.abs(values), -np.inf))
             step = size * largest(np.where(counted, np.abs(vectors[:, 0] / values), 0))
-            deep = np.minimum(problem.tolerance * least, _DEPTH * top) / (2 * size)
+            deep = np.minimum(problem.tolerance * np.fmin(least, top / condition), _DEPTH * top) / (
+                2 * size
+            )
             deep = np.fmin(_RESIDUAL, np.fmax(deep, _BELOW_NOISE * jitter / size))
             solved[:] = lanczos.residual <= deep
             # No solve is more accurate than the model is over its step.
@@ -170,6 +177,9 @@ class Assessment:
             rest = (rest / problem.column(model.least_curvature())).nan_to_num_(0)
             vectors = torch.cat([vectors, rest[None]])
         scales = self.scales if local is self.local else Scales.at(problem.variables, x)
+        if some(flat := largest(model.doubtful)):  # A singular minimum may be that far off.
+            least = problem.column(flat * (SIGNIFICANT * problem.eps)) * scales.range
+            scales = scales._replace(resolution=scales.resolution.maximum(least))
         return _measure(problem, local, steps._replace(vectors=vectors), scales)
 
 

@@ -133,7 +133,7 @@ def _along_flat_directions(
     back, mixture = model.flat_part(problem.toward(x, problem.start)), model.flat_direction()
     share, length, accuracy = read(
         *(greatest_ratio(variables.lengths(x, v), scale) for v in (back, mixture)),
-        local.second_order.accuracy,
+        local.accuracy,
     )
     travelled = share > _LONG
     u = back.where(problem.column(travelled), mixture / problem.column(length)).nan_to_num_(0, 0, 0)

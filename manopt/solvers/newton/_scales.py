@@ -33,7 +33,7 @@ class Scales(NamedTuple):
         bounded = scale.minimum(way.maximum(variables.space.eps**0.25 * sizes).clamp_min_(1))
         if not variables.all_flat:
             bounded = bounded.where(variables.flat, sizes)
-        return cls(scale, bounded, bounded.minimum(sizes), resolution)
+        return cls(scale, bounded, sizes.clamp(variables.space.eps * bounded, bounded), resolution)
 
 
 def entry_scale(variables: Variables, x: Tensor) -> Tensor:

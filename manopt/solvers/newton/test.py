@@ -88,6 +88,8 @@ class _Record:
     length: Array
     slow: _SlowSteps
     assessment: Assessment | None = None
+    #: The condition number that the last test found.
+    condition: Array | float = 1.0
     #: For Lanczos, a bound on the norm times the square of the iterations, and one on the norm.
     patient: tuple[Array, Array] | None = None
 
@@ -162,10 +164,10 @@ class NewtonTest(Stopping):
         outcome = _Outcome(mask, np.where(converged, Status.CONVERGED, Status.ROUNDING_FLOOR))
         if some(rough := mask & assessment.noise.rough):
             outcome.fail(rough & assessment.noise.random, Status.STALLED, Cause.RANDOM)
-        if some(troubled := success | (mask & (progress.stalled | progress.stuck))):
+        step, gain, concave = estimate.step, estimate.gain, largest(model.concave)
+        if some(troubled := success | (mask & (progress.stalled | progress.stuck | concave))):
             wrong = assessment.noise.wrong_gradient(troubled, noise)
             outcome.fail(wrong, Status.STALLED, Cause.GRADIENT)
-        step, gain, concave = estimate.step, estimate.gain, largest(model.concave)
         if some(examined := (success | rough | progress.stuck) & outcome.open):
             least = np.where(examined, CLEAR * (noise + gain * success), np.inf)
             move, fall = _examine(assessment, local, estimate, least, success, outcome)
@@ -241,7 +243,8 @@ def _assess(
         if every((serves & (problem.progress.taken == 1) & ~problem.progress.stuck) | ~mask):
             return earlier, estimate
     record.assessment = earlier = None  # Its memory is free for the new one.
-    assessment = Assessment(problem, local, mask)
+    assessment = Assessment(problem, local, mask, condition=record.condition)
+    record.condition = np.where(mask, assessment.model.condition(), record.condition)
     return assessment, assessment.estimate(local)
 
 

@@ -101,7 +101,9 @@ class LevenbergMarquardt(Solver):
         precise = not some(share >= _NEAR)
         after = _planned(found.sample, scales, np.maximum(damping, fit.eps**2), bar, precise)
         after.exhausted = found.exhausted | after.exhausted
-        slow = (share < _ENDGAME) & (bool(state.pairs or fit.algebra) or after.predicted > _SLOW * state.predicted)
+        slow = (share < _ENDGAME) & (
+            bool(state.pairs or fit.algebra) or after.predicted > _SLOW * state.predicted
+        )
         if some(slow):
             steady = (found.damping == state.damping) & (after.damping <= state.damping)
             if some(late := active & steady & slow):
