@@ -167,7 +167,7 @@ class Run:
         sample, taken = self.solver.polish(problem, self.here, polish._replace(mask=mask))
         if some(moved := mask & (taken > 0)):
             self._take(sample, moved)
-        self.progress.polished(mask, taken, polish.gain, noise, polish.concave)
+        self.progress.polished(mask, taken, polish.gain, noise, polish.real)
 
     def _step(self, state: State, active: Array) -> State:
         problem, before = self.problem, self.progress.readings[-1]

@@ -32,7 +32,7 @@ class Progress:
         self.taken: Array = np.zeros((count, 1))
         self._idle = self._never = self.iterations
         self._futile = self.taken
-        self._cost = self._norm = self._gain = np.full((count, 1), np.inf)
+        self._cost = self._norm = self._gain = self._mark = np.full((count, 1), np.inf)
 
     def begin(self, first: Reading) -> None:
         self.readings, self._cost, self._norm = [first], first.cost, first.norm
@@ -54,18 +54,21 @@ class Progress:
         self.stalled = np.where(mask, exhausted | periodic, self.stalled)
         self.stuck = self.stuck | (self._idle >= 2 * _PATIENCE * _IDLE)
 
-    def polished(self, mask: Array, taken: Array, gain: Array, noise: Array, down: Array) -> None:
-        """After Newton steps that predicted `gain`, some of them `down` a negative curvature.
+    def polished(self, mask: Array, taken: Array, gain: Array, noise: Array, real: Array) -> None:
+        """After Newton steps that predicted `gain`, and that are `real` unless noise explains them.
 
         Below the cost's `noise`, progress shows in predictions that shrink.
         """
-        now = self.readings[-1]
-        helped = mask & (taken > 0) & ((now.cost < self._cost - noise) | (gain < self._gain / 2))
-        # The way out of a saddle may long be too gentle for the cost to show.
-        spent = np.where(taken > 0, np.where(down, 1 / _PATIENCE, 1), _PATIENCE / 2)
+        now, moved = self.readings[-1], mask & (taken > 0)
+        fell = moved & (now.cost < self._mark - noise)
+        helped = fell | (moved & (gain < self._gain / 2))
+        # A valley, or the way out of a saddle, may long be too gentle for the cost to show.
+        spent = np.where(moved, np.where(real, 1 / _PATIENCE, 1), _PATIENCE / 2)
         self._futile, self._idle = (self._futile + mask * spent) * ~helped, self._idle * ~helped
-        fell = now.cost < self._cost - noise
-        self._gain = np.where(mask, np.where(fell, gain, np.fmin(self._gain, gain)), self._gain)
+        self._gain, self._mark = (
+            np.where(helped, gain, self._gain),
+            np.where(fell, now.cost, self._mark),
+        )
         self._cost = np.fmin(self._cost, now.cost)
         self.taken, self.stalled = np.where(mask, taken, self.taken), self.stalled & ~mask
         self.stuck = self.stuck | (self._futile >= _PATIENCE)

@@ -1,12 +1,13 @@
 """The base class of every method of `minimize`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
-from ._arrays import Array
+from ._arrays import Array, some
 from .line_search import LineSearch
 from .newton import NewtonTest, estimate_error
 from .problem import Problem
@@ -15,6 +16,8 @@ from .stopping import Polish, State, Stopping, Verdict
 
 # Toward a singular minimum a Newton step leaves 0.3 of the slope, and a longer one is better.
 _POLISHING = LineSearch(curvature=0.25, max_trials=20)
+# The most corrections of one step, and the share of its predicted decrease that they must reach.
+_CORRECTIONS, _SUFFICIENT = 5, 0.1
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,14 @@ class Solver:
 
     def polish(self, problem: Problem, here: Sample, polish: Polish) -> tuple[Sample, Array]:
         """Search along Newton steps; returns the new sample and the multiples that were taken."""
+        if polish.correction is not None:
+            sample, found = _corrected(problem, here, polish, polish.correction)
+            if some(rest := polish.mask & ~found):
+                other, taken = self.polish(
+                    problem, here, polish._replace(mask=rest, correction=None)
+                )
+                return sample.where(found, other), np.where(found, 1, taken)
+            return sample, 1.0 * found
         slope = problem.inner(here.x, here.grad, polish.step)
         if polish.concave.any():  # From a saddle, the mean slope over the step is what descends.
             slope = slope.minimum(problem.column(np.where(polish.concave, -polish.gain, np.inf)))
@@ -68,3 +79,28 @@ class Solver:
         if self.uses_gradient and self.smooth:
             return estimate_error(problem, here, mask)
         return np.full(mask.shape, np.inf)
+
+
+def _corrected(
+    problem: Problem, here: Sample, polish: Polish, correction: Callable[[Sample], Tensor]
+) -> tuple[Sample, Array]:
+    """The whole step with second-order corrections, and where that has lowered the cost.
+
+    A straight step leaves a curved valley, so a line search would cut it short.
+    """
+    noise, cost = problem.host_noise(here), problem.read(here).cost
+    goal = cost - _SUFFICIENT * polish.gain + noise
+    trial = problem.sample(
+        problem.retract(here.x, polish.step.where(problem.column(polish.mask), 0))
+    )
+    pending = polish.mask & np.isfinite(problem.read(trial).cost + problem.read(trial).norm)
+    for _ in range(_CORRECTIONS):
+        if not some(pending := pending & ~(problem.read(trial).cost <= goal)):
+            break
+        step = correction(trial).where(problem.column(pending), 0).nan_to_num_(0, 0, 0)
+        further = problem.sample(problem.retract(trial.x, step))
+        now, last = problem.read(further), problem.read(trial)
+        pending &= (now.cost < last.cost) & np.isfinite(now.norm)
+        trial = further.where(pending, trial)
+    reached = problem.read(trial)
+    return trial, polish.mask & (reached.cost <= goal) & np.isfinite(reached.cost + reached.norm)

@@ -1,6 +1,7 @@
 """What a stopping rule sees, what it answers, and how rules combine."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,6 +37,10 @@ class Polish(NamedTuple):
     #: The decrease that a step predicts, and whether that is by a negative curvature.
     gain: Array
     concave: Array
+    #: Whether the step is more than noise explains.
+    real: Array
+    #: For the sample that a step has led to, a further step back to the floor of a curved valley.
+    correction: Callable[[Sample], Tensor] | None = None
 
 
 class Verdict(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._arrays import Array, finite, largest, length, read, some
 from .._variables import greatest_ratio
 from ..local import Local
+from ..sample import Sample
 from ._noise import CLEAR, Noise
 from ._subspace import MOST_NUMBERS, Subspace, symmetric_eigh
 
@@ -21,8 +22,8 @@ UNSURE = 100
 _ROUNDINGS, _BEYOND = 8, 4
 # A curvature is known once it is this multiple of its change.
 _KNOWN = 4
-#: Within this power of a product's accuracy of the floor, it is worth doing so.
-NEAR_FLOOR = 0.4
+#: Further from the floor than this, or than noise accounts for, true curvatures would pass for that.
+NEAR_FLOOR = 1e-6
 # The way out of a saddle is first tried over this share of a long way.
 _ESCAPE = 0.25
 # An error of so many long ways is as good as infinite, and stays in range.
@@ -68,9 +69,7 @@ class Model:
         #: Whether the model can show the point to be a minimum.
         self.conclusive = ~largest(unsure | (self.present & (subspace.curvatures < 0)))
         self.curvature = np.maximum(theta, self.shift)
-        near = (steepest <= accuracy**NEAR_FLOOR * top) | (
-            length(slopes) <= SIGNIFICANT * length(self.delta)
-        )
+        near = (steepest <= NEAR_FLOOR * top) | (length(slopes) <= SIGNIFICANT * length(self.delta))
         if some(again := self.small & mask & (near | force) & ~largest(self.concave)):
             self._measure_again(again)
         self.conclusive &= ~noise.rough
@@ -184,6 +183,14 @@ class Model:
         return Steps(
             self.subspace.combine(multiples), gain, (gains[:, 2:3] + gains[:, 3:]) / 2, blind
         )
+
+    def correction(self, there: Sample) -> Tensor:
+        """The Newton step from a point nearby, along the directions that its gradient leaves stiff."""
+        space, x = self.local.space, self.local.here.x
+        slopes = self.subspace.coordinates(space.transport(there.x, x, there.grad)[None])
+        shift = SIGNIFICANT * largest(np.abs(slopes[:, 0]) / self.reach)
+        multiples = finite(-slopes / np.maximum(self.curvature, shift)[:, None])
+        return space.transport(x, there.x, self.subspace.combine(multiples)[0])
 
     def flat_direction(self) -> Tensor:
         """A mixture of the directions whose curvature is unknown."""

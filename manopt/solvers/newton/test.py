@@ -32,6 +32,8 @@ _NEAR = 0.1
 _CONTRACTION = 0.1
 # A step of over this share of the last is on its way to a singular minimum.
 _SLOW = 0.3
+# A step of under this share of each variable's scale does not feel a valley's bend.
+_SHORT = 1e-3
 # Beyond this condition number, Newton steps are quicker than a method of first order.
 _ILL_CONDITIONED = 1e4
 # Differences of a cost are blind unless a long move changes it by so many roundings.
@@ -90,6 +92,8 @@ class _Record:
     assessment: Assessment | None = None
     #: The condition number that the last test found.
     condition: Array | float = 1.0
+    #: Whether the steps are following a curved valley.
+    bent: Array | bool = False
     #: For Lanczos, a bound on the norm times the square of the iterations, and one on the norm.
     patient: tuple[Array, Array] | None = None
 
@@ -188,6 +192,17 @@ class NewtonTest(Stopping):
         record.norm = np.where(mask, _FURTHER * problem.read(here).norm, record.norm)
         record.polished, record.length = newton, np.where(newton, estimate.length, np.inf)
         record.assessment = assessment if some(newton) else None
+        real = concave | ~(estimate.noise_only | rough)
+        # A step that the line search had to shorten suggests a curved valley.
+        curved = (
+            newton
+            & real
+            & (record.bent | (progress.taken < 1))
+            & (model.condition() > _ILL_CONDITIONED)
+        )
+        record.bent = curved & (progress.taken > 0) & (estimate.extent > _SHORT)
+        valley = type(local) is Local and assessment.dense and some(record.bent)
+        polish = Polish(newton, step, gain, concave, real, model.correction if valley else None)
         known = conclusive & ~outcome.unknown
         return Verdict(
             mask & ~outcome.open,
@@ -195,7 +210,7 @@ class NewtonTest(Stopping):
             ~mask if some(newton) else None,
             error=np.where(known, estimate.error, np.inf),
             cause=outcome.cause,
-            polish=Polish(newton, step, gain, concave) if some(newton) else None,
+            polish=polish if some(newton) else None,
         )
 
 
@@ -229,9 +244,7 @@ def _assess(
             *_successes(problem, record, estimate, problem.host_noise(local.here))
         )
         # Within this distance, the least curvature is taken to have stayed as it was.
-        close = np.where(
-            largest(model.small), problem.eps**NEAR_FLOOR, _NEAR / model.condition() ** 0.5
-        )
+        close = np.where(largest(model.small), NEAR_FLOOR, _NEAR / model.condition() ** 0.5)
         valid = earlier.conclusive & (moved <= close) & ~estimate.blind
         quick = (estimate.length <= _CONTRACTION * record.length) & ~largest(model.concave)
         if not earlier.dense:  # It has no step for the new gradient, and its bound must be small.
