@@ -70,6 +70,11 @@ class Local:
         """This smooth problem at another point."""
         return self.objective.sample(x)
 
+    def cost(self, v: Tensor) -> Tensor:
+        """The cost of `sample` at the point reached along `v`, if possible with no gradient."""
+        plain = type(self).sample is Local.sample
+        return self.objective.cost(self.retract(v)) if plain else self.sample(self.retract(v)).cost
+
     def retract(self, v: Tensor) -> Tensor:
         return self.space.retract(self.here.x, v)
 

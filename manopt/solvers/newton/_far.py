@@ -32,11 +32,6 @@ class Lower(NamedTuple):
     move: Tensor
     fall: Array
 
-    def or_try(self, local: Local, move: Tensor, least: Array) -> "Lower":
-        return self.or_take(
-            local, move, read(local.here.cost - local.change(move).sample.cost)[0], least
-        )
-
     def or_take(self, local: Local, move: Tensor, fall: Array, least: Array) -> "Lower":
         if not some(lower := (fall > np.maximum(least, self.fall)) & (fall < np.inf)):
             return self
@@ -54,17 +49,30 @@ def look_further(assessment: Assessment, local: Local, step: Tensor | None, leas
     x, short = local.here.x, problem.eps**0.25
     lower = Lower(torch.zeros_like(local.here.grad), np.zeros_like(least))
 
-    def stretched(v: Tensor) -> Tensor:
-        return (v / greatest_ratio(problem.variables.lengths(x, v), own)).nan_to_num_(0, 0, 0)
+    def extent(v: Tensor) -> Tensor:
+        return greatest_ratio(problem.variables.lengths(x, v), own)
 
-    if step is not None:
-        lower = lower.or_try(local, short * stretched(step), least)
+    def fall_along(move: Tensor) -> Array:
+        nonlocal lower
+        move = move.nan_to_num(0, 0, 0)
+        (fall,) = read(local.here.cost - local.cost(move))
+        lower = lower.or_take(local, move, fall, least)
+        return fall
+
+    if step is not None:  # A point of inflection is two Newton steps away.
+        fall_along(step * (short / extent(step)).clamp_min(CLEAR))
     directions = [model.flat_direction()] if some(model.doubtful & (least < np.inf)) else []
     if some((assessment.noise.rough | ~model.present[:, :1]) & (least < np.inf)):
         directions.append(assessment.noise.long)
-    for v in map(stretched, directions):
-        for t in (short, -short, _LONG, -_LONG):
-            lower = lower.or_try(local, t * v, least)
+    for v in directions:
+        v = v / extent(v)
+        ahead, behind = fall_along(_LONG * v), fall_along(-_LONG * v)
+        # A term of third or fourth order may prevail over a short move, if it can be seen there.
+        ratio = short / _LONG
+        seen = ratio**3 * np.abs(ahead - behind) + ratio**4 * np.abs(ahead + behind)
+        if some(~(seen <= least) & (least < np.inf)) or some(assessment.noise.rough):
+            fall_along(short * v)
+            fall_along(-short * v)
     return lower
 
 
@@ -113,12 +121,17 @@ def _along_variables(
         size, fall = read(steepest, local.here.cost - change.sample.cost)
         return np.where((size >= limits.tiny / limits.eps) & (size < np.inf), size, 0), move, fall
 
+    # Where no variable has a slope, only an edge shows a floor. A cost of zero may have no other.
+    movable = variables.lengths(x, noise.long) > 0
+    (busy,) = read(((movable & ~idle) | (local.here.egrad != 0)).any(-1, True))
+    barren = pending & (busy == 0) & (travelled | (problem.read(local.here).cost != 0))
     for sign in (1, -1):
         lower, low, high, strongest = _climb(local, ray, sign * pending, lower, least)
+        barren &= high == 0
         if some(edged := (high != 0) & (lower.fall == 0)):
             size = _past_the_edge(ray, low * edged, high * edged)
             fades |= edged & (size < CLEAR * np.maximum(problem.eps * strongest, limits.tiny**0.5))
-    return lower, fades, travelled
+    return lower, fades | barren, travelled
 
 
 def _along_flat_directions(
