@@ -177,9 +177,6 @@ class Assessment:
             rest = (rest / problem.column(model.least_curvature())).nan_to_num_(0)
             vectors = torch.cat([vectors, rest[None]])
         scales = self.scales if local is self.local else Scales.at(problem.variables, x)
-        if some(flat := largest(model.doubtful)):  # A singular minimum may be that far off.
-            least = problem.column(flat * (SIGNIFICANT * problem.eps)) * scales.range
-            scales = scales._replace(resolution=scales.resolution.maximum(least))
         return _measure(problem, local, steps._replace(vectors=vectors), scales)
 
 
@@ -199,62 +196,39 @@ def _errors(lengths: Tensor) -> tuple[Tensor, Tensor]:
 def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Estimate:
     space, variables, x, vectors = problem.space, problem.variables, local.here.x, steps.vectors
     lengths = variables.lengths(x, vectors)
-    newton, hidden = _errors(lengths)
-    errors = (newton + hidden).maximum(scales.resolution / 2)
     norms = lengths if variables.alone else space.norm(x, vectors)
-    own = scales.own.maximum(problem.default_tol * scales.range)
+    # A part that rounding will undo has a slope that no step attains.
+    step = vectors[0] if variables.alone else vectors[0] * (lengths[0] > scales.resolution / 4)
+    (newton, hidden), resolution = _errors(lengths), scales.resolution
+    error, rounding = torch.add(*_errors(norms)), 0 * steps.gain
+    if not space.ambient and some(spent := _is_spent(problem, local, steps.gain)):
+        # The boundary of an open manifold is infinitely far in its metric. So entries measure the
+        # way of the variables that are bound for it, once they have no decrease left to give.
+        onward = (newton + hidden > _ONWARD * scales.scale) & ~variables.flat & space.column(spent)
+        entries = _errors(vectors.abs())
+        unit = scales.scale / entry_scale(variables, x)
+        newton, hidden = (
+            a.mul(unit).where(onward, b) for a, b in zip(entries, (newton, hidden), strict=True)
+        )
+        resolution = resolution * ~onward
+        error = torch.add(*_errors(space.norm(x, vectors * ~onward)))
+        error = error + (torch.add(*entries) * onward).amax(-1, keepdim=True)
+        rounding = np.where(read(onward.any(-1, keepdim=True))[0] > 0, np.inf, 0)
+    hidden = hidden.maximum(resolution / 2)
+    errors, own = newton + hidden, scales.own.maximum(problem.default_tol * scales.range)
     shares = greatest_ratio(
-        torch.stack([errors, errors, errors, lengths[0], newton, hidden]),
+        torch.stack(torch.broadcast_tensors(errors, errors, errors, lengths[0], newton, hidden)),
         torch.stack([scales.scale, scales.range, own, *[scales.scale] * 3]),
     )
-    error = torch.add(*_errors(norms)).maximum(errors.amax(-1, keepdim=True))
-    *ratios, extent, step, noise, length, total = read(*shares, norms[0], error)
-    noise_only = (step <= _NOISE * noise) & (steps.gain <= _NOISE**2 * steps.noise_gain)
-    estimate = Estimate(
-        vectors[0],
-        length,
-        extent,
-        steps.gain,
-        total,
-        *ratios,
-        noise_only | (step == 0),
-        steps.blind,
+    error = error.maximum(resolution.amax(-1, keepdim=True) / 2)
+    *ratios, extent, newton_share, noise, length, total = read(*shares, norms[0], error)
+    quiet = (newton_share <= _NOISE * noise) & (
+        steps.gain <= _NOISE**2 * steps.noise_gain + rounding
     )
-    if not space.ambient and some(
-        spent := (ratios[0] > _ONWARD) & _is_spent(problem, local, steps.gain)
-    ):
-        return _at_boundary(problem, x, vectors, errors, scales, estimate, spent)
-    return estimate
+    return Estimate(step, length, extent, steps.gain, total, *ratios, quiet, steps.blind)
 
 
 def _is_spent(problem: Problem, local: Local, gain: Array) -> Array:
     tol, cost = problem.tolerance or problem.default_tol, problem.read(local.here).cost
     flags: Array = gain <= tol * np.abs(cost) + tol**3 * problem.progress.decrease
     return flags
-
-
-def _at_boundary(
-    problem: Problem,
-    x: Tensor,
-    vectors: Tensor,
-    errors: Tensor,
-    scales: Scales,
-    estimate: Estimate,
-    spent: Array,
-) -> Estimate:
-    """The boundary of an open manifold is infinitely far in its metric, so entries measure the way.
-
-    That is for variables which are still on their way, once they have no decrease left to give.
-    """
-    variables = problem.variables
-    onward = (errors > _ONWARD * scales.scale) & ~variables.flat & problem.column(spent)
-    entries = torch.add(*_errors(vectors.abs()))
-    by_entries, by_metric = (
-        entries / entry_scale(variables, x),
-        (errors / scales.range).nan_to_num(0),
-    )
-    share = by_entries.where(onward, by_metric).amax(-1, keepdim=True)
-    error = problem.norm(x, vectors[1] * ~onward) + entries.where(onward, errors).amax(-1, True)
-    share, error = read(share, error)
-    ratios = (np.fmin(a, np.where(spent, share, np.inf)) for a in estimate[5:8])
-    return Estimate(*estimate[:4], np.where(spent, error, estimate.error), *ratios, *estimate[-2:])

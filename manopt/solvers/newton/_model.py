@@ -63,6 +63,12 @@ class Model:
         # Off the floor of a curved valley, the gradient leans along it by its own square.
         self._bend = finite(steepest * (steepest / top))
         unsure = self.present & ((theta <= UNSURE * accuracy * top) | self._drowned())
+        # The curvature of the manifold adds a term whose rounding may be all that there is.
+        rounding = UNSURE * accuracy * self.local.problem.read(self.local.here).sensitivity
+        self.least = np.where(
+            constant := largest(theta * self.span**2) <= rounding, np.inf, self.least
+        )
+        unsure |= self.present & constant
         self.small = unsure | (self.present & (theta <= SIGNIFICANT * self.shift))
         self.doubtful = np.zeros_like(unsure)
         self.concave = self.present & ~self.small & (subspace.curvatures < 0)
@@ -146,7 +152,7 @@ class Model:
         self.concave |= small & self.present & ~self.doubtful & (subspace.curvatures < 0)
         self.conclusive = np.where(largest(small), ~largest(self.concave), self.conclusive)
         known = np.maximum(theta, np.abs(subspace.slopes) / self.reach)
-        unknown = np.maximum(np.maximum(known, doubt), self.shift)
+        unknown = np.maximum(np.maximum(known, finite(doubt)), self.shift)
         self.curvature = np.where(small, np.where(self.doubtful, unknown, known), self.curvature)
 
     def flat(self, slopes: Array) -> Array:
@@ -184,13 +190,19 @@ class Model:
             self.subspace.combine(multiples), gain, (gains[:, 2:3] + gains[:, 3:]) / 2, blind
         )
 
-    def correction(self, there: Sample) -> Tensor:
-        """The Newton step from a point nearby, along the directions that its gradient leaves stiff."""
-        space, x = self.local.space, self.local.here.x
-        slopes = self.subspace.coordinates(space.transport(there.x, x, there.grad)[None])
-        shift = SIGNIFICANT * largest(np.abs(slopes[:, 0]) / self.reach)
-        multiples = finite(-slopes / np.maximum(self.curvature, shift)[:, None])
-        return space.transport(x, there.x, self.subspace.combine(multiples)[0])
+    def correction(self, there: Sample) -> tuple[Tensor, Array, Array]:
+        """From a point nearby, the Newton step along the directions that its gradient leaves stiff.
+
+        Also the slopes there, and the height above the floor of the valley.
+        """
+        local, space, x = self.local, self.local.space, self.local.here.x
+        grad = local.project(space.transport(there.x, x, there.grad))
+        slopes = self.subspace.coordinates(grad[None])[:, 0]
+        shift = SIGNIFICANT * largest(np.abs(slopes) / self.reach)
+        multiples = finite(-slopes / np.maximum(self.curvature, shift))
+        heights = np.where(self.present & ~self.doubtful, slopes * (slopes / self.curvature), 0)
+        step = space.transport(x, there.x, self.subspace.combine(multiples[:, None])[0])
+        return step, slopes, heights.sum(-1, keepdims=True) / 2
 
     def flat_direction(self) -> Tensor:
         """A mixture of the directions whose curvature is unknown."""

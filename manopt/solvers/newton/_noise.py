@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array, finite, read, some
+from .._variables import greatest_ratio
 from ..local import Local
 from ._scales import Scales
 
-# A probe is at least so many roundings long, so that rounding the point changes it little.
-_SHORTEST = 100
 # The roundings that a gradient may add up to.
 _ROUNDINGS = 16
 # A move is too short, or the Hessian is wrong, if that misses this share of the gradient's change.
@@ -56,23 +55,26 @@ class Noise:
         variables, eps = local.objective.variables, space.eps
         #: Random directions with a length between 1/2 and 1 in each variable.
         self.directions = local.project(variables.uneven_directions(here.x, seed, 2))
-        least = _SHORTEST * scales.resolution
+        least = CLEAR * scales.resolution
         short = (eps ** (2 / 3) * scales.own).maximum(least)
         self.moves = self.sized(short, self.directions)
-        self.long = self.sized((eps ** (1 / 3) * scales.own).maximum(least), self.directions[0])
+        self.long = self.sized(
+            (eps ** (1 / 3) * scales.own).maximum(CLEAR * least), self.directions[0]
+        )
         pair, far = self._try(self.moves), local.change(self.long)
         change, slopes = far.grad - here.grad, variables.lengths(here.x, here.grad)
         self.slopes = pair.slopes + slopes
-        wide, steepest, faintest, self.misfit, self.quadratic = read(
+        wide, steepest, faintest, coarse, self.misfit, self.quadratic = read(
             self._weighed(variables.lengths(here.x, change)),
             self._weighed(slopes),
             self.slopes.where(scales.own > 0, 1).amin(-1, keepdim=True),
+            greatest_ratio(scales.resolution, short),
             far.misfit,
             space.inner(here.x, change, self.long),
         )
         rounding = _ROUNDINGS * eps * (local.problem.read(here).sensitivity + steepest)
         #: Whether the Hessian fails to predict the gradient, over moves of any length.
-        self.mismatched: Array = ~(pair.noise <= _MISMATCH * pair.change + rounding)
+        self.mismatched: Array = ~(pair.noise <= (_MISMATCH + 2 * coarse) * pair.change + rounding)
         if some(
             short_of := self.mismatched & local.problem.progress.running & np.isfinite(pair.noise)
         ):

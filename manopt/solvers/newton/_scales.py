@@ -7,6 +7,9 @@ from torch import Tensor
 
 from .._variables import Variables
 
+# A range is at least so many roundings.
+_LAST_DIGITS = 1000
+
 
 class Scales(NamedTuple):
     """A variable's scale is its distance to zero or to its start, whichever is greater.
@@ -30,7 +33,7 @@ class Scales(NamedTuple):
             return cls(sizes, sizes, sizes, resolution)
         way = variables.along_lines(x, x - variables.space.start) * (sizes > 0)
         scale = sizes.maximum(way)
-        bounded = scale.minimum(way.maximum(variables.space.eps**0.25 * sizes).clamp_min_(1))
+        bounded = scale.minimum(way.maximum(_LAST_DIGITS * resolution).clamp_min_(1))
         if not variables.all_flat:
             bounded = bounded.where(variables.flat, sizes)
         return cls(scale, bounded, sizes.clamp(variables.space.eps * bounded, bounded), resolution)

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from .._arrays import Array, every, largest, read, some
+from .._variables import greatest_ratio
 from ..local import Local
 from ..problem import Problem
 from ..result import Cause, Status
@@ -15,6 +16,7 @@ from ._estimate import Assessment, Estimate, is_dense
 from ._far import GROWN, GROWN_IN_VAIN, look_further, runs_away, search_plateau
 from ._model import NEAR_FLOOR
 from ._noise import CLEAR
+from ._valley import walk
 
 # The first test is due when the gradient suggests an error of this power of `tol`, from which one
 # Newton step will do; or of so many roundings.
@@ -30,54 +32,12 @@ _CHECKPOINT = 40
 _NEAR = 0.1
 # A Hessian serves again while each step is within this share of the last.
 _CONTRACTION = 0.1
-# A step of over this share of the last is on its way to a singular minimum.
-_SLOW = 0.3
 # A step of under this share of each variable's scale does not feel a valley's bend.
 _SHORT = 1e-3
 # Beyond this condition number, Newton steps are quicker than a method of first order.
 _ILL_CONDITIONED = 1e4
 # Differences of a cost are blind unless a long move changes it by so many roundings.
 _VISIBLE = 1000
-
-
-class _SlowSteps:
-    """Toward a singular minimum each Newton step leaves a fixed share of the way.
-
-    The curvature may vanish in rounding first. The direction then looks flat, and the last steps
-    tell how far the minimum still is.
-    """
-
-    def __init__(self, mask: Array) -> None:
-        self.run = self.directions = np.zeros(mask.shape, np.int64)
-        self.length = self.extent = np.zeros(mask.shape)
-
-    def cover(
-        self, estimate: Estimate, assessment: Assessment, last: Array, mask: Array
-    ) -> Estimate:
-        directions = assessment.model.doubtful.sum(-1, keepdims=True)
-        vanished = mask & (self.run > 1) & (directions > self.directions)
-        if some(known := mask & ~vanished & assessment.conclusive):
-            slow = (
-                (estimate.length > _SLOW * last) & (estimate.extent <= _NEAR) & ~estimate.noise_only
-            )
-            pairs = zip(
-                ((self.run + 1) * slow, directions, estimate.length, estimate.extent),
-                (self.run, self.directions, self.length, self.extent),
-                strict=True,
-            )
-            self.run, self.directions, self.length, self.extent = (
-                np.where(known, *a) for a in pairs
-            )
-        if not some(vanished):
-            return estimate
-        error, share = (vanished * a / _SLOW for a in (self.length, self.extent))
-        return estimate._replace(
-            error=np.maximum(estimate.error, error),
-            of_scale=np.maximum(estimate.of_scale, share),
-            of_range=np.maximum(estimate.of_range, share),
-            noise_only=estimate.noise_only | vanished,
-            blind=estimate.blind & ~vanished,
-        )
 
 
 @dataclass
@@ -88,7 +48,6 @@ class _Record:
     #: Whether the last test asked for a Newton step, and how long that was.
     polished: Array
     length: Array
-    slow: _SlowSteps
     assessment: Assessment | None = None
     #: The condition number that the last test found.
     condition: Array | float = 1.0
@@ -115,13 +74,7 @@ class NewtonTest(Stopping):
         tol = max(problem.tolerance, problem.default_tol)
         slope = np.where(stationary, np.inf, reading.norm / np.fmin(extent, 1))
         norm = slope * max(tol**_LATE, _ROUNDINGS * problem.eps)
-        record = _Record(
-            norm,
-            np.full(mask.shape, _CHECKPOINT),
-            np.zeros_like(mask),
-            norm + np.inf,
-            _SlowSteps(mask),
-        )
+        record = _Record(norm, np.full(mask.shape, _CHECKPOINT), np.zeros_like(mask), norm + np.inf)
         if not is_dense(problem, problem.space.most_dim, mask):
             record.patient = slope * tol * _PATIENT, slope * _ROUNDINGS * problem.eps
         return record
@@ -160,7 +113,6 @@ class NewtonTest(Stopping):
     def _test(self, problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdict:
         progress, local = problem.progress, problem.local(here, mask)
         assessment, estimate = _assess(problem, record, local, mask)
-        estimate = record.slow.cover(estimate, assessment, record.length, mask)
         model, noise = assessment.model, problem.host_noise(local.here)
         converged, floor = _successes(problem, record, estimate, noise)
         conclusive = mask & assessment.conclusive & ~estimate.blind
@@ -178,6 +130,36 @@ class NewtonTest(Stopping):
             if some(lower := (fall > 0) & outcome.open):
                 step, gain = move.where(problem.column(lower), step), np.where(lower, fall, gain)
                 success, concave = success & ~lower, concave | lower
+        # In float64, a solve that was quick has met nothing that could hide a curvature.
+        hard = (progress.iterations >= _CHECKPOINT) | (problem.eps > NEAR_FLOOR**2)
+        if some(
+            flat := (success | (mask & estimate.blind & progress.stuck))
+            & outcome.open
+            & hard
+            & largest(model.doubtful)
+        ):
+            move, fall, share = walk(assessment, flat, noise)
+            reach, extent = read(
+                problem.norm(local.here.x, move),
+                greatest_ratio(
+                    problem.variables.lengths(local.here.x, move), assessment.scales.scale
+                ),
+            )
+            estimate = estimate._replace(error=estimate.error + share * reach)
+            step, gain = (
+                move.where(problem.column(lower := fall > 0), step),
+                np.where(lower, fall, gain),
+            )
+            conclusive |= (share > 0) & assessment.conclusive
+            success, concave = (success | (conclusive & floor & flat)) & ~lower, concave | lower
+            outcome.status = np.where(
+                outcome.open & (share * extent > problem.tolerance),
+                Status.ROUNDING_FLOOR,
+                outcome.status,
+            )
+            outcome.fail(
+                share * extent > problem.eps ** (1 / 3), Status.NO_DIGITS_LEFT, Cause.CONDITIONING
+            )
         outcome.open &= ~success
         if some(stuck := outcome.open & progress.stuck):
             _diagnose(assessment, local, estimate, noise, stuck, outcome)
@@ -202,7 +184,14 @@ class NewtonTest(Stopping):
         )
         record.bent = curved & (progress.taken > 0) & (estimate.extent > _SHORT)
         valley = type(local) is Local and assessment.dense and some(record.bent)
-        polish = Polish(newton, step, gain, concave, real, model.correction if valley else None)
+        polish = Polish(
+            newton,
+            step,
+            gain,
+            concave,
+            real,
+            (lambda there: model.correction(there)[0]) if valley else None,
+        )
         known = conclusive & ~outcome.unknown
         return Verdict(
             mask & ~outcome.open,

@@ -1,0 +1,47 @@
+"""Whether a direction that looks flat is so: walk along it, and back down to the floor."""
+
+import numpy as np
+from torch import Tensor
+
+from .._arrays import Array, read, some
+from .._variables import greatest_ratio
+from ._estimate import Assessment
+from ._noise import CLEAR
+
+# The length of the walk, as a share of each variable's own scale, and the most steps back down.
+_WALK, _CORRECTIONS = 0.1, 6
+# The powers of the distance by which a cost may rise: from a regular minimum to a very flat one.
+_POWERS = (2, 8)
+
+
+def walk(assessment: Assessment, mask: Array, noise: Array) -> tuple[Tensor, Array, Array]:
+    """A curvature may be lost in rounding at the point, and yet show in the cost further on.
+
+    So it is at a singular minimum, and in a valley whose condition number is near 1 / eps. Returns
+    the move; how far the cost has fallen, if it has; and where it has risen, the share of the move
+    within which the slope is lost in noise.
+    """
+    problem, local, model = assessment.problem, assessment.local, assessment.model
+    x, cost = local.here.x, problem.read(local.here).cost
+    slopes = model.subspace.slopes
+    mixture = np.where(slopes > 0, -1, 1) * model.span * model.doubtful * mask
+    move = model.subspace.combine(mixture[:, None])[0]
+    (extent,) = read(greatest_ratio(problem.variables.lengths(x, move), assessment.scales.own))
+    mixture = np.where(extent > 0, mixture * (_WALK / extent), 0)
+    move = model.subspace.combine(mixture[:, None])[0]
+    # What the slope, and what its noise, would make of the walk.
+    fall, blur = (np.abs(mixture * a).sum(-1, keepdims=True) for a in (slopes, model.delta))
+    visible = CLEAR * (noise + blur)
+    there, pending = local.sample(local.retract(move)), mask
+    for remaining in reversed(range(_CORRECTIONS + 1)):
+        rise = problem.read(there).cost - cost
+        step, slopes, height = model.correction(there)
+        floor = (rise < -visible) | (CLEAR * height < rise)
+        if not (remaining and some(pending := pending & ~floor & (np.abs(rise) > visible))):
+            break
+        step = step.where(problem.column(pending), 0)
+        there = local.sample(problem.retract(there.x, step)).where(pending, there)
+    risen = mask & floor & (rise > visible)
+    power = ((mixture * slopes).sum(-1, keepdims=True) / rise).clip(*_POWERS)
+    share = ((fall + blur) / (power * (rise + fall))) ** (1 / (power - 1))
+    return move, np.where(mask & (rise < -visible), -rise, 0), np.where(risen, share, 0)
