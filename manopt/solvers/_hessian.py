@@ -259,7 +259,7 @@ class Hessian:
             steady = steady & ~(size(claimed - measured) <= 10 * size(longer - measured))
             steady = steady & (step >= 4 * self._noise * self._stretch)
             # A gradient that has not changed at all may only have been rounded coarsely.
-            found = pending & steady & ~agrees & ((size(measured) > 0) | ~trusted)
+            found = pending & steady & ~agrees & (measured.any(-1, keepdim=True) | ~trusted)
             trusted, self._step = trusted & ~found, self._step.where(~found, 8 * step)
             pending, longer, step = pending & ~agrees & ~steady, measured, step / 8
             if not (pending & (step >= 4 * self._noise * self._stretch)).any():
