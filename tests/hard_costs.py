@@ -90,9 +90,10 @@ def flat(rng, n, dtype, start, gap=None, residual=None, cost=None, floor=1, **re
 
     def distance(x):
         step = (gap(natural(x)) if gap else natural(x)) @ back
-        return float((step * unit).norm()), float(step.abs().max() / extent)
+        return float((step * unit).norm()), float((step / extent).abs().max())
 
-    extent = start().abs().max().clamp_min(1)
+    # No solver can tell an origin below 1 from the variable's own scale.
+    extent = (origin.abs().clamp_max(1) / unit).clamp_min(max(1, start().abs().max()))
     rest["condition"] = rest.get("condition", 1) * float(unit.max() / unit.min()) ** 2
     return Known(
         *(manopt.Euclidean(n), lambda: origin + unit * (start() @ back), distance),

@@ -118,7 +118,8 @@ class Case:
         eps = torch.finfo(known.precision or self.dtype).eps
         points = result.x.double().reshape(-1, *result.x.shape[len(self.batch) :])
         distance, share = np.array([known.distance(x) for x in points]).T
-        suited = known.condition <= METHODS[self.method][1 + self.large]
+        digits = math.inf if self.method == "least_squares" else 0.1 / eps
+        suited = known.condition <= min(METHODS[self.method][1 + self.large], digits)
         due = (suited | (share < 100 * eps)) & (30 * known.floor * eps < eps ** (1 / 3))
         return outcomes(
             *(result, success & ~(share <= 2 * eps ** (1 / 3)), ~success & due, distance),
