@@ -32,6 +32,8 @@ class Known(NamedTuple):
     size: float = 1
     #: The dtype of the cost's arithmetic, if it is less precise than the point's.
     precision: Any = None
+    #: How far the cost rises along its softest direction, as a share of the terms that it rounds.
+    depth: float = 1
 
 
 def normal(rng, *shape):
@@ -137,7 +139,8 @@ def leading_subspace(rng, n, dtype, family, decades, saddle=False):
         return (q[:, rng.permutation(n)[:p]] if saddle else frame(rng, n, p)).reshape(shape)
 
     distance = both(lambda x: angles(x.reshape(n, p), top))
-    return Known(family(*shape), start, distance, None, cost, condition, condition, p**0.5)
+    known = Known(family(*shape), start, distance, None, cost, condition, condition, p**0.5)
+    return known._replace(depth=1 / condition)
 
 
 # Graded spectra.

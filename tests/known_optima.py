@@ -10,7 +10,6 @@ A seed decides the kind, the size, the dtype, the batch and the method.
 import argparse
 import collections
 import math
-import statistics
 from typing import NamedTuple
 
 import composite_costs
@@ -39,6 +38,8 @@ class Outcome(NamedTuple):
     status: str
     false_success: bool
     false_failure: bool
+    #: A success away from the minimiser, where the cost is constant to within its rounding.
+    unresolvable: bool
     #: To the nearest minimiser, what the result estimates it to be, and the point's own rounding.
     distance: float
     error: float
@@ -50,7 +51,12 @@ class Outcome(NamedTuple):
 
     @property
     def underestimated(self):
-        return self.distance > 10 * self.error + self.rounding
+        return not self.unresolvable and self.distance > 10 * self.error + self.rounding
+
+    @property
+    def overestimate(self):
+        """The error over the distance, where neither counts as less than the rounding."""
+        return (self.error + self.rounding) / (self.distance + self.rounding or math.nan)
 
     @property
     def misses(self):
@@ -63,8 +69,8 @@ def outcomes(result, *columns):
     errors = np.full(result.cost.numel(), math.nan) if errors is None else np.ravel(errors)
     rows = zip(np.ravel(result.status), errors, *map(np.ravel, columns), strict=True)
     return [
-        Outcome(manopt.Status(code).name, bool(high), bool(low), float(d), float(e), float(r))
-        for code, e, high, low, d, r in rows
+        Outcome(manopt.Status(code).name, *map(bool, flags), float(d), float(e), float(r))
+        for code, e, *flags, d, r in rows
     ]
 
 
@@ -121,8 +127,9 @@ class Case:
         digits = math.inf if self.method == "least_squares" else 0.1 / eps
         suited = known.condition <= min(METHODS[self.method][1 + self.large], digits)
         due = (suited | (share < 100 * eps)) & (30 * known.floor * eps < eps ** (1 / 3))
+        wrong, level = success & ~(share <= 2 * eps ** (1 / 3)), known.depth < eps
         return outcomes(
-            *(result, success & ~(share <= 2 * eps ** (1 / 3)), ~success & due, distance),
+            *(result, wrong & (not level), ~success & due, wrong & level, distance),
             np.full(len(points), 2 * eps * known.size),
         )
 
@@ -154,7 +161,7 @@ class Composite(composite_costs.Case):
             size += 2 * best.numel() ** 0.5 if curved else float(best.norm())
         return outcomes(
             *(result, result.success & ~(self.excess(result, self.method) <= 1)),
-            *(~result.success & bool(self.easy), squares.sqrt()),
+            *(~result.success & bool(self.easy), np.zeros(self.batch), squares.sqrt()),
             np.full(self.batch, 2 * torch.finfo(self.dtype).eps * size),
         )
 
@@ -177,15 +184,11 @@ def describe(seed, case, ends):
 
 def row(name, ends):
     """The share within ten errors is of all solves; the ratio is of the successes."""
-    rated = [end for end in ends if not math.isnan(end.distance + end.error)]
+    rated = [end for end in ends if not (math.isnan(end.distance + end.error) or end.unresolvable)]
     covered = f"{1 - np.mean([end.underestimated for end in rated]):.1%}" if rated else ""
-    ratios = [
-        (end.error + end.rounding) / (end.distance + end.rounding)
-        for end in rated
-        if end.success and end.distance + end.rounding
-    ]
-    ratio = f"{statistics.median(ratios):.2g}" if ratios else ""
-    names = "success", "false_success", "false_failure"
+    ratios = [end.overestimate for end in rated if end.success]
+    ratio = f"{np.nanmedian(ratios):.2g}" if ratios else ""
+    names = "success", "false_success", "unresolvable", "false_failure"
     counts = " | ".join(str(sum(getattr(end, name) for end in ends)) for name in names)
     return f"| {name} | {len(ends)} | {counts} | {covered} | {ratio} |"
 
@@ -203,8 +206,8 @@ def report(seeds, method):
             if any(end.misses for end in ends):
                 print(describe(seed, case, ends), flush=True)
     print(
-        "\n| Kind | Solves | Successes | False successes | False failures "
-        "| Distance ≤ 10 errors | Median error / distance |\n| --- |" + " ---: |" * 6
+        "\n| Kind | Solves | Successes | False successes | Unresolvable | False failures "
+        "| Distance ≤ 10 errors | Median error / distance |\n| --- |" + " ---: |" * 7
     )
     for name in sorted(groups):
         print(row(name, groups[name]))

@@ -1,8 +1,10 @@
 """A success is a minimum: on generated problems, and on those that once fooled a stopping rule."""
 
+import dataclasses
 import math
 
 import composite_costs
+import known_optima
 import numpy as np
 import pytest
 import scipy.optimize
@@ -22,19 +24,61 @@ def rosenbrock(x):
     return (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
 
 
+def misses_and_ends(seeds):
+    cases = {seed: known_optima.case_of(seed) for seed in seeds}
+    ends = {seed: case.judge(case.solve()) for seed, case in cases.items()}
+    misses = [
+        known_optima.describe(seed, cases[seed], ends[seed])
+        for seed in seeds
+        if any(end.misses for end in ends[seed])
+    ]
+    return misses, [end for batch in ends.values() for end in batch]
+
+
+@pytest.mark.parametrize("kind", known_optima.KINDS)
+def test_generated_problems_of_each_kind(kind):
+    kinds = known_optima.KINDS
+    misses, ends = misses_and_ends(range(kinds.index(kind), 4 * len(kinds), len(kinds)))
+    assert misses == []
+    assert any(end.success for end in ends)
+
+
+@pytest.mark.slow
+def test_many_generated_problems():
+    """Rounding differs between machines, and with it which of the hardest problems are missed."""
+    misses, ends = misses_and_ends(range(36, 216))
+    assert sum(end.false_success for end in ends) <= 0.01 * len(ends), misses
+    assert sum(end.false_failure for end in ends) <= 0.01 * len(ends), misses
+    assert sum(end.underestimated for end in ends) <= 0.01 * len(ends), misses
+    successes = [end for end in ends if end.success]
+    assert len(successes) > 0.75 * len(ends)
+    assert np.nanmedian([end.overestimate for end in successes]) < 100
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_judge_sees_a_wrong_status_and_a_wrong_error(seed):
+    case = known_optima.Case(9 * (seed // 4) + (0, 1, 2, 7)[seed % 4])
+    result = case.solve(max_iterations=0)
+    status = torch.full(case.batch, Status.CONVERGED)
+    claimed = dataclasses.replace(result, status=status, error=torch.zeros(case.batch))
+    assert all(
+        e.unresolvable or (e.false_success and e.underestimated) for e in case.judge(claimed)
+    )
+
+
 @pytest.mark.parametrize("seed", range(28))
-def test_generated_problems(seed):
+def test_composite_problems(seed):
     assert not composite_costs.faults(seed, SMOOTH[seed % 4] if seed < 26 else DIRECT[0])[0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", SMOOTH + DIRECT)
-def test_more_generated_problems(method):
+def test_more_composite_problems(method):
     seeds = range(100, 160 if method in SMOOTH else 115)
     assert [seed for seed in seeds if composite_costs.faults(seed, method)[0]] == []
 
 
-def test_the_judge_of_generated_problems_sees_an_unfinished_solve():
+def test_the_judge_of_composite_problems_sees_an_unfinished_solve():
     cases = [composite_costs.Case(seed) for seed in range(20)]
     excesses = [
         case.excess(case.solve("lbfgs", max_iterations=1), "lbfgs") for case in cases if case.easy
