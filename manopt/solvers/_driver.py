@@ -140,6 +140,8 @@ class Run:
             active = active & ~flags(problem, verdict.waiting)
             if verdict.polish is None and not some(active):  # Not all can wait for the others.
                 active = self.running
+        if not self.steady:  # Such a method may go on searching, and never stall.
+            self._end(active & self._overflows(), Status.STALLED)
         if some(self.progress.stuck):
             self._end(active & self.progress.stuck, Status.STALLED)
         if (spent := self._at_limit()) is not None:
@@ -151,14 +153,17 @@ class Run:
     def _end(self, mask: Array, status: Any, error: Any = np.inf, cause: Any = Cause.NONE) -> None:
         if not some(mask := mask & self.running):
             return
-        now, most = self.progress.readings[-1], torch.finfo(self.problem.space.dtype).max
-        overflows = (now.size**2 > most) | (_HEADROOM * np.abs(now.cost) > most)
-        overflows &= is_success(status) | (status >= Status.STALLED)
+        overflows = self._overflows() & (is_success(status) | (status >= Status.STALLED))
         unknown = np.isnan(error) & ~is_success(status)
         self.status = np.where(mask, np.where(overflows, Status.STALLED, status), self.status)
         self.cause = np.where(mask, np.where(overflows, Cause.UNBOUNDED, cause), self.cause)
         self.error = np.where(mask, np.where(overflows | unknown, np.inf, error), self.error)
         self.running = self.progress.running = self.running & ~mask
+
+    def _overflows(self) -> Array:
+        now, most = self.progress.readings[-1], torch.finfo(self.problem.space.dtype).max
+        flags: Array = (now.size**2 > most) | (_HEADROOM * np.abs(now.cost) > most)
+        return flags
 
     def _polish(self, polish: Polish) -> None:
         if not some(mask := polish.mask & self.running):
