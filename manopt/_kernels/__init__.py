@@ -21,7 +21,6 @@ from ..manifolds import (
 from ..manifolds._host import can_look
 from ..manifolds._motion import STEPPING
 from ..manifolds.hyperbolic._base import RADIUS, Hyperbolic
-from ..manifolds.product import leaf_weights, leaves_of
 from . import _library
 from ._library import Job
 from ._pairs import MOST_ENTRIES, MOST_PAIRS, Pairs
@@ -100,7 +99,7 @@ def select(manifold: Manifold, rule: Any, points: Tensor) -> "Kernel | None":
     return Kernel(_library.active, job, (*recipe.vectors, *recipe.moments), manifold)
 
 
-def select_pairs(manifold: Manifold, *memory: Tensor) -> Pairs | None:
+def select_pairs(*memory: Tensor) -> Pairs | None:
     """The same for the S, Y, R⁻¹, newest y and slot of L-BFGS, under the plain inner product."""
     count, m, width = memory[0].shape
     if not (_library.active and takes(memory[0])) or m > MOST_PAIRS or m * width > MOST_ENTRIES:
@@ -108,12 +107,7 @@ def select_pairs(manifold: Manifold, *memory: Tensor) -> Pairs | None:
     shapes = [(count, m, width), (count, m, width), (count, m, m), (count, width), (count, 1)]
     expected = [*zip(shapes, [torch.float64] * 4 + [torch.int64], strict=True)]
     fits = [(a.shape, a.dtype) for a in memory if a.is_cpu and a.is_contiguous()] == expected
-    plain = all(leaf._ambient_metric for _, leaf in leaves_of(manifold))
-    return (
-        Pairs(_library.active, *memory)
-        if fits and plain and set(leaf_weights(manifold)) == {1}
-        else None
-    )
+    return Pairs(_library.active, *memory) if fits else None
 
 
 def select_triangles(columns: Tensor | int) -> Triangles | None:
@@ -204,15 +198,14 @@ class Kernel:
         self.bind("gradients", given[-1:])
         return None if self.run() else new
 
-    def moved(self, point: Tensor, vector: Tensor) -> Tensor | None:
-        """The same with no slots, for two contiguous tensors like the one given to `select`."""
-        new = torch.empty_like(point)
-        if not self.tables:
-            for name in ("source", "target", "gradients"):
-                self.bind(name, [new])
-        source, target, gradients = self.tables.values()
-        source[0], target[0], gradients[0] = point.data_ptr(), new.data_ptr(), vector.data_ptr()
-        return None if self.run() else new
+    def run_at(self, points: Sequence[int], vectors: Sequence[int], targets: Sequence[int]) -> int:
+        """`run` with no slots, on the members at these addresses."""
+        if self.job.members != len(points):
+            for name in ("source", "gradients", "target"):
+                self.bind_addresses(name, points)
+        source, gradients, target = self.tables.values()
+        source[:], gradients[:], target[:] = points, vectors, targets
+        return self.run()
 
 
 _DOUBLE = torch.zeros((), dtype=torch.float64, device="cpu")

@@ -90,12 +90,12 @@ class Basis:
 
     def _orthonormal(self, x: Tensor, stack: Tensor) -> Tensor:
         space, pieces = self.space, []
-        parts = zip(space.parts(stack), space.parts(space.lower(x, stack)), strict=True)
-        for factor, (own, lowered) in zip(self._factors, parts, strict=True):
+        stacks = map(space.parts, (stack, *space.paired(x, stack, stack)))
+        for factor, own, *pair in zip(self._factors, *stacks, strict=True):
             if n := factor.curved:
                 shape = (n, space.count * factor.points, -1)
-                a, b = (c[:n].reshape(shape).transpose(0, 1) for c in (own, lowered))
-                root = torch.linalg.cholesky_ex(a @ b.mT).L
+                a, b, c = (d[:n].reshape(shape).transpose(0, 1) for d in (own, *pair))
+                root = torch.linalg.cholesky_ex(b @ c.mT).L
                 new = torch.linalg.solve_triangular(root, a, upper=False).transpose(0, 1)
                 new = new.reshape(n, *own.shape[1:]).nan_to_num(0, 0, 0)
                 own = new if n == len(own) else torch.cat([new, own[n:]])

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from .._gradient import as_point_gradient, filled
 from .._start import label
+from ..manifolds._host import can_look
 from ..manifolds._inputs import as_tensor, in_field
+from ..manifolds._linalg.products import all_finite
 from ..manifolds._torch import gradients
 from ..manifolds.base import Point
 from ..manifolds.product import flatten, leaves_of, unflatten
@@ -203,7 +205,7 @@ class Objective:
 
     def _in_range(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The start in place of each point that is lost, since a cost may raise on NaN."""
-        if not self.space.limited:
+        if not self.space.limited or (can_look(x) and all_finite(x)):
             return x, None
         kept = x.isfinite().all(-1, keepdim=True)
         return x.where(kept, self.space.start), kept

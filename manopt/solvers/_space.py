@@ -15,24 +15,28 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from .._kernels import Kernel, select
+from .._kernels._rows import Rows, select_rows
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import on_host
-from ..manifolds._inputs import has_double, real_dtype
+from ..manifolds._inputs import has_double
 from ..manifolds._linalg.factorisations import matrix_rank
 from ..manifolds._linalg.products import widen
-from ..manifolds.base import Point
-from ..manifolds.product import leaf_weights, leaves_of, unflatten
+from ..manifolds._torch import versions_of
+from ..manifolds.product import leaves_of
 from ._arrays import Array, on_device
+from ._frame import Frame, framed
+from ._layout import Layout
 
 # On an accelerator a frame is retracted without reading any value, and is NaN after a longer step.
 _LONGEST_STEP = 100.0
 # Fixed random rows of up to so many numbers are kept, since seeding takes longer than a small step.
 _MOST_KEPT = 2**15
 _BROADCASTING = ("transport", "inner", "riemannian_hessian")
+# A step or a probe needs the frames of two points, and a line search those of one more.
+_FRAMES = 3
 
 
-class Space:
+class Space(Layout):
     """The geometry of rows. Rows may be stacked along further leading axes."""
 
     #: A row of flags for the entries that may move; None if all may.
@@ -54,35 +58,29 @@ class Space:
                 f"solvers and checks compute in float64, which the device {device!r} lacks; keep "
                 f"the point on the CPU, and give the cost as lambda x: cost(x.to({device!r})).cpu()"
             )
-        self.manifold, self.batch, self.count = manifold, batch, math.prod(batch)
         pairs = zip(leaves_of(manifold), tensors, strict=True)
-        self.leaves = [recognised(leaf, x) for (_, leaf), x in pairs]
-        self.shapes = [tuple(tensor.shape) for tensor in tensors]
-        # A complex entry takes two places in a row.
-        self.sizes = [math.prod(a.shape[len(batch) :]) * (1 + a.is_complex()) for a in tensors]
-        self.width = sum(self.sizes)
-        self.dtype, self.device = real_dtype(tensors[0]), tensors[0].device
+        super().__init__(manifold, [recognised(leaf, x) for (_, leaf), x in pairs], tensors, batch)
         #: Whether the cost comes in float32, which then limits the precision of any point.
         self.single = single
         self.eps: float = torch.finfo(torch.float32 if single else self.dtype).eps
         #: Whether the metric is that of the rows themselves, up to the weights of a product.
         self.ambient = all(leaf._ambient_metric for leaf in self.leaves)
-        self.simple = len(self.leaves) == 1 and not self.leaves[0]._complex
         self.plain = not any(leaf._replaced for leaf in self.leaves)
         self._blind = self.plain and not on_host(tensors[0])
         #: Whether a step can leave the range of the manifold, which gives NaN.
         self.limited = self._blind or any(leaf._limit(self.dtype) for leaf in self.leaves)
         self.start = self.join(tensors)
-        self.wide = torch.float64
-        self.leaf_weights = leaf_weights(manifold)
-        #: What the metric is multiplied by at each entry; None if that is 1 throughout.
-        self.weights: Tensor | None = None
-        if set(self.leaf_weights) != {1}:
-            weights = zip(self.leaf_weights, self.sizes, strict=True)
-            self.weights = torch.cat([self.column(w)[:1].expand(-1, n) for w, n in weights], -1)
         #: Whether the rows themselves are the points, with no constraint and no weight.
         self.euclidean = self.weights is None and all(type(a) is Euclidean for a in self.leaves)
-        self._kernels: dict[tuple[str, torch.dtype], Kernel | None] = {}
+        #: The factors with a metric of their own and orthonormal coordinates; None for the others.
+        self.sources = [framed(leaf) for leaf in self.leaves]
+        known = (
+            a or leaf._ambient_metric for a, leaf in zip(self.sources, self.leaves, strict=True)
+        )
+        #: Whether the metric is another than the ambient one, and has a `frame` at each point.
+        self.framed = self.plain and not self.ambient and all(known)
+        self._roots = None if self.weights is None else self.weights.sqrt()
+        self._frames: list[tuple[Tensor, Any, Frame]] = []
 
     @functools.cached_property
     def dim(self) -> int:
@@ -107,34 +105,6 @@ class Space:
         dtype = torch.bool if isinstance(value, bool) else self.wide
         return torch.full((self.count, 1), value, dtype=dtype, device=self.device)
 
-    def parts(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """The columns of each factor."""
-        return (rows,) if len(self.sizes) == 1 else rows.split(self.sizes, -1)
-
-    def split(self, rows: Tensor) -> list[Tensor]:
-        """The tensors of the point or vector in `rows`, shaped as the user has them."""
-        if self.simple:
-            return [rows.reshape(rows.shape[:-2] + self.shapes[0])]
-        parts = zip(self.leaves, self.parts(rows), self.shapes, strict=True)
-        return [
-            (torch.complex(a[..., ::2], a[..., 1::2]) if leaf._complex else a).reshape(
-                rows.shape[:-2] + shape
-            )
-            for leaf, a, shape in parts
-        ]
-
-    def join(self, tensors: list[Tensor]) -> Tensor:
-        stack = tensors[0].shape[: tensors[0].ndim - len(self.shapes[0])]
-        if self.simple:
-            return tensors[0].contiguous().view(*stack, self.count, self.width)
-        tensors = [torch.view_as_real(a.resolve_conj()) if a.is_complex() else a for a in tensors]
-        parts = [a.reshape(*stack, self.count, n) for a, n in zip(tensors, self.sizes, strict=True)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-
-    def point(self, rows: Tensor) -> Point:
-        """A copy of `rows` as the user has points, so that writing into it does no harm."""
-        return unflatten(self.manifold, iter(self.split(rows.to(self.dtype, copy=True))))
-
     def each(
         self, operation: Callable[..., Any] | str, *rows: Tensor, wide: bool = False
     ) -> list[Tensor]:
@@ -158,62 +128,113 @@ class Space:
     def _vector(self, operation: Callable[..., Tensor] | str, *rows: Tensor) -> Tensor:
         return widened(self.join(self.each(operation, *rows, wide=True)))
 
-    def unweighted(self, v: Tensor) -> Tensor:
-        """`v` divided by the weights of a product."""
-        return v if self.weights is None else v / self.weights
+    @functools.cached_property
+    def _projection(self) -> Rows | None:
+        return self._kernels("to_tangent", self.wide)
 
-    def _natively(self, operation: str, x: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor | None:
-        """The operation by a kernel, if one takes it."""
-        tracked = x.requires_grad or v.requires_grad
-        if tracked or not (self.simple and x.shape == v.shape == self.start.shape):
+    @functools.cached_property
+    def _retraction(self) -> Rows | None:
+        return self._kernels("retract", self.dtype)
+
+    def _kernels(self, operation: str, dtype: torch.dtype) -> Rows | None:
+        """There are some only for factors that have the ambient metric."""
+        if not (self.real and self.ambient and self.start.is_cpu):
             return None
-        x = (x if x.dtype is dtype else x.to(dtype)).contiguous()
-        if (operation, dtype) not in self._kernels:
-            self._kernels[operation, dtype] = select(self.leaves[0], operation, self.split(x)[0])
-        kernel = self._kernels[operation, dtype]
-        return kernel and kernel.moved(x, (v if v.dtype is dtype else v.to(dtype)).contiguous())
+        shapes = [shape[len(self.batch) :] for shape in self.shapes]
+        return select_rows(self.leaves, operation, self.start.to(dtype).contiguous(), shapes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kernels": {}}
+        native = ("_projection", "_retraction")
+        return {k: v for k, v in vars(self).items() if k not in native} | {"_frames": []}
+
+    def frame(self, x: Tensor) -> Frame | None:
+        """That of `x`, if the space is `framed` and `x` is plain rows. The latest few are kept."""
+        if not self.framed or x.ndim > 2 or x.requires_grad:
+            return None
+        frames, version = self._frames, versions_of((x,))
+        for i, (known, then, frame) in enumerate(frames):
+            if known is x and then == version:
+                frames.insert(0, frames.pop(i))
+                return frame
+        frame = Frame(self, self.sources, widened(x))
+        self._frames = [(x, version, frame), *frames[: _FRAMES - 1]]
+        return frame
+
+    def coordinates(self, x: Tensor, v: Tensor) -> Tensor:
+        """Rows whose plain products are inner products, in a space that is `ambient` or `framed`.
+
+        They change smoothly with `x`, which is plain rows.
+        """
+        if self.framed:
+            v = self._frame_of(x).whiten(widened(v))
+        return v if self._roots is None else v * self._roots
+
+    def from_coordinates(self, x: Tensor, w: Tensor) -> Tensor:
+        """The inverse. Other rows than coordinates need not give a tangent vector."""
+        w = w if self._roots is None else w / self._roots
+        return self._frame_of(x).unwhiten(w) if self.framed else w
+
+    def _frame_of(self, x: Tensor) -> Frame:
+        return self.frame(x) or Frame(self, self.sources, widened(x))
 
     def tangent(self, x: Tensor, a: Tensor) -> Tensor:
         if self.euclidean and x.ndim == 2:
             return widened(a)
-        v = self._natively("to_tangent", x, a, self.wide)
+        v = self._projection(x, a) if self._projection else None
         return self._vector("to_tangent", x, a) if v is None else v
 
     def gradient(self, x: Tensor, egrad: Tensor) -> Tensor:
         if self.euclidean and x.ndim == 2:
             return widened(egrad)
-        v = self._natively("to_tangent", x, egrad, self.wide)  # A kernel has the ambient metric.
-        return self.unweighted(self._vector("riemannian_gradient", x, egrad) if v is None else v)
+        v = self._projection(x, egrad) if self._projection else None
+        if v is None:
+            frame = self.frame(x) if egrad.ndim == 2 else None
+            v = (
+                frame.gradient(widened(egrad))
+                if frame
+                else self._vector("riemannian_gradient", x, egrad)
+            )
+        return self.unweighted(v)
 
     def hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
         if self.euclidean:
             return widened(ehess_v)
+        if frame := self.frame(x):
+            return self.unweighted(frame.hessian(*map(widened, (egrad, ehess_v, v))))
         return self.unweighted(self._vector("riemannian_hessian", x, egrad, ehess_v, v))
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         if self.euclidean:
             return x + v if v.dtype is self.dtype else (x + v).to(self.dtype)
+        if self._retraction and (y := self._retraction(x, v)) is not None:
+            return y
+        if v.ndim == 2 and (frame := self.frame(x)):
+            return frame.retract(widened(v), self._retract_factor)
+        return self.join(self.each(self._retract_factor, x, v))
+
+    def _retract_factor(self, leaf: Manifold, x: Tensor, v: Tensor) -> Tensor:
         if self._blind:
-            return self.join(
-                self.each(lambda leaf, *a: leaf._retract_within(*a, _LONGEST_STEP), x, v)
-            )
-        y = self._natively("retract", x, v, self.dtype)
-        return self.join(self.each("retract", x, v)) if y is None else y
+            return leaf._retract_within(x, v, _LONGEST_STEP)
+        return leaf._unchecked.retract(x, v)
 
     def toward(self, x: Tensor, y: Tensor) -> Tensor:
         return self._vector(lambda leaf, *a: leaf._toward(*a), x, y)
 
     def transport(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         # Projection agrees with parallel transport to first order, which a group's own does not.
-        return self.tangent(y, v) if self.ambient else self._vector("transport", x, y, v)
+        if self.ambient:
+            return self.tangent(y, v)
+        if (at := self.frame(x)) and (to := self.frame(y)):
+            return to.unwhiten(at.carry(to, at.whiten(widened(v))))
+        return self._vector("transport", x, y, v)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """Only `v` may be a stack, unless `u` is one like it."""
         if self.ambient:
             return dot(u if self.weights is None else u * self.weights, v)
+        if self.frame(x):
+            w = self.coordinates(x, u)
+            return dot(w, w if v is u else self.coordinates(x, v))
         stack, total = v.shape[:-1], self.column(0)
         for a, weight in zip(
             self.each("inner", x, u, v, wide=True), self.leaf_weights, strict=True
@@ -240,7 +261,15 @@ class Space:
         """The inner products of two stacks, with the shape (count, len(us), len(vs))."""
         if len(vs) < len(us):
             return self.products(x, vs, us).mT
-        return torch.bmm(self.lower(x, us).transpose(0, 1), vs.permute(1, 2, 0))
+        us, vs = self.paired(x, us, vs)
+        return torch.bmm(us.transpose(0, 1), vs.permute(1, 2, 0))
+
+    def paired(self, x: Tensor, us: Tensor, vs: Tensor) -> tuple[Tensor, Tensor]:
+        """Two stacks whose plain products, factor by factor, are the inner products of these."""
+        if not self.framed:
+            return self.lower(x, us), vs
+        ws = self.coordinates(x, us)
+        return ws, ws if vs is us else self.coordinates(x, vs)
 
     def norm(self, x: Tensor, v: Tensor) -> Tensor:
         return self.quick_norm(x, widened(v)) if self.moderate else self.careful_norm(x, v)
@@ -252,8 +281,8 @@ class Space:
 
     def quick_norm(self, x: Tensor, v: Tensor) -> Tensor:
         """The same, unless the square of the length is out of range."""
-        if self.ambient and self.weights is None:
-            size: Tensor = torch.linalg.vector_norm(v, 2, -1, True)
+        if self.ambient or self.frame(x):
+            size: Tensor = torch.linalg.vector_norm(self.coordinates(x, v), 2, -1, True)
             return size
         return self.inner(x, v, v).abs().sqrt()
 

@@ -3,8 +3,14 @@
 With steps S and gradient changes Y, scaled so that each sᵀy is 1, and with R = triu(SᵀY), the
 inverse Hessian gives Hg = r + SR⁻ᵀ(α − Yᵀr), where α = R⁻¹Sᵀg and r = γP(g − Yα). That holds for
 any preconditioner P, which is therefore free to change.
+
+Where the metric has orthonormal coordinates that change smoothly with the point, the pairs are kept
+in those and never transported (Huang, Absil and Gallivan, 2017). H stays positive definite on all
+rows, so the tangent part of its direction still descends.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -14,12 +20,15 @@ from torch import Tensor
 from ..._kernels import select_pairs
 from ..._kernels._pairs import Pairs
 from ...manifolds._inputs import integer
-from .._objective import Sample
+from .._hessian import Operator
+from .._space import dot, widened
 from ..line_search import LineSearch
 from ..problem import Problem
+from ..sample import Sample
 from ..solver import Solver
 from ..stopping import State
 
+_Inner = Callable[[Tensor, Tensor], Tensor]
 # The usual number of pairs, and the most. A small point gets as many as hold this many entries.
 _USUAL, _MOST, _ENTRIES = 20, 64, 2**14
 # Pairs that must be transported are dear: points of over so many entries get few.
@@ -35,7 +44,7 @@ class _State(State):
     changes: Tensor
     #: R⁻¹. A pair whose row and column are zero takes no part, which is how one is dropped.
     inverse: Tensor
-    #: The place of the next pair, and the y of the last one that was kept, or zeros.
+    #: The place of the next pair, and the y of the last one that was kept.
     slot: Tensor
     newest: Tensor
     kernel: Pairs | None
@@ -45,8 +54,8 @@ class _State(State):
 class LBFGS(Solver):
     """`memory` pairs of a step and the gradient's change; by default 20, and up to 64 for small points.
 
-    Under a metric of the manifold's own every pair is transported at every step, so points of over
-    10,000 entries get 4.
+    Under a metric that has no orthonormal coordinates every pair is transported at every step, so
+    points of over 10,000 entries get 4.
     """
 
     hybrid: ClassVar[bool] = True
@@ -59,71 +68,84 @@ class LBFGS(Solver):
             integer("memory", self.memory, 1)
 
     def start(self, problem: Problem, here: Sample) -> _State:
-        count, width = here.x.shape
-        if problem.ambient_metric:
-            m = min(max(_USUAL, _ENTRIES // width), _MOST)
-        else:
+        (count, width), x, space = here.x.shape, here.x, problem.space
+        if transported := not (space.ambient or space.framed):
             m = _USUAL if width <= _LARGE else _FEW
-        m = min(self.memory or m, _SPANNING * problem.space.most_dim)
+        else:
+            m = min(max(_USUAL, _ENTRIES // width), _MOST)
+        m = min(self.memory or m, _SPANNING * space.most_dim)
         steps, changes = here.grad.new_zeros(2, count, m, width)
-        slot, newest = problem.column(0).long(), here.grad.new_zeros(count, width)
-        inverse = steps.new_zeros(count, m, m)
-        kernel = select_pairs(problem.manifold, steps, changes, inverse, newest, slot)
-        return _State(here, steps, changes, inverse, slot, newest, kernel)
+        inverse, slot = steps.new_zeros(count, m, m), steps.new_zeros(count, 1, dtype=torch.int64)
+        # Until there is a pair, this y makes γ equal to 1.
+        y = here.grad / problem.inner(x, here.grad, problem.precondition(x, here.grad)).sqrt()
+        if transported:
+            return _State(here, steps, changes, inverse, slot, y, None)
+        y = space.coordinates(x, y).contiguous()
+        kernel = select_pairs(steps, changes, inverse, y, slot)
+        return _State(here, steps, changes, inverse, slot, y, kernel)
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
-        here, kernel = state.here, state.kernel
-        d = -self._inverse_hessian(problem, state, here.grad, kernel)
-        slope = problem.inner(here.x, here.grad, d)
-        new, t = self.line_search(problem, here, d, slope, problem.ones, active)
-        if problem.ambient_metric:
-            # Nothing is transported: H stays positive definite in the surrounding space, so its
-            # projected direction still descends.
-            s, y = new.x.double() - here.x, new.grad - here.grad
+        here, x, space = state.here, state.here.x, problem.space
+        if not (space.ambient or space.framed):
+            return self._step_and_transport(problem, state, active)
+
+        def precondition(w: Tensor) -> Tensor:
+            return space.coordinates(x, problem.precondition(x, space.from_coordinates(x, w)))
+
+        entries = space.ambient and space.weights is None
+        g = space.coordinates(x, here.grad)
+        scaling = functools.partial(problem.precondition, x) if entries else precondition
+        d = problem.to_tangent(x, space.from_coordinates(x, _direction(state, g, dot, scaling)))
+        w = space.coordinates(x, d)
+        new, t = self.line_search(problem, here, d, dot(g, w), problem.ones, active)
+        s = space.coordinates(x, widened(new.x) - x) if space.ambient else t * w
+        y, state.here = space.coordinates(new.x, new.grad) - g, new
+        if state.kernel:
+            state.kernel.learn(s, y, active)
         else:
-            m = state.steps.shape[1]
-            own = torch.stack([t * d, here.grad, state.newest], 1).nan_to_num(0, 0, 0)
-            vectors = torch.cat([state.steps, state.changes, own], 1).transpose(0, 1)
-            vectors = problem.transport(here.x, new.x, vectors).transpose(0, 1)
-            state.steps, state.changes = vectors[:, :m], vectors[:, m : 2 * m]
-            s, y, state.newest = vectors[:, -3], new.grad - vectors[:, -2], vectors[:, -1]
-        state.here = new
-        if kernel:
-            kernel.learn(s, y, active)
-        else:
-            self._learn(problem, state, s, y, active)
+            _learn(state, s, y, active, dot)
         return state
 
-    def _inverse_hessian(
-        self, problem: Problem, state: _State, g: Tensor, kernel: Pairs | None
-    ) -> Tensor:
-        x, y = state.here.x, state.newest
-        square = problem.inner(x, y, problem.precondition(x, y))
-        gamma = square.reciprocal_().nan_to_num_(1, 1, 1)
-        if kernel:
-            r = gamma * problem.precondition(x, kernel.reduce(g))
-            return problem.to_tangent(x, kernel.expand(r))
-        alpha = _against(problem, x, g, state.steps) @ state.inverse.mT
-        r = gamma * problem.precondition(x, g - (alpha @ state.changes)[:, 0])
-        weights = (alpha - _against(problem, x, r, state.changes)) @ state.inverse
-        return problem.to_tangent(x, r + (weights @ state.steps)[:, 0])
-
-    def _learn(self, problem: Problem, state: _State, s: Tensor, y: Tensor, mask: Tensor) -> None:
-        x, m = state.here.x, state.steps.shape[1]
-        product = problem.inner(x, s, y)
-        # A pair without positive curvature would make H indefinite.
-        good = mask & (product > 0) & product.isfinite()
-        s, y = ((a / product.sqrt()).where(good, 0) for a in (s, y))
-        place = (torch.arange(m, device=x.device) == state.slot) & good
-        index = state.slot.unsqueeze(-1).expand(-1, 1, x.shape[-1])
-        for ring, vector in ((state.steps, s), (state.changes, y)):
-            ring.scatter_(1, index, vector.where(good, ring.gather(1, index)[:, 0]).unsqueeze(1))
-        inverse = state.inverse * (~place.unsqueeze(-1) & ~place.unsqueeze(-2))
-        column = place.unsqueeze(-1) * 1.0 - inverse @ _against(problem, x, y, state.steps).mT
-        state.inverse = inverse + column * place.unsqueeze(-2)
-        state.slot, state.newest = (state.slot + good) % m, y.where(good, state.newest)
+    def _step_and_transport(self, problem: Problem, state: _State, active: Tensor) -> _State:
+        here, x, m = state.here, state.here.x, state.steps.shape[1]
+        inner, scaling = (functools.partial(f, x) for f in (problem.inner, problem.precondition))
+        d = problem.to_tangent(x, _direction(state, here.grad, inner, scaling))
+        new, t = self.line_search(problem, here, d, inner(here.grad, d), problem.ones, active)
+        own = torch.stack([t * d, here.grad, state.newest], 1).nan_to_num(0, 0, 0)
+        vectors = torch.cat([state.steps, state.changes, own], 1).transpose(0, 1)
+        vectors = problem.transport(x, new.x, vectors).transpose(0, 1)
+        state.here, state.steps, state.changes = new, vectors[:, :m], vectors[:, m : 2 * m]
+        s, y, state.newest = vectors[:, -3], new.grad - vectors[:, -2], vectors[:, -1]
+        _learn(state, s, y, active, functools.partial(problem.inner, new.x))
+        return state
 
 
-def _against(problem: Problem, x: Tensor, v: Tensor, ring: Tensor) -> Tensor:
+def _direction(state: _State, g: Tensor, inner: _Inner, precondition: Operator) -> Tensor:
+    """−Hg."""
+    square, g = inner(state.newest, precondition(state.newest)), -g
+    if state.kernel:
+        return state.kernel.expand(precondition(state.kernel.reduce(g)) / square)
+    alpha = _against(inner, g, state.steps) @ state.inverse.mT
+    r = precondition(g - (alpha @ state.changes)[:, 0]) / square
+    weights = (alpha - _against(inner, r, state.changes)) @ state.inverse
+    return r + (weights @ state.steps)[:, 0]
+
+
+def _learn(state: _State, s: Tensor, y: Tensor, mask: Tensor, inner: _Inner) -> None:
+    m, product = state.steps.shape[1], inner(s, y)
+    # A pair without positive curvature would make H indefinite.
+    good = mask & (product > 0) & product.isfinite()
+    s, y = ((a / product.sqrt()).where(good, 0) for a in (s, y))
+    place = (torch.arange(m, device=s.device) == state.slot) & good
+    index = state.slot.unsqueeze(-1).expand(-1, 1, s.shape[-1])
+    for ring, vector in ((state.steps, s), (state.changes, y)):
+        ring.scatter_(1, index, vector.where(good, ring.gather(1, index)[:, 0]).unsqueeze(1))
+    inverse = state.inverse * (~place.unsqueeze(-1) & ~place.unsqueeze(-2))
+    column = place.unsqueeze(-1) * 1.0 - inverse @ _against(inner, y, state.steps).mT
+    state.inverse = inverse + column * place.unsqueeze(-2)
+    state.slot, state.newest = (state.slot + good) % m, y.where(good, state.newest)
+
+
+def _against(inner: _Inner, v: Tensor, ring: Tensor) -> Tensor:
     """The inner products of `v` with a ring, as (problems, 1, pairs)."""
-    return problem.inner(x, v, ring.transpose(0, 1)).permute(1, 2, 0)
+    return inner(v, ring.transpose(0, 1)).permute(1, 2, 0)
