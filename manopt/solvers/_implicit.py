@@ -95,7 +95,7 @@ class InverseHessian:
         if precondition:  # It hides small curvatures from the iterations.
             self.least = space.column(0)
         # From a generic right-hand side, CG cannot converge without meeting any flat direction.
-        b = self.curvature.sqrt() * variables.directions(x, 1)
+        b = self.curvature.sqrt() * variables.uneven_directions(x, 1)
         found = self.solve(b, reached, self.accuracy.clamp_min(1e-6))
         square = problem.inner(x, found.step, self.curvature * found.step)
         self.isolated = found.solved & (problem.inner(x, found.step, b) > self.accuracy * square)

@@ -167,8 +167,12 @@ class Variables:
         """The lengths of these changes of the entries in flat space."""
         return self.lengths(x, entries if self.all_flat else entries * self.flat)
 
+    def way(self, x: Tensor) -> Tensor:
+        """How far each variable in flat space has come."""
+        return self.along_lines(x, x - self.space.start)
+
     def _flat_sizes(self, x: Tensor) -> Tensor:
-        own, way = self.along_lines(x, x), self.along_lines(x, x - self.space.start)
+        own, way = self.along_lines(x, x), self.way(x)
         unit = 1 if self._plain else self.along_lines(x, torch.ones_like(x))
         way = way.where(own + way > 0, unit)
         sizes = own.maximum(way if self._most is None else way.minimum(self._most))

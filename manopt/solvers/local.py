@@ -44,6 +44,10 @@ class Local:
     #: A part of the step to the solution outside the directions that count, such as the way to
     #: feasibility. It adds to the Newton step, and so to the error.
     offset: Tensor | None = None
+    #: A stack of two samples of its noise.
+    offset_noise: Tensor | None = None
+    #: A curvature below this is measured twice, since terms of the Hessian may have cancelled.
+    least_sure = 0.0
     #: Whether `precondition` is about the inverse Hessian as it is, or else needs each variable's
     #: curvature measured first.
     preconditioned = False
@@ -55,6 +59,11 @@ class Local:
     def continues(self, earlier: "Local") -> bool:
         """Whether the same directions count as at an `earlier` point, so its Hessian may serve."""
         return type(self) is Local
+
+    @property
+    def whole(self) -> bool:
+        """Whether this is the problem itself, so that `sample` gives iterates of the solve."""
+        return type(self).sample is Local.sample
 
     @property
     def dim(self) -> int:
@@ -72,8 +81,8 @@ class Local:
 
     def cost(self, v: Tensor) -> Tensor:
         """The cost of `sample` at the point reached along `v`, if possible with no gradient."""
-        plain = type(self).sample is Local.sample
-        return self.objective.cost(self.retract(v)) if plain else self.sample(self.retract(v)).cost
+        x = self.retract(v)
+        return self.objective.cost(x) if self.whole else self.sample(x).cost
 
     def retract(self, v: Tensor) -> Tensor:
         return self.space.retract(self.here.x, v)

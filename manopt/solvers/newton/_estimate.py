@@ -10,7 +10,7 @@ from .._arrays import Array, finite, largest, read, some
 from .._variables import greatest_ratio
 from ..local import Local
 from ..problem import Problem
-from ._model import SIGNIFICANT, UNSURE, Model, Steps
+from ._model import NOISE, SIGNIFICANT, UNSURE, Model, Steps
 from ._noise import CLEAR, Noise
 from ._scales import Scales, entry_scale
 from ._subspace import MOST_NUMBERS, Lanczos, Subspace, dense
@@ -22,7 +22,7 @@ _FEW_NUMBERS = 4096
 # Lanczos leaves at most this share of its right-hand side, so that it meets every eigenvalue that
 # stands apart. To conclude it also leaves no slope beyond the second share of the greatest
 # curvature, or else the third share of the noise.
-_RESIDUAL, _DEPTH, _BELOW_NOISE = 1e-3, 1e-10, 0.01
+_RESIDUAL, DEPTH, _BELOW_NOISE = 1e-3, 1e-10, 0.01
 # The products that Lanczos may always spend; and those that a start which is already stationary
 # gets at least, since nothing is known of it and it may be a saddle.
 _PRODUCTS, _STATIONARY_PRODUCTS = 1000, 50
@@ -33,8 +33,6 @@ _RANDOM = (0.5, 10)
 _SEEDS = 7
 # What two samples of noise are multiplied by, to cover a third.
 _COVER = 1.5
-# A step is noise if it is within this multiple of what noise can hide.
-_NOISE = 3
 # A variable that is still to move by this share of its scale may be on its way to a boundary.
 _ONWARD = 0.01
 
@@ -136,7 +134,7 @@ class Assessment:
             lanczos.measure_residual(values, vectors, counted)
             least = -largest(np.where(counted, -np.abs(values), -np.inf))
             step = size * largest(np.where(counted, np.abs(vectors[:, 0] / values), 0))
-            deep = np.minimum(problem.tolerance * np.fmin(least, top / condition), _DEPTH * top) / (
+            deep = np.minimum(problem.tolerance * np.fmin(least, top / condition), DEPTH * top) / (
                 2 * size
             )
             deep = np.fmin(_RESIDUAL, np.fmax(deep, _BELOW_NOISE * jitter / size))
@@ -173,6 +171,8 @@ class Assessment:
             vectors[:2] += self._guess
         if local.offset is not None:
             vectors[:2] += local.offset
+        if local.offset_noise is not None:
+            vectors[2:4] += local.offset_noise
         if rest is not None:
             rest = (rest / problem.column(model.least_curvature())).nan_to_num_(0)
             vectors = torch.cat([vectors, rest[None]])
@@ -197,8 +197,9 @@ def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Es
     space, variables, x, vectors = problem.space, problem.variables, local.here.x, steps.vectors
     lengths = variables.lengths(x, vectors)
     norms = lengths if variables.alone else space.norm(x, vectors)
-    # A part that rounding will undo has a slope that no step attains.
-    step = vectors[0] if variables.alone else vectors[0] * (lengths[0] > scales.resolution / 4)
+    step = vectors[0]
+    if variables.any_flat:  # An entry that rounding holds still has a slope that no step attains.
+        step = step * ~(((x + step).to(x.dtype) == x) & variables.flat)
     (newton, hidden), resolution = _errors(lengths), scales.resolution
     error, rounding = torch.add(*_errors(norms)), 0 * steps.gain
     if not space.ambient and some(spent := _is_spent(problem, local, steps.gain)):
@@ -222,9 +223,7 @@ def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Es
     )
     error = error.maximum(resolution.amax(-1, keepdim=True) / 2)
     *ratios, extent, newton_share, noise, length, total = read(*shares, norms[0], error)
-    quiet = (newton_share <= _NOISE * noise) & (
-        steps.gain <= _NOISE**2 * steps.noise_gain + rounding
-    )
+    quiet = (newton_share <= NOISE * noise) & (steps.gain <= NOISE**2 * steps.noise_gain + rounding)
     return Estimate(step, length, extent, steps.gain, total, *ratios, quiet, steps.blind)
 
 

@@ -15,6 +15,8 @@ from ._subspace import MOST_NUMBERS, Subspace, symmetric_eigh
 
 #: A number is told from its noise at this multiple of it; two samples of noise allow no less.
 SIGNIFICANT = 10
+#: One within this multiple passes for noise. Where it fails to by chance, the next test will do.
+NOISE = 3
 #: Beside the greatest, a curvature of so many times the accuracy of a product is measured again.
 UNSURE = 100
 # The second measurement is this many roundings away, and that many times the way to the floor of
@@ -60,9 +62,10 @@ class Model:
         # bound keeps a variable that is far from its end, and of no weight, from slowing the rest.
         steepest = largest(slopes / self.reach)
         self.shift = np.fmin(steepest, length(slopes * self.span) / self.reach**2)
-        # Off the floor of a curved valley, the gradient leans along it by its own square.
-        self._bend = finite(steepest * (steepest / top))
-        unsure = self.present & ((theta <= UNSURE * accuracy * top) | self._drowned())
+        # Off the floor of a curved valley, its directions are turned by about this angle.
+        self._tilt = finite(steepest / top)
+        sure = np.maximum(UNSURE * accuracy * top, self.local.least_sure)
+        unsure = self.present & ((theta <= sure) | self._drowned())
         # The curvature of the manifold adds a term whose rounding may be all that there is.
         rounding = UNSURE * accuracy * self.local.problem.read(self.local.here).sensitivity
         self.least = np.where(
@@ -76,6 +79,7 @@ class Model:
         self.conclusive = ~largest(unsure | (self.present & (subspace.curvatures < 0)))
         self.curvature = np.maximum(theta, self.shift)
         near = (steepest <= NEAR_FLOOR * top) | (length(slopes) <= SIGNIFICANT * length(self.delta))
+        near |= ~largest(self.small & (slopes > 0))  # Going nearer would show nothing of them.
         if some(again := self.small & mask & (near | force) & ~largest(self.concave)):
             self._measure_again(again)
         self.conclusive &= ~noise.rough
@@ -88,10 +92,14 @@ class Model:
         formed = k if k >= local.dim else max(1, min(k, CLEAR, MOST_NUMBERS // x.numel()))
         directions = subspace.from_frame(subspace.weights[..., :formed].swapaxes(1, 2))
         lengths = local.objective.variables.lengths(x, directions)
-        (extents,) = read(greatest_ratio(lengths, self.noise.scales.own)[..., 0].T)
+        scales = self.noise.scales
+        extents, ranges = read(
+            *(greatest_ratio(lengths, a)[..., 0].T for a in (scales.own, scales.range))
+        )
         if formed < k:
             rest = largest(extents) * subspace.weights[..., formed:].any(1)
-            extents = np.hstack([extents, rest])
+            extents, ranges = np.hstack([extents, rest]), np.hstack([ranges, rest])
+        self._ranges = ranges
         #: False for the zero vectors that pad a batch.
         self.present = extents > 0
         self.reach = np.where(self.present, 1 / extents, np.inf)
@@ -100,8 +108,8 @@ class Model:
         self.delta = np.hypot(self.samples[:, 0], self.samples[:, 1]) / 2**0.5
 
     def _drowned(self) -> Array:
-        """Whether noise can hide much of a long way."""
-        flags: Array = np.abs(self.subspace.curvatures) * self.span <= SIGNIFICANT * self.delta
+        """Whether noise can hide much of the variables' ranges."""
+        flags: Array = np.abs(self.subspace.curvatures) <= SIGNIFICANT * self.delta * self._ranges
         return flags
 
     def _measure_again(self, small: Array) -> None:
@@ -164,8 +172,9 @@ class Model:
         usual = np.take_along_axis(
             usual, self.doubtful.sum(-1, keepdims=True) // 2 % usual.shape[-1], 1
         )
-        noise = np.maximum(self.delta, usual / self.reach) + self._bend * self.span
-        flags: Array = self.doubtful & (np.abs(slopes) <= SIGNIFICANT * noise)
+        noise = NOISE * np.maximum(self.delta, usual / self.reach)
+        leaning = SIGNIFICANT * self._tilt * largest(np.abs(slopes) / self.reach) * self.span
+        flags: Array = self.doubtful & (np.abs(slopes) <= noise + leaning)
         return flags
 
     def steps(self, slopes: Array) -> Steps:

@@ -31,12 +31,14 @@ class Scales(NamedTuple):
         sizes, resolution = variables.sizes(x), variables.resolution(x)
         if not variables.any_flat:
             return cls(sizes, sizes, sizes, resolution)
-        way = variables.along_lines(x, x - variables.space.start) * (sizes > 0)
+        way = variables.way(x) * (sizes > 0)
         scale = sizes.maximum(way)
         bounded = scale.minimum(way.maximum(_LAST_DIGITS * resolution).clamp_min_(1))
         if not variables.all_flat:
             bounded = bounded.where(variables.flat, sizes)
-        return cls(scale, bounded, sizes.clamp(variables.space.eps * bounded, bounded), resolution)
+        # The square of a probe stays in range.
+        least = torch.finfo(torch.float32 if variables.space.single else x.dtype).tiny ** 0.25
+        return cls(scale, bounded, sizes.clamp(least * bounded, bounded), resolution)
 
 
 def entry_scale(variables: Variables, x: Tensor) -> Tensor:

@@ -1,0 +1,150 @@
+"""From an estimate of the error to an ending, or to a step that is worth taking."""
+
+import numpy as np
+from torch import Tensor
+
+from .._arrays import Array, largest, read, some
+from .._variables import greatest_ratio
+from ..local import Local
+from ..problem import Problem
+from ..result import Cause, Status
+from ._estimate import Assessment, Estimate
+from ._far import GROWN, GROWN_IN_VAIN, look_further, runs_away, search_plateau
+from ._noise import CLEAR
+from ._valley import walk
+
+#: Steps converge quickly while each is within this share of the last.
+CONTRACTION = 0.1
+# Noise has been overrated while steps still take this share off the cost.
+_FALLING = 0.1
+# Differences of a cost are blind unless a long move changes it by so many roundings.
+_VISIBLE = 1000
+
+
+def successes(
+    problem: Problem, local: Local, estimate: Estimate, last: Array
+) -> tuple[Array, Array]:
+    """Whether the error is within `tol`, and whether it is at a rounding floor that will do.
+
+    `last` is the length of the Newton step that led here, or inf.
+    """
+    tol, progress, slow = problem.tolerance, problem.progress, estimate.length > CONTRACTION * last
+    # While each step gains a digit, a variable that has shrunk is measured by its new size.
+    converged = (estimate.of_range <= tol) & ((estimate.of_own <= tol) | slow | estimate.noise_only)
+    before, now = progress.readings[-2:][0].cost, progress.readings[-1].cost
+    share = _FALLING * np.abs(now)
+    untried = (last == np.inf) & (progress.iterations > 0)
+    spent = estimate.noise_only & ~((estimate.gain > share) & ((before - now > share) | untried))
+    if some(progress.stuck):
+        invisible = estimate.gain <= CLEAR * problem.host_noise(local.here)
+        spent = np.where(progress.stuck, estimate.noise_only | invisible, spent)
+    return converged, spent & (estimate.of_scale <= problem.eps ** (1 / 3))
+
+
+class Judgement:
+    """One test of the problems in `mask`. The first failure that is found for a problem stands."""
+
+    def __init__(
+        self, assessment: Assessment, local: Local, estimate: Estimate, mask: Array, last: Array
+    ) -> None:
+        self.assessment, self.local, self.estimate = assessment, local, estimate
+        self.problem = problem = assessment.problem
+        self.noise, conclusive = problem.host_noise(local.here), mask & assessment.conclusive
+        converged, floor = successes(problem, local, estimate, last)
+        self._within = conclusive & (converged | floor)
+        #: The problems that have not failed, and those of them that have succeeded so far.
+        self.open, self.success = mask.copy(), self._within & ~estimate.blind
+        self.status: Array = np.where(converged, Status.CONVERGED, Status.ROUNDING_FLOOR)
+        self.cause = np.zeros_like(self.status)
+        self.error = np.where(conclusive & ~estimate.blind, estimate.error, np.inf)
+        #: The step to take, its predicted decrease, and whether that is not by the slope alone.
+        self.step, self.gain = estimate.step, estimate.gain
+        self.concave = largest(assessment.model.concave)
+        #: Whether the step needs corrections to stay in a valley.
+        self.curved = np.zeros_like(mask)
+
+    def conclude(self, hard: Array) -> Array:
+        """Returns the problems that go on. Those that were `hard` may hide a curvature."""
+        progress, noise, model = self.problem.progress, self.assessment.noise, self.assessment.model
+        if some(rough := self.open & noise.rough):
+            self._fail(rough & noise.random, Status.STALLED, Cause.RANDOM)
+        if some(
+            suspect := self.open & (self.success | progress.stalled | progress.stuck | self.concave)
+        ):
+            self._fail(noise.wrong_gradient(suspect, self.noise), Status.STALLED, Cause.GRADIENT)
+        if some(mask := self.open & (self.success | rough | progress.stuck)):
+            self._look_further(mask)
+        candidates = self.success | (self._within & progress.stuck)
+        if some(mask := self.open & candidates & hard & largest(model.doubtful)):
+            self._walk(mask)
+        if some(mask := self.open & ~self.success & progress.stuck):
+            self._diagnose(mask)
+        going: Array = self.open & ~self.success
+        return going
+
+    def _fail(self, mask: Array, status: Status, cause: Cause = Cause.NONE) -> None:
+        if some(mask := mask & self.open):
+            self.status[mask], self.cause[mask], self.open[mask] = status, cause, False
+            if cause is not Cause.CONDITIONING:
+                self.error[mask] = np.inf
+
+    def _descend(self, move: Tensor, fall: Array) -> Array:
+        """Where `move` has lowered the cost, the point is no minimum after all."""
+        if some(lower := self.open & (fall > 0)):
+            self.step = move.where(self.problem.column(lower), self.step)
+            self.gain, self.concave = np.where(lower, fall, self.gain), self.concave | lower
+            self.success, self._within = self.success & ~lower, self._within & ~lower
+        return lower
+
+    def _look_further(self, mask: Array) -> None:
+        assessment, local, problem = self.assessment, self.local, self.problem
+        model, least = (
+            assessment.model,
+            np.where(mask, CLEAR * (self.noise + self.gain * self.success), np.inf),
+        )
+        # Along a step that the same Hessian has shrunk tenfold, the cost is a parabola.
+        lower = look_further(
+            assessment, local, self.step if local is assessment.local else None, least
+        )
+        if some(model.doubtful) or some(assessment.noise.idle):
+            lower, fades, travelled = search_plateau(assessment, lower, least)
+            fades &= lower.fall == 0
+            self._fail(fades & travelled, Status.DIVERGING)
+            self._fail(fades, Status.NO_DIGITS_LEFT, Cause.PLATEAU)
+        self._descend(*lower)
+        if problem.variables.any_flat and some(flat := self.success & largest(model.doubtful)):
+            self._fail(
+                flat & runs_away(problem, local.here.x, model.flat_direction(), GROWN),
+                Status.DIVERGING,
+            )
+        if problem.objective.functions.differenced:
+            rounding = problem.eps * np.abs(problem.read(local.here).cost)
+            blind = assessment.noise.stiffness < _VISIBLE * rounding
+            self._fail(self.success & blind, Status.NO_DIGITS_LEFT)
+
+    def _walk(self, mask: Array) -> None:
+        problem, x = self.problem, self.local.here.x
+        move, fall, share = walk(self.assessment, mask, self.noise)
+        self.curved = self._descend(move, fall)
+        if some(risen := share > 0):
+            lengths, scale = problem.variables.lengths(x, move), self.assessment.scales.scale
+            length, extent = read(problem.norm(x, move), greatest_ratio(lengths, scale))
+            self.error = np.where(risen, self.estimate.error + share * length, self.error)
+            self.status[risen & (share * extent > problem.tolerance)] = Status.ROUNDING_FLOOR
+            self._fail(
+                share * extent > problem.eps ** (1 / 3), Status.NO_DIGITS_LEFT, Cause.CONDITIONING
+            )
+            self.success |= risen
+
+    def _diagnose(self, mask: Array) -> None:
+        """Name the likeliest cause for problems that nothing improves."""
+        problem, estimate = self.problem, self.estimate
+        invisible = estimate.gain <= CLEAR * self.noise
+        if problem.objective.functions.differenced:
+            self._fail(mask & (invisible | estimate.noise_only), Status.NO_DIGITS_LEFT)
+        away = runs_away(problem, self.local.here.x, estimate.step, GROWN_IN_VAIN)
+        self._fail(mask & away, Status.DIVERGING)
+        self._fail(mask & self.assessment.noise.rough, Status.STALLED, Cause.KINK)
+        self._fail(mask & estimate.noise_only, Status.NO_DIGITS_LEFT, Cause.CONDITIONING)
+        self._fail(mask & invisible, Status.NO_DIGITS_LEFT)
+        self._fail(mask, Status.STALLED)
