@@ -8,8 +8,9 @@ from .._variables import greatest_ratio
 from ._estimate import Assessment
 from ._noise import CLEAR
 
-# The length of the walk, as a share of each variable's own scale, and the most steps back down.
-_WALK, _CORRECTIONS = 0.1, 6
+# The length of the walk, as a share of each variable's own scale; and that of a second, if so many
+# steps do not lead back down.
+_LENGTHS, _CORRECTIONS = (0.1, 0.02), 5
 # The powers of the distance by which a cost may rise: from a regular minimum to a very flat one.
 _POWERS = (2, 8)
 
@@ -21,13 +22,27 @@ def walk(assessment: Assessment, mask: Array, noise: Array) -> tuple[Tensor, Arr
     the move; how far the cost has fallen, if it has; and where it has risen, the share of the move
     within which the slope is lost in noise.
     """
+    move, fall, share, lost = _walk(assessment, mask, noise, _LENGTHS[0])
+    if some(lost):
+        shorter, *numbers, _ = _walk(assessment, lost, noise, _LENGTHS[1])
+        move, fall, share = (
+            move.where(assessment.problem.column(~lost), shorter),
+            fall + numbers[0],
+            share + numbers[1],
+        )
+    return move, fall, share
+
+
+def _walk(
+    assessment: Assessment, mask: Array, noise: Array, length: float
+) -> tuple[Tensor, Array, Array, Array]:
     problem, local, model = assessment.problem, assessment.local, assessment.model
     x, cost = local.here.x, problem.read(local.here).cost
     slopes = model.subspace.slopes
     mixture = np.where(slopes > 0, -1, 1) * model.span * model.doubtful * mask
     move = model.subspace.combine(mixture[:, None])[0]
     (extent,) = read(greatest_ratio(problem.variables.lengths(x, move), assessment.scales.own))
-    mixture = np.where(extent > 0, mixture * (_WALK / extent), 0)
+    mixture = np.where(extent > 0, mixture * (length / extent), 0)
     move = model.subspace.combine(mixture[:, None])[0]
     # What the slope, and what its noise, would make of the walk.
     fall, blur = (np.abs(mixture * a).sum(-1, keepdims=True) for a in (slopes, model.delta))
@@ -36,12 +51,12 @@ def walk(assessment: Assessment, mask: Array, noise: Array) -> tuple[Tensor, Arr
     for remaining in reversed(range(_CORRECTIONS + 1)):
         rise = problem.read(there).cost - cost
         step, slopes, height = model.correction(there)
-        floor = (rise < -visible) | (CLEAR * height < rise)
-        if not (remaining and some(pending := pending & ~floor & (np.abs(rise) > visible))):
+        fallen, risen = rise < -CLEAR * noise, (rise > visible) & (CLEAR * height < rise)
+        level = (rise <= visible) & ((rise - height >= -CLEAR * noise) | (height <= noise))
+        if not (some(pending := pending & ~(fallen | risen | level)) and remaining):
             break
         step = step.where(problem.column(pending), 0)
         there = local.sample(problem.retract(there.x, step)).where(pending, there)
-    risen = mask & floor & (rise > visible)
     power = ((mixture * slopes).sum(-1, keepdims=True) / rise).clip(*_POWERS)
     share = ((fall + blur) / (power * (rise + fall))) ** (1 / (power - 1))
-    return move, np.where(mask & (rise < -visible), -rise, 0), np.where(risen, share, 0)
+    return move, np.where(mask & fallen, -rise, 0), np.where(mask & risen, share, 0), pending

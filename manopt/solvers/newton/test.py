@@ -42,6 +42,8 @@ class _Record:
         #: Whether the last test asked for a Newton step, in a curved valley; and its length.
         self.polished = self.curved = np.zeros(norm.shape, np.bool_)
         self.length = np.full(norm.shape, np.inf)
+        #: Whether it found a slope along a direction of unknown curvature.
+        self.blind = self.polished
         #: The last model while it may serve again, and its condition number.
         self.assessment: Assessment | None = None
         self.condition = np.ones(norm.shape)
@@ -102,6 +104,9 @@ _GO_ON = Verdict()
 def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdict:
     progress, local = problem.progress, problem.local(here, mask)
     assessment, estimate = _assess(problem, record, local, mask)
+    # Of many tests, one would find a true slope within its noise by chance. So two in a row must.
+    blind, record.blind = estimate.blind | (record.blind & ~progress.stuck), estimate.blind & mask
+    estimate = estimate._replace(blind=blind)
     judgement = Judgement(assessment, local, estimate, mask, record.length)
     slow = progress.iterations >= _CHECKPOINT
     # In float64, a solve that was quick has met nothing that could hide a curvature.
