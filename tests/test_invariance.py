@@ -1,12 +1,16 @@
 """A cost that tells apart the tensors that stand for one point."""
 
-import warnings
-
 import pytest
 import torch
 from support import F64
 
 import manopt
+
+
+def assert_refuted(result):
+    assert result.status == manopt.Status.STALLED
+    assert "columns are rotated" in result.message
+    assert result.error == torch.inf
 
 
 @pytest.mark.parametrize("dtype", [F64, pytest.param(torch.float32, marks=pytest.mark.slow)])
@@ -22,22 +26,24 @@ import manopt
     ],
     ids=repr,
 )
-def test_a_cost_of_the_entries_gets_a_warning(M, dtype):
+def test_a_cost_of_the_entries_is_a_failure(M, dtype):
     target = M.random_point(dtype=dtype)
-    with pytest.warns(UserWarning, match="columns are rotated"):
+    assert_refuted(
         manopt.minimize(
             lambda x: (x - target).abs().square().sum(), M, dtype=dtype, max_iterations=9
         )
+    )
 
 
 @pytest.mark.parametrize("linear_solver", ["direct", "iterative"])
 def test_so_do_residuals_of_the_entries(linear_solver):
     M = manopt.KendallShape(5, 3)
     start, target = M.random_point(2, dtype=F64)
-    with pytest.warns(UserWarning, match="columns are rotated"):
+    assert_refuted(
         manopt.least_squares(
             lambda x: (x - target).flatten(), M, start, linear_solver=linear_solver
         )
+    )
 
 
 BY_VALUES = [{"grad": "finite-differences"}, {"method": "nelder-mead"}]
@@ -52,12 +58,13 @@ class Measured(manopt.Grassmann):
 @pytest.mark.parametrize(
     ("M", "options"), [*((manopt.Grassmann(3, 2), a) for a in BY_VALUES), (Measured(3, 2), {})]
 )
-def test_the_warning_needs_no_gradient_and_covers_a_subclass(M, options, dtype):
+def test_the_check_needs_no_gradient_and_covers_a_subclass(M, options, dtype):
     start, target = M.random_point(2, dtype=dtype)
-    with pytest.warns(UserWarning, match="columns are rotated"):
+    assert_refuted(
         manopt.minimize(
             lambda x: 1e-6 * (x - target).square().sum(), M, start, max_iterations=2, **options
         )
+    )
 
 
 @pytest.mark.parametrize("dtype", [F64, torch.float32])
@@ -65,12 +72,12 @@ def test_the_warning_needs_no_gradient_and_covers_a_subclass(M, options, dtype):
 def test_rounding_is_not_taken_for_a_slope(columns, dtype):
     M = manopt.Grassmann(3, columns)
     target = M.random_point(500, dtype=dtype)
-    with warnings.catch_warnings(action="error"):
-        result = manopt.minimize(
-            lambda x: columns - (x.mT @ target).square().sum((-2, -1)),
-            M,
-            target,
-            method="nelder-mead",
-            max_iterations=1,
-        )
+    result = manopt.minimize(
+        lambda x: columns - (x.mT @ target).square().sum((-2, -1)),
+        M,
+        target,
+        method="nelder-mead",
+        max_iterations=1,
+    )
+    assert "rotated" not in result.message
     assert result.cost.abs().max() < 100 * torch.finfo(dtype).eps

@@ -123,11 +123,10 @@ class Run:
             self.running & (self.problem.measure(better, differs)[0] > 0),
             self._at_limit(),
         )
-        if not some(moved := moved if spent is None else moved & ~spent):
-            return False
-        self._take(better, moved)
-        self.progress.escaped(moved)
-        return True
+        if some(moved := moved if spent is None else moved & ~spent):
+            self._take(better, moved)
+        self.progress.restarted(moved)
+        return some(moved)
 
     def _apply(self, verdict: Verdict) -> Array:
         """End problems by the verdict, by stagnation and by the limits; returns those to step."""

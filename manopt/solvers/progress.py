@@ -50,7 +50,7 @@ class Progress:
             self._idle, self.stalled = self._never, exhausted
             return
         self._idle = (self._idle + mask * (_IDLE * exhausted + steady)) * ~(lower & mask)
-        periodic = ~lower & (self._idle % _IDLE == 0) & (self._idle > 0)
+        periodic = steady & ~lower & (self._idle % _IDLE == 0) & (self._idle > 0)
         self.stalled = np.where(mask, exhausted | periodic, self.stalled)
         self.stuck = self.stuck | (self._idle >= 2 * _PATIENCE * _IDLE)
 
@@ -73,12 +73,12 @@ class Progress:
         self.taken, self.stalled = np.where(mask, taken, self.taken), self.stalled & ~mask
         self.stuck = self.stuck | (self._futile >= _PATIENCE)
 
-    def escaped(self, mask: Array) -> None:
-        """After a stopping rule has found better points."""
+    def restarted(self, mask: Array) -> None:
+        """After a stopping rule has offered better points, to which those in `mask` have moved."""
         lower = mask & (self.readings[-1].cost < self._cost)
         self._futile, self._idle = self._futile * ~lower, self._idle * ~lower
         self._cost = np.fmin(self._cost, self.readings[-1].cost)
-        self.stuck, self.stalled = self.stuck & ~lower, self.stalled & ~mask
+        self.stuck, self.stalled = self.stuck & ~lower, np.zeros_like(mask)
 
     @property
     def decrease(self) -> Array:

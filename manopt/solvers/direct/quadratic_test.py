@@ -22,7 +22,6 @@ class _Record:
     #: The points that the solver last started from, and whether they were its own result.
     anchor: Sample
     restarted: bool
-    due: Tensor
 
 
 @dataclass(frozen=True)
@@ -35,14 +34,12 @@ class QuadraticTest(Stopping):
     """
 
     def start(self, problem: Problem, here: Sample) -> _Record:
-        return _Record(here.cost, here, False, problem.column(False))
+        return _Record(here.cost, here, False)
 
     def judge(self, problem: Problem, state: State, running: Tensor) -> Verdict:
         record, here = state.record, state.here
-        if state.exhausted is not None:
-            record.due = record.due | state.exhausted
-        if (running & ~record.due).any():
-            return Verdict(waiting=record.due)
+        if (problem.progress.running & ~problem.progress.stalled).any():
+            return Verdict(waiting=problem.progress.stalled)
         if here.x.shape[-1] > MOST_ENTRIES:
             return Verdict(running, Status.STALLED)
         scale = here.cost.abs().minimum(record.first_cost - here.cost)
@@ -55,6 +52,6 @@ class QuadraticTest(Stopping):
         model.refine(improves)
         ended = ~improves(record.anchor, model.best) & record.restarted
         blind = model.is_blind(record.first_cost)
-        record.anchor, record.restarted, record.due = model.best, True, problem.column(False)
+        record.anchor, record.restarted = model.best, True
         status = torch.where(blind, Status.NO_DIGITS_LEFT, Status.CONVERGED)
         return Verdict(ended, status, better=model.best)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array, finite, largest, read, some
-from .._variables import greatest_ratio
+from .._variables import Variables, greatest_ratio
 from ..local import Local
 from ..problem import Problem
 from ._model import NOISE, SIGNIFICANT, UNSURE, Model, Steps
@@ -177,14 +177,30 @@ class Assessment:
             rest = (rest / problem.column(model.least_curvature())).nan_to_num_(0)
             vectors = torch.cat([vectors, rest[None]])
         scales = self.scales if local is self.local else Scales.at(problem.variables, x)
+        if self.dense:  # Where steps are cheap, they go on until a new solve would be content.
+            scales = scales._replace(own=scales.own.minimum(_anew(problem.variables, x)) / NOISE)
         return _measure(problem, local, steps._replace(vectors=vectors), scales)
 
 
 def is_dense(problem: Problem, dim: int, mask: Array) -> bool:
-    cheap = 0 < (problem.objective.functions.graph_size or 0) <= _FEW_NUMBERS
+    functions = problem.objective.functions
+    cheap = functions.hessp is None and 0 < (functions.graph_size or 0) <= _FEW_NUMBERS
     earned = min(2 * problem.progress.iterations[mask].max(initial=0), _MOST_DENSE)
     most = max(_CHEAPLY_DENSE if cheap else _ALWAYS_DENSE, earned)
     return dim <= most and dim * problem.start.numel() <= MOST_NUMBERS
+
+
+def _anew(variables: Variables, x: Tensor) -> Tensor:
+    """The sizes that the variables would have as a start."""
+    sizes = variables.sizes(x)
+    if not variables.any_flat or variables.least is None:
+        return sizes
+    return (
+        variables.along_lines(x, x)
+        .maximum(variables.least)
+        .clamp_max_(1)
+        .where(variables.flat, sizes)
+    )
 
 
 def _errors(lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -124,7 +124,14 @@ class Judgement:
 
     def _walk(self, mask: Array) -> None:
         problem, x = self.problem, self.local.here.x
-        move, fall, share = walk(self.assessment, mask, self.noise)
+        noise = self.noise
+        if problem.variables.all_flat:  # Costs are compared at the rounded points themselves.
+            noise = np.fmin(
+                noise,
+                self.assessment.noise.cost
+                + CLEAR * problem.eps * np.abs(problem.read(self.local.here).cost),
+            )
+        move, fall, share = walk(self.assessment, mask, noise)
         self.curved = self._descend(move, fall)
         if some(risen := share > 0):
             lengths, scale = problem.variables.lengths(x, move), self.assessment.scales.scale

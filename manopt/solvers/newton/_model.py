@@ -63,7 +63,7 @@ class Model:
         steepest = largest(slopes / self.reach)
         self.shift = np.fmin(steepest, length(slopes * self.span) / self.reach**2)
         # Off the floor of a curved valley, its directions are turned by about this angle.
-        self._tilt = finite(steepest / top)
+        self._tilt = np.fmin(steepest / top, NEAR_FLOOR**0.5)
         sure = np.maximum(UNSURE * accuracy * top, self.local.least_sure)
         unsure = self.present & ((theta <= sure) | self._drowned())
         # The curvature of the manifold adds a term whose rounding may be all that there is.

@@ -44,6 +44,8 @@ class _Record:
         self.length = np.full(norm.shape, np.inf)
         #: Whether it found a slope along a direction of unknown curvature.
         self.blind = self.polished
+        #: Whether the cost has ever fallen along a direction that looked flat.
+        self.misled = self.polished
         #: The last model while it may serve again, and its condition number.
         self.assessment: Assessment | None = None
         self.condition = np.ones(norm.shape)
@@ -106,12 +108,13 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     assessment, estimate = _assess(problem, record, local, mask)
     # Of many tests, one would find a true slope within its noise by chance. So two in a row must.
     blind, record.blind = estimate.blind | (record.blind & ~progress.stuck), estimate.blind & mask
-    estimate = estimate._replace(blind=blind)
+    estimate = estimate._replace(blind=blind | (record.misled & largest(assessment.model.doubtful)))
     judgement = Judgement(assessment, local, estimate, mask, record.length)
     slow = progress.iterations >= _CHECKPOINT
     # In float64, a solve that was quick has met nothing that could hide a curvature.
     going = judgement.conclude(slow | (problem.eps > NEAR_FLOOR**2))
     verdict = Verdict(mask & ~going, judgement.status, error=judgement.error, cause=judgement.cause)
+    record.misled = record.misled | judgement.curved
     model, ill = assessment.model, record.condition > _ILL_CONDITIONED
     newton = progress.stalled | judgement.concave | (estimate.extent <= _NEAR)
     newton |= (record.polished & (progress.taken >= 1)) | (local.offset is not None)
