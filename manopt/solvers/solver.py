@@ -16,6 +16,7 @@ from .stopping import Polish, State, Stopping, Verdict
 
 # Toward a singular minimum a Newton step leaves 0.3 of the slope, and a longer one is better.
 _POLISHING = LineSearch(curvature=0.25, max_trials=20)
+_AT_THE_FLOOR = LineSearch(max_trials=4)
 # The most corrections of one step, and the share of its predicted decrease that they must reach.
 _CORRECTIONS, _SUFFICIENT = 5, 0.1
 
@@ -69,10 +70,11 @@ class Solver:
                 return sample.where(found, other), np.where(found, 1, taken)
             return sample, 1.0 * found
         slope = problem.inner(here.x, here.grad, polish.step)
-        if polish.concave.any():  # From a saddle, the mean slope over the step is what descends.
+        if some(polish.concave):  # From a saddle, the mean slope over the step is what descends.
             slope = slope.minimum(problem.column(np.where(polish.concave, -polish.gain, np.inf)))
         active = problem.column(polish.mask)
-        return _POLISHING.search(problem, here, polish.step, slope, problem.ones, active)
+        search = _POLISHING if some(polish.real & polish.mask) else _AT_THE_FLOOR
+        return search.search(problem, here, polish.step, slope, problem.ones, active)
 
     def error(self, problem: Problem, here: Sample, mask: Array) -> Array:
         """The distance to the minimiser, for problems that ended without an estimate of it."""
@@ -95,12 +97,14 @@ def _corrected(
     )
     pending = polish.mask & np.isfinite(problem.read(trial).cost + problem.read(trial).norm)
     for _ in range(_CORRECTIONS):
-        if not some(pending := pending & ~(problem.read(trial).cost <= goal)):
+        if not some(pending):
             break
         step = correction(trial).where(problem.column(pending), 0).nan_to_num_(0, 0, 0)
         further = problem.sample(problem.retract(trial.x, step))
         now, last = problem.read(further), problem.read(trial)
-        pending &= (now.cost < last.cost) & np.isfinite(now.norm)
+        pending = pending & (now.cost < last.cost + noise) & np.isfinite(now.norm)
         trial = further.where(pending, trial)
+        # The nearer the floor, the more the next Hessian shows of the valley itself.
+        pending = pending & ((now.cost > goal) | (2 * now.norm < last.norm))
     reached = problem.read(trial)
     return trial, polish.mask & (reached.cost <= goal) & np.isfinite(reached.cost + reached.norm)

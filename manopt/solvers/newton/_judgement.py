@@ -8,7 +8,7 @@ from .._variables import greatest_ratio
 from ..local import Local
 from ..problem import Problem
 from ..result import Cause, Status
-from ._estimate import Assessment, Estimate
+from ._estimate import DEPTH, Assessment, Estimate
 from ._far import GROWN, GROWN_IN_VAIN, look_further, runs_away, search_plateau
 from ._noise import CLEAR
 from ._valley import walk
@@ -131,7 +131,9 @@ class Judgement:
                 self.assessment.noise.cost
                 + CLEAR * problem.eps * np.abs(problem.read(self.local.here).cost),
             )
-        move, fall, share = walk(self.assessment, mask, noise)
+        move, fall, share, lost = walk(self.assessment, mask, noise)
+        if problem.eps > DEPTH:  # Rounding then hides curvatures that ordinary problems have.
+            self._fail(lost, Status.NO_DIGITS_LEFT)
         self.curved = self._descend(move, fall)
         if some(risen := share > 0):
             lengths, scale = problem.variables.lengths(x, move), self.assessment.scales.scale

@@ -101,7 +101,7 @@ class Model:
             extents, ranges = np.hstack([extents, rest]), np.hstack([ranges, rest])
         self._ranges = ranges
         #: False for the zero vectors that pad a batch.
-        self.present = extents > 0
+        self.present = (extents > 0) & (extents < np.inf)
         self.reach = np.where(self.present, 1 / extents, np.inf)
         self.span = np.where(self.present, self.reach, 0)
         self.samples = subspace.coordinates(self.noise.samples)

@@ -1,5 +1,7 @@
 """Whether a direction that looks flat is so: walk along it, and back down to the floor."""
 
+from typing import NamedTuple
+
 import numpy as np
 from torch import Tensor
 
@@ -15,27 +17,31 @@ _LENGTHS, _CORRECTIONS = (0.1, 0.02), 5
 _POWERS = (2, 8)
 
 
-def walk(assessment: Assessment, mask: Array, noise: Array) -> tuple[Tensor, Array, Array]:
+class Walk(NamedTuple):
+    move: Tensor
+    #: How far the cost has fallen, or zero.
+    fall: Array
+    #: Where it has risen, the share of the move within which the slope is lost in noise; or zero.
+    share: Array
+    #: Whether the floor of the valley was not found again.
+    lost: Array
+
+
+def walk(assessment: Assessment, mask: Array, noise: Array) -> Walk:
     """A curvature may be lost in rounding at the point, and yet show in the cost further on.
 
-    So it is at a singular minimum, and in a valley whose condition number is near 1 / eps. Returns
-    the move; how far the cost has fallen, if it has; and where it has risen, the share of the move
-    within which the slope is lost in noise.
+    So it is at a singular minimum, and in a valley whose condition number is near 1 / eps.
     """
-    move, fall, share, lost = _walk(assessment, mask, noise, _LENGTHS[0])
-    if some(lost):
-        shorter, *numbers, _ = _walk(assessment, lost, noise, _LENGTHS[1])
-        move, fall, share = (
-            move.where(assessment.problem.column(~lost), shorter),
-            fall + numbers[0],
-            share + numbers[1],
-        )
-    return move, fall, share
+    long = _walk(assessment, mask, noise, _LENGTHS[0])
+    if not some(long.lost):
+        return long
+    short = _walk(assessment, long.lost, noise, _LENGTHS[1])
+    move = short.move.where(assessment.problem.column(long.lost), long.move)
+    lost = long.lost & (short.fall + short.share == 0)
+    return Walk(move, long.fall + short.fall, long.share + short.share, lost)
 
 
-def _walk(
-    assessment: Assessment, mask: Array, noise: Array, length: float
-) -> tuple[Tensor, Array, Array, Array]:
+def _walk(assessment: Assessment, mask: Array, noise: Array, length: float) -> Walk:
     problem, local, model = assessment.problem, assessment.local, assessment.model
     x, cost = local.here.x, problem.read(local.here).cost
     slopes = model.subspace.slopes
@@ -59,4 +65,4 @@ def _walk(
         there = local.sample(problem.retract(there.x, step)).where(pending, there)
     power = ((mixture * slopes).sum(-1, keepdims=True) / rise).clip(*_POWERS)
     share = ((fall + blur) / (power * (rise + fall))) ** (1 / (power - 1))
-    return move, np.where(mask & fallen, -rise, 0), np.where(mask & risen, share, 0), pending
+    return Walk(move, np.where(mask & fallen, -rise, 0), np.where(mask & risen, share, 0), pending)

@@ -39,8 +39,8 @@ class _Record:
         self.norm, self.checkpoint = norm, np.full(norm.shape, _CHECKPOINT)
         #: For Lanczos, a bound on the norm times the square of the iterations, and one on the norm.
         self.patient: tuple[Array, Array] | None = None
-        #: Whether the last test asked for a Newton step, in a curved valley; and its length.
-        self.polished = self.curved = np.zeros(norm.shape, np.bool_)
+        #: Whether the last test asked for a Newton step, and its length.
+        self.polished = np.zeros(norm.shape, np.bool_)
         self.length = np.full(norm.shape, np.inf)
         #: Whether it found a slope along a direction of unknown curvature.
         self.blind = self.polished
@@ -112,7 +112,7 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     judgement = Judgement(assessment, local, estimate, mask, record.length)
     slow = progress.iterations >= _CHECKPOINT
     # In float64, a solve that was quick has met nothing that could hide a curvature.
-    going = judgement.conclude(slow | (problem.eps > NEAR_FLOOR**2))
+    going = judgement.conclude(slow | (problem.eps > DEPTH))
     verdict = Verdict(mask & ~going, judgement.status, error=judgement.error, cause=judgement.cause)
     record.misled = record.misled | judgement.curved
     model, ill = assessment.model, record.condition > _ILL_CONDITIONED
@@ -120,16 +120,14 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     newton |= (record.polished & (progress.taken >= 1)) | (local.offset is not None)
     newton = going & (newton | (slow & ill & progress.hybrid & assessment.dense))
     real = judgement.concave | ~(estimate.noise_only | assessment.noise.rough)
-    # A step that the line search had to shorten suggests a curved valley.
-    curved = (record.curved | (progress.taken < 1)) & (progress.taken > 0) & ill & real
-    record.curved = newton & (judgement.curved | (curved & (estimate.extent > _SHORT)))
+    curved = newton & (judgement.curved | (ill & real & (estimate.extent > _SHORT)))
     record.norm = np.where(mask, _FURTHER * problem.read(here).norm, record.norm)
     record.polished, record.length = newton, np.where(newton, estimate.length, np.inf)
     record.assessment = assessment if some(newton) else None
     if not some(newton):
         return verdict
     polish = Polish(newton, judgement.step, judgement.gain, judgement.concave, real)
-    if some(record.curved) and assessment.dense and local.whole:
+    if some(curved) and assessment.dense and local.whole:
         polish = polish._replace(correction=lambda there: model.correction(there)[0])
     return verdict._replace(waiting=~mask, polish=polish)
 
