@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, finite, largest, read, some
+from .._arrays import Array, finite, largest, length, read, some
 from .._variables import Variables, greatest_ratio
 from ..local import Local
 from ..problem import Problem
@@ -26,9 +26,6 @@ _RESIDUAL, DEPTH, _BELOW_NOISE = 1e-3, 1e-10, 0.01
 # The products that Lanczos may always spend; and those that a start which is already stationary
 # gets at least, since nothing is known of it and it may be a saddle.
 _PRODUCTS, _STATIONARY_PRODUCTS = 1000, 50
-# The image of the random vector, as a multiple of the gradient: the first if that is noise. Up to
-# the second, Lanczos spends less on the gradient than it must on negative curvature.
-_RANDOM = (0.5, 10)
 # Successive tests probe along other directions, of which there are so many.
 _SEEDS = 7
 # What two samples of noise are multiplied by, to cover a third.
@@ -68,6 +65,7 @@ class Assessment:
         """Lanczos takes at `most` so many products, and expects at least that `condition` number."""
         self.problem, self.local, self.mask = problem, local, mask
         self.dense = is_dense(problem, local.dim, mask)
+        self._typical: Array | float = 0.0
         self._guess: Tensor | None = None
         self._unresolved: Tensor | None = None
         subspace = self._prepare()
@@ -117,9 +115,7 @@ class Assessment:
         pull, jitter, image, accuracy = read(
             *(variables.extent(x, v) for v in images), local.accuracy
         )
-        share = finite(
-            np.fmax(pull, jitter) / image * (pull / jitter * _BELOW_NOISE).clip(*_RANDOM)
-        )
+        share = finite(np.fmax(pull, jitter) / image / 2)
         share = np.where(share > 0, share, problem.eps ** (1 / 3))
         size = np.fmax(pull, share * image)
         self._guess = problem.column(share) * noise.moves[0]
@@ -133,14 +129,19 @@ class Assessment:
             counted = np.abs(values) > CLEAR * accuracy * top
             lanczos.measure_residual(values, vectors, counted)
             least = -largest(np.where(counted, -np.abs(values), -np.inf))
-            step = size * largest(np.where(counted, np.abs(vectors[:, 0] / values), 0))
-            deep = np.minimum(problem.tolerance * np.fmin(least, top / condition), DEPTH * top) / (
-                2 * size
-            )
+            step = length(np.where(counted, vectors[:, 0] / values, 0))
+            # A residual is spread over the spectrum as b is, or at worst lies at its lower end.
+            self._typical = np.fmax(least, np.sqrt(least / step))
+            # An earlier test may have met a curvature that this one has still to find.
+            met = least <= CLEAR * top / condition
+            least, step = np.where(met, self._typical, top / condition), size * step
+            deep = np.minimum(problem.tolerance * least, DEPTH * top) / (2 * size)
             deep = np.fmin(_RESIDUAL, np.fmax(deep, _BELOW_NOISE * jitter / size))
             solved[:] = lanczos.residual <= deep
             # No solve is more accurate than the model is over its step.
-            goal = np.fmax(deep, np.fmin(_RESIDUAL, step))
+            goal = np.where(
+                step > SIGNIFICANT * deep, np.fmax(deep, np.fmin(_RESIDUAL, step)), deep
+            )
             goal = np.where(fresh & (lanczos.orders < _STATIONARY_PRODUCTS), problem.eps, goal)
             concave = values[:, :1] < -np.maximum(UNSURE * accuracy * top, SIGNIFICANT * pull)
             return np.where(concave, np.inf, goal)
@@ -174,7 +175,9 @@ class Assessment:
         if local.offset_noise is not None:
             vectors[2:4] += local.offset_noise
         if rest is not None:
-            rest = (rest / problem.column(model.least_curvature())).nan_to_num_(0)
+            rest = (
+                rest / problem.column(np.fmax(self._typical, model.least_curvature()))
+            ).nan_to_num_(0)
             vectors = torch.cat([vectors, rest[None]])
         scales = self.scales if local is self.local else Scales.at(problem.variables, x)
         if self.dense:  # Where steps are cheap, they go on until a new solve would be content.
@@ -238,9 +241,9 @@ def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Es
         torch.stack([scales.scale, scales.range, own, *[scales.scale] * 3]),
     )
     error = error.maximum(resolution.amax(-1, keepdim=True) / 2)
-    *ratios, extent, newton_share, noise, length, total = read(*shares, norms[0], error)
+    *ratios, extent, newton_share, noise, step_length, total = read(*shares, norms[0], error)
     quiet = (newton_share <= NOISE * noise) & (steps.gain <= NOISE**2 * steps.noise_gain + rounding)
-    return Estimate(step, length, extent, steps.gain, total, *ratios, quiet, steps.blind)
+    return Estimate(step, step_length, extent, steps.gain, total, *ratios, quiet, steps.blind)
 
 
 def _is_spent(problem: Problem, local: Local, gain: Array) -> Array:

@@ -15,12 +15,10 @@ from ._judgement import CONTRACTION, Judgement, successes
 from ._model import NEAR_FLOOR
 from ._noise import CLEAR
 
-# The first test is due when the gradient suggests an error of this power of `tol`, from which one
-# Newton step will do; or of so many roundings.
-_LATE, _ROUNDINGS = 0.75, 300
-# Lanczos converges more slowly than a method that is under way. So there the test waits until the
-# gradient, times the condition number that k iterations suggest, is near `tol`: k² / this.
-_PATIENT = 3000
+# The first test is due when the gradient suggests an error of a power of `tol`, from which one
+# Newton step will do; or of so many roundings. Lanczos is cheaper than the method's iterations, so
+# it comes sooner than a dense Hessian.
+_DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.75, 0.6, 300
 # If that was too early, the next is due after a fall by this factor.
 _FURTHER = 0.01
 # After so many iterations the variables' curvatures are measured; then at each doubling.
@@ -37,8 +35,6 @@ class _Record:
     def __init__(self, norm: Array) -> None:
         #: The gradient's norm and the iteration at which a test is due.
         self.norm, self.checkpoint = norm, np.full(norm.shape, _CHECKPOINT)
-        #: For Lanczos, a bound on the norm times the square of the iterations, and one on the norm.
-        self.patient: tuple[Array, Array] | None = None
         #: Whether the last test asked for a Newton step, and its length.
         self.polished = np.zeros(norm.shape, np.bool_)
         self.length = np.full(norm.shape, np.inf)
@@ -66,10 +62,8 @@ class NewtonTest(Stopping):
         stationary = ~(extent > CLEAR * problem.eps**0.5) | (gain <= problem.host_noise(here))
         tol, floor = max(problem.tolerance, problem.default_tol), _ROUNDINGS * problem.eps
         slope = np.where(stationary, np.inf, problem.read(here).norm / np.fmin(extent, 1))
-        record = _Record(slope * max(tol**_LATE, floor))
-        if not is_dense(problem, problem.space.most_dim, problem.progress.running):
-            record.patient = slope * tol * _PATIENT, slope * floor
-        return record
+        dense = is_dense(problem, problem.space.most_dim, problem.progress.running)
+        return _Record(slope * max(tol ** (_DENSE_POWER if dense else _LANCZOS_POWER), floor))
 
     def judge(self, problem: Problem, state: State, running: Tensor) -> Verdict:
         record, here, progress = state.record, state.here, problem.progress
@@ -79,11 +73,9 @@ class NewtonTest(Stopping):
             record.polished = record.polished & alive & ((progress.taken > 0) | progress.stuck)
             if some(record.polished):
                 return _test(problem, record, here, record.polished)
-        ready = norm <= record.norm
-        if state.ready is not None:
-            ready = state.ready | (record.norm == np.inf)
-        elif record.patient and some(ready):
-            ready &= (norm * iterations**2 <= record.patient[0]) | (norm <= record.patient[1])
+        ready = (
+            norm <= record.norm if state.ready is None else state.ready | (record.norm == np.inf)
+        )
         due, pausing = ready | progress.stalled | progress.stuck, iterations >= record.checkpoint
         if not some(waiting := due | pausing):
             return _GO_ON
