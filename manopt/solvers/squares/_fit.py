@@ -65,6 +65,11 @@ class Fit(Problem):
         space = Space(Euclidean(size), [self.column(0).expand(-1, size)], (self.count,))
         return Problem(Objective(Functions(torch.sum), space), deadline=self.deadline)
 
+    @functools.cached_property
+    def underflow(self) -> float:
+        """The ‖r‖² below which squares lose digits."""
+        return torch.finfo(torch.float32 if self.space.single else self.space.dtype).tiny / self.eps**2
+
     def residuals(self, tensors: list[Tensor]) -> list[Tensor]:
         return [term(term.gather(tensors)) for term in self.terms]
 
@@ -158,6 +163,8 @@ class Fit(Problem):
 
     def inverse(self, v: Tensor) -> Tensor:
         """About the inverse of the latest JᵀJ, times a tangent vector at that point or near it."""
+        if v.ndim > 2:
+            return torch.stack([*map(self.inverse, v)])
         assert self._latest is not None
         model = self._latest[1]
         damping = np.where(model.norms > 0, self.eps**0.75 * model.norms**2, 1)

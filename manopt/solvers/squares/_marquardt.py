@@ -48,7 +48,7 @@ class Linearised(State):
     step: Array
     predicted: Array
     #: The predicted reduction above which no test is due.
-    bar: Array
+    bar: Array | float = np.inf
     pairs: list[Pair] = field(default_factory=list)
 
 
@@ -84,7 +84,7 @@ class LevenbergMarquardt(Solver):
             graph = algebra.direct and not algebra.factoriser.landmarks
             first = _FIRST_OF_GRAPH if graph else _FIRST_WITH_LANDMARKS
         damping = np.full_like(model.square, first)
-        return _planned(here, Scales(problem, model, None), damping, np.inf, False)
+        return _planned(here, Scales(problem, model, None), damping, False)
 
     def step(self, problem: Any, state: Linearised, active: Tensor) -> Linearised:
         fit: Fit = problem
@@ -96,17 +96,15 @@ class LevenbergMarquardt(Solver):
         damping = found.damping * np.where(active & ~found.exhausted, factor, 1)
         share = state.predicted / state.model.square
         scales = Scales(fit, found.model, state.scales)
-        # A problem that was ready and yet takes a step has failed its test.
-        bar = np.where(active & state.ready, _FURTHER * state.predicted, state.bar)
         precise = not some(share >= _NEAR)
-        after = _planned(found.sample, scales, np.maximum(damping, fit.eps**2), bar, precise)
-        after.exhausted = found.exhausted | after.exhausted
-        slow = (share < _ENDGAME) & (
-            bool(state.pairs or fit.algebra) or after.predicted > _SLOW * state.predicted
-        )
-        if some(slow):
+        after = _planned(found.sample, scales, np.maximum(damping, fit.eps**2), precise)
+        slow = after.predicted > _SLOW * state.predicted
+        # A problem that was ready and yet takes a step has failed its test.
+        after.bar = np.where(active & state.ready, _FURTHER * state.predicted, state.bar)
+        after.ready, after.exhausted = _is_ready(after, slow), found.exhausted
+        if some(late := (share < _ENDGAME) & (bool(state.pairs or fit.algebra) | slow)):
             steady = (found.damping == state.damping) & (after.damping <= state.damping)
-            if some(late := active & steady & slow):
+            if some(late := late & active & steady):
                 after.pairs = _pairs(state, found, after, late)
         return after
 
@@ -139,8 +137,8 @@ def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
             corrected = corrected & (scales.square(turn) < scales.square(step) / 4)
         refused = ~(ratio > _ACCEPTED)
         if some(doubtful := searching & (abs(ratio - 1) > _EXACT) & ~(refused | hidden)):
-            extent = scales.extent(taken)
-            refused = refused | (doubtful & (extent > _LEAP) & (extent < np.inf))
+            way = scales.square(scales.ranges())
+            refused = refused | (doubtful & (scales.square(taken) > _LEAP**2 * way) & (way > 0))
         searching = searching & (corrected | refused)
         if not some(searching):
             sample, new = fit.linearise(evaluation)
@@ -170,18 +168,27 @@ def _is_broken(new: Model, scales: Scales, damping: Array, fit: Fit) -> Array | 
     return broken | (largest(collapsed) & (damping < _CAUTIOUS))
 
 
-def _planned(here: Sample, scales: Scales, damping: Array, bar: Any, precise: bool) -> Linearised:
+def _planned(here: Sample, scales: Scales, damping: Array, precise: bool) -> Linearised:
     model, fit = scales.model, scales.fit
     step = model.step(scales.damping(damping), precise)
     predicted, fit.rounding = model.predicted(step), scales.noise
-    share = (fit.tolerance or fit.default_tol) ** (_SPARSE_DUE if fit.algebra else _DENSE_DUE)
-    ready = predicted <= np.minimum(bar, share**2 * fit.progress.readings[0].cost)
-    if some(ready):
-        ready &= (predicted <= share**2 * model.square) | (scales.extent(step) <= share)
-    exhausted = predicted <= fit.eps * scales.noise
-    return Linearised(
-        here, model, scales, damping, step, predicted, bar, ready=ready, exhausted=exhausted
-    )
+    return Linearised(here, model, scales, damping, step, predicted, ready=predicted < 0)
+
+
+def _is_ready(state: Linearised, slow: Array) -> Array:
+    """Whether a test is due: the cost has settled, or `slow` steps are within `tol`.
+
+    No share of an earlier cost is negligible, since a poor start may cost 1e100 times the minimum.
+    """
+    scales, fit = state.scales, state.scales.fit
+    tol = fit.tolerance or fit.default_tol
+    share = tol ** (2 * (_SPARSE_DUE if fit.algebra else _DENSE_DUE))
+    ready = state.predicted <= share * state.model.square + scales.floor**2 + fit.underflow
+    if some(slow & ~ready):
+        ranges = np.maximum(scales.ranges(), state.model.chart.spans(1.0 * (fit.first_entries == 0)))
+        ready |= slow & ~largest(abs(state.step) > tol * ranges)
+    flags: Array = ready & (state.predicted <= state.bar)
+    return flags
 
 
 def _pairs(state: Linearised, found: _Found, after: Linearised, late: Array) -> list[Pair]:

@@ -48,13 +48,10 @@ class Scales:
         scaled = self.lengths * step
         return inner(scaled, scaled)
 
-    def extent(self, step: Array) -> Array:
-        """The length of a step, as a share of that of the point or of its way (Moré, 1978)."""
-        entries = self.model.chart.entries
-        way = abs(entries - self.fit.first_entries)
-        sizes = self.model.chart.spans(np.maximum(abs(entries), way))
-        share: Array = np.sqrt(self.square(step) / self.square(sizes))
-        return share
+    def ranges(self) -> Array:
+        """A long way for each coordinate: its distance to zero or to its start."""
+        entries, first = self.model.chart.entries, self.fit.first_entries
+        return self.model.chart.spans(np.maximum(abs(entries), abs(entries - first)))
 
 
 def _barrier(model: Model, eps: float) -> Array | None:
