@@ -31,6 +31,8 @@ _NEAR, _ENDGAME = 0.1, 1e-2
 # A test is due at a step of this power of `tol`, beside the point or the residuals. Newton steps
 # with one dense Hessian then finish quickly; in a sparse problem a single one has to.
 _DENSE_DUE, _SPARSE_DUE = 0.4, 1.0
+# Toward a singular minimum it is due after so many negligible steps. One may be due to damping.
+_SHORT_STEPS = 3
 # If that was too early, the next is due when the predicted reduction has fallen by this factor.
 _FURTHER = 1e-4
 # Secants are not worth their time while the predicted reduction falls by more than this a step.
@@ -49,6 +51,8 @@ class Linearised(State):
     predicted: Array
     #: The predicted reduction above which no test is due.
     bar: Array | float = np.inf
+    #: How many steps in a row have been negligible, and yet slow to shrink.
+    short: Array | int = 0
     pairs: list[Pair] = field(default_factory=list)
 
 
@@ -99,9 +103,8 @@ class LevenbergMarquardt(Solver):
         precise = not some(share >= _NEAR)
         after = _planned(found.sample, scales, np.maximum(damping, fit.eps**2), precise)
         slow = after.predicted > _SLOW * state.predicted
-        # A problem that was ready and yet takes a step has failed its test.
-        after.bar = np.where(active & state.ready, _FURTHER * state.predicted, state.bar)
-        after.ready, after.exhausted = _is_ready(after, slow), found.exhausted
+        after.exhausted = found.exhausted
+        _judge(state, after, slow, active)
         if some(late := (share < _ENDGAME) & (bool(state.pairs or fit.algebra) | slow)):
             steady = (found.damping == state.damping) & (after.damping <= state.damping)
             if some(late := late & active & steady):
@@ -175,20 +178,21 @@ def _planned(here: Sample, scales: Scales, damping: Array, precise: bool) -> Lin
     return Linearised(here, model, scales, damping, step, predicted, ready=predicted < 0)
 
 
-def _is_ready(state: Linearised, slow: Array) -> Array:
-    """Whether a test is due: the cost has settled, or `slow` steps are within `tol`.
+def _judge(before: Linearised, state: Linearised, slow: Array, active: Array) -> None:
+    """A test is due once the cost has settled, or `slow` steps stay within `tol`.
 
     No share of an earlier cost is negligible, since a poor start may cost 1e100 times the minimum.
     """
-    scales, fit = state.scales, state.scales.fit
+    scales, fit, square = state.scales, state.scales.fit, state.model.square
     tol = fit.tolerance or fit.default_tol
     share = tol ** (2 * (_SPARSE_DUE if fit.algebra else _DENSE_DUE))
-    ready = state.predicted <= share * state.model.square + scales.floor**2 + fit.underflow
-    if some(slow & ~ready):
-        ranges = np.maximum(scales.ranges(), state.model.chart.spans(1.0 * (fit.first_entries == 0)))
-        ready |= slow & ~largest(abs(state.step) > tol * ranges)
-    flags: Array = ready & (state.predicted <= state.bar)
-    return flags
+    ready = (state.predicted <= share * square) | (square <= scales.floor**2 + fit.underflow)
+    if some(slow):
+        state.short = (before.short + 1) * (slow & scales.negligible(state.step, tol))
+        ready |= state.short >= _SHORT_STEPS
+    # A problem that was ready and yet has taken a step has failed its test.
+    state.bar = np.where(active & before.ready, _FURTHER * before.predicted, before.bar)
+    state.ready = ready & (state.predicted <= state.bar)
 
 
 def _pairs(state: Linearised, found: _Found, after: Linearised, late: Array) -> list[Pair]:

@@ -53,6 +53,11 @@ class Scales:
         entries, first = self.model.chart.entries, self.fit.first_entries
         return self.model.chart.spans(np.maximum(abs(entries), abs(entries - first)))
 
+    def negligible(self, step: Array, tol: float) -> Array:
+        """Whether each coordinate moves within rounding, or `tol` of its range or of 1 from zero."""
+        ranges = self.ranges() + self.model.chart.spans(1.0 * (self.fit.first_entries == 0))
+        return ~largest(abs(step) > tol * ranges + _ROUNDINGS * self.floor / self.lengths)
+
 
 def _barrier(model: Model, eps: float) -> Array | None:
     """Slope over gap, where the slope leads to the bound (Coleman and Li, 1996).
