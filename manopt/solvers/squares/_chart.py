@@ -185,6 +185,15 @@ class Chart:
         ]
         return np.concatenate(pieces, -1)
 
+    def by_entry(self, values: Array) -> Tensor:
+        """For each entry, the mean of `values` over the coordinates that change it, or zero."""
+        pieces = zip(self.put(values).split(self.sizes, -1), self.bases, strict=True)
+        means = [
+            a if b is None else _times(a, b.square() / b.square().sum(-2, True)).nan_to_num(0)
+            for a, b in pieces
+        ]
+        return torch.cat(means, -1)
+
     def pooled(self, norms: Array) -> Array:
         """`norms`, with one value for all the coordinates of a basis that is arbitrary."""
         if self.plain or not any(self._arbitrary):

@@ -16,7 +16,6 @@ from . import _inverse
 from ._chart import MOST_ENTRIES, Chart, is_matrix_group, offsets
 from ._dense import Dense
 from ._fit import Fit
-from ._gauge import softest
 from ._marginals import marginals
 from ._selection import spread
 from ._sparse import Sparse
@@ -166,7 +165,7 @@ class Covariance:
             )
         held = fixed[wanted]
         if isinstance(self.model, Sparse) and not joint and count * n > _MOST_SOLVES:
-            blocks = marginals(self.model, wanted, softest(self.space.eps))
+            blocks = marginals(self.model, wanted, _inverse.softest(self.space.eps))
             if blocks is not None:
                 return blocks.masked_fill_(held.unsqueeze(-1) | held.unsqueeze(-2), 0).unsqueeze(0)
         blocks = self.space.column(0).new_zeros(self.space.count, count * n, n)

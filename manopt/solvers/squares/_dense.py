@@ -7,9 +7,11 @@ from torch import Tensor
 
 from .._arrays import Array, on_host
 from ._chart import Chart
-from ._gauge import DEPENDENT
 from ._model import Model, inner
 from ._triangles import damped, solve, triangle
+
+#: A column that has no more than so many roundings beyond the span of others depends on them.
+DEPENDENT = 30
 
 
 class Dense(Model):

@@ -14,6 +14,7 @@ from .._arrays import Array, largest, on_host, some
 from .._objective import Functions, Objective
 from .._space import Space
 from ..local import Local
+from ..newton import is_dense
 from ..problem import Problem
 from ..sample import Sample
 from ._chart import Chart, Part
@@ -201,9 +202,18 @@ class Fit(Problem):
         return np.fmax(super().host_noise(here), self.rounding)
 
     def local(self, here: Sample, mask: Array) -> Local:
+        if self._latest is None:
+            return Local(self, here)
         if self.algebra:
             self.algebra.deflate()
-        return Local(self, here) if self.matrix_free else _Preconditioned(self, here)
+        if not is_dense(self, self.dim, mask):  # A dense Hessian shows each variable's curvature.
+            model = self._latest[1]
+            gaps = model.chart.gaps  # A positive entry is measured by itself.
+            norms = model.norms * (1 if gaps is None else np.where(gaps < np.inf, gaps, 1))
+            curvature = model.chart.by_entry(norms**2)
+            curvature = curvature.where(curvature > 0, curvature.amax(-1, keepdim=True))
+            self.variables.bound_sizes(here.x, here.cost, curvature, self.column(mask))
+        return _Preconditioned(self, here)
 
 
 class _Preconditioned(Local):

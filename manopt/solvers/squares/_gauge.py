@@ -4,23 +4,16 @@ import numpy as np
 
 from ...manifolds._linalg.sparse_solves import Array, Map
 
-#: A column that has no more than so many roundings beyond the span of others depends on them.
-DEPENDENT = 30
-# An eigenvalue of a sparse JᵀJ with a unit diagonal is told from a gauge if it is over this.
-_SOFTEST = 1e-17
 # One more than the similarities of space have. A larger null space is deflated only in part.
 _VECTORS = 8
 
 
-def softest(eps: float) -> float:
-    return max(_SOFTEST, (DEPENDENT * eps) ** 2)
-
-
-def deflated(solve: Map, times: Map, shift: Array, squares: Array, eps: float) -> Map:
+def deflated(solve: Map, times: Map, shift: Array, squares: Array, least: float) -> Map:
     """The inverse of JᵀJ + diag(shift), but on the null space of J that of its diagonal `squares`.
 
     Along a gauge the shift alone divides, and so makes much of rounding, and of the turn that the
-    gauge has taken since the factorisation. Two steps of inverse iteration find such directions.
+    gauge has taken since the factorisation. Two steps of inverse iteration find such directions:
+    those along which JᵀJ, scaled to a unit diagonal, is at most `least`. `times` multiplies by J.
     """
     root, used = np.sqrt(shift)[:, None], (squares > 0)[:, None]
     start = np.random.default_rng(0).standard_normal((len(shift), _VECTORS)) * used
@@ -32,7 +25,7 @@ def deflated(solve: Map, times: Map, shift: Array, squares: Array, eps: float) -
     basis = np.linalg.qr(np.sqrt(squares)[:, None] * solve(root * image))[0]
     basis = basis[:, : used.sum()] / norms
     _, values, turn = np.linalg.svd(np.linalg.qr(times(basis), "r"))
-    null = basis @ turn[np.count_nonzero(values**2 > softest(eps)) :].T
+    null = basis @ turn[np.count_nonzero(values**2 > least) :].T
     if not null.size:
         return solve
     dual = squares[:, None] * null

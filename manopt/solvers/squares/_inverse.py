@@ -18,19 +18,24 @@ from ..problem import Problem
 from ..sample import Sample
 from ._chart import Chart
 from ._cholesky import Factoriser, NotDefinite
-from ._dense import Dense
-from ._gauge import DEPENDENT, softest
+from ._dense import DEPENDENT, Dense
 from ._sparse import Sparse, on_tensors
 
 #: From some coordinates to their columns, as (problems, columns, size).
 Columns: TypeAlias = Callable[[Tensor], Tensor]
 
+# An eigenvalue of a sparse JᵀJ with a unit diagonal is told from a gauge if it is over this.
+_SOFTEST = 1e-17
 # The shifts that are tried, until one outweighs the rounding of the factorisation.
 _SHIFTS = (1e-14, 1e-12, 1e-10)
 # The Neumann series is summed where its ratio is below the first, until it errs by the second.
 _STIFF, _SERIES_ERROR = 1e-3, 1e-8
 # Elsewhere conjugate gradients have so many products to reduce their residual to this share.
 _SOFT_PRODUCTS, _SOFT_ERROR = 100, 1e-5
+
+
+def softest(eps: float) -> float:
+    return max(_SOFTEST, (DEPENDENT * eps) ** 2)
 
 
 def of_dense(model: Dense) -> tuple[Columns, Tensor]:

@@ -189,7 +189,8 @@ def _judge(before: Linearised, state: Linearised, slow: Array, active: Array) ->
     ready = (state.predicted <= share * square) | (square <= scales.floor**2 + fit.underflow)
     if some(slow):
         state.short = (before.short + 1) * (slow & scales.negligible(state.step, tol))
-        ready |= state.short >= _SHORT_STEPS
+        futile = (state.predicted <= scales.floor**2) & (state.model.cost >= before.model.cost)
+        ready |= (state.short >= _SHORT_STEPS) | futile
     # A problem that was ready and yet has taken a step has failed its test.
     state.bar = np.where(active & before.ready, _FURTHER * before.predicted, before.bar)
     state.ready = ready & (state.predicted <= state.bar)

@@ -32,6 +32,8 @@ _WITH_BLOCKS = 500
 _FORCING = 0.03
 # Two dampings that are so far apart give unlike steps, and the lesser is lost in their sum.
 _APART = 1e3
+# Conjugate gradients resolve a curvature down to this share of the factorisation's shift.
+_RESOLVED = 1e-4
 
 
 class Sparse(Model):
@@ -54,7 +56,7 @@ class Sparse(Model):
         self.gradient, self.norms = on_host(self._gradient), np.sqrt(on_host(self.squares))
         self.square = on_host(_square(residuals))
         self.finite = math.isfinite(self.norms.sum() + self.square.sum())
-        self.least_damping = algebra.shift / _APART
+        self.least_damping = _RESOLVED * algebra.shift
 
     def _summed(self, values: list[Tensor]) -> Tensor:
         total = values[0].new_zeros(self.algebra.pattern.size)
@@ -72,7 +74,7 @@ class Sparse(Model):
             return on_host(torch.cat([(a.mT @ matrix[own]).flatten(0, 1) for a, own in pairs]))
 
         diagonals = on_host(shift[0]), on_host(self.squares[0])
-        return deflated(solve, times, *diagonals, self.chart.space.eps)
+        return deflated(solve, times, *diagonals, _RESOLVED * self.algebra.shift)
 
     def adjoint(self, vectors: list[Tensor]) -> Array:
         return on_host(self._adjoint(vectors))
