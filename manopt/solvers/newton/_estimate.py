@@ -68,6 +68,7 @@ class Assessment:
         self._typical: Array | float = 0.0
         self._guess: Tensor | None = None
         self._unresolved: Tensor | None = None
+        self._hidden: Tensor | None = None
         subspace = self._prepare()
         unproven = ~problem.second_order.checked | self.noise.undefined
         if some(suspect := mask & self.noise.mismatched & unproven):
@@ -112,6 +113,8 @@ class Assessment:
         problem, local, noise, mask = self.problem, self.local, self.noise, self.mask
         x, g, variables = local.here.x, local.here.grad, problem.variables
         images = [local.precondition(v) for v in (g, noise.samples[0], noise.images[0])]
+        if local.preconditioned:
+            self._hidden = torch.stack([images[1], local.precondition(noise.samples[1])])
         pull, jitter, image, accuracy = read(
             *(variables.extent(x, v) for v in images), local.accuracy
         )
@@ -166,6 +169,10 @@ class Assessment:
                 local.precondition(local.here.grad),
             )
         vectors = steps.vectors
+        if self._hidden is not None:  # A Krylov space of a few vectors holds little of the noise.
+            vectors[2:] -= self._hidden
+            gains = problem.inner(self.local.here.x, self._hidden, self.noise.samples)
+            steps = steps._replace(noise_gain=steps.noise_gain + read(gains.mean(0))[0] / 2)
         if local is not self.local:
             vectors = local.project(problem.transport(self.local.here.x, x, vectors))
         elif self._guess is not None:

@@ -79,7 +79,7 @@ class Model:
         self.conclusive = ~largest(unsure | (self.present & (subspace.curvatures < 0)))
         self.curvature = np.maximum(theta, self.shift)
         near = (steepest <= NEAR_FLOOR * top) | (length(slopes) <= SIGNIFICANT * length(self.delta))
-        near |= ~largest(self.small & (slopes > 0))  # Going nearer would show nothing of them.
+        near |= largest(unsure) & ~largest(unsure & (slopes > 0))  # Going on would show no more.
         if some(again := self.small & mask & (near | force) & ~largest(self.concave)):
             self._measure_again(again)
         self.conclusive &= ~noise.rough
