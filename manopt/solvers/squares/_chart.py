@@ -121,7 +121,7 @@ class Chart:
 
     @functools.cached_property
     def _arbitrary(self) -> list[bool]:
-        """For each tensor, whether its basis is any orthonormal one, which may turn at each step."""
+        """For each tensor, whether its basis is any orthonormal one, which may turn at will."""
         pairs = zip(self.space.leaves, self.parts, strict=True)
         return [
             0 < part.dim < part.entries and part.variables > 0 and not is_matrix_group(leaf)

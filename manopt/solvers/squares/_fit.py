@@ -69,7 +69,9 @@ class Fit(Problem):
     @functools.cached_property
     def underflow(self) -> float:
         """The ‖r‖² below which squares lose digits."""
-        return torch.finfo(torch.float32 if self.space.single else self.space.dtype).tiny / self.eps**2
+        return (
+            torch.finfo(torch.float32 if self.space.single else self.space.dtype).tiny / self.eps**2
+        )
 
     def residuals(self, tensors: list[Tensor]) -> list[Tensor]:
         return [term(term.gather(tensors)) for term in self.terms]
