@@ -24,10 +24,12 @@ from ._jacobian import Jacobian, Mode, fill_by_differences
 from ._model import Model, inner
 from ._objective import Squares
 from ._selection import Layout, is_bounded, spread
-from ._sparse import Algebra, Sparse
+from ._sparse import Algebra, Sparse, least_shift
 
 #: One step leaves a bounded variable at least this share of its distance to the bound.
 NEAREST_TO_BOUND = 0.01
+# The roundings of a whole Euclidean gradient that its tangent part may inherit.
+_ROUNDINGS = 100
 
 
 class Fit(Problem):
@@ -52,8 +54,8 @@ class Fit(Problem):
         self.jacobians: list[Jacobian] = []
         #: The most that the length of each column has been.
         self.longest: Array | float = 0.0
-        #: What the rounding of the latest residuals does to the cost.
-        self.rounding: Array | float = 0.0
+        #: What the rounding of the point does to the latest residuals.
+        self.floor: Array | float = 0.0
         self.first_entries = on_host(self.start)
         self._free, self._paths = on_host(self.free), [_path(leaf) for leaf in space.leaves]
         self._held = None if self._free.all() else (~self.free[0]).nonzero()[:, 0]
@@ -69,9 +71,8 @@ class Fit(Problem):
     @functools.cached_property
     def underflow(self) -> float:
         """The ‖r‖² below which squares lose digits."""
-        return (
-            torch.finfo(torch.float32 if self.space.single else self.space.dtype).tiny / self.eps**2
-        )
+        dtype = torch.float32 if self.space.single else self.space.dtype
+        return torch.finfo(dtype).tiny / self.eps**2
 
     def residuals(self, tensors: list[Tensor]) -> list[Tensor]:
         return [term(term.gather(tensors)) for term in self.terms]
@@ -139,7 +140,7 @@ class Fit(Problem):
         gap = abs(model.gradient - slopes) - self.eps**0.5 * model.norms * np.sqrt(model.square)
         if not some(wrong := (gap > 0) & self._free):
             return True
-        return not some(wrong & (gap > 100 * self.eps * on_host(length(egrad, 1, keepdim=True))))
+        return not some(wrong & (gap > _ROUNDINGS * self.eps * on_host(length(egrad, 1, keepdim=True))))
 
     def linearised(self, x: Tensor) -> tuple[Sample, Model]:
         """The same, but at no cost if it is the latest."""
@@ -170,7 +171,7 @@ class Fit(Problem):
             return torch.stack([*map(self.inverse, v)])
         assert self._latest is not None
         model = self._latest[1]
-        damping = np.where(model.norms > 0, self.eps**0.75 * model.norms**2, 1)
+        damping = np.where(model.norms > 0, least_shift(self.eps) * model.norms**2, 1)
         if (gaps := model.chart.gaps) is not None:  # The metric bends a slope toward its bound.
             damping = damping + np.maximum(model.gradient, 0) / gaps
         chart, slopes = model.chart, on_host(model.chart.lowered(v)) * self._free
@@ -201,7 +202,8 @@ class Fit(Problem):
 
     def host_noise(self, here: Sample) -> Array:
         """Residuals cancel at a minimum, so their rounding is far above that of their squares."""
-        return np.fmax(super().host_noise(here), self.rounding)
+        size = np.sqrt(2 * abs(self.read(here).cost))
+        return np.fmax(super().host_noise(here), self.floor * (size + self.floor))
 
     def local(self, here: Sample, mask: Array) -> Local:
         if self._latest is None:

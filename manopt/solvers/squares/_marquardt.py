@@ -104,7 +104,7 @@ class LevenbergMarquardt(Solver):
         after = _planned(found.sample, scales, np.maximum(damping, fit.eps**2), precise)
         slow = after.predicted > _SLOW * state.predicted
         after.exhausted = found.exhausted
-        _judge(state, after, slow, active)
+        _mark_ready(state, after, slow, active)
         if some(late := (share < _ENDGAME) & (bool(state.pairs or fit.algebra) | slow)):
             steady = (found.damping == state.damping) & (after.damping <= state.damping)
             if some(late := late & active & steady):
@@ -174,11 +174,11 @@ def _is_broken(new: Model, scales: Scales, damping: Array, fit: Fit) -> Array | 
 def _planned(here: Sample, scales: Scales, damping: Array, precise: bool) -> Linearised:
     model, fit = scales.model, scales.fit
     step = model.step(scales.damping(damping), precise)
-    predicted, fit.rounding = model.predicted(step), scales.noise
+    predicted, fit.floor = model.predicted(step), scales.floor
     return Linearised(here, model, scales, damping, step, predicted, ready=predicted < 0)
 
 
-def _judge(before: Linearised, state: Linearised, slow: Array, active: Array) -> None:
+def _mark_ready(before: Linearised, state: Linearised, slow: Array, active: Array) -> None:
     """A test is due once the cost has settled, or `slow` steps stay within `tol`.
 
     No share of an earlier cost is negligible, since a poor start may cost 1e100 times the minimum.

@@ -54,7 +54,7 @@ class Scales:
         return self.model.chart.spans(np.maximum(abs(entries), abs(entries - first)))
 
     def negligible(self, step: Array, tol: float) -> Array:
-        """Whether each coordinate moves within rounding, or `tol` of its range or of 1 from zero."""
+        """Whether each coordinate is within rounding or `tol`. A start at zero has a range of 1."""
         ranges = self.ranges() + self.model.chart.spans(1.0 * (self.fit.first_entries == 0))
         return ~largest(abs(step) > tol * ranges + _ROUNDINGS * self.floor / self.lengths)
 

@@ -36,6 +36,11 @@ _APART = 1e3
 _RESOLVED = 1e-4
 
 
+def least_shift(eps: float) -> float:
+    """The share of its diagonal that is added to JᵀJ, so that a free gauge can be factorised."""
+    return math.pow(eps, 3 / 4)
+
+
 class Sparse(Model):
     def __init__(
         self,
@@ -169,8 +174,7 @@ class Algebra:
     def __init__(self, pattern: Pattern, flat: Problem, direct: bool, eps: float) -> None:
         self.pattern, self.flat, self.direct = pattern, flat, direct
         self.factoriser = Factoriser(pattern.landmarks() if direct else None)
-        #: The share of the diagonal that is added to it, so that a free gauge can be factorised.
-        self.shift = eps**0.75
+        self.shift = least_shift(eps)
         self.precondition: Callable[[Tensor], Tensor] = torch.clone
         self._least: Tensor | None = None
         self._deflation: Callable[[], Map] | None = None
