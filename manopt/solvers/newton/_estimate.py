@@ -177,6 +177,9 @@ class Assessment:
             vectors = local.project(problem.transport(self.local.here.x, x, vectors))
         elif self._guess is not None:
             vectors[:2] += self._guess
+            if not some(model.concave):  # The model's gain includes that of undoing the guess.
+                (slope,) = read(problem.inner(x, local.here.grad, vectors[0]))
+                steps = steps._replace(gain=np.fmin(steps.gain, np.abs(slope) / 2))
         if local.offset is not None:
             vectors[:2] += local.offset
         if local.offset_noise is not None:

@@ -203,12 +203,12 @@ def _climb(
 
 
 def _past_the_edge(ray: Ray, low: Array, high: Array) -> Array:
-    """The slope just past where it begins, between these multiples."""
+    """The slope just past where it begins, between these multiples; inf if it begins at once."""
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         active = ray(middle)[0] > 0
         low, high = np.where(active, low, middle), np.where(active, middle, high)
-    return ray(2 * high - low)[0]
+    return np.where(low == 0, np.inf, ray(2 * high - low)[0])
 
 
 def runs_away(problem: Problem, x: Tensor, direction: Tensor, factor: float) -> Array:
