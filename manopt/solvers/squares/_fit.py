@@ -11,6 +11,7 @@ from torch import Tensor
 from ...manifolds import Euclidean, Manifold, SpecialEuclidean
 from ...manifolds._linalg.products import length, matmul
 from .._arrays import Array, largest, on_host, some
+from .._hessian import Operator
 from .._objective import Functions, Objective
 from .._space import Space
 from ..local import Local
@@ -187,6 +188,12 @@ class Fit(Problem):
         if self.matrix_free:
             super().calibrate(first)
             self.equilibrate(first, first.cost.isfinite())
+
+    def equilibrate(self, here: Sample, mask: Tensor, hessian: Operator | None = None) -> Operator:
+        """Nor does it need that."""
+        if self.matrix_free:
+            return super().equilibrate(here, mask, hessian)
+        return hessian or (lambda v: self.hessian(here)(v))
 
     def rejects_all(self, x: Tensor) -> Array:
         """The problems whose every residual is so far out that the loss is flat there, and high."""

@@ -7,11 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from .._arrays import Array, largest, on_host, some
+from ..result import Status
 from ..sample import Sample
 from ..solver import Solver
-from ..stopping import State
+from ..stopping import State, Verdict
 from ._fit import NEAREST_TO_BOUND, Fit
 from ._model import Model
+from ._runaway import RECEDING_STEPS, receding
 from ._scales import Scales
 from ._secants import MOST_PAIRS, Pair, improved
 
@@ -53,6 +55,8 @@ class Linearised(State):
     bar: Array | float = np.inf
     #: How many steps in a row have been negligible, and yet slow to shrink.
     short: Array | int = 0
+    #: How many have only taken landmarks further away.
+    receding: Array | int = 0
     pairs: list[Pair] = field(default_factory=list)
 
 
@@ -105,11 +109,18 @@ class LevenbergMarquardt(Solver):
         slow = after.predicted > _SLOW * state.predicted
         after.exhausted = found.exhausted
         _mark_ready(state, after, slow, active)
+        if fit.algebra and some(share < _ENDGAME):
+            after.receding = receding(state.scales, scales, after.step, state.receding)
         if some(late := (share < _ENDGAME) & (bool(state.pairs or fit.algebra) | slow)):
             steady = (found.damping == state.damping) & (after.damping <= state.damping)
             if some(late := late & active & steady):
                 after.pairs = _pairs(state, found, after, late)
         return after
+
+    def judge(self, problem: Any, state: Linearised, running: Tensor) -> Verdict:
+        if problem.algebra and np.all(state.receding >= RECEDING_STEPS):
+            return Verdict(running, Status.DIVERGING)
+        return super().judge(problem, state, running)
 
 
 def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
