@@ -1,7 +1,7 @@
 """The numbers that steer a solve are NumPy arrays on the host, with a row for each problem."""
 
 import itertools
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 import torch
@@ -19,6 +19,10 @@ def read(*columns: Tensor) -> list[Array]:
     return [table[:, a:b] for a, b in itertools.pairwise(ends)]
 
 
+@overload
+def on_host(a: Tensor) -> Array: ...
+@overload
+def on_host(a: Any) -> Any: ...
 def on_host(a: Any) -> Any:
     """A tensor as an array of the same dtype, and anything else as it is."""
     return (a if a.is_cpu else a.cpu()).numpy() if isinstance(a, Tensor) else a

@@ -210,7 +210,8 @@ class Fit(Problem):
     def host_noise(self, here: Sample) -> Array:
         """Residuals cancel at a minimum, so their rounding is far above that of their squares."""
         size = np.sqrt(2 * abs(self.read(here).cost))
-        return np.fmax(super().host_noise(here), self.floor * (size + self.floor))
+        noise: Array = np.fmax(super().host_noise(here), self.floor * (size + self.floor))
+        return noise
 
     def local(self, here: Sample, mask: Array) -> Local:
         if self._latest is None:

@@ -4,6 +4,7 @@ It is written into a tensor of shape (columns, rows, residuals), which may be a 
 """
 
 import enum
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -67,17 +68,21 @@ class Jacobian:
         return traced.gradient()
 
     def _by_columns(self, traced: Traced, chart: Chart, out: Tensor) -> list[Tensor]:
+        def forward(slot: int, change: Tensor) -> list[Tensor]:
+            return [traced.forward(change, slot)]
+
         traced.linear_in_seed()  # No graph can be begun within a batched pass.
         for slot, basis, own in _slots(traced, chart, out):
             for some in self._chunks(len(own)):
                 changes = traced.shaped(_changes(basis, own, some), slot)
-                (images,) = _passes(lambda a, slot=slot: [traced.forward(a, slot)], changes)
+                (images,) = _passes(functools.partial(forward, slot), changes)
                 own[some] = images.reshape(-1, *own.shape[1:])
         return traced.gradient()
 
     def _by_residuals(self, traced: Traced, chart: Chart, out: Tensor) -> list[Tensor]:
         chunks, weighed = self._chunks(self.residuals), traced.weighed(traced.residuals)
-        weighed, whole, grads = weighed.to(out).unsqueeze(-1), len(chunks) == 1, {}
+        weighed, whole = weighed.to(out).unsqueeze(-1), len(chunks) == 1
+        grads: dict[int, Tensor] = {}
         for some in chunks:
             seeds = self._seeds
             if seeds is None:

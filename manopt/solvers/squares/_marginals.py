@@ -125,7 +125,7 @@ def _factorise(jacobian: Any, fronts: list[_Front]) -> list[Array]:
         for values, theirs in children:
             matrix[top : top + len(values), coordinates.searchsorted(theirs)] = values
             top += len(values)
-        upper = np.linalg.qr(matrix, "r")
+        upper = np.asarray(np.linalg.qr(matrix, "r"))
         rows.append(upper[:size].copy())
         handed[parent].append((upper[size:, size:], coordinates[size:]))
     return rows

@@ -134,7 +134,8 @@ def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
     move, secant = improved(state.pairs, model.gradient, step)
     searching, late = active, False
     corrected = misled = active & False
-    taken, ratio, growth, turn = 0.0, 1.0, 2.0, 0.0
+    taken = turn = np.zeros(step.shape)
+    ratio, growth = np.ones(damping.shape), 2.0
     while True:
         hopeful = (predicted > 0) & (damping < (0 if late else _MOST_DAMPING))
         taken = np.where(searching, np.where(hopeful, move, 0), taken)

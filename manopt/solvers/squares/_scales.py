@@ -15,6 +15,8 @@ _TINY = np.finfo(float).tiny
 
 
 class Scales:
+    lengths: Array
+
     def __init__(self, fit: Fit, model: Model, earlier: "Scales | None") -> None:
         chart, eps = model.chart, fit.eps
         self.fit, self.model = fit, model

@@ -11,6 +11,8 @@ from .._space import Space
 class HeldSpace(Space):
     """Only the entries in the row `free` move, and they have `dim` dimensions."""
 
+    free: Tensor
+
     def __init__(
         self,
         manifold: Manifold,

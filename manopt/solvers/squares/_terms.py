@@ -82,7 +82,7 @@ class Term:
 
     def cost(self, residuals: Tensor) -> Tensor:
         if self.loss is None:  # In double precision no square overflows.
-            wide = residuals.cdouble() if residuals.is_complex() else residuals.double()
+            wide = residuals.to(torch.complex128 if residuals.is_complex() else torch.float64)
             return 0.5 * self.squares(wide).sum(-1)
         return self.robust(self.squares(residuals)).sum(-1, dtype=torch.float64) / 2
 
