@@ -96,24 +96,24 @@ class LevenbergMarquardt(Solver):
 
     def step(self, problem: Any, state: Linearised, active: Tensor) -> Linearised:
         fit: Fit = problem
-        active = on_host(active)
-        found = _search(fit, state, active)
+        mask = on_host(active)
+        found = _search(fit, state, mask)
         # Nielsen's rule, but quicker to trust a model that has proved exact.
         least = np.where(abs(found.ratio - 1) < _EXACT, _QUICK_FALL, 1 / 3)
         factor = np.maximum(1 - (2 * found.ratio - 1) ** 3, least)
-        damping = found.damping * np.where(active & ~found.exhausted, factor, 1)
+        damping = found.damping * np.where(mask & ~found.exhausted, factor, 1)
         share = state.predicted / state.model.square
         scales = Scales(fit, found.model, state.scales)
         precise = not some(share >= _NEAR)
         after = _planned(found.sample, scales, np.maximum(damping, fit.eps**2), precise)
         slow = after.predicted > _SLOW * state.predicted
         after.exhausted = found.exhausted
-        _mark_ready(state, after, slow, active)
+        _mark_ready(state, after, slow, mask)
         if fit.algebra and some(share < _ENDGAME):
             after.receding = receding(state.scales, scales, after.step, state.receding)
         if some(late := (share < _ENDGAME) & (bool(state.pairs or fit.algebra) | slow)):
             steady = (found.damping == state.damping) & (after.damping <= state.damping)
-            if some(late := late & active & steady):
+            if some(late := late & mask & steady):
                 after.pairs = _pairs(state, found, after, late)
         return after
 

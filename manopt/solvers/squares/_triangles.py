@@ -55,4 +55,5 @@ def solve(upper: Array, b: Array, twice: bool) -> Array:
     r, x = torch.from_numpy(upper[:, :-1, :-1]), torch.from_numpy(b[..., None])
     if twice:
         x = torch.linalg.solve_triangular(r.mT, x, upper=False)
-    return on_host(torch.linalg.solve_triangular(r, x, upper=True))[..., 0]
+    solution: Tensor = torch.linalg.solve_triangular(r, x, upper=True)
+    return on_host(solution[..., 0])
