@@ -254,7 +254,7 @@ def test_only_what_is_determined_has_a_covariance():
 
 def test_an_unbounded_covariance_spares_the_rest_of_a_batch():
     slopes = vector([2, 0], [0, 0])
-    result = least_squares(lambda x: slopes * x - 1, Euclidean(1), torch.ones(2, 1, dtype=F64))
+    result = least_squares(lambda x: slopes * (x - 2), Euclidean(1), torch.ones(2, 1, dtype=F64))
     with pytest.warns(UserWarning, match="in 1 problems"):
         close(result.covariance(scaled=False).flatten(), vector(0.25, math.inf))
 

@@ -16,7 +16,7 @@ from ._chart import Chart
 from ._evaluation import Traced, as_real, is_out_of_memory
 
 # Backward passes are batched until they hold so many numbers together.
-_MOST_NUMBERS = 2**23
+_MOST_NUMBERS = 2**22
 # With no more numbers than this, a batched pass takes about as long as a single one.
 _FEW_NUMBERS = 2**17
 # Beyond so many residuals in a row, a pass for each is too slow: the time grows as their square.
