@@ -203,7 +203,9 @@ class Variables:
         weighed = root * (own if self.all_flat else own.where(self.flat, self.sizes(x)))
         most = weighed.amax(-1, keepdim=True).maximum(cost.abs().sqrt()) / root
         usual = -(-weighed).where(weighed > 0, torch.nan).nanmedian(-1, keepdim=True).values
-        least = (_BORROWED * usual / root).nan_to_num_(0).clamp_max_(1)
+        # Most entries may be at zero, and then the rounding of the greatest is their size.
+        lent = (_BORROWED * usual).maximum(self.space.eps * weighed.amax(-1, keepdim=True))
+        least = (lent / root).nan_to_num_(0).clamp_max_(1)
         self.least = least.where(mask, 0 if self.least is None else self.least)
         if self._bounded:
             earlier = math.inf if self._most is None else self._most

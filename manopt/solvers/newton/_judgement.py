@@ -19,6 +19,8 @@ CONTRACTION = 0.1
 _FALLING = 0.1
 # Differences of a cost are blind unless a long move changes it by so many roundings.
 _VISIBLE = 1000
+# A step of this share of a variable's scale that gains nothing may be on its way to infinity.
+_ONWARD = 0.1
 
 
 def successes(
@@ -77,6 +79,9 @@ class Judgement:
         candidates = self.success | (self._within & progress.stuck)
         if some(mask := self.open & candidates & hard & largest(model.doubtful)):
             self._walk(mask)
+        if some(mask := self.open & (self.estimate.extent > _ONWARD) & (self.gain <= self.noise)):
+            away = runs_away(self.problem, self.local.here.x, self.step, GROWN)
+            self._fail(mask & away, Status.DIVERGING)
         if some(mask := self.open & ~self.success & progress.stuck):
             self._diagnose(mask)
         going: Array = self.open & ~self.success

@@ -109,6 +109,7 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     record.misled = record.misled | judgement.curved
     model, ill = assessment.model, record.condition > _ILL_CONDITIONED
     newton = progress.stalled | judgement.concave | (estimate.extent <= _NEAR)
+    newton |= estimate.of_range <= problem.tolerance  # Its contraction decides.
     newton |= (record.polished & (progress.taken >= 1)) | (local.offset is not None)
     newton = going & (newton | (slow & ill & progress.hybrid & assessment.dense))
     real = judgement.concave | ~(estimate.noise_only | assessment.noise.rough)
