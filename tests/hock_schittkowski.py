@@ -7,8 +7,10 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch import exp, log, sin
 
 R2, R3 = math.sqrt(2), math.sqrt(3)
+ENERGIES = -6.089, -17.164, -34.054, -5.914, -24.721, -14.986, -24.1, -10.708, -26.662, -22.179
 
 
 class Problem(NamedTuple):
@@ -36,6 +38,10 @@ def rosenbrock(a, b):
     return 100 * (b - a**2) ** 2 + (1 - a) ** 2
 
 
+def reactor(a, b, c, d, e, f, g, h):
+    return 0.4 * (a / g) ** 0.67 + 0.4 * (b / h) ** 0.67 + 10 - a - b
+
+
 PROBLEMS = {
     1: Problem((-2, 1), 0, rosenbrock, None, lambda a, b: [-1.5 - b]),
     6: Problem((-1.2, 1), 0, lambda a, b: (1 - a) ** 2, lambda a, b: [10 * (b - a**2)]),
@@ -49,6 +55,13 @@ PROBLEMS = {
         *((2, 2), 9 - 2.875 * math.sqrt(7), lambda a, b: (a - 2) ** 2 + (b - 1) ** 2),
         lambda a, b: [a - 2 * b + 1],
         lambda a, b: [a**2 / 4 + b**2 - 1],
+    ),
+    15: Problem(
+        (-2, 1), 306.5, rosenbrock, None, lambda a, b: [1 - a * b, -a - b**2, a - 0.5]
+    ),
+    18: Problem(
+        *((2, 2), 5, lambda a, b: 0.01 * a**2 + b**2, None),
+        lambda a, b: [25 - a * b, 25 - a**2 - b**2, *box((a, b), (2, 0), (50, 50))],
     ),
     19: Problem(
         *((20.1, 5.84), -6961.81388, lambda a, b: (a - 10) ** 3 + (b - 20) ** 3, None),
@@ -70,9 +83,17 @@ PROBLEMS = {
         *((-2.6, 2, 2), 0, lambda a, b, c: (a - b) ** 2 + (b - c) ** 4),
         lambda a, b, c: [(1 + b**2) * a + c**4 - 3],
     ),
+    27: Problem(
+        *((2, 2, 2), 0.04, lambda a, b, c: 0.01 * (a - 1) ** 2 + (b - a**2) ** 2),
+        lambda a, b, c: [a + c**2 + 1],
+    ),
     29: Problem(
         *((1, 1, 1), -16 * R2, lambda a, b, c: -a * b * c, None),
         lambda a, b, c: [a**2 + 2 * b**2 + 4 * c**2 - 48],
+    ),
+    34: Problem(
+        *((0, 1.05, 2.9), -math.log(math.log(10)), lambda a, b, c: -a, None),
+        lambda a, b, c: [exp(a) - b, exp(b) - c, *box((a, b, c), [0] * 3, (100, 100, 10))],
     ),
     35: Problem(
         *((0.5, 0.5, 0.5), 1 / 9),
@@ -102,6 +123,24 @@ PROBLEMS = {
             2 * a**2 + b**2 + c**2 + 2 * a - b - d - 5,
         ],
     ),
+    61: Problem(
+        *((0, 0, 0), -143.6461422),
+        lambda a, b, c: 4 * a**2 + 2 * b**2 + 2 * c**2 - 33 * a + 16 * b - 24 * c,
+        lambda a, b, c: [3 * a - 2 * b**2 - 7, 4 * a - c**2 - 11],
+    ),
+    62: Problem(
+        *((0.7, 0.2, 0.1), -26272.51448),
+        lambda a, b, c: (
+            -32.174
+            * (
+                255 * log((a + b + c + 0.03) / (0.09 * a + b + c + 0.03))
+                + 280 * log((b + c + 0.03) / (0.07 * b + c + 0.03))
+                + 290 * log((c + 0.03) / (0.13 * c + 0.03))
+            )
+        ),
+        lambda a, b, c: [a + b + c - 1],
+        lambda *x: box(x, [0] * 3, [1] * 3),
+    ),
     64: Problem(
         *((1, 1, 1), 6299.842428),
         lambda a, b, c: 5 * a + 5e4 / a + 20 * b + 7.2e4 / b + 10 * c + 1.44e5 / c,
@@ -119,12 +158,43 @@ PROBLEMS = {
         lambda a, b, c, d: [a**2 + b**2 + c**2 + d**2 - 40],
         lambda a, b, c, d: [25 - a * b * c * d, *box((a, b, c, d), [1] * 4, [5] * 4)],
     ),
+    72: Problem(
+        *((1, 1, 1, 1), 727.6793578, lambda *x: 1 + sum(x), None),
+        lambda a, b, c, d: [
+            4 / a + 2.25 / b + 1 / c + 0.25 / d - 0.0401,
+            0.16 / a + 0.36 / b + 0.64 / c + 0.64 / d - 0.010085,
+            *box((a, b, c, d), [0.001] * 4, (4e5, 3e5, 2e5, 1e5)),
+        ],
+    ),
+    74: Problem(
+        *((0, 0, 0, 0), 5126.49811),
+        lambda a, b, c, d: 3 * a + 1e-6 * a**3 + 2 * b + 2e-6 / 3 * b**3,
+        lambda a, b, c, d: [
+            1000 * (sin(-c - 0.25) + sin(-d - 0.25)) + 894.8 - a,
+            1000 * (sin(c - 0.25) + sin(c - d - 0.25)) + 894.8 - b,
+            1000 * (sin(d - 0.25) + sin(d - c - 0.25)) + 1294.8,
+        ],
+        lambda a, b, c, d: box((a, b, c, d, c - d), [0, 0] + [-0.55] * 3, [1200] * 2 + [0.55] * 3),
+    ),
     78: Problem(
         *((-2, 1.5, 2, -1, -1), -2.91970041, lambda a, b, c, d, e: a * b * c * d * e),
         lambda a, b, c, d, e: [
             a**2 + b**2 + c**2 + d**2 + e**2 - 10,
             b * c - 5 * d * e,
             a**3 + b**3 + 1,
+        ],
+    ),
+    93: Problem(
+        *((5.54, 4.4, 12.02, 11.82, 0.702, 0.852), 135.075963),
+        lambda a, b, c, d, e, f: (
+            (0.0204 + 0.0607 * e**2) * a * d * (a + b + c)
+            + (0.0187 + 0.0437 * f**2) * b * c * (a + 1.57 * b + d)
+        ),
+        None,
+        lambda a, b, c, d, e, f: [
+            2.07 - 0.001 * a * b * c * d * e * f,
+            0.00062 * a * d * e**2 * (a + b + c) + 0.00058 * b * c * f**2 * (a + 1.57 * b + d) - 1,
+            *(-a, -b, -c, -d, -e, -f),
         ],
     ),
     100: Problem(
@@ -141,6 +211,17 @@ PROBLEMS = {
             4 * a**2 + b**2 - 3 * a * b + 2 * c**2 + 5 * f - 11 * g,
         ],
     ),
+    104: Problem(
+        *((6, 3, 0.4, 0.2, 6, 6, 1, 0.5), 3.95116344, reactor, None),
+        lambda a, b, c, d, e, f, g, h: [
+            0.0588 * e * g + 0.1 * a - 1,
+            0.0588 * f * h + 0.1 * a + 0.1 * b - 1,
+            4 * c / e + 2 / (c**0.71 * e) + 0.0588 * g / c**1.3 - 1,
+            4 * d / f + 2 / (d**0.71 * f) + 0.0588 * h / d**1.3 - 1,
+            *box([reactor(a, b, c, d, e, f, g, h)], [1], [4.2]),
+            *box((a, b, c, d, e, f, g, h), [0.1] * 8, [10] * 8),
+        ],
+    ),
     106: Problem(
         *((5000, 5000, 5000, 200, 350, 150, 225, 425), 7049.24802, lambda *x: sum(x[:3]), None),
         lambda a, b, c, d, e, f, g, h: [
@@ -153,5 +234,21 @@ PROBLEMS = {
             *box((a, b, c), (100, 1000, 1000), [10000] * 3),
             *box((d, e, f, g, h), [10] * 5, [1000] * 5),
         ],
+    ),
+    110: Problem(
+        *((9,) * 10, -45.77846971),
+        lambda *x: sum(log(a - 2) ** 2 + log(10 - a) ** 2 for a in x) - math.prod(x) ** 0.2,
+        None,
+        lambda *x: box(x, [2.001] * 10, [9.999] * 10),
+    ),
+    112: Problem(
+        *((0.1,) * 10, -47.76109086),
+        lambda *x: sum(a * (e + log(a / sum(x))) for a, e in zip(x, ENERGIES, strict=True)),
+        lambda a, b, c, d, e, f, g, h, i, j: [
+            a + 2 * b + 2 * c + f + j - 2,
+            d + 2 * e + f + g - 1,
+            c + g + h + 2 * i + j - 1,
+        ],
+        lambda *x: [1e-6 - a for a in x],
     ),
 }

@@ -287,7 +287,8 @@ def test_an_awkward_inequality(name):
 @slow
 def test_a_constraint_without_digits_is_not_impossible():
     result = minimize(from_a, Euclidean(3), 0 * A, equality=lambda x: (x @ x + 1e9) - 1e9 - 1.3)
-    assert result.status == Status.NO_DIGITS_LEFT
+    assert result.status == Status.ROUNDING_FLOOR
+    assert 1e-9 < (result.x - 1.3**0.5 * ON_BALL).norm() <= 10 * result.error <= 1e-5
 
 
 @slow

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..manifolds._inputs import choice
-from .constrained._method import AugmentedLagrangian
+from .constrained._method import ConstrainedSolver
 from .direct.nelder_mead import NelderMead
 from .direct.particle_swarm import ParticleSwarm
 from .nonsmooth.proximal_gradient import ProximalGradient
@@ -72,7 +72,9 @@ def choose_solver(method: str | Solver, options: dict[str, Any], **arguments: An
             f"method={method!r} takes no differentiable=, since a kink has no Hessian; smooth the "
             "kinks, and use another method"
         )
-    return AugmentedLagrangian(solver) if given & {"equality", "inequality"} else solver
+    if given & {"equality", "inequality"}:
+        return ConstrainedSolver(solver, newton=method == "lbfgs" and not options)
+    return solver
 
 
 def _read_method(method: str | Solver, options: dict[str, Any]) -> Solver:

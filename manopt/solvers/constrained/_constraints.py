@@ -18,7 +18,7 @@ from ..result import Multipliers
 Given: TypeAlias = Callable[[Point], Any] | Sequence[Callable[[Point], Any]] | None
 
 # An inequality that holds by more than this, as with a bound of inf, is a constant with a square.
-_FAR_INSIDE = -1e100
+FAR_INSIDE = -1e100
 
 
 def require_functions(name: str, given: Any) -> None:
@@ -87,15 +87,20 @@ class Constraints:
         self.space = space
         self.groups = _Group("equality", equality, space), _Group("inequality", inequality, space)
         self.counts = [sum(group.sizes) for group in self.groups]
-        self.equal = (torch.arange(sum(self.counts), device=space.device) < self.counts[0])[None]
+        self.count = sum(self.counts)
+        numbers = torch.arange(self.count, device=space.device, dtype=space.wide)[None]
+        #: Which are equalities, and weights under which no two cancel.
+        self.equal, self.generic = numbers < self.counts[0], 1 + numbers.sin() / 2
         #: Whether some come in float32, which then limits the precision of any point.
         self.single = any(group.single for group in self.groups)
 
-    def of(self, point: Callable[[], Point]) -> Tensor:
+    def parts(self, point: Callable[[], Point]) -> list[Tensor]:
         """Each function gets a `point` of its own, since it may write into that or return it."""
-        equalities, inequalities = (group(point) for group in self.groups)
-        parts = equalities + [a.clamp_min(_FAR_INSIDE) for a in inequalities]
-        return parts[0] if len(parts) == 1 else torch.cat([self.space.column(0)[:, :0], *parts], -1)
+        return [a for group in self.groups if group.given is not None for a in group(point)]
+
+    def of(self, point: Callable[[], Point]) -> Tensor:
+        parts = self.parts(point) or [self.space.column(0)[:, :0]]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).clamp_min(FAR_INSIDE)
 
     def __call__(self, x: Tensor) -> Tensor:
         """A function may raise on NaN, so the start stands in for a point that is lost."""
@@ -113,9 +118,7 @@ class Constraints:
     def pull(self, leaves: list[Tensor], values: Tensor, weights: Tensor, graph: bool) -> Tensor:
         """The Euclidean gradient of Σ weights · values, as rows."""
         with torch.set_grad_enabled(graph):
-            unused = [None] * len(leaves)
-            grads = gradients(values, weights, leaves, graph) if values.requires_grad else unused
-            return self.space.join(filled(grads, leaves))
+            return self.space.join(backward(values, weights, leaves, graph))
 
     def require_autograd(self) -> None:
         """Raise unless each function has a gradient, which is that of its own problem alone."""
@@ -130,15 +133,17 @@ class Constraints:
                     raise
                 raise ValueError(f"{group.name} converts x to NumPy; {advice}") from error
             for part in (a for a in parts if a.numel()):
-                seed = 1 + torch.arange(part.shape[-1]).to(part).sin().expand_as(part) / 2
+                seed = self.generic[:, : part.shape[-1]].expand_as(part)
                 grads = gradients(part, seed, leaves, False) if part.requires_grad else ()
                 if all(a is None for a in grads):
                     raise ValueError(
                         f"{group.name} does not depend on x through torch operations; {advice}"
                     )
+                if space.count == 1:
+                    continue
                 shares = (2 ** (torch.arange(space.count) % 7)).to(part).unsqueeze(-1)
-                plain, scaled = (self.pull(leaves, part, a, False) for a in (seed, shares * seed))
-                gap = (scaled / shares - plain).norm(dim=-1)
+                plain = space.join(filled(grads, leaves))
+                gap = (self.pull(leaves, part, shares * seed, False) / shares - plain).norm(dim=-1)
                 if (gap > space.eps**0.5 * plain.norm(dim=-1)).any():
                     raise ValueError(
                         f"each problem's part of {group.name} must depend on its own point alone; "
@@ -152,6 +157,12 @@ class Constraints:
     def multipliers(self, rows: Tensor) -> Multipliers:
         pairs = zip(self.groups, rows.split(self.counts, -1), strict=True)
         return Multipliers(*(group.shaped(own) for group, own in pairs))
+
+
+def backward(value: Tensor, seed: Tensor, leaves: list[Tensor], graph: bool = False) -> list[Tensor]:
+    """The gradients of Σ seed · value, which are zero where it does not depend on a leaf."""
+    unused = [None] * len(leaves)
+    return filled(gradients(value, seed, leaves, graph) if value.requires_grad else unused, leaves)
 
 
 def largest(rows: Tensor) -> Tensor:

@@ -9,11 +9,19 @@ from torch import Tensor
 from ..._gradient import filled
 from ...manifolds.base import Point
 from ...manifolds.product import flatten, unflatten
-from .._objective import DIFFERENCES, Functions, Objective, Sample
+from .._arrays import Array
+from .._objective import DIFFERENCES, Functions, Objective
 from .._space import Space
 from .._variables import Variables
 from ..problem import Problem
+from ..progress import Progress
+from ..sample import Sample
 from ._constraints import Constraints
+from ._expansion import Trace
+from ._scales import Scales, measure
+
+# Curvatures are measured again once the cost's scale has shrunk by this factor.
+_SHRUNK = 100
 
 
 class Terms(NamedTuple):
@@ -37,38 +45,69 @@ class Terms(NamedTuple):
         return (self.multipliers + self.weights * values).where(self._pushing(values), 0)
 
 
-class Travelled(Variables):
-    """An entry that starts and ends on a bound of zero shows its unit only on the way."""
+class Reaches(Variables):
+    """The sizes of variables that constraints, and not the cost's curvature, may hold in place."""
 
     def __init__(self, space: Space, bounded: bool) -> None:
         super().__init__(space, bounded)
-        self._farthest = space.column(0)
         #: The size of the terms in the cost, which may cancel.
         self.terms = space.column(0)
+        self._farthest = space.column(0)
+
+    def magnitudes(self, x: Tensor) -> Tensor:
+        """The sizes, without regard to the start."""
+        if not self.any_flat:
+            return self.sizes(x)
+        own = self.along_lines(x, x)
+        return own if self.all_flat else own.where(self.flat, self.sizes(x))
 
     def visit(self, x: Tensor) -> None:
-        self._farthest, self._sized = self.travel(x), None
+        """An entry that starts and ends on a bound of zero shows its unit only on the way."""
+        if self.any_flat:
+            self._farthest, self._sized = self.way(x), None
+
+    def note_zeros(self, x: Tensor, tol: float) -> None:
+        """One that has never left zero by more than `tol` of the largest takes that one's size."""
+        if self.any_flat:
+            sizes = self.along_lines(x, x).maximum(self.way(x))
+            most = sizes.amax(-1, keepdim=True)
+            zero = (sizes <= tol * most) & (self.space.start == 0) & self.flat
+            self._farthest, self._sized = most.where(zero, self._farthest), None
+
+    def way(self, x: Tensor) -> Tensor:
+        return super().way(x).maximum(self._farthest)
 
     def bound_sizes(self, x: Tensor, cost: Tensor, curvature: Tensor, mask: Tensor) -> None:
         super().bound_sizes(x, cost.abs().maximum(self.terms), curvature, mask)
-
-    def unbound(self, mask: Tensor) -> None:
-        """Drop what the curvatures of another cost have said of the sizes."""
-        self._most, self.least = self._most.where(~mask, torch.inf), self.least.where(~mask, 0)
-        self._sized = None
-
-    def travel(self, x: Tensor) -> Tensor:
-        return super().travel(x).maximum(self._farthest)
 
 
 class Lagrangian:
     """The user's functions, each with its part of the present `terms` added."""
 
-    def __init__(self, base: Objective, constraints: Constraints) -> None:
+    def __init__(self, base: Objective, constraints: Constraints, **given: Any) -> None:
         self.base, self.constraints, self.space = base, constraints, base.space
-        zeros = base.space.column(0) * constraints.equal
-        self.terms = Terms(zeros, zeros + 1, constraints.equal)
-        self.variables = Travelled(base.space, bounded=not base.functions.differenced)
+        self.variables = base.variables = Reaches(base.space, not base.functions.differenced)
+        self.problem = Subproblem(self._objective(), **given | {"gtol": 0.0})
+        self.terms: Terms
+
+    def use(self, multipliers: Tensor) -> None:
+        """Be the plain Lagrangian."""
+        self.terms = Terms(multipliers, torch.zeros_like(multipliers), ~self.problem.nowhere)
+
+    def sample(self, x: Tensor, multipliers: Tensor) -> tuple[Sample, Tensor]:
+        """The cost with the plain Lagrangian's gradient, and the values of the constraints."""
+        if self.base.functions.automatic:
+            trace = Trace(self.base, self.constraints, x)
+            return trace.sample(multipliers), trace.values
+        self.use(multipliers)
+        return self.problem.sample(x)._replace(cost=self.base.cost(x)), self.constraints(x)
+
+    def scales(self, x: Tensor, usual: Tensor) -> Scales:
+        """A cost that is flat at `x` keeps its `usual` scale."""
+        scales = measure(self.base, self.constraints, self.variables, x)
+        if ((scales.cost < usual / _SHRUNK) & (scales.cost > 0)).any():
+            self.problem.forget()
+        return scales._replace(cost=scales.cost.where(scales.cost > 0, usual))
 
     def _plus_penalty(self, value: Tensor, values: Tensor) -> Tensor:
         terms, c = self.terms, self.terms.shortfall(values)
@@ -96,7 +135,7 @@ class Lagrangian:
         functions, x, v = self.base.functions, self._rows(point).clone(), self._rows(vector).clone()
         assert functions.hessp is not None
         functions.calls["hessp"] += 1
-        image = self.base.rows("hessp(x, v)", functions.hessp(point, vector))
+        image = self.base.rows("hessp(x, v)", functions.call(functions.hessp, point, vector))
         leaves, values = self.constraints.traced(x)
         with torch.enable_grad():
             pull = self.constraints.pull(leaves, values, self.terms.next_multipliers(values), True)
@@ -107,13 +146,14 @@ class Lagrangian:
             image * self.terms.with_cost + self.space.join(filled(grads, leaves))
         )
 
-    def objective(self) -> Objective:
+    def _objective(self) -> Objective:
         given = self.base.functions
         hessp: Callable[[Point, Point], Point] | None = given.hessp and self._hessp
         if given.automatic or given.differenced:
             functions = Functions(self._cost, DIFFERENCES if given.differenced else None, hessp)
         else:
             functions = Functions(self._cost_and_gradient, True, hessp)
+        functions.graph_size = given.graph_size
         objective = Objective(functions, self.space)
         objective.variables = self.variables
         return objective
@@ -122,17 +162,25 @@ class Lagrangian:
 class Subproblem(Problem):
     """One problem for all rounds, so that what is known of the variables' curvatures lasts."""
 
+    #: Where a round is to end early, and whether an earlier one has left the start.
+    ends: Callable[[Sample], Array]
+    has_moved: Array
     _calibrated = False
+
+    def begin(self, first: Sample) -> Progress:
+        """A stationary point that has been descended to needs no deep search for a saddle."""
+        progress = super().begin(first)
+        progress.iterations = progress.iterations + self.has_moved
+        return progress
+
+    def within_gtol(self, here: Sample) -> Array:
+        return self.ends(here)
 
     def calibrate(self, first: Sample) -> None:
         if not self._calibrated:
             super().calibrate(first)
         self._calibrated = True
 
-    def fell(self, decrease: Tensor) -> None:
-        self._decrease = self._decrease + decrease.nan_to_num(0, 0, 0).clamp_min(0)
-
-    def forget(self, mask: Tensor) -> None:
-        """For a cost that has another size in `mask`. Curvatures are measured for all at once."""
-        self._calibrated, self._decrease = False, self._decrease.where(~mask, 0)
-        self.second_order.curvature = self.column(1)
+    def forget(self) -> None:
+        """For a cost that has another size. Curvatures are measured for all problems at once."""
+        self._calibrated, self.second_order.curvature = False, self.ones

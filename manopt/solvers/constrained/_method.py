@@ -1,216 +1,121 @@
-"""The method of multipliers on a manifold (Liu and Boumal, 2020)."""
+"""The solver of problems with constraints."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._objective import Sample
-from ..newton_test import tolerance
-from ..result import Status, succeeded
+from .._arrays import Array, on_host, read, some
+from ..newton._subspace import MOST_NUMBERS
+from ..sample import Sample
 from ..solver import Solver
-from ..stopping import State, Stopping, Verdict
-from ._constraints import largest
-from ._lagrangian import Terms
+from ..stopping import Polish, State, Verdict
 from ._problem import Constrained
-from ._rounds import least_violation, one_round
-from ._scales import Scales, noise
+from ._quadratic import top, total
+from ._rounds import Rounds
+from ._sqp import SQP
 
-# The penalty's curvature, as a multiple of the cost's.
-_FIRST_GAIN, _HIGH_GAIN, _MOST_GAIN = 10, 1e3, 1e12
-# The gain grows after a round that leaves more than this share of the shortfall.
-_RATE, _GROWTH = 0.25, 10
-# The rounds that fail to halve the violation, after which a feasible point is searched for.
-_STUCK_ROUNDS = 4
-# A point is nearly feasible if it is within this multiple of the tolerance.
-_NEARLY = 100
-
-
-class _Round(NamedTuple):
-    """How a round ended. The flags are False for a problem that sat it out or strayed."""
-
-    x: Tensor
-    status: Tensor
-    taken: Tensor
-    solved: Tensor
-    failed: Tensor
-    #: For each constraint: its shortfall, its violation, and what either may be at the end.
-    short: Tensor
-    excess: Tensor
-    allowed: Tensor
-    #: The most that one falls short, as a multiple of that.
-    distance: Tensor
-
-
-class _Progress(NamedTuple):
-    """Of the rounds so far. Constraints are measured by their scales."""
-
-    shortfall: Tensor
-    #: The rounds in a row that have been slow to shrink that.
-    slow: Tensor
-    least_violation: Tensor
-    #: The slow rounds since that was halved, and the failures in a row of the inner method.
-    stuck: Tensor
-    failures: Tensor
-    #: Whether the next round may be the last, and so must be exact.
-    close: Tensor
-
-    @classmethod
-    def none(cls, problem: Constrained) -> "_Progress":
-        endless, zeros = problem.column(math.inf), problem.column(0)
-        return cls(endless, zeros, endless, zeros, zeros, problem.column(False))
-
-    @property
-    def exact(self) -> Tensor:
-        return self.close | (self.stuck >= 2)
-
-    def after(self, last: _Round, x: Tensor, scales: Scales) -> tuple["_Progress", Tensor]:
-        """With a round that began at `x`; and whether that was too slow for the present gain."""
-        shortfall, violation = (largest(a / scales.constraints) for a in (last.short, last.excess))
-        met, ended = last.distance <= 1, last.solved | last.failed
-        slow = ended & ~met & ~(shortfall <= _RATE * self.shortfall)
-        # The multipliers of a point that is still on its way must change, whatever the gain.
-        drift = largest(((last.x - x) / scales.ranges).nan_to_num(0, 0, 0)) > 3 * shortfall
-        streak = (self.slow + 1) * slow
-        slow = slow & (~drift | (streak >= 3))
-        halved = violation < self.least_violation / 2
-        rate = (shortfall / self.shortfall).nan_to_num(1).clamp(0.01, 1)
-        progress = _Progress(
-            shortfall,
-            streak,
-            violation.where(halved, self.least_violation),
-            (self.stuck + slow) * ~halved,
-            (self.failures + last.failed) * ~last.solved,
-            met | (last.distance * rate <= 0.5),
-        )
-        return progress.where(last.taken, self), slow
-
-    def where(self, mask: Tensor, other: "_Progress") -> "_Progress":
-        return _Progress(*(torch.where(mask, a, b) for a, b in zip(self, other, strict=True)))
+# SQP takes problems of up to so many dimensions and constraints. Its time grows as their cube.
+_MOST_DIM, _MOST_CONSTRAINTS = 100, 250
+# The multiples of a Newton step that are tried.
+_TRIALS = [4.0**-k for k in range(6)]
 
 
 @dataclass
 class _State(State):
-    scales: Scales
-    gain: Tensor
-    progress: _Progress
-    verdict: Verdict
+    sqp: SQP | None = None
+    rounds: Rounds | None = None
 
 
 @dataclass(frozen=True)
-class AugmentedLagrangian(Solver):
-    """A round minimises the augmented Lagrangian by the `inner` method, and moves the multipliers.
+class ConstrainedSolver(Solver):
+    """The augmented Lagrangian around `inner`; with `newton`, SQP first if the problem is small.
 
-    At a minimum of that, the gradient of the plain Lagrangian with the new multipliers is zero, and
-    those of the inequalities are not negative. So the KKT conditions hold once the inner method has
-    succeeded at the full tolerance and the shortfall is negligible.
+    A problem on which SQP fails begins again with the other.
     """
 
     max_iterations: ClassVar[int] = 200
 
     inner: Solver
-    stopping: Stopping = field(default=Stopping(), kw_only=True)
+    newton: bool
+
+    @property
+    def name(self) -> str:
+        return "SQP, else " * self.newton + f"augmented Lagrangian by {self.inner.name}"
 
     def start(self, problem: Any, here: Sample) -> _State:
-        scales, gain = problem.scales(here.x, problem.column(1)), problem.column(_FIRST_GAIN)
-        return _State(here, scales, gain, _Progress.none(problem), Verdict())
+        if not (self.newton and _suits_sqp(problem)):
+            problem.by_rounds = np.ones_like(problem.by_rounds)
+        return _State(here)
 
     def judge(self, problem: Any, state: Any, running: Tensor) -> Verdict:
-        verdict: Verdict = state.verdict
-        return verdict
+        """The Lagrangian's gradient is small after any round, so only the method knows when to test."""
+        going = problem.progress.running & ~problem.settled
+        if not some(going):
+            state.ready = problem.settled
+            return self.stopping.judge(problem, state, running)
+        # Every evaluation is one of the whole batch, so the two methods take turns.
+        waiting = problem.settled | (problem.by_rounds & some(going & ~problem.by_rounds))
+        if state.rounds is None:
+            return Verdict(waiting=waiting)
+        return Verdict(state.rounds.failed, state.rounds.status, waiting)
 
     def step(self, problem: Any, state: Any, active: Tensor) -> _State:
+        going, here = on_host(active) & ~problem.settled, state.here
+        if some(mask := going & ~problem.by_rounds):
+            state.sqp = state.sqp or SQP(problem, here.x)
+            here = state.sqp.advance(mask).where(mask, here)
+            if some(again := mask & problem.by_rounds):
+                zeros = torch.zeros_like(problem.multipliers)
+                here = problem.move_to(problem.start, zeros, again).where(again, here)
+                problem.report(again, False, False)
+        elif some(going):
+            state.rounds = state.rounds or Rounds(problem, self.inner, here.x)
+            here = state.rounds.advance(here, going)
+        return _State(here, state.sqp, state.rounds, exhausted=problem.settled)
+
+    def polish(self, problem: Any, here: Sample, polish: Polish) -> tuple[Sample, Array]:
+        """The step must lower the Lagrangian, and break no inequality that is not active.
+
+        Those that bar even a short step are held as active, for the next test.
+        """
         outer: Constrained = problem
-        here, last = self._round(outer, state, active)
-        progress, slow = state.progress.after(last, state.here.x, state.scales)
-        gain = state.gain * torch.where(slow | (active & ~last.taken), _GROWTH, 1)
-
-        met, nearly = last.distance <= 1, last.distance <= _NEARLY
-        floored = nearly & (last.short <= last.allowed.clamp_min(100 * _tol(outer))).all(-1, True)
-        done = last.solved & state.progress.exact & (met | (floored & (progress.stuck >= 3)))
-        given_up = last.failed & nearly & (progress.failures >= 2)
-        unbounded = last.x.square().sum(-1, keepdim=True).isinf()
-        hopeless = active & ~done & (given_up | unbounded | (gain > _MOST_GAIN))
-        status = last.status.where(met | ~done, Status.ROUNDING_FLOOR)
-        status = status.where(done | given_up, Status.STALLED)
-
-        allowed = _NEARLY * last.allowed
-        broken = active & (last.excess > allowed).any(-1, keepdim=True)
-        if (doubtful := broken & ((progress.stuck >= _STUCK_ROUNDS) | hopeless)).any():
-            x, sure = least_violation(self.inner, outer, last.x, state.scales, allowed, doubtful)
-            here = outer.move_to(x, torch.zeros_like(allowed), doubtful).where(doubtful, here)
-            progress = _Progress.none(outer).where(doubtful, progress)
-            if sure.any():
-                why = _why_broken(outer, state.scales, x, allowed)
-                status, done = status.where(~sure, why), done | sure
-
-        ended = active & (done | hopeless)
-        new = _State(here, state.scales, gain, progress, Verdict(ended, status))
-        # A gain that is high and still too low may stand for slopes that have since shrunk.
-        far = ((here.x - new.scales.x).abs() > new.scales.ranges / 4).any(-1, keepdim=True)
-        if (stale := (far | (slow & (gain > _HIGH_GAIN))) & active & ~ended).any():
-            _measure_anew(outer, new, last, stale)
-        return new
-
-    def _round(self, outer: Constrained, state: _State, active: Tensor) -> tuple[Sample, _Round]:
-        scales, exact, units = state.scales, state.progress.exact, state.scales.constraints
-        weights = state.gain * scales.weights
-        # Multipliers are bounded, so that one bad round cannot mislead the rest.
-        most = 10 * outer.start.shape[-1] ** 0.5 * weights * units
-        terms = Terms(outer.multipliers.clamp(-most, most), weights, outer.constraints.equal)
-        # A round that is not the last need only err by a tenth of the shortfall that it began with.
-        share = (0.1 / state.gain).where(~exact, 0)
-        x, status = one_round(self.inner, outer, terms, state.here.x, scales, active, share)
-        taken = active & (status != Status.DIVERGING)
-        values = outer.constraints(x := x.where(taken, state.here.x))
-        here = outer.move_to(x, terms.next_multipliers(values), taken).where(taken, state.here)
-
-        short, excess = terms.shortfall(values).abs(), outer.constraints.excess(values).abs()
-        solved = taken & succeeded(status)
-        failed = taken & ~solved & (status != Status.MAX_TIME) & (status != Status.STOPPED)
-        failed = failed & (exact | (status != Status.MAX_ITERATIONS))
-        allowed, distance = _distance_to_go(outer, scales, outer.rounding(x, values), short)
-        return here, _Round(x, status, taken, solved, failed, short, excess, allowed, distance)
+        local, x, pending = outer.seen, here.x, polish.mask
+        assert local is not None
+        cost, y, values, extent = read(
+            local.here.cost, local.multipliers, local.values, outer.extent(x, polish.step)
+        )
+        # The step to feasibility changes the Lagrangian by less than it does the cost.
+        slack = np.where(polish.concave, 0, outer.host_noise(local.here) + total(abs(y * values)))
+        taken, barring = np.zeros_like(cost), np.zeros_like(local.active)
+        for t in _TRIALS:
+            for sign in (1, -1) if some(pending & polish.concave) else (1,):
+                trying = pending & (polish.concave | (sign > 0))
+                there, ends = local.evaluate(local.retract(sign * t * polish.step.nan_to_num(0)))
+                new_cost, new_values, far = read(there.cost, ends, (there.x != here.x).any(-1, True))
+                crossed = ~local.active & (new_values > values.clip(0) + outer.feasibility * abs(values))
+                good = trying & (far > 0) & (new_cost <= cost + slack) & ~crossed.any(-1, keepdims=True)
+                x, taken = there.x.where(outer.column(good), x), np.where(good, t, taken)
+                barring, pending = np.where(trying & (sign > 0), crossed, barring), pending & ~good
+                if not some(pending):
+                    break
+            if not some(pending):
+                break
+        moved, barring = taken > 0, barring & pending
+        fitted = np.where(outer.equal | (local.fitted > 0), local.fitted, 0)
+        outer.held = outer.held | barring
+        if some(moved):
+            here = outer.move_to(x, outer.column(np.nan_to_num(fitted)), moved).where(moved, here)
+        # After a long step the method must bring the point back to the constraints.
+        outer.report(moved & (taken * extent > outer.eps ** (1 / 3)), False, False)
+        return here, np.where(top(barring) > 0, 1, taken)
 
 
-def _measure_anew(outer: Constrained, state: _State, last: _Round, mask: Tensor) -> None:
-    """Give the problems in `mask` new scales, and their gain and progress in terms of those."""
-    old, past = state.scales, state.progress
-    state.scales = new = outer.scales(state.here.x, old.cost).where(mask, old)
-    # The gain made up for the old scales, and is kept only as far as the weights need it.
-    pushing = (outer.multipliers != 0) | (last.excess > 0)
-    needed = state.gain * largest((old.weights / new.weights).where(pushing, 0))
-    state.gain = state.gain.fmin(needed.clamp_min(_FIRST_GAIN)).where(mask, state.gain)
-
-    def factor(sizes: Tensor) -> Tensor:
-        return (largest(sizes / new.constraints) / largest(sizes / old.constraints)).nan_to_num(1)
-
-    state.progress = past._replace(
-        shortfall=past.shortfall * factor(last.short),
-        least_violation=past.least_violation * factor(last.excess),
-    )
-
-
-def _why_broken(outer: Constrained, scales: Scales, x: Tensor, allowed: Tensor) -> Tensor:
-    """The status of a point that breaks the constraints least."""
-    excess = outer.constraints.excess(outer.constraints(x)).abs()
-    clear = (excess > 2 * noise(outer.constraints, scales, x)) & (excess > allowed)
-    return torch.where(clear.any(-1, keepdim=True), Status.INFEASIBLE, Status.NO_DIGITS_LEFT)
-
-
-def _tol(outer: Constrained) -> float:
-    return max(tolerance(outer) or (1e-10 if outer.eps < 1e-10 else 2e-6), 16 * outer.eps)
-
-
-def _distance_to_go(
-    outer: Constrained, scales: Scales, rounding: Tensor, short: Tensor
-) -> tuple[Tensor, Tensor]:
-    """What each constraint may fall short by, and the most that one does, as a multiple of that."""
-    tol = _tol(outer)
-    allowed = (tol * scales.constraints).clamp_max(100 * tol).maximum(rounding)
-    # Where a constraint's gradient vanishes, a tiny violation can buy much of the cost.
-    bought = (outer.multipliers.abs() * (short - rounding).clamp_min(0)).sum(-1, True)
-    price = 100 * tol * scales.cost * outer.start.shape[-1]
-    return allowed, largest(short / allowed).maximum(bought / price)
+def _suits_sqp(problem: Constrained) -> bool:
+    """Whether autograd has all derivatives, and their matrices are small."""
+    functions, dim, count = problem.objective.functions, problem.space.most_dim, problem.constraints.count
+    by_autograd = functions.automatic and functions.hessp is None and problem.second_order.by_formula
+    numbers = problem.count * (dim + count) ** 2 + dim * (functions.graph_size or 0)
+    return by_autograd and dim <= _MOST_DIM and count <= _MOST_CONSTRAINTS and numbers <= MOST_NUMBERS

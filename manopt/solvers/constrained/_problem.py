@@ -3,27 +3,60 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._objective import Objective, Sample
+from .._arrays import Array, every, read, some
+from .._objective import Objective
+from ..newton._estimate import is_dense
 from ..problem import Problem
 from ..result import Result, Status
+from ..sample import Sample
 from ._constraints import Constraints, largest
-from ._lagrangian import Lagrangian, Subproblem, Terms
-from ._scales import Scales, measure, rounding
+from ._expansion import Expansion, Trace
+from ._lagrangian import Lagrangian, Reaches
+from ._local import Active, LargeActive, SmallActive
+from ._normals import DenseNormals, Jacobian, LargeNormals
+from ._scales import rounding
+
+#: In its own units, a constraint must hold to this multiple of `tol`.
+OWN_UNITS = 100
+# No constraint is asked to hold to fewer roundings of its variables than this.
+_ROUNDINGS = 16
 
 
 class Constrained(Problem):
     """Its samples hold the cost, with the gradient of the Lagrangian."""
 
+    variables: Reaches
+
     def __init__(self, objective: Objective, constraints: Constraints, **given: Any) -> None:
+        self.lagrangian = Lagrangian(objective, constraints, **given)
         super().__init__(objective, **given)
-        self.constraints, self.lagrangian = constraints, Lagrangian(objective, constraints)
-        self.subproblem = Subproblem(self.lagrangian.objective(), **given)
-        self.multipliers, self.values = self.lagrangian.terms.multipliers, constraints(self.start)
+        self.constraints, self.second_order = constraints, self.lagrangian.problem.second_order
+        self.values = constraints(self.start)
+        self.multipliers, self.equal = torch.zeros_like(self.values), constraints.equal.cpu().numpy()
         if not objective.functions.differenced:
             constraints.require_autograd()
+        #: Whether the constraints hold; whether the method can do no more, so that the problem is
+        #: to be tested; and whether SQP has left it to the augmented Lagrangian.
+        self.met = self.settled = self.by_rounds = np.zeros((self.count, 1), np.bool_)
+        #: The inequalities without a multiplier that count as active, since they bar a way down.
+        self.held: Array = np.zeros(self.values.shape, np.bool_)
+        #: What the test saw last.
+        self.seen: Active | None = None
+        self._expanded: Expansion | None = None
+
+    @property
+    def feasibility(self) -> float:
+        """The share of its variables' range to which a constraint must hold."""
+        return max(self.tolerance or self.default_tol, _ROUNDINGS * self.eps)
+
+    def allowed(self, scales: Array, rounding: Array) -> Array:
+        """What constraints may miss by, if a long step changes them by `scales`."""
+        most: Array = np.maximum(self.feasibility * np.minimum(scales, OWN_UNITS), rounding)
+        return most
 
     def first(self, sample: Sample) -> Sample:
         finite = self.values.isfinite().all(-1, keepdim=True)
@@ -32,53 +65,104 @@ class Constrained(Problem):
     def calibrate(self, first: Sample) -> None:
         """Only the subproblem has a use for that."""
 
-    def scales(self, x: Tensor, usual: Tensor) -> Scales:
-        """A cost that is flat at `x` keeps its `usual` scale."""
-        scales = measure(self.objective, self.constraints, self.subproblem.variables, x)
-        if (shrunk := (scales.cost < usual / 100) & (scales.cost > 0)).any():
-            self.subproblem.forget(shrunk)
-        return scales._replace(cost=scales.cost.where(scales.cost > 0, usual))
+    def within_gtol(self, here: Sample) -> Array:
+        flags: Array = self.met & super().within_gtol(here)
+        return flags
 
-    def rounding(self, x: Tensor, values: Tensor) -> Tensor:
-        return rounding(self.constraints, self.flat_entries, x, values)
+    def trace(self, x: Tensor) -> Trace:
+        return Trace(self.objective, self.constraints, x)
 
-    def move_to(self, x: Tensor, multipliers: Tensor, mask: Tensor) -> Sample:
+    def move_to(self, x: Tensor, multipliers: Tensor, mask: Array) -> Sample:
         """The sample at `x`. The problems in `mask` take it and these multipliers as theirs."""
-        cost, values, every = self.cost(x), self.constraints(x), self.column(True)
-        self.lagrangian.terms = Terms(multipliers, torch.zeros_like(multipliers), every)
-        self.lagrangian.variables.visit(x)
-        sample = self.subproblem.sample(x)._replace(cost=cost)
-        self.multipliers = multipliers.where(mask, self.multipliers)
-        self.values = values.where(mask, self.values)
+        sample, values = self.lagrangian.sample(x, multipliers)
+        self.take(x, multipliers, values, mask)
         return sample
+
+    def take(
+        self,
+        x: Tensor,
+        multipliers: Tensor,
+        values: Tensor,
+        mask: Array,
+        expanded: Expansion | None = None,
+    ) -> None:
+        if not every(mask):
+            flags = self.column(mask)
+            multipliers, values = multipliers.where(flags, self.multipliers), values.where(flags, self.values)
+        self.multipliers, self.values, self._expanded = multipliers, values, expanded
+        self.held = self.held & ~mask
+        self.variables.visit(x)
+
+    def report(self, mask: Array, met: Array | bool, settled: Array | bool) -> None:
+        self.met, self.settled = np.where(mask, met, self.met), np.where(mask, settled, self.settled)
+
+    def local(self, here: Sample, mask: Array) -> Active:
+        """An inequality whose multiplier comes out negative is released."""
+        x, multipliers, expanded = here.x, self.multipliers, self._expanded
+        y, values = read(multipliers, self.values)
+        active = (self.equal | (y > 0) | (values > 0) | self.held) & mask
+        self.variables.note_zeros(x, max(self.default_tol, OWN_UNITS * self.eps))
+        while True:
+            local = self._local(here, multipliers, active, mask, expanded)
+            released = active & ~self.equal & (local.shares < -self.held.astype(float) * self.eps**0.5)
+            if not some(released):
+                self.seen, local.active = local, active
+                return local
+            if some(released & (y > 0)):
+                y, expanded = y * ~released, None
+                multipliers = self.column(y)
+                here = self.lagrangian.sample(x, multipliers)[0]
+            active = active & ~released
+
+    def _local(
+        self, here: Sample, multipliers: Tensor, active: Array, mask: Array, model: Expansion | None
+    ) -> Active:
+        x, given = here.x, (self.lagrangian, multipliers, here, self.values)
+        if model is not None:
+            self.second_order.trust_autograd()
+            small = SmallActive(*given)
+            small.expand(model, active, mask)
+            return small
+        jacobian = Jacobian(self, self.constraints, x)
+        noise = rounding(self.constraints, self.flat_entries, x, self.values)
+        if not is_dense(self, self.space.most_dim, mask):
+            large = LargeActive(*given)
+            large.expand(LargeNormals(jacobian, self.column(active), noise), *read(noise))
+            return large
+        small, basis = SmallActive(*given), self.basis(x)
+        slopes = self.space.products(x, (here.grad - jacobian.pull(multipliers))[None], basis)[:, 0]
+        columns = torch.stack([jacobian.times(v) for v in basis], -1).cpu().numpy()
+        sizes = self.variables.sizes(x).expand_as(x)
+        cost, gradient, values, y, noise_, sizes_ = read(here.cost, slopes, self.values, multipliers, noise, sizes)
+        model = Expansion(basis, cost, gradient, values, columns, y, small.whole_matrix(basis), noise_)
+        small.expand(model.without_constants(sizes_[:, self.second_order.basis.members]), active, mask)
+        return small
 
     def notes(self) -> Tensor:
         return torch.cat([self.values, self.multipliers], -1)
 
     def completed(self, result: Result, notes: Tensor) -> Result:
         values, multipliers = notes.tensor_split(2, -1)
+        slack = (multipliers * values).where(multipliers > 0, 0) * ~self.constraints.equal
         violation, slack = (
             largest(a).to(result.cost).view(result.cost.shape)
-            for a in (
-                self.constraints.excess(values),
-                multipliers * values * ~self.constraints.equal,
-            )
+            for a in (self.constraints.excess(values), slack)
         )
         status = result.status
-        if not self.space.most_dim:  # The points cannot move, so no round has judged them.
+        if not self.space.most_dim:  # The points cannot move, so no method has judged them.
             codes = torch.as_tensor(status, device=violation.device)
-            codes = codes.where(~(result.success & (violation > 100 * self.eps)), Status.INFEASIBLE)
+            broken = result.success & (violation > OWN_UNITS * self.eps)
+            codes = codes.where(~broken, Status.INFEASIBLE)
             status = codes if codes.ndim else Status(int(codes))
-        counts = self.subproblem.objective.functions.calls
+        counts, functions = self.second_order.objective.functions.calls, self.objective.functions
         own = result.evaluations
         assert own is not None
-        functions = self.objective.functions
         return dataclasses.replace(
             result,
             status=status,
             evaluations=own._replace(
                 grad=own.grad + counts["grad"] * (functions.automatic or functions.differenced),
-                hessp=counts["hessp"],
+                hessp=counts["hessp"] + own.hessp * (functions.hessp is None),
             ),
             multipliers=self.constraints.multipliers(multipliers),
             violation=violation,

@@ -6,12 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._objective import Objective, Sample
+from .._objective import Objective
 from .._space import Space, dot, fixed_generator
 from .._variables import Variables
+from ..sample import Sample
 from ._constraints import Constraints
 
-_PROBES = 16
+# The random moves that measure a slope, and those that will do for anything rougher.
+_PROBES, _FEW = 16, 4
+# Numbers that differ by this factor are taken to be of different orders, and not so by chance.
+_FAR = 10
+# The roundings that an evaluation may add up to.
+_ROUNDINGS = 4
 
 
 class Scales(NamedTuple):
@@ -38,12 +44,15 @@ def measure(base: Objective, constraints: Constraints, variables: Variables, x: 
     space, flat = base.space, variables.flat
     values, here = constraints(x), base.sample(x)
     signs = _signs(space)
-    own = _flat_ranges(base, variables, here, signs[:4])
+    own = _flat_ranges(base, variables, here, signs[:_FEW])
     probes = torch.stack([(a * own).where(flat, space.long_tangent(x, a)) for a in signs])
     t = _short(space, flat, x, own)
-    slopes = _change(constraints, x, values, t * probes) / t
+    ahead = _changes(constraints, x, values, t * probes)
+    bends = ahead[:_FEW] + _changes(constraints, x, values, -t * probes[:_FEW])
+    # One whose gradient vanishes here may bend toward its boundary.
+    slopes = (_mean_size(ahead) / t).fmax((_mean_size(bends) / (2 * t**2)).minimum(values.abs()))
     # A constraint that is broken by far more than its slope explains is on a plateau.
-    units = slopes.fmax(constraints.excess(values).abs() / 10 / space.width**0.5)
+    units = slopes.fmax(constraints.excess(values).abs() / _FAR / space.width**0.5)
     units = units.where(units > 0, values.abs()).where((units > 0) | (values != 0), 1)
     pulls = dot(here.egrad, probes), space.inner(x, _bend(base, here, t, probes[0]), probes)
     cost = torch.fmax(*map(_mean_size, pulls)) / space.width**0.5
@@ -53,28 +62,27 @@ def measure(base: Objective, constraints: Constraints, variables: Variables, x: 
 def rounding(constraints: Constraints, flat: Tensor, x: Tensor, values: Tensor) -> Tensor:
     """What the rounding of `x` may do to the constraints, which have these `values` there."""
     space, root = constraints.space, math.sqrt(constraints.space.eps)
-    signs = _signs(space)[:4]
+    signs = _signs(space)[:_FEW]
     moves = [(a * x.abs()).where(flat, space.long_tangent(x, a)) for a in signs]
-    change = _change(constraints, x, values, root * torch.stack(moves))
+    change = _mean_size(_changes(constraints, x, values, root * torch.stack(moves)))
     # Rounding also leaves the manifold, across which a constraint may be far steeper than along it.
-    rounded = (x * (1 + 4 * torch.finfo(space.dtype).eps * signs * ~flat)).to(x)
+    rounded = (x * (1 + _ROUNDINGS * torch.finfo(space.dtype).eps * signs * ~flat)).to(x)
     across = _mean_size(torch.stack([constraints(a) - values for a in rounded]))
-    return across.maximum(8 * math.pow(space.width, 0.25) * root * change)
+    return across.maximum(2 * _ROUNDINGS * math.pow(space.width, 0.25) * root * change)
 
 
 def noise(constraints: Constraints, scales: Scales, x: Tensor) -> Tensor:
     """What rounding within the constraints does to them, by their third differences near `x`."""
     space, thirds = constraints.space, []
-    for signs in _signs(space)[:4]:
+    for signs in _signs(space)[:_FEW]:
         v = space.tangent(x, space.eps ** (1 / 3) * signs * scales.ranges)
         values = [constraints(space.retract(x, k * v)) for k in range(1, 8)]
         thirds.append(torch.stack(values).diff(3, 0))
     return _mean_size(torch.cat(thirds))
 
 
-def _change(constraints: Constraints, x: Tensor, values: Tensor, moves: Tensor) -> Tensor:
-    retract = constraints.space.retract
-    return _mean_size(torch.stack([constraints(retract(x, v)) - values for v in moves]))
+def _changes(constraints: Constraints, x: Tensor, values: Tensor, moves: Tensor) -> Tensor:
+    return torch.stack([constraints(constraints.space.retract(x, v)) for v in moves]) - values
 
 
 def _flat_ranges(base: Objective, variables: Variables, here: Sample, signs: Tensor) -> Tensor:
@@ -84,17 +92,18 @@ def _flat_ranges(base: Objective, variables: Variables, here: Sample, signs: Ten
     unless the cost's curvature shows that it has a smaller unit.
     """
     space, flat, x = base.space, variables.flat, here.x
-    sizes = variables.sizes(x) / variables.lengths(x, flat.to(space.wide))
-    own = sizes.minimum(variables.travel(x).clamp_min(1)).where(flat, torch.nan)
+    units = variables.lengths(x, flat.to(space.wide))
+    sizes = variables.sizes(x) / units
+    own = sizes.minimum((variables.way(x) / units).clamp_min(1)).where(flat, torch.nan)
     if not variables.any_flat:
         return own
     parts = [a for a in space.parts(own) if a.shape[-1]]
-    usual = [a.nanmedian(-1, keepdim=True).values.minimum(30 * a.shape[-1] * a) for a in parts]
+    usual = [a.nanmedian(-1, keepdim=True).values.minimum(3 * _FAR * a.shape[-1] * a) for a in parts]
     raised = torch.cat(usual, -1).maximum(own)
     t = _short(space, flat, x, raised)
     bends = torch.stack([_bend(base, here, t, (a * raised).where(flat, 0)) for a in signs])
     stiffness = raised * _mean_size(bends)
-    share = 10 * stiffness.nanmedian(-1, keepdim=True).values / stiffness
+    share = _FAR * stiffness.nanmedian(-1, keepdim=True).values / stiffness
     return (raised * share.nan_to_num(1).clamp_max(1).sqrt()).maximum(own)
 
 
@@ -125,5 +134,5 @@ def _signs(space: Space) -> Tensor:
 def _mean_size(stack: Tensor) -> Tensor:
     """The root mean square along the first axis, of the values that are finite."""
     stack = stack.abs().where(stack.isfinite(), torch.nan)
-    top = stack.nan_to_num(0).amax(0).clamp_min(1e-300)
+    top = stack.nan_to_num(0).amax(0).clamp_min(torch.finfo(stack.dtype).tiny)
     return top * (stack / top).square().nanmean(0).sqrt().nan_to_num(0)

@@ -5,17 +5,15 @@ H of the Lagrangian, a cotangent b needs the solution of Hu + Jᵀy = b, Ju = 0.
 the term JᵀWJ which the penalty adds to H, and which makes it positive definite.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..._gradient import filled
 from ...manifolds._linalg.krylov import conjugate_gradients
 from .._implicit import InverseHessian, attach_gradients, where
 from .._space import dot, fixed_generator
 from ..result import Result
 from ._lagrangian import Terms
+from ._normals import Jacobian
 from ._problem import Constrained
 
 # With this much penalty, JA⁻¹Jᵀ is near enough to W⁻¹ for a few iterations to solve with it.
@@ -24,13 +22,13 @@ _GAIN = 100
 
 def attach_kkt_gradients(outer: Constrained, x: Tensor, notes: Tensor, result: Result) -> Result:
     values, multipliers = notes.tensor_split(2, -1)
-    scales, equal, doubt = outer.scales(x, outer.column(1)), outer.constraints.equal, outer.eps**0.5
+    scales, equal, doubt = outer.lagrangian.scales(x, outer.ones), outer.constraints.equal, outer.eps**0.5
     units = scales.constraints
     active = equal | (multipliers * units > doubt * scales.cost)
     weak = (~active & (values.abs() <= doubt * units)).any(-1, keepdim=True)
     weights = _GAIN * scales.weights * active
     outer.lagrangian.terms = Terms(multipliers * active, weights, torch.ones_like(active))
-    problem = outer.subproblem
+    problem = outer.lagrangian.problem
     return attach_gradients(problem, x, result, inverse=_System(outer, x, result, weights, weak))
 
 
@@ -38,28 +36,21 @@ class _System(InverseHessian):
     def __init__(
         self, outer: Constrained, x: Tensor, result: Result, weights: Tensor, weak: Tensor
     ) -> None:
-        super().__init__(outer.subproblem, x, result)
+        super().__init__(outer.lagrangian.problem, x, result)
         self.constraints, self.roots, self.weak = outer.constraints, weights.sqrt(), weak
-        self.leaves, self.values = outer.constraints.traced(x)
-        self.seed = torch.zeros_like(weights, requires_grad=True)
-        self.pull = outer.constraints.pull(self.leaves, self.values, self.seed, True)
+        self.jacobian = Jacobian(outer, outer.constraints, x)
         # A generic right-hand side has a solution only if the active gradients are independent.
         noise = torch.randn(weights.shape[-1], generator=fixed_generator(), device="cpu")
         b = noise.to(weights) * (weights > 0) * self.isolated
         self.independent = self._dual(b, self.isolated, self.accuracy.clamp_min(1e-4))[1]
 
     def _times(self, u: Tensor) -> Tensor:
-        """√W J u: Jᵀy is linear in y, so its derivative by y will do."""
-        grads: Any = [None]
-        if self.pull.requires_grad:
-            grads = torch.autograd.grad(self.pull, self.seed, u, True, allow_unused=True)
-        return self.roots * filled(grads, [self.seed])[0]
+        """√W J u."""
+        return self.roots * self.jacobian.times(u)
 
     def _pulled(self, z: Tensor, mask: Tensor) -> Tensor:
         """A⁻¹ Jᵀ √W z."""
-        pull = self.constraints.pull(self.leaves, self.values, self.roots * z, False)
-        b = self.problem.space.gradient(self.here.x, pull.double())
-        return self.solve(b, mask, self.accuracy).step
+        return self.solve(self.jacobian.pull(self.roots * z), mask, self.accuracy).step
 
     def _dual(self, b: Tensor, mask: Tensor, accuracy: Tensor) -> tuple[Tensor, Tensor]:
         def schur(z: Tensor) -> Tensor:

@@ -1,0 +1,164 @@
+"""The gradients of the active constraints, and the directions that keep those constraints."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...manifolds._linalg.krylov import conjugate_gradients
+from .._arrays import Array
+from .._space import dot, widened
+from ..problem import Problem
+from ._constraints import Constraints, backward
+from ._expansion import Expansion
+from ._quadratic import times, transposed
+
+# Unit gradients are dependent below so many roundings, and below this at any precision: some are
+# only so on the feasible set, which the point misses by `tol`.
+_ROUNDINGS, _DEPENDENT = 100, 1e-8
+# The random vectors that size the gradients, and the most iterations of a projection.
+_DRAWS, _ITERATIONS = 8, 200
+
+
+class Jacobian:
+    """Products with the Jacobian J of the constraints, by autograd or else by differences."""
+
+    def __init__(self, problem: Problem, constraints: Constraints, x: Tensor) -> None:
+        self.problem, self.constraints, self.x = problem, constraints, x
+        self._table: tuple[Tensor, Tensor] | None = None
+        if problem.objective.functions.differenced or not self._trace():
+            basis = problem.basis(x)
+            self._table = basis, torch.stack([self._difference(v) for v in basis], -1)
+
+    def _trace(self) -> bool:
+        """Whether autograd has Jv, as the derivative of Jᵀy by y."""
+        constraints, x = self.constraints, self.x
+        self._leaves, self._values = constraints.traced(x)
+        self._seed = torch.zeros_like(self._values, requires_grad=True)
+        self._pull = constraints.pull(self._leaves, self._values, self._seed, True)
+        v, y = self.problem.variables.directions(x, 0), constraints.generic
+        try:
+            terms = y * self.times(v)
+        except RuntimeError:
+            return False
+        gap = terms.sum(-1, True) - self.problem.inner(x, self.pull(y), v)
+        size = terms.abs().sum(-1, True) + dot(self._euclidean(y).abs(), v.abs())
+        return not (gap.abs() > self.problem.eps**0.5 * size).any()
+
+    def _difference(self, v: Tensor) -> Tensor:
+        problem, x = self.problem, self.x
+        h = (problem.eps ** (1 / 3) / problem.extent(x, v)).nan_to_num(0, 0)
+        ahead, behind = (self.constraints(problem.retract(x, a * v)) for a in (h, -h))
+        return ((ahead - behind) / (2 * h)).nan_to_num(0, 0, 0)
+
+    def times(self, v: Tensor) -> Tensor:
+        if self._table is not None:
+            basis, matrix = self._table
+            return (matrix @ self.problem.space.products(self.x, basis, v[None]))[..., 0]
+        return backward(self._pull, v.to(self._pull), [self._seed])[0]
+
+    def pull(self, y: Tensor) -> Tensor:
+        """Jᵀy, as a tangent vector."""
+        if self._table is not None:
+            basis, matrix = self._table
+            return (y[:, None] @ matrix @ basis.transpose(0, 1))[:, 0]
+        return self.problem.space.gradient(self.x, self._euclidean(y))
+
+    def _euclidean(self, y: Tensor) -> Tensor:
+        return widened(self.constraints.pull(self._leaves, self._values, y.expand_as(self._values), False))
+
+
+class DenseNormals:
+    """By the singular values of J, with the variables multiplied by `scaling`.
+
+    The projections are orthogonal in those variables, so that units play no part. A vector and a
+    gradient then need projections that are each other's transposes.
+    """
+
+    def __init__(self, problem: Problem, x: Tensor, model: Expansion, scaling: Array, active: Array):
+        self.problem, self.x, self.model = problem, x, model
+        count, n = scaling.shape
+        self._rows = rows = np.flatnonzero(active.any(0))
+        normals = np.zeros((count, max(len(rows), n), n))
+        normals[:, : len(rows)] = model.jacobian[:, rows] * scaling[:, None]
+        lengths = np.linalg.norm(normals[:, : len(rows)], axis=-1)
+        weights = np.where(active[:, rows] & (lengths > 0), 1 / lengths, 0)
+        normals[:, : len(rows)] *= weights[..., None]
+        left, singular, right = np.linalg.svd(np.nan_to_num(normals), full_matrices=False)
+        free = singular <= max(_ROUNDINGS * problem.eps, _DEPENDENT)
+        left = left[:, : len(rows)] * weights[..., None] * np.where(free, 0, 1 / singular)[:, None]
+        self._inverse = left @ right * scaling[:, None]
+        null = (right * free[..., None])[:, n - max(free.sum(-1).max(), 1) :]
+        #: The coordinates of the `frame` of the null space, in which `duals` measure a vector.
+        self.null = null * scaling[:, None]
+        both = model.vectors(np.concatenate([self.null, null / scaling[:, None]], 1))
+        self.frame, self.duals = both.chunk(2)
+
+    def _through(self, measure: Tensor, span: Tensor, v: Tensor) -> Tensor:
+        shares = self.problem.space.products(self.x, v if v.ndim > 2 else v[None], measure)
+        image = torch.bmm(shares, span.transpose(0, 1))
+        return image.transpose(0, 1) if v.ndim > 2 else image[:, 0]
+
+    def project(self, v: Tensor) -> Tensor:
+        return self._through(self.duals, self.frame, v)
+
+    def restrict(self, gradient: Tensor) -> Tensor:
+        return self._through(self.frame, self.duals, gradient)
+
+    def restricted(self, hessian: Array) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """A matrix in the frame, and as an operator on the null space."""
+        matrix = self.problem.column(self.null @ hessian @ transposed(self.null))
+        images = torch.bmm(matrix, self.duals.transpose(0, 1)).transpose(0, 1)
+        return matrix, functools.partial(self._through, self.duals, images)
+
+    def lift(self, values: Array) -> Array:
+        """The shortest steps that change the active constraints by (count, steps, values)."""
+        steps: Array = np.nan_to_num(values[..., self._rows]) @ self._inverse
+        return steps
+
+    def fit(self, gradient: Array) -> Array:
+        """The y for which Jᵀy is nearest to a gradient with these coordinates."""
+        y = np.zeros_like(self.model.values)
+        y[:, self._rows] = times(self._inverse, gradient)
+        return y
+
+
+class LargeNormals:
+    """By conjugate gradients on JJᵀ. The projection is orthogonal."""
+
+    def __init__(self, jacobian: Jacobian, active: Tensor, rounding: Tensor) -> None:
+        self.jacobian, problem, x = jacobian, jacobian.problem, jacobian.x
+        draws = problem.variables.directions(x, 0, _DRAWS)
+        #: About the length of each gradient; zero for a constraint that the manifold implies.
+        self.lengths = torch.stack([jacobian.times(v) for v in draws]).square().mean(0).sqrt()
+        varies = self.lengths * problem.variables.sizes(x).amax(-1, keepdim=True) > rounding
+        self.weights = (1 / self.lengths).where(active & varies, 0)
+        self.accuracy = _ROUNDINGS**0.5 * problem.eps
+
+    def _solve(self, values: Tensor) -> Tensor:
+        jacobian, weights = self.jacobian, self.weights
+
+        def gram(z: Tensor) -> Tensor:
+            # Damped, so that constraints may be redundant.
+            return weights * jacobian.times(jacobian.pull(weights * z)) + self.accuracy * z
+
+        b = (weights * values).nan_to_num(0, 0, 0)
+        return weights * conjugate_gradients(gram, b, dot, self.accuracy, _ITERATIONS)[0]
+
+    def fit(self, gradient: Tensor) -> Tensor:
+        return self._solve(self.jacobian.times(gradient))
+
+    def lift(self, values: Tensor) -> Tensor:
+        return self.jacobian.pull(self._solve(values))
+
+    def project(self, v: Tensor) -> Tensor:
+        if v.ndim > 2:
+            return torch.stack([self.project(one) for one in v])
+        problem, x = self.jacobian.problem, self.jacobian.x
+        rest = v - self.jacobian.pull(self.fit(v))
+        # At a vertex nothing but rounding is left, which is no direction.
+        return rest * (problem.norm(x, rest) > _ROUNDINGS * self.accuracy * problem.norm(x, v))
+
+    restrict = project

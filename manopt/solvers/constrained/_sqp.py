@@ -1,0 +1,177 @@
+"""Sequential quadratic programming with the exact Hessian (Nocedal and Wright, chapter 18)."""
+
+import functools
+
+import numpy as np
+from torch import Tensor
+
+from .._arrays import Array, every, read, some
+from ..sample import Sample
+from ._expansion import Expansion, Trace
+from ._problem import OWN_UNITS, Constrained
+from ._quadratic import SINGULAR, Programme, positive_inverse, times, top, total
+
+# A problem that has not settled after so many steps is left to the augmented Lagrangian.
+_MOST_STEPS = 100
+# Armijo's share of the predicted reduction, the factor of each backtrack, and the most trials.
+_ARMIJO, _BACKTRACK, _TRIALS = 1e-4, 0.3, 12
+# The radius grows to this multiple of a full step, and no step is longer than that many radii.
+_GROWTH = 3
+# The ℓ1 merit function is exact if its weights exceed the multipliers; they do by this factor.
+_MARGIN = 1.5
+# Linearised constraints contradict each other if a step leaves this share of their violation. They
+# are then met as far as a least-squares step with this damping meets them.
+_CONTRADICTION, _DAMPING = 1e-3, 1e-2
+# A short step is rounding if it is still this share of the last.
+_STAGNANT = 0.9
+# The roundings that an evaluation may add up to.
+_ROUNDINGS = 4
+
+
+class Step:
+    """The solution of the quadratic programme, where 1 is the size of each variable.
+
+    Curvature is raised to the slope over the `radius`. That bounds the step as a trust region
+    would, and vanishes at a solution, so that convergence stays quadratic.
+    """
+
+    def __init__(self, model: Expansion, equal: Array, radius: Array) -> None:
+        self.model, self.equal = model, equal
+        gradient, values, jacobian, y = model[2:6]
+        self.lengths = np.sqrt(np.einsum("pij,pij->pi", jacobian, jacobian))
+        per_length = np.where(self.lengths > 0, 1 / self.lengths, 0)
+        normals = jacobian * (per_length * (equal | (y > 0)))[..., None]
+        self.residual = top(gradient + (y[:, None] @ jacobian)[:, 0])
+        self.scale = size = top(gradient) + top(model.hessian.reshape(len(y), -1))
+        least = np.minimum(self.residual + top(y * values), top(gradient)) / radius
+        least = np.maximum(least, np.where(size > 0, SINGULAR * size, 1))
+        inverse = positive_inverse(model.hessian, normals, least)
+        self.programme, self.broken = Programme(inverse, gradient, jacobian, equal), self.excess(values)
+        self._forgiven: Array | float = 0
+        self._solve(y)
+        left = top((self.left - model.rounding).clip(0) * per_length)
+        relaxed = left > _CONTRADICTION * (top(self.broken * per_length) + top(self.direction))
+        if some(relaxed):  # The normal step of Byrd and Omojokun.
+            plain = Programme(np.eye(gradient.shape[-1]), 0 * gradient, jacobian, equal)
+            rest = values + times(jacobian, plain.solve(values, 0 * y, _DAMPING)[0])
+            self._forgiven = np.where(equal | (rest > 0), rest, 0) * relaxed
+            self._solve(y * ~relaxed)
+        self.size = top(self.direction)
+
+    def _solve(self, start: Array) -> None:
+        model = self.model
+        self.direction, self.multipliers = self.programme.solve(model.values - self._forgiven, start)
+        self.left = self.excess(model.values + times(model.jacobian, self.direction))
+
+    def excess(self, values: Array) -> Array:
+        return np.where(self.equal, abs(values), np.maximum(values, 0))
+
+    def corrected(self, values: Array) -> Array:
+        """With a second-order correction, for the `values` at its end. It avoids Maratos' effect."""
+        bent = values - self._forgiven - times(self.model.jacobian, self.direction)
+        return self.programme.solve(bent, self.multipliers)[0]
+
+    @functools.cached_property
+    def next_multipliers(self) -> Array:
+        """Those that the step would have under the true Hessian."""
+        model = self.model
+        gradient = model.gradient + times(model.hessian, self.direction)
+        return self.programme.refit(gradient, self.multipliers)
+
+
+class SQP:
+    """Steps with a line search on the ℓ1 merit function. It tells `problem` how each has ended."""
+
+    def __init__(self, problem: Constrained, x: Tensor) -> None:
+        self.problem, self.steps = problem, 0
+        multipliers, sizes = read(problem.multipliers, problem.variables.sizes(x).expand_as(x))
+        self.sizes = sizes[:, problem.second_order.basis.members]
+        self.radius, self.weights = np.ones((problem.count, 1)), np.zeros_like(multipliers)
+        self._expand(problem.trace(x), multipliers)
+
+    def _expand(self, trace: Trace, multipliers: Array) -> None:
+        problem = self.problem
+        sizes = problem.variables.magnitudes(trace.x)
+        self.here, model, own, self.sound = trace.expand(problem, multipliers, sizes)
+        self.values, self.model = trace.values, model
+        # A variable that passes through zero keeps its size, up to that of the others or 1.
+        self.sizes = np.fmax(own, np.fmin(self.sizes, np.maximum(top(own), 1)))
+        model = model.scaled(self.sizes)
+        if not every(self.sound):
+            model = Expansion(model.basis, *((a.T * self.sound.T).T for a in map(_finite, model[1:])))
+        self.step = Step(model, problem.equal, self.radius)
+
+    def advance(self, mask: Array) -> Sample:
+        problem, step = self.problem, self.step
+        trace, t, length = self._search(mask & self.sound & np.isfinite(step.size))
+        longer = np.maximum(self.radius, _GROWTH * length)
+        shorter = np.maximum(length, self.radius / _GROWTH**2)
+        self.radius = np.where(t >= self._first_trial(), longer, np.where(t > 0, shorter, self.radius))
+        y = self.model.multipliers
+        self._expand(trace, np.where(t > 0, y + t * (step.next_multipliers - y), y))
+        self.steps += 1
+
+        problem.take(self.here.x, problem.column(self.model.multipliers), self.values, mask, self.model)
+        self._report(mask, t == 0, step.size)
+        return self.here
+
+    def _report(self, mask: Array, stood: Array, earlier: Array) -> None:
+        """After a step of the `earlier` size, which those that `stood` could not take."""
+        problem, step, model, tol = self.problem, self.step, self.model, self.problem.feasibility
+        allowed = problem.allowed(step.lengths, model.rounding)
+        short = np.where(problem.equal | (model.multipliers > 0), abs(model.values), step.broken)
+        met = ~(short > allowed).any(-1, keepdims=True)
+        # Along a flat direction, the step from a gradient that is only rounding need not be short.
+        done = step.residual <= _ROUNDINGS * max(problem.eps, SINGULAR) * step.scale
+        if some(close := met & ~done & (step.size <= tol)):
+            drift = top((step.next_multipliers - model.multipliers) * step.lengths)
+            done |= close & (drift <= OWN_UNITS * tol * step.scale)
+        floor = (stood | (step.size >= _STAGNANT * earlier)) & (step.size <= problem.eps ** (1 / 3))
+        mends = ~(step.left > np.maximum(step.broken / 2, allowed)).any(-1, keepdims=True)
+        settled = self.sound & ((met & done) | (floor & mends))
+        failed = ~self.sound | stood | floor | (self.steps >= _MOST_STEPS)
+        problem.report(mask, met, settled)
+        problem.by_rounds = problem.by_rounds | (mask & failed & ~settled)
+
+    def _first_trial(self) -> Array:
+        share: Array = np.fmin(1, _GROWTH * self.radius / self.step.size)
+        return share
+
+    def _search(self, mask: Array) -> tuple[Trace, Array, Array]:
+        """The point reached, and the multiple and the length of the step; or zeros."""
+        problem, step, model = self.problem, self.step, self.step.model
+        # Powell's rule lets a weight fall slowly.
+        needed = _MARGIN * abs(step.multipliers)
+        self.weights = weights = np.where(mask, np.fmax(needed, (self.weights + needed) / 2), self.weights)
+        merit = model.cost + total(weights * step.broken)
+        predicted = total(weights * (step.broken - step.left)) - total(model.gradient * step.direction)
+        noise = _ROUNDINGS * problem.eps * (abs(model.cost) + total(abs(model.gradient)))
+        noise = noise + total(weights * model.rounding)
+        t = self._first_trial() * mask
+        move, pending = np.where(mask, t * step.direction, 0), mask
+        for trial in range(_TRIALS + 1):
+            trace = self._trace(move)
+            cost, values = read(trace.cost, trace.values)
+            fall = merit - cost - total(weights * step.excess(values))
+            pending = pending & ~((fall >= _ARMIJO * t * predicted - noise) & (fall < np.inf))
+            if trial == _TRIALS or not some(pending):
+                break
+            shrinking = pending
+            if trial == 0 and some(full := pending & (t == 1) & np.isfinite(fall)):
+                corrected = step.corrected(np.where(full, np.fmax(values, model.values.min()), model.values))
+                full &= top(corrected - step.direction) < step.size
+                move, shrinking = np.where(full, corrected, move), pending & ~full
+            t = np.where(shrinking, _BACKTRACK * t * (trial < _TRIALS - 1), t)
+            move = np.where(shrinking, t * step.direction, move)
+        return trace, t, top(move)
+
+    def _trace(self, move: Array) -> Trace:
+        problem, x = self.problem, self.here.x
+        y = problem.retract(x, self.model.vectors((move * self.sizes)[:, None])[0])
+        if not every(moved := top(move) > 0):
+            y = y.where(problem.column(moved), x)
+        return problem.trace(y)
+
+
+def _finite(a: Array) -> Array:
+    return np.nan_to_num(a, posinf=0, neginf=0)
