@@ -54,7 +54,7 @@ class Noise:
         self.local, self.scales, here, space = local, scales, local.here, local.space
         variables, eps = local.objective.variables, space.eps
         #: Random directions with a length between 1/2 and 1 in each variable.
-        self.directions = local.project(variables.uneven_directions(here.x, seed, 2))
+        self.directions = variables.uneven_directions(here.x, seed, 2)
         least = CLEAR * scales.resolution
         short = (eps ** (2 / 3) * scales.own).maximum(least)
         self.moves = self.sized(short, self.directions)
