@@ -146,7 +146,9 @@ class SmallActive(Active):
         terms = abs(model.gradient) + times(abs(normal), abs(least))
         rounding = times(abs(normals.null), terms) + top(residual * scaling)
         slopes = times(normals.null, residual + bend)
-        slopes *= abs(slopes) > _ROUNDINGS * space.eps * rounding
+        # Where nothing is curved the gradient shows no noise, though it has been rounded.
+        curved = abs(normals.null @ model.hessian @ transposed(normals.null)).max(-1) > self.least_sure
+        slopes *= curved | (abs(slopes) > _ROUNDINGS * space.eps * rounding)
         vectors = model.vectors(offsets)
         self.offset, self.offset_noise = vectors[0], vectors[1:]
         along = torch.bmm(space.column(slopes[:, None]), normals.duals.transpose(0, 1))[:, 0]

@@ -97,19 +97,21 @@ class Constrained(Problem):
         self.met, self.settled = np.where(mask, met, self.met), np.where(mask, settled, self.settled)
 
     def local(self, here: Sample, mask: Array) -> Active:
-        """An inequality whose multiplier comes out negative is released."""
+        """An inequality whose multiplier comes out negative or nil is released."""
         x, multipliers, expanded = here.x, self.multipliers, self._expanded
         y, values = read(multipliers, self.values)
         active = (self.equal | (y > 0) | (values > 0) | self.held) & mask
         self.variables.note_zeros(x, max(self.default_tol, OWN_UNITS * self.eps))
         while True:
             local = self._local(here, multipliers, active, mask, expanded)
-            released = active & ~self.equal & (local.shares < -self.held.astype(float) * self.eps**0.5)
+            negative = local.shares < -np.where(self.held, self.eps**0.5, self.feasibility)
+            weak = self.met & ~self.held & ~(local.shares > self.feasibility)
+            released = active & ~self.equal & (negative | weak)
             if not some(released):
                 self.seen, local.active = local, active
                 return local
-            if some(released & (y > 0)):
-                y, expanded = y * ~released, None
+            if some(released & negative & (y > 0)):
+                y, expanded = y * ~(released & negative), None
                 multipliers = self.column(y)
                 here = self.lagrangian.sample(x, multipliers)[0]
             active = active & ~released

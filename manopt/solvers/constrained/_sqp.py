@@ -42,7 +42,7 @@ class Step:
         per_length = np.where(self.lengths > 0, 1 / self.lengths, 0)
         normals = jacobian * (per_length * (equal | (y > 0)))[..., None]
         self.residual = top(gradient + (y[:, None] @ jacobian)[:, 0])
-        self.scale = size = top(gradient) + top(model.hessian.reshape(len(y), -1))
+        size = top(gradient) + top(model.hessian.reshape(len(y), -1))
         least = np.minimum(self.residual + top(y * values), top(gradient)) / radius
         least = np.maximum(least, np.where(size > 0, SINGULAR * size, 1))
         inverse = positive_inverse(model.hessian, normals, least)
@@ -87,6 +87,8 @@ class SQP:
         multipliers, sizes = read(problem.multipliers, problem.variables.sizes(x).expand_as(x))
         self.sizes = sizes[:, problem.second_order.basis.members]
         self.radius, self.weights = np.ones((problem.count, 1)), np.zeros_like(multipliers)
+        #: The greatest size that the terms of the gradient have had.
+        self.most = np.zeros_like(self.radius)
         self._expand(problem.trace(x), multipliers)
 
     def _expand(self, trace: Trace, multipliers: Array) -> None:
@@ -96,7 +98,7 @@ class SQP:
         self.values, self.model = trace.values, model
         # A variable that passes through zero keeps its size, up to that of the others or 1.
         self.sizes = np.fmax(own, np.fmin(self.sizes, np.maximum(top(own), 1)))
-        model = model.scaled(self.sizes)
+        model, self.shares = model.scaled(self.sizes), own / self.sizes
         if not every(self.sound):
             model = Expansion(model.basis, *((a.T * self.sound.T).T for a in map(_finite, model[1:])))
         self.step = Step(model, problem.equal, self.radius)
@@ -121,15 +123,20 @@ class SQP:
         allowed = problem.allowed(step.lengths, model.rounding)
         short = np.where(problem.equal | (model.multipliers > 0), abs(model.values), step.broken)
         met = ~(short > allowed).any(-1, keepdims=True)
+        # A step is also short where the curvature is huge, as that of x log x is near zero.
+        terms = top(abs(step.model.gradient) + times(abs(step.model.hessian), self.shares))
+        terms = terms + top(model.multipliers * step.lengths)
+        self.most = np.fmax(self.most, terms)
+        stationary = step.residual <= np.maximum(tol**0.5 * terms, tol * self.most)
         # Along a flat direction, the step from a gradient that is only rounding need not be short.
-        done = step.residual <= _ROUNDINGS * max(problem.eps, SINGULAR) * step.scale
-        if some(close := met & ~done & (step.size <= tol)):
+        done = step.residual <= _ROUNDINGS * max(problem.eps, SINGULAR) * terms
+        if some(close := met & stationary & ~done & (step.size <= tol)):
             drift = top((step.next_multipliers - model.multipliers) * step.lengths)
-            done |= close & (drift <= OWN_UNITS * tol * step.scale)
+            done |= close & (drift <= OWN_UNITS * tol * terms)
         floor = (stood | (step.size >= _STAGNANT * earlier)) & (step.size <= problem.eps ** (1 / 3))
         mends = ~(step.left > np.maximum(step.broken / 2, allowed)).any(-1, keepdims=True)
-        settled = self.sound & ((met & done) | (floor & mends))
-        failed = ~self.sound | stood | floor | (self.steps >= _MOST_STEPS)
+        settled = self.sound & ((met & done) | (floor & mends & stationary))
+        failed = ~self.sound | stood | (floor & ~mends) | (self.steps >= _MOST_STEPS)
         problem.report(mask, met, settled)
         problem.by_rounds = problem.by_rounds | (mask & failed & ~settled)
 
