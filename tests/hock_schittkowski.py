@@ -56,9 +56,7 @@ PROBLEMS = {
         lambda a, b: [a - 2 * b + 1],
         lambda a, b: [a**2 / 4 + b**2 - 1],
     ),
-    15: Problem(
-        (-2, 1), 306.5, rosenbrock, None, lambda a, b: [1 - a * b, -a - b**2, a - 0.5]
-    ),
+    15: Problem((-2, 1), 306.5, rosenbrock, None, lambda a, b: [1 - a * b, -a - b**2, a - 0.5]),
     18: Problem(
         *((2, 2), 5, lambda a, b: 0.01 * a**2 + b**2, None),
         lambda a, b: [25 - a * b, 25 - a**2 - b**2, *box((a, b), (2, 0), (50, 50))],

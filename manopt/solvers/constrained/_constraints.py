@@ -19,6 +19,8 @@ Given: TypeAlias = Callable[[Point], Any] | Sequence[Callable[[Point], Any]] | N
 
 # An inequality that holds by more than this, as with a bound of inf, is a constant with a square.
 FAR_INSIDE = -1e100
+#: The roundings that an evaluation may add up to.
+ROUNDINGS = 4
 
 
 def require_functions(name: str, given: Any) -> None:
@@ -67,7 +69,10 @@ class _Group:
         return value
 
     def __call__(self, point: Callable[[], Point]) -> list[Tensor]:
-        values, space = [self._read(a) for a in _leaves(self._call(point))], self.space
+        return self.rows(self._call(point))
+
+    def rows(self, given: Any) -> list[Tensor]:
+        values, space = [self._read(a) for a in _leaves(given)], self.space
         if (shapes := [tuple(a.shape) for a in values]) != self.shapes:
             raise ValueError(f"{self.name} must keep its shapes {self.shapes}, got {shapes}")
         pairs = zip(values, self.sizes, strict=True)
@@ -107,6 +112,13 @@ class Constraints:
         kept = x.isfinite().all(-1, keepdim=True)
         inside = x.where(kept, self.space.start)
         return self.of(lambda: self.space.point(inside)).where(kept, torch.nan)
+
+    def at(self, start: Tensor) -> Tensor:
+        """The values at a start, which are known if it is the first."""
+        if not start.equal(self.space.start):
+            return self(start)
+        parts = [a for group in self.groups for a in group.rows(group.layout)]
+        return torch.cat([self.space.column(0)[:, :0], *parts], -1).clamp_min(FAR_INSIDE)
 
     def traced(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
         """Fresh leaves for `x`, and the values with their graph."""
@@ -159,7 +171,9 @@ class Constraints:
         return Multipliers(*(group.shaped(own) for group, own in pairs))
 
 
-def backward(value: Tensor, seed: Tensor, leaves: list[Tensor], graph: bool = False) -> list[Tensor]:
+def backward(
+    value: Tensor, seed: Tensor, leaves: list[Tensor], graph: bool = False
+) -> list[Tensor]:
     """The gradients of Σ seed · value, which are zero where it does not depend on a leaf."""
     unused = [None] * len(leaves)
     return filled(gradients(value, seed, leaves, graph) if value.requires_grad else unused, leaves)

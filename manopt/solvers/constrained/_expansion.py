@@ -14,11 +14,9 @@ from .._objective import Objective
 from .._space import fixed_generator, widened
 from ..problem import Problem
 from ..sample import Sample
-from ._constraints import FAR_INSIDE, Constraints, backward
+from ._constraints import FAR_INSIDE, ROUNDINGS, Constraints, backward
 from ._quadratic import times, top, transposed
 
-# The roundings that an evaluation may add up to.
-_ROUNDINGS = 4
 # The random moves that show what rounding does as it leaves the manifold.
 _DRAWS = 3
 # A constraint is constant on the manifold if a long step changes it by fewer roundings than this.
@@ -88,7 +86,9 @@ class Trace:
         egrad = space.join(self._egrads).to(space.wide, copy=True)
         return Sample(self.x, self.cost, space.gradient(self.x, egrad), egrad)
 
-    def expand(self, problem: Problem, multipliers: Array, sizes: Tensor) -> tuple[Sample, Expansion, Array, Array]:
+    def expand(
+        self, problem: Problem, multipliers: Array, sizes: Tensor
+    ) -> tuple[Sample, Expansion, Array, Array]:
         """Also the `sizes` of the variables by coordinate, and where the expansion is sound.
 
         The Lagrangian's gradient is linear in the multipliers. So one backward pass through it
@@ -110,7 +110,7 @@ class Trace:
         rounding = changes[..., n:].max(-1) if curved else times(changes, lengths)
         expansion = Expansion(
             *(basis, problem.read(here).cost, rows[:, 0, :n], values, rows[:, 1:, :n]),
-            *(multipliers, square[..., :n], _ROUNDINGS * space.eps * rounding),
+            *(multipliers, square[..., :n], ROUNDINGS * space.eps * rounding),
         )
         sizes_ = np.where(lengths > 0, lengths, 1)
         # Autograd silently leaves out what it cannot differentiate twice.

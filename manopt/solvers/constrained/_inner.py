@@ -5,10 +5,10 @@ from torch import Tensor
 
 from .._arrays import Array, read, some
 from .._driver import Limits, Run
-from ..result import Status, is_success
+from ..result import Status
 from ..sample import Sample
 from ..solver import Solver
-from ._constraints import Constraints, largest
+from ._constraints import ROUNDINGS, Constraints, largest
 from ._lagrangian import Terms
 from ._problem import Constrained
 from ._quadratic import top
@@ -16,8 +16,8 @@ from ._scales import Scales
 
 # A round that is not exact ends after so many iterations at the latest.
 _ROUGH_ITERATIONS = 200
-# An exact round has this share of `tol`, or else so many roundings.
-_SHARE, _ROUNDINGS = 0.1, 4
+# An exact round has this share of `tol`.
+_SHARE = 0.1
 # A round stops once an entry has moved by this multiple of the range that its weights are for.
 _OUTGROWN = 100
 # A point has strayed if its violation is this multiple of what it was, plus a long step's.
@@ -43,13 +43,13 @@ def descend(
     goal = np.where(exact, outer.gtol or -1, share * problem.read(first).norm)
     guard = _Safeguard(outer.constraints, scales, terms, first, outer.flat_entries)
     problem.ends = lambda here: (problem.read(here).norm <= goal) | guard.stops(here, run.running)
-    problem.tol = max(_SHARE * outer.tolerance, _ROUNDINGS * outer.eps)
+    problem.tol = max(_SHARE * outer.tolerance, ROUNDINGS * outer.eps)
     problem.has_moved = read((x != outer.start).any(-1, keepdim=True))[0] > 0
     most = inner.max_iterations if some(exact & mask) else _ROUGH_ITERATIONS
     run = Run(inner, problem, first, Limits(most, 0, outer.deadline), mask)
     run.solve()
     status = np.where(guard.outgrown, Status.STOPPED, run.status)
-    if some(failed := mask & ~is_success(status) & (status >= Status.NON_FINITE)):
+    if some(failed := mask & (status >= Status.NON_FINITE)):
         guard.check(run.here, failed, failed)
     if some(strayed := guard.strayed | (status == Status.DIVERGING)):
         problem.forget()

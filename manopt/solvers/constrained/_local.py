@@ -1,5 +1,7 @@
 """What the Newton test sees: the Lagrangian, along the active constraints."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,70 +12,91 @@ from .._hessian import Operator
 from .._space import dot, widened
 from ..local import Change, Local
 from ..sample import Sample
+from ._constraints import ROUNDINGS
 from ._expansion import Expansion
 from ._lagrangian import Lagrangian
-from ._normals import DenseNormals, LargeNormals
+from ._normals import DenseNormals, Jacobian, LargeNormals
 from ._quadratic import times, top, transposed
+from ._scales import rounding
 
-# A slope within so many roundings of the cost's whole gradient is none.
-_ROUNDINGS = 4
 # Over this multiple of eps^(1/3), what bending changes of the Lagrangian is rounding.
 _STRAIGHT = 2
 # A second Hessian is taken at this multiple of the way to the solution.
 _BEYOND = 4
 
 
+class Iterate(NamedTuple):
+    #: The cost, with the gradient of the Lagrangian.
+    sample: Sample
+    multipliers: Tensor
+    values: Tensor
+    #: What SQP knows there, if it has led there.
+    model: Expansion | None
+
+
 class Active(Local):
     """The `offset` is the step to feasibility, and the gradient is the one at its end."""
 
     normals: DenseNormals | LargeNormals
-    active: Array
-    #: The least-squares multipliers, and what each contributes as a share of the cost's gradient.
+    offset: Tensor
+    offset_noise: Tensor
+    #: The least-squares multipliers, and what each adds as a share of the cost's gradient.
     fitted: Array
     shares: Array
 
-    def __init__(self, lagrangian: Lagrangian, multipliers: Tensor, here: Sample, values: Tensor):
-        """`here` has the cost and the Lagrangian's gradient."""
-        self.lagrangian, self.multipliers, self.values = lagrangian, multipliers, values
-        self.whole = self._with_constraints(here, values)
-        super().__init__(lagrangian.problem, self.whole)
+    def __init__(self, lagrangian: Lagrangian, iterate: Iterate, active: Array) -> None:
+        self.lagrangian, self.active = lagrangian, active
+        self.multipliers, self.values = iterate.multipliers, iterate.values
+        #: The Lagrangian with its whole gradient.
+        self.full = self._with_constraints(iterate.sample, iterate.values)
+        super().__init__(lagrangian.problem, self.full)
         # The Hessian is scaled to have terms of size 1, and errs as the multipliers do.
         self.least_sure = self.space.eps**0.5
 
     def _with_constraints(self, sample: Sample, values: Tensor) -> Sample:
         return Sample(sample.x, sample.cost + dot(self.multipliers, values), *sample[2:])
 
-    def _see(self, gradient: Tensor, of_cost: Tensor) -> None:
+    def _with_gradient(self, gradient: Tensor, of_cost: Tensor) -> Sample:
         """The terms of the gradient cancel, so it has the rounding of the cost's own."""
-        x, whole = self.whole.x, self.whole
-        terms = whole.egrad.abs() + self.space.lower(x, of_cost[None])[0].abs()
-        self.here = Sample(x, whole.cost, gradient, terms)
+        full = self.full
+        terms = full.egrad.abs() + self.space.lower(full.x, of_cost[None])[0].abs()
+        return Sample(full.x, full.cost, gradient, terms)
 
-    def evaluate(self, x: Tensor) -> tuple[Sample, Tensor]:
+    def evaluate(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The Lagrangian, and the values of the constraints."""
-        sample, values = self.lagrangian.sample(x, self.multipliers)
-        return self._with_constraints(sample, values), values
+        values = self.lagrangian.constraints(x)
+        return self.lagrangian.base.cost(x) + dot(self.multipliers, values), values
+
+    def cost(self, v: Tensor) -> Tensor:
+        return self.evaluate(self.retract(self.project(v)))[0]
 
     def sample(self, x: Tensor) -> Sample:
-        return self._seen(self.evaluate(x)[0])
-
-    def _seen(self, there: Sample) -> Sample:
-        whole = self.whole
-        change = self.space.transport(there.x, whole.x, there.grad) - whole.grad
+        """Its gradient is carried back to `here`."""
+        there = self._with_constraints(*self.lagrangian.sample(x, self.multipliers))
+        change = self.space.transport(there.x, self.full.x, there.grad) - self.full.grad
         return there._replace(grad=self.here.grad + self.normals.restrict(change))
+
+    def change(self, v: Tensor) -> Change:
+        full, there = self.full, self.sample(self.retract(v))
+        misfit = (
+            there.cost - full.cost - dot(there.egrad + full.egrad, widened(there.x) - full.x) / 2
+        )
+        return Change(there, there.grad, misfit)
+
+    def project(self, v: Tensor) -> Tensor:
+        return self.normals.project(v)
 
     def retract(self, v: Tensor) -> Tensor:
         """A long move is bent back to the active constraints, where the Lagrangian is the cost.
 
         One that is too long for that is not made.
         """
-        x, space, constraints = self.whole.x, self.space, self.lagrangian.constraints
+        x, space, constraints = self.full.x, self.space, self.lagrangian.constraints
         extent, y = self.lagrangian.variables.extent, space.retract(x, v)
-        (first,) = read(extent(x, v))
+        left = first = read(extent(x, v))[0]
         going = long = first > _STRAIGHT * space.eps ** (1 / 3)
-        left = first
         while some(going):
-            back = self.lift(constraints(y))
+            back = self.normals.lift(constraints(y))
             (length,) = read(extent(x, back))
             going, left = going & (length < left / 2), np.where(going, length, left)
             v = v - back.where(space.column(going), 0)
@@ -81,23 +104,9 @@ class Active(Local):
         lost = long & ~(left <= space.eps**0.5)
         return x.where(space.column(lost), y) if some(lost) else y
 
-    def lift(self, values: Tensor) -> Tensor:
-        """The shortest step that changes the active constraints by these values."""
-        raise NotImplementedError
-
-    def change(self, v: Tensor) -> Change:
-        whole, there = self.whole, self.evaluate(self.retract(self.project(v)))[0]
-        chord = widened(there.x) - whole.x
-        misfit = there.cost - whole.cost - dot(there.egrad + whole.egrad, chord) / 2
-        seen = self._seen(there)
-        return Change(seen, seen.grad, misfit)
-
-    def project(self, v: Tensor) -> Tensor:
-        return self.normals.project(v)
-
-    def _whole_hessian(self) -> Operator:
+    def _full_hessian(self) -> Operator:
         self.lagrangian.use(self.multipliers)
-        return self.second_order.at(self.whole, trust=True)
+        return self.second_order.at(self.full, trust=True)
 
     def hessian_at(self, there: Sample) -> Operator:
         """Elsewhere, it is also beyond the constraints and the multipliers that fit.
@@ -105,71 +114,100 @@ class Active(Local):
         So a curvature that is only due to the errors of those changes by more than itself.
         """
         if there is self.here:
-            product = self._whole_hessian()
+            product = self._full_hessian()
         else:
-            assert self.offset is not None and self.offset_noise is not None
             space, y = self.space, self.multipliers
             error = space.column(self.fitted) - y
             # A larger one shows that this is no solution, and says nothing of the curvature.
             error = error.where(error.abs() <= self.least_sure * y.abs(), 0)
-            y = y + _BEYOND * (error + _ROUNDINGS * space.eps * y)
-            x = space.retract(there.x, space.tangent(there.x, _BEYOND * (self.offset + self.offset_noise[0])))
-            sample = self.lagrangian.sample(x, y)[0]
+            y = y + _BEYOND * (error + ROUNDINGS * space.eps * y)
+            way = space.tangent(there.x, _BEYOND * (self.offset + self.offset_noise[0]))
+            sample = self.lagrangian.sample(space.retract(there.x, way), y)[0]
             self.lagrangian.use(y)
             product = self.second_order.at(sample, trust=True)
         return lambda v: self.normals.restrict(product(v))
 
     def check_hessian(self, mask: Array) -> None:
         self.lagrangian.use(self.multipliers)
-        self.second_order.at(self.whole, check=self.space.column(mask))
+        self.second_order.at(self.full, check=self.space.column(mask))
         vars(self).pop("hessian", None)
 
 
 class SmallActive(Active):
+    """With dense matrices."""
+
     normals: DenseNormals
 
-    def expand(self, model: Expansion, active: Array, mask: Array) -> None:
-        x, space, variables = self.whole.x, self.space, self.lagrangian.variables
-        self.model = model
+    def __init__(
+        self, lagrangian: Lagrangian, iterate: Iterate, active: Array, mask: Array
+    ) -> None:
+        super().__init__(lagrangian, iterate, active)
+        if iterate.model is not None:
+            self.second_order.trust_autograd()
+        self.model = model = iterate.model or self._expand()
+        x, space, variables = self.full.x, self.space, lagrangian.variables
         of_cost = model.vectors(model.gradient[:, None])[0]
-        self._see(of_cost, of_cost)
-        scaling, curvature = balance(self.basis, self.here, model.hessian, model.gradient)
-        variables.terms = space.column(top(model.gradient * scaling) ** 2)
-        variables.bound_sizes(x, self.here.cost, curvature, space.column(mask))
-        self.normals = normals = DenseNormals(self.problem, x, model, scaling, active)
-        wanted = np.concatenate([-model.values[:, None], _jitter(model.rounding)], 1)
-        offsets = normals.lift(wanted)
-        bend, normal = times(model.hessian, offsets[:, 0]), transposed(model.jacobian)
-        # Not with the method's multipliers: huge ones of nearly dependent constraints hide a slope.
-        least = -normals.fit(model.gradient)
-        residual = model.gradient + times(normal, least)
-        terms = abs(model.gradient) + times(abs(normal), abs(least))
-        rounding = times(abs(normals.null), terms) + top(residual * scaling)
+        sample = self._with_gradient(of_cost, of_cost)
+        scaling, curvature = balance(self.basis, sample, model.hessian, model.gradient)
+        size = top(model.gradient * scaling)
+        variables.terms = space.column(size**2)
+        variables.bound_sizes(x, sample.cost, curvature, space.column(mask))
+        self.normals = normals = DenseNormals(space, x, model, scaling, active)
+        self._use(model.hessian)
+
+        offsets = normals.steps(
+            np.concatenate([-model.values[:, None], _jitter(model.rounding)], 1)
+        )
+        vectors, bend = model.vectors(offsets), times(model.hessian, offsets[:, 0])
+        self.offset, self.offset_noise = vectors[0], vectors[1:]
+        self.here = sample._replace(grad=normals.gradient(self._slopes(bend, scaling)))
+        residual = model.gradient + times(transposed(model.jacobian), model.multipliers)
+        fitted = model.multipliers - normals.fit(residual)
+        self.shares = fitted * abs(model.jacobian * scaling[:, None]).max(-1) / size
+        self.fitted = fitted - normals.fit(bend)
+
+    def _expand(self) -> Expansion:
+        full, lagrangian, space = self.full, self.lagrangian, self.space
+        jacobian = Jacobian(lagrangian.problem, lagrangian.constraints, full.x)
+        basis, sizes = self.basis.at(full.x), lagrangian.variables.sizes(full.x).expand_as(full.x)
+        of_cost = space.products(full.x, (full.grad - jacobian.pull(self.multipliers))[None], basis)
+        noise = rounding(lagrangian.constraints, lagrangian.variables.flat, full.x, self.values)
+        cost, gradient, values, y, floor, lengths = read(
+            full.cost, of_cost[:, 0], self.values, self.multipliers, noise, sizes
+        )
+        rows = torch.stack([jacobian.times(v) for v in basis], -1).cpu().numpy()
+        model = Expansion(basis, cost, gradient, values, rows, y, self._full_matrix(basis), floor)
+        return model.without_constants(lengths[:, self.basis.members])
+
+    def _full_matrix(self, basis: Tensor) -> Array:
+        products = self.space.products(self.full.x, basis, self._full_hessian()(basis))
+        return np.nan_to_num(products.cpu().numpy(), posinf=0, neginf=0)
+
+    def _use(self, hessian: Array) -> None:
+        self._reduced = self.normals.null @ hessian @ transposed(self.normals.null)
+        self._matrix = self.space.column(self._reduced)
+        self.hessian = self.normals.operator(self._matrix)
+
+    def _slopes(self, bend: Array, scaling: Array) -> Array:
+        """Along the frame. Huge multipliers of nearly dependent constraints must hide none."""
+        gradient, normals, columns = (
+            self.model.gradient,
+            self.normals,
+            transposed(self.model.jacobian),
+        )
+        least = normals.fit(gradient)
+        residual = gradient - times(columns, least)
         slopes = times(normals.null, residual + bend)
         # Where nothing is curved the gradient shows no noise, though it has been rounded.
-        curved = abs(normals.null @ model.hessian @ transposed(normals.null)).max(-1) > self.least_sure
-        slopes *= curved | (abs(slopes) > _ROUNDINGS * space.eps * rounding)
-        vectors = model.vectors(offsets)
-        self.offset, self.offset_noise = vectors[0], vectors[1:]
-        along = torch.bmm(space.column(slopes[:, None]), normals.duals.transpose(0, 1))[:, 0]
-        self.here = self.here._replace(grad=along)
-        fitted = model.multipliers - normals.fit(model.gradient + times(normal, model.multipliers))
-        lengths = abs(model.jacobian * scaling[:, None]).max(-1)
-        self.shares = fitted * lengths / top(model.gradient * scaling)
-        self.fitted = fitted - normals.fit(bend)
-        self._matrix, self.hessian = normals.restricted(model.hessian)
-
-    def lift(self, values: Tensor) -> Tensor:
-        return self.model.vectors(self.normals.lift(read(values)[0][:, None]))[0]
-
-    def whole_matrix(self, basis: Tensor) -> Array:
-        images = self._whole_hessian()(basis)
-        return self.space.products(self.whole.x, basis, images).cpu().numpy()
+        if some(straight := abs(self._reduced).max(-1) <= self.least_sure):
+            terms = times(abs(normals.null), abs(gradient) + times(abs(columns), abs(least)))
+            noise = ROUNDINGS * self.space.eps * (terms + top(residual * scaling))
+            slopes = np.where(straight & (abs(slopes) <= noise), 0, slopes)
+        return slopes
 
     def check_hessian(self, mask: Array) -> None:
         super().check_hessian(mask)
-        hessian = np.nan_to_num(self.whole_matrix(self.model.basis))
-        self._matrix, self.hessian = self.normals.restricted(hessian)
+        self._use(self._full_matrix(self.model.basis))
 
     @property
     def dim(self) -> int:
@@ -186,27 +224,33 @@ class SmallActive(Active):
 
 
 class LargeActive(Active):
-    normals: LargeNormals
+    """With products alone."""
+
     # By the curvatures that the augmented Lagrangian has left.
     preconditioned = True
 
-    def lift(self, values: Tensor) -> Tensor:
-        return self.normals.lift(values)
-
-    def expand(self, normals: LargeNormals, rounding: Array) -> None:
-        self.normals, whole, space = normals, self.whole, self.space
-        of_cost = whole.grad - normals.jacobian.pull(self.multipliers)
-        size, self.offset = space.norm(whole.x, of_cost), -normals.lift(self.values)
-        self.offset_noise = torch.stack([*map(normals.lift, space.column(_jitter(rounding)).unbind(1))])
-        residual = whole.grad + self._whole_hessian()(self.offset).nan_to_num(0, 0, 0)
-        gradient = normals.restrict(residual)
-        self._see(gradient * (space.norm(whole.x, gradient) > _ROUNDINGS * space.eps * size), of_cost)
-        fitted = self.multipliers - normals.fit(whole.grad)
+    def __init__(
+        self, lagrangian: Lagrangian, iterate: Iterate, active: Array, mask: Array
+    ) -> None:
+        super().__init__(lagrangian, iterate, active)
+        full, space = self.full, self.space
+        jacobian = Jacobian(lagrangian.problem, lagrangian.constraints, full.x)
+        noise = rounding(lagrangian.constraints, lagrangian.variables.flat, full.x, self.values)
+        self.normals = normals = LargeNormals(jacobian, space.column(active), noise)
+        jitter = space.column(_jitter(*read(noise))).unbind(1)
+        self.offset = -normals.lift(self.values)
+        self.offset_noise = torch.stack([normals.lift(a) for a in jitter])
+        of_cost = full.grad - jacobian.pull(self.multipliers)
+        size, bend = space.norm(full.x, of_cost), self._full_hessian()(self.offset)
+        gradient = normals.restrict(full.grad + bend.nan_to_num(0, 0, 0))
+        visible = space.norm(full.x, gradient) > ROUNDINGS * space.eps * size
+        self.here = self._with_gradient(gradient * visible, of_cost)
+        fitted = self.multipliers - normals.fit(full.grad)
         self.fitted, self.shares = read(fitted, fitted * normals.lengths / size)
 
 
 def _jitter(rounding: Array) -> Array:
     """Two samples of the constraints' noise, on the second axis."""
-    angles = np.arange(rounding.shape[-1]) ** 2 + np.array([[0], [np.pi / 2]]) + np.pi / 4
+    angles = np.arange(rounding.shape[-1]) ** 2 + np.array([[1], [3]]) * np.pi / 4
     samples: Array = rounding[:, None] * np.sin(angles)
     return samples

@@ -93,11 +93,20 @@ class ConstrainedSolver(Solver):
         for t in _TRIALS:
             for sign in (1, -1) if some(pending & polish.concave) else (1,):
                 trying = pending & (polish.concave | (sign > 0))
-                there, ends = local.evaluate(local.retract(sign * t * polish.step.nan_to_num(0)))
-                new_cost, new_values, far = read(there.cost, ends, (there.x != here.x).any(-1, True))
-                crossed = ~local.active & (new_values > values.clip(0) + outer.feasibility * abs(values))
-                good = trying & (far > 0) & (new_cost <= cost + slack) & ~crossed.any(-1, keepdims=True)
-                x, taken = there.x.where(outer.column(good), x), np.where(good, t, taken)
+                there = local.retract(sign * t * polish.step.nan_to_num(0))
+                new_cost, new_values, far = read(
+                    *local.evaluate(there), (there != here.x).any(-1, True)
+                )
+                crossed = ~local.active & (
+                    new_values > values.clip(0) + outer.feasibility * abs(values)
+                )
+                good = (
+                    trying
+                    & (far > 0)
+                    & (new_cost <= cost + slack)
+                    & ~crossed.any(-1, keepdims=True)
+                )
+                x, taken = there.where(outer.column(good), x), np.where(good, t, taken)
                 barring, pending = np.where(trying & (sign > 0), crossed, barring), pending & ~good
                 if not some(pending):
                     break
@@ -115,7 +124,15 @@ class ConstrainedSolver(Solver):
 
 def _suits_sqp(problem: Constrained) -> bool:
     """Whether autograd has all derivatives, and their matrices are small."""
-    functions, dim, count = problem.objective.functions, problem.space.most_dim, problem.constraints.count
-    by_autograd = functions.automatic and functions.hessp is None and problem.second_order.by_formula
+    functions, dim, count = (
+        problem.objective.functions,
+        problem.space.most_dim,
+        problem.constraints.count,
+    )
+    by_autograd = (
+        functions.automatic and functions.hessp is None and problem.second_order.by_formula
+    )
     numbers = problem.count * (dim + count) ** 2 + dim * (functions.graph_size or 0)
-    return by_autograd and dim <= _MOST_DIM and count <= _MOST_CONSTRAINTS and numbers <= MOST_NUMBERS
+    return (
+        by_autograd and dim <= _MOST_DIM and count <= _MOST_CONSTRAINTS and numbers <= MOST_NUMBERS
+    )

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ...manifolds._linalg.krylov import conjugate_gradients
-from .._arrays import Array
-from .._space import dot, widened
+from .._arrays import Array, read
+from .._space import Space, dot, widened
 from ..problem import Problem
 from ._constraints import Constraints, backward
 from ._expansion import Expansion
-from ._quadratic import times, transposed
+from ._quadratic import times
 
 # Unit gradients are dependent below so many roundings, and below this at any precision: some are
 # only so on the feasible set, which the point misses by `tol`.
@@ -67,7 +67,9 @@ class Jacobian:
         return self.problem.space.gradient(self.x, self._euclidean(y))
 
     def _euclidean(self, y: Tensor) -> Tensor:
-        return widened(self.constraints.pull(self._leaves, self._values, y.expand_as(self._values), False))
+        return widened(
+            self.constraints.pull(self._leaves, self._values, y.expand_as(self._values), False)
+        )
 
 
 class DenseNormals:
@@ -77,8 +79,10 @@ class DenseNormals:
     gradient then need projections that are each other's transposes.
     """
 
-    def __init__(self, problem: Problem, x: Tensor, model: Expansion, scaling: Array, active: Array):
-        self.problem, self.x, self.model = problem, x, model
+    def __init__(
+        self, space: Space, x: Tensor, model: Expansion, scaling: Array, active: Array
+    ) -> None:
+        self.space, self.x, self.model = space, x, model
         count, n = scaling.shape
         self._rows = rows = np.flatnonzero(active.any(0))
         normals = np.zeros((count, max(len(rows), n), n))
@@ -87,7 +91,7 @@ class DenseNormals:
         weights = np.where(active[:, rows] & (lengths > 0), 1 / lengths, 0)
         normals[:, : len(rows)] *= weights[..., None]
         left, singular, right = np.linalg.svd(np.nan_to_num(normals), full_matrices=False)
-        free = singular <= max(_ROUNDINGS * problem.eps, _DEPENDENT)
+        free = singular <= max(_ROUNDINGS * space.eps, _DEPENDENT)
         left = left[:, : len(rows)] * weights[..., None] * np.where(free, 0, 1 / singular)[:, None]
         self._inverse = left @ right * scaling[:, None]
         null = (right * free[..., None])[:, n - max(free.sum(-1).max(), 1) :]
@@ -97,7 +101,7 @@ class DenseNormals:
         self.frame, self.duals = both.chunk(2)
 
     def _through(self, measure: Tensor, span: Tensor, v: Tensor) -> Tensor:
-        shares = self.problem.space.products(self.x, v if v.ndim > 2 else v[None], measure)
+        shares = self.space.products(self.x, v if v.ndim > 2 else v[None], measure)
         image = torch.bmm(shares, span.transpose(0, 1))
         return image.transpose(0, 1) if v.ndim > 2 else image[:, 0]
 
@@ -107,16 +111,23 @@ class DenseNormals:
     def restrict(self, gradient: Tensor) -> Tensor:
         return self._through(self.frame, self.duals, gradient)
 
-    def restricted(self, hessian: Array) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """A matrix in the frame, and as an operator on the null space."""
-        matrix = self.problem.column(self.null @ hessian @ transposed(self.null))
+    def operator(self, matrix: Tensor) -> Callable[[Tensor], Tensor]:
+        """The Hessian with this matrix in the frame."""
         images = torch.bmm(matrix, self.duals.transpose(0, 1)).transpose(0, 1)
-        return matrix, functools.partial(self._through, self.duals, images)
+        return functools.partial(self._through, self.duals, images)
 
-    def lift(self, values: Array) -> Array:
-        """The shortest steps that change the active constraints by (count, steps, values)."""
+    def gradient(self, slopes: Array) -> Tensor:
+        """The one with these slopes along the frame."""
+        return torch.bmm(self.space.column(slopes[:, None]), self.duals.transpose(0, 1))[:, 0]
+
+    def steps(self, values: Array) -> Array:
+        """The coordinates of `lift`, for values of shape (count, steps, constraints)."""
         steps: Array = np.nan_to_num(values[..., self._rows]) @ self._inverse
         return steps
+
+    def lift(self, values: Tensor) -> Tensor:
+        """The shortest step that changes the active constraints by these values."""
+        return self.model.vectors(self.steps(read(values)[0][:, None]))[0]
 
     def fit(self, gradient: Array) -> Array:
         """The y for which Jᵀy is nearest to a gradient with these coordinates."""

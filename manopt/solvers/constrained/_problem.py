@@ -16,14 +16,12 @@ from ..sample import Sample
 from ._constraints import Constraints, largest
 from ._expansion import Expansion, Trace
 from ._lagrangian import Lagrangian, Reaches
-from ._local import Active, LargeActive, SmallActive
-from ._normals import DenseNormals, Jacobian, LargeNormals
-from ._scales import rounding
+from ._local import Active, Iterate, LargeActive, SmallActive
 
 #: In its own units, a constraint must hold to this multiple of `tol`.
 OWN_UNITS = 100
 # No constraint is asked to hold to fewer roundings of its variables than this.
-_ROUNDINGS = 16
+_FINEST = 16
 
 
 class Constrained(Problem):
@@ -35,8 +33,11 @@ class Constrained(Problem):
         self.lagrangian = Lagrangian(objective, constraints, **given)
         super().__init__(objective, **given)
         self.constraints, self.second_order = constraints, self.lagrangian.problem.second_order
-        self.values = constraints(self.start)
-        self.multipliers, self.equal = torch.zeros_like(self.values), constraints.equal.cpu().numpy()
+        self.values = constraints.at(self.start)
+        self.multipliers, self.equal = (
+            torch.zeros_like(self.values),
+            constraints.equal.cpu().numpy(),
+        )
         if not objective.functions.differenced:
             constraints.require_autograd()
         #: Whether the constraints hold; whether the method can do no more, so that the problem is
@@ -46,12 +47,12 @@ class Constrained(Problem):
         self.held: Array = np.zeros(self.values.shape, np.bool_)
         #: What the test saw last.
         self.seen: Active | None = None
-        self._expanded: Expansion | None = None
+        self._model: Expansion | None = None
 
     @property
     def feasibility(self) -> float:
         """The share of its variables' range to which a constraint must hold."""
-        return max(self.tolerance or self.default_tol, _ROUNDINGS * self.eps)
+        return max(self.tolerance or self.default_tol, _FINEST * self.eps)
 
     def allowed(self, scales: Array, rounding: Array) -> Array:
         """What constraints may miss by, if a long step changes them by `scales`."""
@@ -84,61 +85,43 @@ class Constrained(Problem):
         multipliers: Tensor,
         values: Tensor,
         mask: Array,
-        expanded: Expansion | None = None,
+        model: Expansion | None = None,
     ) -> None:
         if not every(mask):
             flags = self.column(mask)
-            multipliers, values = multipliers.where(flags, self.multipliers), values.where(flags, self.values)
-        self.multipliers, self.values, self._expanded = multipliers, values, expanded
+            multipliers, values = (
+                multipliers.where(flags, self.multipliers),
+                values.where(flags, self.values),
+            )
+        self.multipliers, self.values, self._model = multipliers, values, model
         self.held = self.held & ~mask
         self.variables.visit(x)
 
     def report(self, mask: Array, met: Array | bool, settled: Array | bool) -> None:
-        self.met, self.settled = np.where(mask, met, self.met), np.where(mask, settled, self.settled)
+        self.met, self.settled = (
+            np.where(mask, met, self.met),
+            np.where(mask, settled, self.settled),
+        )
 
     def local(self, here: Sample, mask: Array) -> Active:
         """An inequality whose multiplier comes out negative or nil is released."""
-        x, multipliers, expanded = here.x, self.multipliers, self._expanded
-        y, values = read(multipliers, self.values)
+        iterate = Iterate(here, self.multipliers, self.values, self._model)
+        y, values = read(self.multipliers, self.values)
         active = (self.equal | (y > 0) | (values > 0) | self.held) & mask
-        self.variables.note_zeros(x, max(self.default_tol, OWN_UNITS * self.eps))
+        small = self._model is not None or is_dense(self, self.space.most_dim, mask)
+        self.variables.note_zeros(here.x, max(self.default_tol, OWN_UNITS * self.eps))
         while True:
-            local = self._local(here, multipliers, active, mask, expanded)
+            local = (SmallActive if small else LargeActive)(self.lagrangian, iterate, active, mask)
             negative = local.shares < -np.where(self.held, self.eps**0.5, self.feasibility)
-            weak = self.met & ~self.held & ~(local.shares > self.feasibility)
-            released = active & ~self.equal & (negative | weak)
-            if not some(released):
-                self.seen, local.active = local, active
+            nil = self.met & ~self.held & ~(local.shares > self.feasibility)
+            if not some(released := active & ~self.equal & (negative | nil)):
+                self.seen = local
                 return local
-            if some(released & negative & (y > 0)):
-                y, expanded = y * ~(released & negative), None
-                multipliers = self.column(y)
-                here = self.lagrangian.sample(x, multipliers)[0]
+            if some(wrong := released & negative & (y > 0)):
+                multipliers = self.column(y := y * ~wrong)
+                sample = self.lagrangian.sample(here.x, multipliers)[0]
+                iterate = Iterate(sample, multipliers, self.values, None)
             active = active & ~released
-
-    def _local(
-        self, here: Sample, multipliers: Tensor, active: Array, mask: Array, model: Expansion | None
-    ) -> Active:
-        x, given = here.x, (self.lagrangian, multipliers, here, self.values)
-        if model is not None:
-            self.second_order.trust_autograd()
-            small = SmallActive(*given)
-            small.expand(model, active, mask)
-            return small
-        jacobian = Jacobian(self, self.constraints, x)
-        noise = rounding(self.constraints, self.flat_entries, x, self.values)
-        if not is_dense(self, self.space.most_dim, mask):
-            large = LargeActive(*given)
-            large.expand(LargeNormals(jacobian, self.column(active), noise), *read(noise))
-            return large
-        small, basis = SmallActive(*given), self.basis(x)
-        slopes = self.space.products(x, (here.grad - jacobian.pull(multipliers))[None], basis)[:, 0]
-        columns = torch.stack([jacobian.times(v) for v in basis], -1).cpu().numpy()
-        sizes = self.variables.sizes(x).expand_as(x)
-        cost, gradient, values, y, noise_, sizes_ = read(here.cost, slopes, self.values, multipliers, noise, sizes)
-        model = Expansion(basis, cost, gradient, values, columns, y, small.whole_matrix(basis), noise_)
-        small.expand(model.without_constants(sizes_[:, self.second_order.basis.members]), active, mask)
-        return small
 
     def notes(self) -> Tensor:
         return torch.cat([self.values, self.multipliers], -1)

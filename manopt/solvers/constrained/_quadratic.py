@@ -80,12 +80,17 @@ class Programme:
         self.usable = diagonal > 0
         self.units = np.sqrt(np.where(self.usable, diagonal, 1))
         self.identity = np.eye(size := diagonal.shape[-1])
-        self.gram = gram / self.units[:, None] / self.units[..., None] + SINGULAR * size * self.identity
+        self.gram = (
+            gram / self.units[:, None] / self.units[..., None] + SINGULAR * size * self.identity
+        )
 
     def solve(self, values: Array, start: Array, softness: float = 0) -> tuple[Array, Array]:
         """The step and the multipliers. With `softness`, constraints may stay broken."""
         equal, units, size = self.equal, self.units, values.shape[-1]
-        matrix, start = self.gram + softness * self.identity if softness else self.gram, start * self.usable
+        matrix, start = (
+            self.gram + softness * self.identity if softness else self.gram,
+            start * self.usable,
+        )
         step = -times(self.inverse, self.gradient + times(transposed(self.jacobian), start))
         broken = slopes = (values + times(self.jacobian, step)) / units * self.usable
         y, shift = start * units, np.zeros_like(start)

@@ -129,7 +129,10 @@ class Rounds:
         rate = np.nan_to_num(shortfall / self.shortfall, nan=1).clip(1 / _NEARLY, 1)
         self.close = np.where(last.taken, (distance <= 1) | (2 * distance * rate <= 1), self.close)
         self.shortfall = np.where(last.taken, shortfall, self.shortfall)
-        self.least, self.stuck = np.where(halved, violation, self.least), (self.stuck + slow) * ~halved
+        self.least, self.stuck = (
+            np.where(halved, violation, self.least),
+            (self.stuck + slow) * ~halved,
+        )
         self.failures = (self.failures + last.failed) * ~last.solved
         return slow
 
@@ -140,7 +143,9 @@ class Rounds:
         # The penalty parameter made up for the old scales, and is kept as far as the weights need.
         pushing = (read(problem.multipliers)[0] != 0) | (last.excess > 0)
         needed = self.penalty * top(np.where(pushing, weights / self.weights, 0))
-        self.penalty = np.where(mask, np.fmin(self.penalty, needed.clip(_FIRST_PENALTY)), self.penalty)
+        self.penalty = np.where(
+            mask, np.fmin(self.penalty, needed.clip(_FIRST_PENALTY)), self.penalty
+        )
         self.shortfall, self.least = (
             past * np.nan_to_num(top(sizes / self.units) / top(sizes / units), nan=1)
             for past, sizes in ((self.shortfall, last.short), (self.least, last.excess))
@@ -166,13 +171,17 @@ class Rounds:
                 break
         subproblem.forget()
         problem.variables.unbound(problem.column(mask))
-        self.shortfall, self.least = (np.where(mask, np.inf, a) for a in (self.shortfall, self.least))
+        self.shortfall, self.least = (
+            np.where(mask, np.inf, a) for a in (self.shortfall, self.least)
+        )
         self.slow, self.stuck, self.failures, self.close = (
             a * ~mask for a in (self.slow, self.stuck, self.failures, self.close)
         )
         here = problem.move_to(best, torch.zeros_like(units), mask).where(mask, here)
         if some(sure := sure & broken):
-            excess, jitter = read(constraints.excess(problem.values), noise(constraints, self.scales, best))
+            excess, jitter = read(
+                constraints.excess(problem.values), noise(constraints, self.scales, best)
+            )
             clear = top(excess / np.maximum(2 * jitter, allowed)) > 1
             why = np.where(clear, Status.INFEASIBLE, Status.NO_DIGITS_LEFT)
             self.failed, self.status = self.failed | sure, np.where(sure, why, self.status)

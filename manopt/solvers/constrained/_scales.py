@@ -10,14 +10,12 @@ from .._objective import Objective
 from .._space import Space, dot, fixed_generator
 from .._variables import Variables
 from ..sample import Sample
-from ._constraints import Constraints
+from ._constraints import ROUNDINGS, Constraints
 
 # The random moves that measure a slope, and those that will do for anything rougher.
 _PROBES, _FEW = 16, 4
 # Numbers that differ by this factor are taken to be of different orders, and not so by chance.
 _FAR = 10
-# The roundings that an evaluation may add up to.
-_ROUNDINGS = 4
 
 
 class Scales(NamedTuple):
@@ -66,9 +64,9 @@ def rounding(constraints: Constraints, flat: Tensor, x: Tensor, values: Tensor) 
     moves = [(a * x.abs()).where(flat, space.long_tangent(x, a)) for a in signs]
     change = _mean_size(_changes(constraints, x, values, root * torch.stack(moves)))
     # Rounding also leaves the manifold, across which a constraint may be far steeper than along it.
-    rounded = (x * (1 + _ROUNDINGS * torch.finfo(space.dtype).eps * signs * ~flat)).to(x)
+    rounded = (x * (1 + ROUNDINGS * torch.finfo(space.dtype).eps * signs * ~flat)).to(x)
     across = _mean_size(torch.stack([constraints(a) - values for a in rounded]))
-    return across.maximum(2 * _ROUNDINGS * math.pow(space.width, 0.25) * root * change)
+    return across.maximum(2 * ROUNDINGS * math.pow(space.width, 0.25) * root * change)
 
 
 def noise(constraints: Constraints, scales: Scales, x: Tensor) -> Tensor:
@@ -98,7 +96,9 @@ def _flat_ranges(base: Objective, variables: Variables, here: Sample, signs: Ten
     if not variables.any_flat:
         return own
     parts = [a for a in space.parts(own) if a.shape[-1]]
-    usual = [a.nanmedian(-1, keepdim=True).values.minimum(3 * _FAR * a.shape[-1] * a) for a in parts]
+    usual = [
+        a.nanmedian(-1, keepdim=True).values.minimum(3 * _FAR * a.shape[-1] * a) for a in parts
+    ]
     raised = torch.cat(usual, -1).maximum(own)
     t = _short(space, flat, x, raised)
     bends = torch.stack([_bend(base, here, t, (a * raised).where(flat, 0)) for a in signs])

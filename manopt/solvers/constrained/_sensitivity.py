@@ -22,7 +22,11 @@ _GAIN = 100
 
 def attach_kkt_gradients(outer: Constrained, x: Tensor, notes: Tensor, result: Result) -> Result:
     values, multipliers = notes.tensor_split(2, -1)
-    scales, equal, doubt = outer.lagrangian.scales(x, outer.ones), outer.constraints.equal, outer.eps**0.5
+    scales, equal, doubt = (
+        outer.lagrangian.scales(x, outer.ones),
+        outer.constraints.equal,
+        outer.eps**0.5,
+    )
     units = scales.constraints
     active = equal | (multipliers * units > doubt * scales.cost)
     weak = (~active & (values.abs() <= doubt * units)).any(-1, keepdim=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._arrays import Array, every, read, some
 from ..sample import Sample
+from ._constraints import ROUNDINGS
 from ._expansion import Expansion, Trace
 from ._problem import OWN_UNITS, Constrained
 from ._quadratic import SINGULAR, Programme, positive_inverse, times, top, total
@@ -24,8 +25,6 @@ _MARGIN = 1.5
 _CONTRADICTION, _DAMPING = 1e-3, 1e-2
 # A short step is rounding if it is still this share of the last.
 _STAGNANT = 0.9
-# The roundings that an evaluation may add up to.
-_ROUNDINGS = 4
 
 
 class Step:
@@ -46,7 +45,10 @@ class Step:
         least = np.minimum(self.residual + top(y * values), top(gradient)) / radius
         least = np.maximum(least, np.where(size > 0, SINGULAR * size, 1))
         inverse = positive_inverse(model.hessian, normals, least)
-        self.programme, self.broken = Programme(inverse, gradient, jacobian, equal), self.excess(values)
+        self.programme, self.broken = (
+            Programme(inverse, gradient, jacobian, equal),
+            self.excess(values),
+        )
         self._forgiven: Array | float = 0
         self._solve(y)
         left = top((self.left - model.rounding).clip(0) * per_length)
@@ -60,7 +62,9 @@ class Step:
 
     def _solve(self, start: Array) -> None:
         model = self.model
-        self.direction, self.multipliers = self.programme.solve(model.values - self._forgiven, start)
+        self.direction, self.multipliers = self.programme.solve(
+            model.values - self._forgiven, start
+        )
         self.left = self.excess(model.values + times(model.jacobian, self.direction))
 
     def excess(self, values: Array) -> Array:
@@ -100,7 +104,9 @@ class SQP:
         self.sizes = np.fmax(own, np.fmin(self.sizes, np.maximum(top(own), 1)))
         model, self.shares = model.scaled(self.sizes), own / self.sizes
         if not every(self.sound):
-            model = Expansion(model.basis, *((a.T * self.sound.T).T for a in map(_finite, model[1:])))
+            model = Expansion(
+                model.basis, *((a.T * self.sound.T).T for a in map(_finite, model[1:]))
+            )
         self.step = Step(model, problem.equal, self.radius)
 
     def advance(self, mask: Array) -> Sample:
@@ -108,12 +114,16 @@ class SQP:
         trace, t, length = self._search(mask & self.sound & np.isfinite(step.size))
         longer = np.maximum(self.radius, _GROWTH * length)
         shorter = np.maximum(length, self.radius / _GROWTH**2)
-        self.radius = np.where(t >= self._first_trial(), longer, np.where(t > 0, shorter, self.radius))
+        self.radius = np.where(
+            t >= self._first_trial(), longer, np.where(t > 0, shorter, self.radius)
+        )
         y = self.model.multipliers
         self._expand(trace, np.where(t > 0, y + t * (step.next_multipliers - y), y))
         self.steps += 1
 
-        problem.take(self.here.x, problem.column(self.model.multipliers), self.values, mask, self.model)
+        problem.take(
+            self.here.x, problem.column(self.model.multipliers), self.values, mask, self.model
+        )
         self._report(mask, t == 0, step.size)
         return self.here
 
@@ -129,7 +139,7 @@ class SQP:
         self.most = np.fmax(self.most, terms)
         stationary = step.residual <= np.maximum(tol**0.5 * terms, tol * self.most)
         # Along a flat direction, the step from a gradient that is only rounding need not be short.
-        done = step.residual <= _ROUNDINGS * max(problem.eps, SINGULAR) * terms
+        done = step.residual <= ROUNDINGS * max(problem.eps, SINGULAR) * terms
         if some(close := met & stationary & ~done & (step.size <= tol)):
             drift = top((step.next_multipliers - model.multipliers) * step.lengths)
             done |= close & (drift <= OWN_UNITS * tol * terms)
@@ -149,10 +159,14 @@ class SQP:
         problem, step, model = self.problem, self.step, self.step.model
         # Powell's rule lets a weight fall slowly.
         needed = _MARGIN * abs(step.multipliers)
-        self.weights = weights = np.where(mask, np.fmax(needed, (self.weights + needed) / 2), self.weights)
+        self.weights = weights = np.where(
+            mask, np.fmax(needed, (self.weights + needed) / 2), self.weights
+        )
         merit = model.cost + total(weights * step.broken)
-        predicted = total(weights * (step.broken - step.left)) - total(model.gradient * step.direction)
-        noise = _ROUNDINGS * problem.eps * (abs(model.cost) + total(abs(model.gradient)))
+        predicted = total(weights * (step.broken - step.left)) - total(
+            model.gradient * step.direction
+        )
+        noise = ROUNDINGS * problem.eps * (abs(model.cost) + total(abs(model.gradient)))
         noise = noise + total(weights * model.rounding)
         t = self._first_trial() * mask
         move, pending = np.where(mask, t * step.direction, 0), mask
@@ -165,7 +179,9 @@ class SQP:
                 break
             shrinking = pending
             if trial == 0 and some(full := pending & (t == 1) & np.isfinite(fall)):
-                corrected = step.corrected(np.where(full, np.fmax(values, model.values.min()), model.values))
+                corrected = step.corrected(
+                    np.where(full, np.fmax(values, model.values.min()), model.values)
+                )
                 full &= top(corrected - step.direction) < step.size
                 move, shrinking = np.where(full, corrected, move), pending & ~full
             t = np.where(shrinking, _BACKTRACK * t * (trial < _TRIALS - 1), t)
