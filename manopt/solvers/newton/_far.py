@@ -124,7 +124,8 @@ def _along_variables(
     # Where no variable has a slope, only an edge shows a floor. A cost of zero may have no other.
     movable = variables.lengths(x, noise.long) > 0
     (busy,) = read(((movable & ~idle) | (local.here.egrad != 0)).any(-1, True))
-    barren = pending & (busy == 0) & (travelled | (problem.read(local.here).cost != 0))
+    fell = travelled & (problem.progress.decrease != 0)  # Constraints also make a point travel.
+    barren = pending & (busy == 0) & (fell | (problem.read(local.here).cost != 0))
     for sign in (1, -1):
         lower, low, high, strongest = _climb(local, ray, sign * pending, lower, least)
         barren &= high == 0
