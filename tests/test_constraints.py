@@ -14,6 +14,7 @@ from support import F64, MANIFOLDS, close, invariants, over
 
 import manopt
 from manopt import Euclidean, Product, Sphere, Status, Stiefel, minimize
+from manopt.solvers import LBFGS, ConjugateGradient, TrustRegions
 
 slow = pytest.mark.slow
 
@@ -46,17 +47,181 @@ def require_kkt(result, cost, h, g, manifold):
         assert (result.multipliers.inequality * g(x)).abs().max() <= result.kkt_residual
 
 
+@pytest.mark.parametrize("number", PROBLEMS)
+def test_hock_and_schittkowski(number):
+    result, problem = solve_numbered(number), PROBLEMS[number]
+    assert result.success, result
+    assert result.cost.item() == pytest.approx(problem.least, rel=1e-8, abs=1e-9)
+    assert result.evaluations.cost < (200 if number == 26 else 50)  # That minimum is singular.
+    require_kkt(result, *problem.functions(), Euclidean(len(problem.start)))
+
+
 @pytest.mark.parametrize(
-    "method", ["lbfgs", *(pytest.param(name, marks=slow) for name in ("cg", "trust-regions"))]
+    "number", [pytest.param(n, marks=[slow] * (n not in (19, 71, 104))) for n in PROBLEMS]
 )
+def test_hock_and_schittkowski_in_float32(number):
+    problem = PROBLEMS[number]
+    cost, h, g = problem.functions()
+    start = torch.tensor(problem.start, dtype=torch.float32)
+    result = minimize(cost, Euclidean(len(start)), start, equality=h, inequality=g)
+    assert result.success, result
+    assert result.cost.item() == pytest.approx(problem.least, rel=1e-5, abs=1e-5)
+    assert (result.x - solve_numbered(number).x).norm() <= 10 * result.error
+
+
 @pytest.mark.parametrize(
-    "number", [pytest.param(n, marks=[slow] * (n not in (7, 19, 37, 71))) for n in PROBLEMS]
+    ("number", "method"),
+    [
+        pytest.param(n, method, marks=[slow] * (n not in (7, 71)), id=f"{n}-{method.name}")
+        for n in PROBLEMS.keys() - {15}  # From its start, these find its other minimum.
+        for method in (LBFGS(), (ConjugateGradient(), TrustRegions())[n % 2])
+    ],
 )
-def test_hock_and_schittkowski(number, method):
+def test_hock_and_schittkowski_by_the_augmented_lagrangian(number, method):
     result, problem = solve_numbered(number, method=method), PROBLEMS[number]
     assert result.success, result
     assert result.cost.item() == pytest.approx(problem.least, rel=1e-8, abs=1e-9)
     require_kkt(result, *problem.functions(), Euclidean(len(problem.start)))
+
+
+def convex_programme(seed, dtype):
+    """Built around its solution. By turns it has units, a weak or a double constraint, or a valley."""
+    torch.manual_seed(seed)
+    n, kind = 4 + seed % 7, seed % 5
+    equal, active = n // 4, n // 2
+    units = 10 ** (torch.randn(n, dtype=dtype) * 2 * (kind == 1))
+    scales, solution = 10 ** (2 * torch.randn(n, dtype=dtype)), torch.randn(n, dtype=dtype)
+    slopes, bends = torch.randn(n, n, dtype=dtype), torch.rand(n, n, dtype=dtype)
+    multipliers, slack = 0.01 + torch.rand(2, n, dtype=dtype)
+    bends[:equal], multipliers[active:], slack[:active] = 0, 0, 0
+    multipliers[equal] *= kind != 2
+    if kind == 3:
+        slopes[-1], bends[-1], slack[-1] = slopes[equal], bends[equal], 0
+    spectrum = torch.logspace(0, -1.5 if kind == 4 else -0.5, n, dtype=dtype)
+    root = Stiefel(n, n).random_point(dtype=dtype) * spectrum
+
+    def cost(x):
+        d = x / units - solution
+        return (d @ root).square().sum() + (d @ root).pow(4).sum() / 10 - multipliers @ slopes @ d
+
+    def values(x):
+        d = x / units - solution
+        return scales * (slopes @ d + bends @ d**2 - slack)
+
+    given = {"equality": lambda x: values(x)[:equal], "inequality": lambda x: values(x)[equal:]}
+    return cost, units * (solution + 3 * torch.randn(n, dtype=dtype)), given, units * solution
+
+
+@pytest.mark.parametrize("method", ["lbfgs", pytest.param("trust-regions", marks=slow)])
+def test_the_error_is_about_the_distance_to_the_solution(dtype, method):
+    ratios = []
+    for seed in range(10):
+        cost, start, given, solution = convex_programme(seed, dtype)
+        result = minimize(cost, Euclidean(len(start)), start, method=method, **given)
+        assert result.success, (seed, result)
+        ratios.append((result.x - solution).norm() / result.error)
+    assert max(ratios) <= 10
+    assert np.median(ratios) >= 0.01
+
+
+def test_a_convex_quadratic_programme_takes_one_step():
+    assert solve_numbered(35).iterations == 1
+
+
+def saddle(x):
+    return (x[0] - 1) * (x[0] - 2) * (x[0] - 3) + x[2]
+
+
+def entropy(x):
+    return (x * x.log()).sum() + 5 * x[1] + 12 * x[2]
+
+
+# The cost, the start, the equality, the inequality and the least cost.
+DEGENERATE = {
+    "maximum on a bound": (lambda x: -(x[0] ** 2), [0], None, lambda x: [x, -x - 1], -1),
+    "saddle in a corner": (lambda x: x[0] * x[1], [0, 0], None, torch.neg, 0),
+    "inflection on a bound": (lambda x: x[0] ** 3, [0], None, torch.neg, 0),
+    "saddle on a bound": (
+        *(saddle, [0, 0, 3], None),
+        *(lambda x: [x[0] ** 2 + x[1] ** 2 - x[2] ** 2, 4 - x @ x, -x], 2**0.5 - 6),
+    ),
+    "ring of minima": (lambda x: x[2], [1, 2, 3], lambda x: x @ x - 1, lambda x: -0.5 - x[2], -0.5),
+    "face of minima": (
+        *(lambda x: 0.3 * x[0] + 0.7 * x[1], [1, 2], None),
+        *(lambda x: [1 - 0.3 * x[0] - 0.7 * x[1], -x], 1),
+    ),
+    "no cost": (lambda x: 0 * x.sum(), [1, 2, 3], lambda x: x @ x - 1, lambda x: x[0] - 0.1, 0),
+    "no gradient at the start": (lambda x: x[0], [0, 0], lambda x: x @ x - 1, None, -1),
+    "endless curvature on a bound": (
+        *(entropy, [0.3, 0.3, 0.4], lambda x: x.sum() - 1, torch.neg),
+        -math.log(1 + math.exp(-5) + math.exp(-12)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DEGENERATE)
+def test_a_degenerate_problem(name, dtype):
+    cost, start, h, g, least = DEGENERATE[name]
+    start = torch.tensor(start, dtype=dtype)
+    result = minimize(cost, Euclidean(len(start)), start, equality=h, inequality=g)
+    assert result.success, result
+    assert result.cost.item() == pytest.approx(least, abs=1e-8 if dtype == F64 else 1e-4)
+
+
+def test_a_constraint_that_the_manifold_implies():
+    result = minimize(lambda x: x @ A, Sphere(3), tensor(0.6, 0.8, 0), equality=ball)
+    assert result.success
+    close(result.x, -ON_BALL, 1e-9)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, grad):
+        return 2 * ctx.saved_tensors[0] * grad
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_constraint_without_a_second_derivative(first):
+    def h(x):
+        return x[:first].square().sum() + Square.apply(x[first:]).sum() - 1
+
+    result = minimize(from_a, Euclidean(3), torch.ones_like(A), equality=h)
+    assert result.success
+    close(result.x, ON_BALL, 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("cost", "text"),
+    [
+        (lambda x: from_a(x) + 3 * x.detach()[0] ** 2, "gradient"),
+        pytest.param(lambda x: from_a(x) + torch.randn_like(x) @ x / 100, "random", marks=slow),
+        pytest.param(lambda x: (x - tensor(0.1, 3, 2)).abs().sum(), "kink", marks=slow),
+    ],
+)
+def test_a_faulty_cost_is_named(cost, text):
+    result = minimize(cost, Euclidean(3), torch.ones_like(A), inequality=ball)
+    assert not result.success
+    assert text in result.message
+
+
+def test_a_users_solver_minimises_the_rounds():
+    steps = []
+
+    class Counted(LBFGS):
+        def step(self, problem, state, active):
+            steps.append(1)
+            return super().step(problem, state, active)
+
+    result = minimize(from_a, Euclidean(3), 0 * A, inequality=ball, method=Counted())
+    assert result.success
+    assert len(steps) > result.iterations
+    close(result.x, ON_BALL, 1e-8)
 
 
 def test_multipliers_are_those_of_trust_constr():

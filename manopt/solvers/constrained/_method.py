@@ -1,5 +1,6 @@
 """The solver of problems with constraints."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,8 +13,9 @@ from ..newton._subspace import MOST_NUMBERS
 from ..sample import Sample
 from ..solver import Solver
 from ..stopping import Polish, State, Verdict
+from ._local import Active
 from ._problem import Constrained
-from ._quadratic import top, total
+from ._quadratic import total
 from ._rounds import Rounds
 from ._sqp import SQP
 
@@ -77,49 +79,45 @@ class ConstrainedSolver(Solver):
         return _State(here, state.sqp, state.rounds, exhausted=problem.settled)
 
     def polish(self, problem: Any, here: Sample, polish: Polish) -> tuple[Sample, Array]:
-        """The step must lower the Lagrangian, and break no inequality that is not active.
-
-        Those that bar even a short step are held as active, for the next test.
-        """
+        """Inequalities that bar even a short step are held as active, for the next test."""
         outer: Constrained = problem
-        local, x, pending = outer.seen, here.x, polish.mask
+        local = outer.seen
         assert local is not None
-        cost, y, values, extent = read(
-            local.here.cost, local.multipliers, local.values, outer.extent(x, polish.step)
-        )
-        # The step to feasibility changes the Lagrangian by less than it does the cost.
-        slack = np.where(polish.concave, 0, outer.host_noise(local.here) + total(abs(y * values)))
-        taken, barring = np.zeros_like(cost), np.zeros_like(local.active)
-        for t in _TRIALS:
-            for sign in (1, -1) if some(pending & polish.concave) else (1,):
-                trying = pending & (polish.concave | (sign > 0))
-                there = local.retract(sign * t * polish.step.nan_to_num(0))
-                new_cost, new_values, far = read(
-                    *local.evaluate(there), (there != here.x).any(-1, True)
-                )
-                crossed = ~local.active & (
-                    new_values > values.clip(0) + outer.feasibility * abs(values)
-                )
-                good = (
-                    trying
-                    & (far > 0)
-                    & (new_cost <= cost + slack)
-                    & ~crossed.any(-1, keepdims=True)
-                )
-                x, taken = there.where(outer.column(good), x), np.where(good, t, taken)
-                barring, pending = np.where(trying & (sign > 0), crossed, barring), pending & ~good
-                if not some(pending):
-                    break
-            if not some(pending):
-                break
-        moved, barring = taken > 0, barring & pending
-        fitted = np.where(outer.equal | (local.fitted > 0), local.fitted, 0)
+        x, taken, barring = _search(outer, local, polish)
         outer.held = outer.held | barring
-        if some(moved):
-            here = outer.move_to(x, outer.column(np.nan_to_num(fitted)), moved).where(moved, here)
-        # After a long step the method must bring the point back to the constraints.
-        outer.report(moved & (taken * extent > outer.eps ** (1 / 3)), False, False)
-        return here, np.where(top(barring) > 0, 1, taken)
+        if some(moved := taken > 0):
+            fitted = np.nan_to_num(np.where(outer.equal | (local.fitted > 0), local.fitted, 0))
+            here = outer.move_to(x, outer.column(fitted), moved).where(moved, here)
+            # After a long step, the method must find the multipliers again.
+            (extent,) = read(outer.extent(local.here.x, polish.step))
+            outer.report(taken * extent > outer.eps ** (1 / 3), False, False)
+        return here, np.where(barring.any(-1, keepdims=True), 1, taken)
+
+
+def _search(problem: Constrained, local: Active, polish: Polish) -> tuple[Tensor, Array, Array]:
+    """The points reached, the multiples of the step, and what bars those that could not move.
+
+    A step must lower the Lagrangian, and break no inequality that is not active. One from a saddle
+    may go either way, and must lower the cost too.
+    """
+    x = start = local.here.x
+    level, y, values = read(local.here.cost, local.multipliers, local.values)
+    # The step to feasibility changes the Lagrangian by less than it does the cost.
+    slack = problem.host_noise(local.here) + total(abs(y * values))
+    limits = values.clip(0) + problem.feasibility * abs(values)
+    taken, barring, pending = np.zeros_like(level), np.zeros_like(local.active), polish.mask
+    for t, sign in itertools.product(_TRIALS, (1, -1)):
+        if not some(trying := pending & (polish.concave | (sign > 0))):
+            continue
+        there = local.retract(sign * t * polish.step.nan_to_num(0))
+        new, ends, moved = read(*local.evaluate(there), (there != start).any(-1, keepdim=True))
+        falls = (new <= level) & (new - level - total(y * (ends - values)) <= slack)
+        crossed = ~local.active & (ends > limits)
+        good = trying & (moved > 0) & np.where(polish.concave, falls, new <= level + slack)
+        good &= ~crossed.any(-1, keepdims=True)
+        x, taken = there.where(problem.column(good), x), np.where(good, t, taken)
+        barring, pending = crossed if sign > 0 else barring, pending & ~good
+    return x, taken, barring & pending
 
 
 def _suits_sqp(problem: Constrained) -> bool:
