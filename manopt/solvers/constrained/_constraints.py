@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._gradient import filled
 from ...manifolds._inputs import as_tensor
-from ...manifolds._torch import gradients
+from ...manifolds._torch import gradients, gradients_of
 from ...manifolds.base import Point
 from ...manifolds.product import unflatten
 from .._space import Space
@@ -130,7 +130,7 @@ class Constraints:
     def pull(self, leaves: list[Tensor], values: Tensor, weights: Tensor, graph: bool) -> Tensor:
         """The Euclidean gradient of Σ weights · values, as rows."""
         with torch.set_grad_enabled(graph):
-            return self.space.join(backward(values, weights, leaves, graph))
+            return self.space.join(backward([values], [weights], leaves, graph))
 
     def require_autograd(self) -> None:
         """Raise unless each function has a gradient, which is that of its own problem alone."""
@@ -172,11 +172,13 @@ class Constraints:
 
 
 def backward(
-    value: Tensor, seed: Tensor, leaves: list[Tensor], graph: bool = False
+    values: Sequence[Tensor], seeds: Sequence[Tensor], leaves: list[Tensor], graph: bool = False
 ) -> list[Tensor]:
-    """The gradients of Σ seed · value, which are zero where it does not depend on a leaf."""
-    unused = [None] * len(leaves)
-    return filled(gradients(value, seed, leaves, graph) if value.requires_grad else unused, leaves)
+    """The gradients of Σ seeds · values, which are zero where that does not depend on a leaf."""
+    live = [i for i, value in enumerate(values) if value.requires_grad]
+    outputs, weights = (tuple(a[i] for i in live) for a in (values, seeds))
+    grads = gradients_of(outputs, weights, leaves, graph) if live else [None] * len(leaves)
+    return filled(grads, leaves)
 
 
 def largest(rows: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The cost and the constraints of a small problem, to second order and on the host."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +81,7 @@ class Trace:
         space = self.space
         self.functions.calls["grad"] += 1
         self._weights = torch.cat([space.column(1), multipliers], -1).requires_grad_(graph)
-        self._egrads = backward(self.output, self._weights, self.leaves, graph)
+        self._egrads = backward([self.output], [self._weights], self.leaves, graph)
         egrad = space.join(self._egrads).to(space.wide, copy=True)
         return Sample(self.x, self.cost, space.gradient(self.x, egrad), egrad)
 
@@ -125,11 +124,13 @@ class Trace:
         """Along each of a stack, the changes of the Euclidean gradient and of the output."""
         space, inputs = self.space, [*self.leaves, self._weights]
         self.functions.calls["hessp"] += len(moves)
-        with torch.enable_grad():
-            product = functools.partial(backward, space.join(self._egrads), leaves=inputs)
-        moves = moves.to(space.dtype)
+        stacks = space.split(moves.to(space.dtype))
+
+        def product(*parts: Tensor) -> list[Tensor]:
+            return backward(self._egrads, parts, inputs)
+
         try:
-            *images, slopes = batched(product, moves)
+            *images, slopes = batched(product, *stacks)
         except (RuntimeError, TypeError, ValueError):  # Any true fault shows in the loop.
-            *images, slopes = map(torch.stack, zip(*map(product, moves), strict=True))
+            *images, slopes = map(torch.stack, zip(*map(product, *stacks), strict=True))
         return widened(space.join(images)), slopes

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._gradient import filled
 from ...manifolds.base import Point
 from ...manifolds.product import flatten, unflatten
 from .._arrays import Array
@@ -16,7 +15,7 @@ from .._variables import Variables
 from ..problem import Problem
 from ..progress import Progress
 from ..sample import Sample
-from ._constraints import Constraints
+from ._constraints import Constraints, backward
 from ._expansion import Trace
 from ._scales import Scales, measure
 
@@ -138,13 +137,9 @@ class Lagrangian:
         image = self.base.rows("hessp(x, v)", functions.call(functions.hessp, point, vector))
         leaves, values = self.constraints.traced(x)
         with torch.enable_grad():
-            pull = self.constraints.pull(leaves, values, self.terms.next_multipliers(values), True)
-        grads: Any = [None] * len(leaves)
-        if pull.requires_grad:
-            grads = torch.autograd.grad(pull, leaves, v, allow_unused=True)
-        return self.space.point(
-            image * self.terms.with_cost + self.space.join(filled(grads, leaves))
-        )
+            pulls = backward([values], [self.terms.next_multipliers(values)], leaves, graph=True)
+        added = self.space.join(backward(pulls, self.space.split(v), leaves))
+        return self.space.point(image * self.terms.with_cost + added)
 
     def _objective(self) -> Objective:
         given = self.base.functions

@@ -53,7 +53,7 @@ class ConstrainedSolver(Solver):
         return _State(here)
 
     def judge(self, problem: Any, state: Any, running: Tensor) -> Verdict:
-        """The Lagrangian's gradient is small after any round, so only the method knows when to test."""
+        """The Lagrangian's gradient is small after any round, so the method says when to test."""
         going = problem.progress.running & ~problem.settled
         if not some(going):
             state.ready = problem.settled

@@ -37,7 +37,7 @@ class Jacobian:
         constraints, x = self.constraints, self.x
         self._leaves, self._values = constraints.traced(x)
         self._seed = torch.zeros_like(self._values, requires_grad=True)
-        self._pull = constraints.pull(self._leaves, self._values, self._seed, True)
+        self._pulls = backward([self._values], [self._seed], self._leaves, graph=True)
         v, y = self.problem.variables.directions(x, 0), constraints.generic
         try:
             terms = y * self.times(v)
@@ -57,7 +57,8 @@ class Jacobian:
         if self._table is not None:
             basis, matrix = self._table
             return (matrix @ self.problem.space.products(self.x, basis, v[None]))[..., 0]
-        return backward(self._pull, v.to(self._pull), [self._seed])[0]
+        space = self.problem.space
+        return backward(self._pulls, space.split(v.to(space.dtype)), [self._seed])[0]
 
     def pull(self, y: Tensor) -> Tensor:
         """Jᵀy, as a tangent vector."""

@@ -71,7 +71,7 @@ class Step:
         return np.where(self.equal, abs(values), np.maximum(values, 0))
 
     def corrected(self, values: Array) -> Array:
-        """With a second-order correction, for the `values` at its end. It avoids Maratos' effect."""
+        """With a second-order correction for the `values` at its end, against Maratos' effect."""
         bent = values - self._forgiven - times(self.model.jacobian, self.direction)
         return self.programme.solve(bent, self.multipliers)[0]
 
