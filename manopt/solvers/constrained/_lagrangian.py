@@ -86,7 +86,8 @@ class Lagrangian:
     def __init__(self, base: Objective, constraints: Constraints, **given: Any) -> None:
         self.base, self.constraints, self.space = base, constraints, base.space
         self.variables = base.variables = Reaches(base.space, not base.functions.differenced)
-        self.problem = Subproblem(self._objective(), **given | {"gtol": 0.0})
+        self.problem = Subproblem(self._objective(), **given)
+        self.problem.gtol = 0.0  # So that the driver asks where a round `ends`.
         self.terms: Terms
 
     def use(self, multipliers: Tensor) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, read, some
+from .._arrays import Array, finite, read, some
 from .._equilibration import balance
 from .._hessian import Operator
 from .._space import dot, widened
@@ -181,7 +181,7 @@ class SmallActive(Active):
 
     def _full_matrix(self, basis: Tensor) -> Array:
         products = self.space.products(self.full.x, basis, self._full_hessian()(basis))
-        return np.nan_to_num(products.cpu().numpy(), posinf=0, neginf=0)
+        return finite(products.cpu().numpy())
 
     def _use(self, hessian: Array) -> None:
         self._reduced = self.normals.null @ hessian @ transposed(self.normals.null)

@@ -1,6 +1,7 @@
 """The gradients of the active constraints, and the directions that keep those constraints."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -49,7 +50,7 @@ class Jacobian:
 
     def _difference(self, v: Tensor) -> Tensor:
         problem, x = self.problem, self.x
-        h = (problem.eps ** (1 / 3) / problem.extent(x, v)).nan_to_num(0, 0)
+        h = problem.extent(x, v).reciprocal().nan_to_num(0, 0) * math.cbrt(problem.eps)
         ahead, behind = (self.constraints(problem.retract(x, a * v)) for a in (h, -h))
         return ((ahead - behind) / (2 * h)).nan_to_num(0, 0, 0)
 
@@ -146,8 +147,8 @@ class LargeNormals:
         #: About the length of each gradient; zero for a constraint that the manifold implies.
         self.lengths = torch.stack([jacobian.times(v) for v in draws]).square().mean(0).sqrt()
         varies = self.lengths * problem.variables.sizes(x).amax(-1, keepdim=True) > rounding
-        self.weights = (1 / self.lengths).where(active & varies, 0)
-        self.accuracy = _ROUNDINGS**0.5 * problem.eps
+        self.weights = self.lengths.reciprocal().where(active & varies, 0)
+        self.accuracy = math.sqrt(_ROUNDINGS) * problem.eps
 
     def _solve(self, values: Tensor) -> Tensor:
         jacobian, weights = self.jacobian, self.weights

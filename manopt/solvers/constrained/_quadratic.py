@@ -79,10 +79,9 @@ class Programme:
         diagonal = gram.diagonal(0, 1, 2)
         self.usable = diagonal > 0
         self.units = np.sqrt(np.where(self.usable, diagonal, 1))
-        self.identity = np.eye(size := diagonal.shape[-1])
-        self.gram = (
-            gram / self.units[:, None] / self.units[..., None] + SINGULAR * size * self.identity
-        )
+        self.identity, self.damping = np.eye(len(equal[0])), SINGULAR * len(equal[0])
+        self.gram = gram / self.units[:, None] / self.units[..., None]
+        self.gram += self.damping * self.identity
 
     def solve(self, values: Array, start: Array, softness: float = 0) -> tuple[Array, Array]:
         """The step and the multipliers. With `softness`, constraints may stay broken."""
@@ -109,7 +108,10 @@ class Programme:
             if every(settled) and not some(entering):
                 break
             active = active | entering
-        return step - times(self.moves, shift / units), y / units
+        # One step of iterative refinement takes out what the damping has left of the violation.
+        change = self._solve_for(active, matrix, slopes + self.damping * shift)
+        y, shift = y + change, shift + change
+        return step - times(self.moves, shift / units), np.where(equal | (y > 0), y, 0) / units
 
     def refit(self, gradient: Array, multipliers: Array) -> Array:
         """The multipliers of the same active constraints that best cancel another gradient."""

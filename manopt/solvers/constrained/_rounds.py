@@ -174,9 +174,8 @@ class Rounds:
         self.shortfall, self.least = (
             np.where(mask, np.inf, a) for a in (self.shortfall, self.least)
         )
-        self.slow, self.stuck, self.failures, self.close = (
-            a * ~mask for a in (self.slow, self.stuck, self.failures, self.close)
-        )
+        self.slow, self.stuck = self.slow * ~mask, self.stuck * ~mask
+        self.failures, self.close = self.failures * ~mask, self.close & ~mask
         here = problem.move_to(best, torch.zeros_like(units), mask).where(mask, here)
         if some(sure := sure & broken):
             excess, jitter = read(

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from torch import Tensor
 
-from .._arrays import Array, every, read, some
+from .._arrays import Array, every, finite, read, some
 from ..sample import Sample
 from ._constraints import ROUNDINGS
 from ._expansion import Expansion, Trace
@@ -17,7 +17,7 @@ _MOST_STEPS = 100
 # Armijo's share of the predicted reduction, the factor of each backtrack, and the most trials.
 _ARMIJO, _BACKTRACK, _TRIALS = 1e-4, 0.3, 12
 # The radius grows to this multiple of a full step, and no step is longer than that many radii.
-_GROWTH = 3
+_GROWTH, _LONGEST = 3, 10
 # The ℓ1 merit function is exact if its weights exceed the multipliers; they do by this factor.
 _MARGIN = 1.5
 # Linearised constraints contradict each other if a step leaves this share of their violation. They
@@ -105,7 +105,7 @@ class SQP:
         model, self.shares = model.scaled(self.sizes), own / self.sizes
         if not every(self.sound):
             model = Expansion(
-                model.basis, *((a.T * self.sound.T).T for a in map(_finite, model[1:]))
+                model.basis, *((a.T * self.sound.T).T for a in map(finite, model[1:]))
             )
         self.step = Step(model, problem.equal, self.radius)
 
@@ -113,7 +113,7 @@ class SQP:
         problem, step = self.problem, self.step
         trace, t, length = self._search(mask & self.sound & np.isfinite(step.size))
         longer = np.maximum(self.radius, _GROWTH * length)
-        shorter = np.maximum(length, self.radius / _GROWTH**2)
+        shorter = np.maximum(length, self.radius / _LONGEST)
         self.radius = np.where(
             t >= self._first_trial(), longer, np.where(t > 0, shorter, self.radius)
         )
@@ -132,7 +132,7 @@ class SQP:
         problem, step, model, tol = self.problem, self.step, self.model, self.problem.feasibility
         allowed = problem.allowed(step.lengths, model.rounding)
         short = np.where(problem.equal | (model.multipliers > 0), abs(model.values), step.broken)
-        met = ~(short > allowed).any(-1, keepdims=True)
+        met = top(short > allowed) == 0
         # A step is also short where the curvature is huge, as that of x log x is near zero.
         terms = top(abs(step.model.gradient) + times(abs(step.model.hessian), self.shares))
         terms = terms + top(model.multipliers * step.lengths)
@@ -151,7 +151,7 @@ class SQP:
         problem.by_rounds = problem.by_rounds | (mask & failed & ~settled)
 
     def _first_trial(self) -> Array:
-        share: Array = np.fmin(1, _GROWTH * self.radius / self.step.size)
+        share: Array = np.fmin(1, _LONGEST * self.radius / self.step.size)
         return share
 
     def _search(self, mask: Array) -> tuple[Trace, Array, Array]:
@@ -194,7 +194,3 @@ class SQP:
         if not every(moved := top(move) > 0):
             y = y.where(problem.column(moved), x)
         return problem.trace(y)
-
-
-def _finite(a: Array) -> Array:
-    return np.nan_to_num(a, posinf=0, neginf=0)
