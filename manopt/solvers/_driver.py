@@ -20,7 +20,7 @@ from ..manifolds.base import Point
 from ._arrays import Array, every, on_host, some
 from ._ending import Ending
 from .problem import Problem
-from .result import Cause, Entry, Status, is_success
+from .result import Cause, Entry, Result, Status, is_success
 from .sample import Sample
 from .solver import Solver
 from .stopping import Polish, State, Verdict, flags
@@ -244,7 +244,7 @@ class Run:
         columns = self.status, counts[-1:].T, error, self.cause
         return Ending(self.here.x, *columns, costs, norms, times, self.problem.notes())
 
-    def result(self, ending: Ending) -> Any:
+    def result(self, ending: Ending) -> Result:
         return ending.result(self.problem, self.solver.name, self.limits.began)
 
 

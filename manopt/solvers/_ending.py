@@ -35,7 +35,7 @@ class Ending(NamedTuple):
         )
 
     def or_better(self, other: "Ending") -> "Ending":
-        """Each problem from the run that ended lower; its message says if the other was cut short."""
+        """Each problem from the run that ended lower, with a note if the other was cut short."""
         mine, theirs = (a.status == Status.INFEASIBLE for a in (self, other))
         better = np.where(mine == theirs, (other.costs[-1] < self.costs[-1])[:, None], mine)
         better = (better & (other.status != Status.NON_FINITE)) | (self.status == Status.NON_FINITE)

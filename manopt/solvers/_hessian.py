@@ -20,7 +20,7 @@ Operator: TypeAlias = Callable[[Tensor], Tensor]
 # Two products agree if they are within this share of each other.
 _AGREEMENT = 0.02
 # One batched backward pass holds at most so many numbers, and is worth it from so many vectors on.
-_MOST_NUMBERS, _FEWEST_VECTORS = 2**22, 5
+_MOST_NUMBERS, _FEWEST_VECTORS = 2**22, 3
 
 
 class Hessian:
@@ -69,7 +69,7 @@ class Hessian:
         """The Hessian as a function of tangent vectors, or of a stack of them.
 
         It is compared with differences for the problems in `check`. So it is for all at the first
-        call, unless it comes from `hessp`, or the caller will `trust` autograd until it sees reason.
+        call, unless it comes from `hessp`, or the caller will `trust` autograd for now.
         """
         space, x = self.space, here.x
         trust = trust and self.by_formula and self.objective.functions.automatic

@@ -36,7 +36,8 @@ def is_invariant(problem: Problem, here: Sample, *, differenced: bool = False) -
         return read(problem.cost(space.join(space.each(_moved, x, t * direction))) - here.cost)[0]
 
     def slope_over(t: float) -> Array:
-        return (rise(v, t) - rise(v, -t)) / (2 * t)
+        slope: Array = (rise(v, t) - rise(v, -t)) / (2 * t)
+        return slope
 
     if differenced:
         slope = slope_over(_FAR * _AGREEMENT)

@@ -103,7 +103,7 @@ class Local:
         return self.hessian_at(self.here)
 
     def check_hessian(self, mask: Array) -> None:
-        """Compare the Hessian with differences of the gradient, which take over if they refute it."""
+        """Compare the Hessian with differences of the gradient, and use those if they disagree."""
         self.second_order.at(self.here, check=self.space.column(mask))
         vars(self).pop("hessian", None)
 

@@ -26,7 +26,7 @@ class Progress:
         self.readings: list[Reading] = []
         #: Whether the method found no step in its last turn, or has long gained nothing.
         self.stalled: Array = np.zeros((count, 1), np.bool_)
-        #: Whether Newton steps do not help either. A rule that does not end it now, the driver does.
+        #: Whether Newton steps do not help either. Unless a rule ends it now, the driver does.
         self.stuck = self.stalled
         #: The multiple of the last Newton step that was taken.
         self.taken: Array = np.zeros((count, 1))

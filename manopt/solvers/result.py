@@ -220,7 +220,7 @@ class Result:
     multipliers: Multipliers | None = None
     violation: Tensor | None = None
     kkt_residual: Tensor | None = None
-    #: The estimated distance from `x` to the nearest local minimiser, in the metric; inf if unknown.
+    #: The estimated distance in the metric from `x` to the nearest local minimiser, or inf.
     error: Tensor | None = field(default=None, kw_only=True)
     #: The name of the method, and the seconds that the solve took. All three are None in a result
     #: that was stored without them.

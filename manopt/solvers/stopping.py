@@ -94,7 +94,8 @@ def flags(problem: Problem, given: Tensor | Array | None) -> Array:
             f"a verdict's flags must be columns of shape {(problem.count, 1)}, "
             f"got {tuple(given.shape)}"
         )
-    return on_host(given)
+    array: Array = on_host(given)
+    return array
 
 
 @dataclass(frozen=True, repr=False)

@@ -62,7 +62,7 @@ class Assessment:
         most: int | None = None,
         condition: Array | float = 1.0,
     ) -> None:
-        """Lanczos takes at `most` so many products, and expects at least that `condition` number."""
+        """Lanczos takes at `most` so many products, and expects that `condition` or worse."""
         self.problem, self.local, self.mask = problem, local, mask
         self.dense = is_dense(problem, local.dim, mask)
         self._typical: Array | float = 0.0
@@ -251,9 +251,13 @@ def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Es
         torch.stack([scales.scale, scales.range, own, *[scales.scale] * 3]),
     )
     error = error.maximum(resolution.amax(-1, keepdim=True) / 2)
-    *ratios, extent, newton_share, noise, step_length, total = read(*shares, norms[0], error)
+    of_scale, of_range, of_own, extent, newton_share, noise, step_length, total = read(
+        *shares, norms[0], error
+    )
     quiet = (newton_share <= NOISE * noise) & (steps.gain <= NOISE**2 * steps.noise_gain + rounding)
-    return Estimate(step, step_length, extent, steps.gain, total, *ratios, quiet, steps.blind)
+    return Estimate(
+        step, step_length, extent, steps.gain, total, of_scale, of_range, of_own, quiet, steps.blind
+    )
 
 
 def _is_spent(problem: Problem, local: Local, gain: Array) -> Array:

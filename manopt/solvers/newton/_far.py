@@ -1,4 +1,4 @@
-"""What derivatives at one point cannot show: lower ground, plateaus, and variables that run away."""
+"""What derivatives at one point cannot show: lower ground, plateaus and runaway variables."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, finite, largest, length, read, some
+from .._arrays import Array, finite, largest, length, on_host, read, some
 from .._variables import greatest_ratio
 from ..local import Local
 from ..sample import Sample
@@ -24,8 +24,8 @@ UNSURE = 100
 _ROUNDINGS, _BEYOND = 8, 4
 # A curvature is known once it is this multiple of its change.
 _KNOWN = 4
-#: Further from the floor than this, or than noise accounts for, true curvatures would pass for that.
-NEAR_FLOOR = 1e-6
+# Further from the floor than this, and than noise explains, true curvatures would pass for such.
+_NEAR_FLOOR = 1e-6
 # The way out of a saddle is first tried over this share of a long way.
 _ESCAPE = 0.25
 # An error of so many long ways is as good as infinite, and stays in range.
@@ -63,7 +63,7 @@ class Model:
         steepest = largest(slopes / self.reach)
         self.shift = np.fmin(steepest, length(slopes * self.span) / self.reach**2)
         # Off the floor of a curved valley, its directions are turned by about this angle.
-        self._tilt = np.fmin(steepest / top, NEAR_FLOOR**0.5)
+        self._tilt = np.fmin(steepest / top, _NEAR_FLOOR**0.5)
         sure = np.maximum(UNSURE * accuracy * top, self.local.least_sure)
         unsure = self.present & ((theta <= sure) | self._drowned())
         # The curvature of the manifold adds a term whose rounding may be all that there is.
@@ -78,10 +78,12 @@ class Model:
         #: Whether the model can show the point to be a minimum.
         self.conclusive = ~largest(unsure | (self.present & (subspace.curvatures < 0)))
         self.curvature = np.maximum(theta, self.shift)
-        near = (steepest <= NEAR_FLOOR * top) | (length(slopes) <= SIGNIFICANT * length(self.delta))
+        near = (steepest <= _NEAR_FLOOR * top) | (
+            length(slopes) <= SIGNIFICANT * length(self.delta)
+        )
         near |= largest(unsure) & ~largest(unsure & (slopes > 0))  # Going on would show no more.
         if some(again := self.small & mask & (near | force) & ~largest(self.concave)):
-            self._measure_again(again)
+            self._measure_again(again, some(again & unsure))
         self.conclusive &= ~noise.rough
 
     def _measure(self) -> None:
@@ -112,50 +114,46 @@ class Model:
         flags: Array = np.abs(self.subspace.curvatures) <= SIGNIFICANT * self.delta * self._ranges
         return flags
 
-    def _measure_again(self, small: Array) -> None:
-        """A product with a direction of small curvature is small, and so is its rounding."""
+    def _measure_again(self, small: Array, refine: bool) -> None:
+        """Compare small curvatures with those at a second point.
+
+        A product with such a direction is small, and so is its rounding. So new products also
+        `refine` those that the rounding of the whole Hessian has left unsure.
+        """
         subspace, local, space = self.subspace, self.local, self.local.space
         x, m = local.here.x, int(small.sum(-1).max())
+        rows, order = np.arange(len(small))[:, None], np.argsort(~small, -1, kind="stable")[:, :m]
+        chosen, weights = small[rows, order], subspace.weights[rows, :, order]
         stiff = np.where(self.present & ~small, -subspace.slopes / self.curvature, 0)
-        order = np.argsort(~small, -1, kind="stable")[:, :m]
-        chosen = np.take_along_axis(small, order, 1)
-        weights = np.take_along_axis(subspace.weights, order[:, None], 2)
-        directions = subspace.from_frame((weights * chosen[:, None]).swapaxes(1, 2))
-        resolution = self.noise.scales.resolution
-        move = _BEYOND * subspace.combine(stiff[:, None])[0]
-        there = local.sample(
-            local.retract(
-                move + self.noise.sized(_ROUNDINGS * resolution, self.noise.directions[1])
-            )
+        way = _BEYOND * stiff[:, None] @ subspace.weights.swapaxes(1, 2)
+        vectors = subspace.from_frame(np.concatenate([way, weights * chosen[..., None]], 1))
+        nudge = self.noise.sized(
+            _ROUNDINGS * self.noise.scales.resolution, self.noise.directions[1]
         )
+        there, directions = local.sample(local.retract(vectors[0] + nudge)), vectors[1:]
         moved = space.transport(x, there.x, directions)
-        both = torch.stack(
-            [
-                space.products(x, directions, local.hessian(directions)),
-                space.products(there.x, moved, local.hessian_at(there)(moved)),
-            ]
+        second = finite(on_host(space.products(there.x, moved, local.hessian_at(there)(moved))))
+        first, turn = (
+            np.eye(m) * (subspace.curvatures[rows, order] * chosen)[:, None],
+            np.eye(m)[None],
         )
-        first, second = finite(both.cpu().numpy())
-        # Directions that are not chosen stay last, as greater than any that is.
-        top = 2 * m * largest(np.abs(first).reshape(len(first), -1))
-        values, turn = symmetric_eigh(
-            first + np.eye(m) * (np.where(top > 0, top, 1) * ~chosen)[:, None]
-        )
-        change = np.linalg.norm(turn.swapaxes(1, 2) @ (second - first), axis=-1)
-        slopes = (np.take_along_axis(subspace.slopes, order, 1)[:, None] @ turn)[:, 0]
-        doubt = np.zeros_like(self.reach)
-        for whole, part in (
-            (subspace.curvatures, values),
-            (subspace.slopes, slopes),
-            (doubt, change),
-        ):
-            np.put_along_axis(
-                whole, order, np.where(chosen, part, np.take_along_axis(whole, order, 1)), 1
+        if refine:
+            first = finite(on_host(space.products(x, directions, local.hessian(directions))))
+            # Directions that are not chosen stay last, as greater than any that is.
+            top = 2 * m * largest(np.abs(first).reshape(len(first), -1))
+            values, turn = symmetric_eigh(
+                first + np.eye(m) * (np.where(top > 0, top, 1) * ~chosen)[:, None]
             )
-        turned = np.where(chosen[:, None], weights @ turn, weights)
-        np.put_along_axis(subspace.weights, order[:, None], turned, 2)
-        self._measure()
-        theta, doubt = np.abs(subspace.curvatures), _KNOWN * doubt + self.least
+            slopes = (subspace.slopes[rows, order][:, None] @ turn)[:, 0]
+            for whole, part in ((subspace.curvatures, values), (subspace.slopes, slopes)):
+                whole[rows, order] = np.where(chosen, part, whole[rows, order])
+            subspace.weights[rows, :, order] = np.where(
+                chosen[..., None], turn.swapaxes(1, 2) @ weights, weights
+            )
+            self._measure()
+        doubt, theta = np.zeros_like(self.reach), np.abs(subspace.curvatures)
+        doubt[rows, order] = np.linalg.norm(turn.swapaxes(1, 2) @ (second - first), axis=-1)
+        doubt = _KNOWN * doubt + self.least
         self.doubtful = small & self.present & ((theta <= doubt) | self._drowned())
         self.concave |= small & self.present & ~self.doubtful & (subspace.curvatures < 0)
         self.conclusive = np.where(largest(small), ~largest(self.concave), self.conclusive)
@@ -223,7 +221,7 @@ class Model:
         subspace, chosen = self.subspace, self.doubtful[:, None] * self.span[:, None]
         directions = subspace.combine(np.eye(chosen.shape[-1]) * chosen)
         products = subspace.coordinates(torch.cat([directions, v[None]])) * chosen
-        multiples = products[:, -1:] @ np.linalg.pinv(np.nan_to_num(products[:, :-1], 0, 0, 0, 0))
+        multiples = products[:, -1:] @ np.linalg.pinv(finite(products[:, :-1]))
         return subspace.combine(multiples * chosen)[0]
 
     def least_curvature(self) -> Array:

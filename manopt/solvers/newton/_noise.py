@@ -116,7 +116,7 @@ class Noise:
     def _lengthen(
         self, pair: _Pair, wide: Array, short: Tensor, mask: Array
     ) -> tuple[_Pair, Array]:
-        """A mismatch that is due to rounding shrinks beside a longer move; a wrong Hessian's does not."""
+        """Beside a longer move, a mismatch shrinks if it is rounding and not a wrong Hessian."""
         column, pending = self.local.space.column, mask
         growth = (
             (self.local.space.eps ** (1 / 3) * self.scales.range / short)
@@ -158,7 +158,7 @@ class Noise:
         cancels, but there it does not last over a longer move.
         """
         local, size = self.local, np.abs(self.misfit)
-        suspect = mask & (size > _THIRD_ORDER * np.abs(self.quadratic) + CLEAR * noise)
+        suspect: Array = mask & (size > _THIRD_ORDER * np.abs(self.quadratic) + CLEAR * noise)
         if local.objective.functions.differenced or not some(suspect):
             return np.zeros_like(mask)
         (misfit,) = read(local.change(_BACKWARD * self.long).misfit)
@@ -167,6 +167,6 @@ class Noise:
                 (self.scales.range / self.scales.own).nan_to_num_(torch.inf).amin(-1, keepdim=True)
             )
             move = (room := room.clamp_min(CLEAR)) * self.long
-            ahead, behind, room = read(local.change(move).misfit, local.change(-move).misfit, room)
-            suspect &= ~(np.abs(ahead - behind) / (2 * room) < _LINEAR * size)
+            (odd,) = read((local.change(move).misfit - local.change(-move).misfit) / (2 * room))
+            suspect &= ~(np.abs(odd) < _LINEAR * size)
         return suspect

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, finite, every, largest, on_host, some
+from .._arrays import Array, every, finite, largest, on_host, some
 from ..local import Local
 
 #: The numbers that a frame or a Lanczos basis may hold. A longer basis is made anew when needed.

@@ -12,13 +12,12 @@ from ..sample import Sample
 from ..stopping import Polish, State, Stopping, Verdict
 from ._estimate import DEPTH, Assessment, Estimate, is_dense
 from ._judgement import CONTRACTION, Judgement, successes
-from ._model import NEAR_FLOOR
 from ._noise import CLEAR
 
 # The first test is due when the gradient suggests an error of a power of `tol`, from which one
 # Newton step will do; or of so many roundings. Lanczos is cheaper than the method's iterations, so
 # it comes sooner than a dense Hessian.
-_DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.75, 0.6, 300
+_DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.75, 0.65, 300
 # If that was too early, the next is due after a fall by this factor.
 _FURTHER = 0.01
 # After so many iterations the variables' curvatures are measured; then at each doubling.
@@ -146,15 +145,17 @@ def _serves(earlier: Assessment, local: Local, estimate: Estimate, last: Array) 
     problem, model, old = earlier.problem, earlier.model, earlier.local.here.x
     quick = (estimate.length <= CONTRACTION * last) & ~largest(model.concave)
     if not some(ends := np.logical_or(*successes(problem, local, estimate, last))):
-        return quick & earlier.dense  # type: ignore[no-any-return]
+        return quick & earlier.dense
     (moved,) = read(problem.extent(old, problem.toward(old, local.here.x)))
     # Within this distance, the least curvature is taken to have stayed as it was.
-    close = np.where(largest(model.small), NEAR_FLOOR, _NEAR / model.condition() ** 0.5)
+    close = np.fmin(
+        _NEAR / model.condition() ** 0.5, np.where(largest(model.small), _SHORT / CLEAR, 1)
+    )
     valid = earlier.conclusive & (moved <= close) & ~estimate.blind
     if earlier.dense:
         return np.where(ends, valid & (quick | estimate.noise_only), quick)
     # Lanczos gives only a bound, which must leave no slope along a direction that it has missed.
-    return ends & valid & (estimate.of_range <= DEPTH)  # type: ignore[no-any-return]
+    return ends & valid & (estimate.of_range <= DEPTH)
 
 
 def estimate_error(problem: Problem, here: Sample, mask: Array) -> Array:

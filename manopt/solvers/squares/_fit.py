@@ -141,7 +141,9 @@ class Fit(Problem):
         gap = abs(model.gradient - slopes) - self.eps**0.5 * model.norms * np.sqrt(model.square)
         if not some(wrong := (gap > 0) & self._free):
             return True
-        return not some(wrong & (gap > _ROUNDINGS * self.eps * on_host(length(egrad, 1, keepdim=True))))
+        return not some(
+            wrong & (gap > _ROUNDINGS * self.eps * on_host(length(egrad, 1, keepdim=True)))
+        )
 
     def linearised(self, x: Tensor) -> tuple[Sample, Model]:
         """The same, but at no cost if it is the latest."""
