@@ -211,6 +211,8 @@ class Run:
         problem, here = self.problem, sample.where(mask, self.here)
         reading, seconds = problem.read(here), time.perf_counter() - self.limits.began
         self.progress.moved(reading, mask)
+        if len(self.times).bit_count() == 1:
+            problem.variables.visit(here.x)
         self.masks.append(mask)
         self.times.append(seconds)
         self.here = here

@@ -48,6 +48,8 @@ class Variables:
         self._most: Tensor | None = None
         #: The least size of an entry in flat space.
         self.least: Tensor | None = None
+        #: How far the entries that began at zero have been seen to go, if there are any.
+        self.farthest: Tensor | None = None
 
     @functools.cached_property
     def flat(self) -> Tensor:
@@ -170,6 +172,16 @@ class Variables:
     def way(self, x: Tensor) -> Tensor:
         """How far each variable in flat space has come."""
         return self.along_lines(x, x - self.space.start)
+
+    def visit(self, x: Tensor) -> None:
+        """An entry that goes from zero back to zero has no other scale than where it has been."""
+        if self._from_zero is not None:
+            way = self.along_lines(x, x * self._from_zero)
+            self.farthest = way if self.farthest is None else way.fmax(self.farthest)
+
+    @functools.cached_property
+    def _from_zero(self) -> Tensor | None:
+        return zeros if self.any_flat and (zeros := self.space.start == 0).any() else None
 
     def _flat_sizes(self, x: Tensor) -> Tensor:
         own, way = self.along_lines(x, x), self.way(x)

@@ -32,6 +32,8 @@ class Scales(NamedTuple):
         if not variables.any_flat:
             return cls(sizes, sizes, sizes, resolution)
         way = variables.way(x) * (sizes > 0)
+        if variables.farthest is not None:
+            way = way.fmax(variables.farthest)
         scale = sizes.maximum(way)
         bounded = scale.minimum(way.maximum(_LAST_DIGITS * resolution).clamp_min_(1))
         if not variables.all_flat:
