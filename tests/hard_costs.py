@@ -34,6 +34,8 @@ class Known(NamedTuple):
     precision: Any = None
     #: How far the cost rises along its softest direction, as a share of the terms that it rounds.
     depth: float = 1
+    #: The condition number at a start, where that may be far greater.
+    condition_at: Any = lambda start: 1
 
 
 def normal(rng, *shape):
@@ -321,6 +323,7 @@ def nearly_singular_start(rng, n, dtype):
     return Known(
         *(manifold, start, both(lambda x: manifold.dist(x, best))),
         *(lambda x: (x - best.to(x)).flatten(-2), None, 1e4, 100, 20),
+        condition_at=lambda start: float(torch.linalg.cond(start.double()).max() ** 2),
     )
 
 

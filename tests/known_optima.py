@@ -94,6 +94,10 @@ class Case:
         drawn = str(rng.choice(methods + ["least_squares"] * 2 * bool(known.residual)))
         self.method = method or drawn
         self.title = f"{build.__name__} on {known.manifold}, condition {known.condition:.0e}"
+        self.eps = torch.finfo(known.precision or self.dtype).eps
+        most = math.inf if self.method == "least_squares" else 0.1 / self.eps
+        condition = max(known.condition, known.condition_at(self.start))
+        self.suited = condition <= min(METHODS[self.method][1 + self.large], most)
 
     def residual(self, x):
         r = self.known.residual(x)
@@ -120,13 +124,10 @@ class Case:
         A failure is false if rounding allows thirty times better and the method suits the
         condition number, or if it gives up within a hundred roundings of the minimiser.
         """
-        known, success = self.known, np.ravel(result.success)
-        eps = torch.finfo(known.precision or self.dtype).eps
+        known, eps, success = self.known, self.eps, np.ravel(result.success)
         points = result.x.double().reshape(-1, *result.x.shape[len(self.batch) :])
         distance, share = np.array([known.distance(x) for x in points]).T
-        digits = math.inf if self.method == "least_squares" else 0.1 / eps
-        suited = known.condition <= min(METHODS[self.method][1 + self.large], digits)
-        due = (suited | (share < 100 * eps)) & (30 * known.floor * eps < eps ** (1 / 3))
+        due = (self.suited | (share < 100 * eps)) & (30 * known.floor * eps < eps ** (1 / 3))
         wrong, level = success & ~(share <= 2 * eps ** (1 / 3)), known.depth < eps
         return outcomes(
             *(result, wrong & (not level), ~success & due, wrong & level, distance),
@@ -141,6 +142,7 @@ class Composite(composite_costs.Case):
 
     def __init__(self, seed, method=None):
         super().__init__(seed)
+        self.suited = self.easy
         self.method = method or list(METHODS)[seed // len(KINDS) % 4]
         parts = " × ".join(str(part.manifold) for part in self.parts)
         self.title = f"{parts}, condition {self.condition:.0e}"

@@ -25,8 +25,12 @@ def rosenbrock(x):
 
 
 def misses_and_ends(seeds):
+    """A method that need not succeed is cut short."""
     cases = {seed: known_optima.case_of(seed) for seed in seeds}
-    ends = {seed: case.judge(case.solve()) for seed, case in cases.items()}
+    ends = {
+        seed: case.judge(case.solve() if case.suited else case.solve(max_iterations=100))
+        for seed, case in cases.items()
+    }
     misses = [
         known_optima.describe(seed, cases[seed], ends[seed])
         for seed in seeds
