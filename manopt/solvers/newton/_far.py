@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, largest, read, some
+from .._arrays import Array, finite, largest, read, some
 from .._variables import greatest_ratio
 from ..local import Local
 from ..problem import Problem
@@ -144,29 +144,36 @@ def _along_flat_directions(
     """
     problem, local, model = assessment.problem, assessment.local, assessment.model
     variables, x, scale = problem.variables, local.here.x, assessment.scales.range
-    back, mixture = model.flat_part(problem.toward(x, problem.start)), model.flat_direction()
-    share, length, accuracy = read(
-        *(greatest_ratio(variables.lengths(x, v), scale) for v in (back, mixture)),
+    # The way back to the start; or that to zero, where what saturates is steep; or any.
+    back, inward = (model.flat_part(v) for v in (problem.toward(x, problem.start), problem.to_tangent(x, -x.double() * variables.flat)))
+    mixture = model.flat_direction()
+    *shares, length, accuracy = read(
+        *(greatest_ratio(variables.lengths(x, v), scale) for v in (back, inward, mixture)),
         local.accuracy,
     )
-    travelled = share > _LONG
-    u = back.where(problem.column(travelled), mixture / problem.column(length)).nan_to_num_(0, 0, 0)
+    travelled, outlying = shares[0] > _LONG, shares[1] > 1
+    u = inward.where(problem.column(outlying), mixture / problem.column(length))
+    u = back.where(problem.column(travelled), u).nan_to_num_(0, 0, 0)
+    # How long a way `u` is, and the slope over a long way in the stiffest direction.
+    extent = np.where(travelled, shares[0], np.where(outlying, shares[1], 1))
+    unit = largest(np.abs(model.subspace.curvatures)) * model.reach
 
-    def steepness(grad: Tensor) -> Tensor:
-        """In units in which the model's curvatures are about 1."""
-        return greatest_ratio(variables.lengths(x, local.precondition(grad)), scale)
+    def steepness(grads: Tensor) -> Array:
+        slopes = np.abs(model.subspace.coordinates(grads)).max(1)
+        return largest(np.where(model.present, slopes / unit, 0))
 
-    (noise,) = read(steepness(assessment.noise.samples).amax(0))
+    noise = steepness(assessment.noise.samples)
 
     def ray(t: Array) -> tuple[Array, Tensor, Array]:
         change = local.change(move := u * problem.column(t))
-        size, fall = read(
-            steepness(change.grad - local.here.grad), local.here.cost - change.sample.cost
-        )
+        size = steepness((change.grad - local.here.grad)[None])
+        (fall,) = read(local.here.cost - change.sample.cost)
         # Rounding grows with the distance, and can make a constant cost fall.
-        size = np.nan_to_num(size, nan=np.inf) / (SIGNIFICANT * noise + UNSURE * accuracy)
-        size = size / (1 + np.abs(t))
-        return np.where(size > 1, size, 0), move, np.where(size > 1, fall, 0)
+        distance = 1 + extent * np.abs(t)
+        floor = (SIGNIFICANT * noise + UNSURE * accuracy) * distance
+        size = np.nan_to_num(size, nan=np.inf) / floor
+        real = (size > 1) | (fall > floor * distance * largest(finite(unit * model.span)))
+        return np.where(size > 1, size, 0), move, np.where(real, fall, 0)
 
     # A curved set of minima has a slope at once, on both sides.
     first = np.full_like(least, _LADDER[0])
