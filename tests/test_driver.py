@@ -95,17 +95,18 @@ def test_the_repr_says_how_accurate_and_how_dear():
 
 
 def test_a_lanczos_basis_too_large_to_keep_is_made_anew(monkeypatch):
-    weights = torch.linspace(1, 300, 3000, dtype=F64)
+    weights, start = torch.linspace(2, 1000, 3000, dtype=F64), Sphere(3000).random_point(dtype=F64)
+    weights[0] = 1
 
     def run():
-        return minimize(lambda x: weights @ (x - 1) ** 2, Euclidean(3000), 0 * weights)
+        return minimize(lambda x: weights @ x**2, Sphere(3000), start)
 
     kept = run()
     monkeypatch.setattr(_subspace, "MOST_NUMBERS", 40 * 3000)
     remade = run()
     assert remade.evaluations.hessp > 2 * kept.evaluations.hessp
     assert remade.status == Status.CONVERGED
-    assert (remade.x - 1).norm() <= 10 * remade.error < 1e-7
+    assert remade.x[1:].norm() <= 10 * remade.error < 1e-7
 
 
 @pytest.mark.parametrize(

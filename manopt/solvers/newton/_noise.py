@@ -163,10 +163,11 @@ class Noise:
             return np.zeros_like(mask)
         (misfit,) = read(local.change(_BACKWARD * self.long).misfit)
         if some(suspect := suspect & (np.abs(misfit / _BACKWARD - self.misfit) < _LINEAR * size)):
-            room = (
-                (self.scales.range / self.scales.own).nan_to_num_(torch.inf).amin(-1, keepdim=True)
-            )
-            move = (room := room.clamp_min(CLEAR)) * self.long
-            (odd,) = read((local.change(move).misfit - local.change(-move).misfit) / (2 * room))
-            suspect &= ~(np.abs(odd) < _LINEAR * size)
+            ratios = (self.scales.range / self.scales.own).nan_to_num_(torch.inf)
+            growth = ratios.amin(-1, keepdim=True)
+            move = growth.clamp_min(CLEAR) * self.long
+            odd, room = read(local.change(move).misfit - local.change(-move).misfit, growth)
+            # Beside a minimiser at zero, a misfit must also matter over the variables' ranges.
+            least = np.maximum(_LINEAR * size, _THIRD_ORDER * room * np.abs(self.quadratic))
+            suspect &= ~(np.abs(odd) / (2 * np.maximum(room, CLEAR)) < least)
         return suspect
