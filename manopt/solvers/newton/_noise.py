@@ -79,6 +79,11 @@ class Noise:
             short_of := self.mismatched & local.problem.progress.running & np.isfinite(pair.noise)
         ):
             pair, wide = self._lengthen(pair, wide, short, short_of)
+        # Within a probe of a singular minimum, higher derivatives would pass for noise.
+        steep = (pair.change > CLEAR * pair.predicted) & (wide > eps**-0.5 * pair.change)
+        if some(steep := steep & self.mismatched):
+            self.moves = self.sized(least, self.directions).where(space.column(steep), self.moves)
+            pair = self._try(self.moves)
         #: Two samples of the gradient's noise, and how much of a change of the cost may be noise.
         self.images, self.samples, self.cost = pair.images, pair.samples, pair.cost_noise
         #: Whether the gradient jumps: within the short moves, or within differences for a Hessian.
