@@ -6,10 +6,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from .._host import can_look, is_differentiated
 from .._inputs import check_sizes, choice, per_point
 from .._linalg.definite import cholesky, congruence, divide, logarithm, whiten
+from .._linalg.factorisations import svd
 from .._linalg.krylov import conjugate_gradients
-from .._linalg.products import add_product, dot, length, matmul, sym, zero_or_nan
+from .._linalg.products import add_product, all_finite, dot, length, matmul, sym, zero_or_nan
 from .._linalg.spectral import EXP, SQRT, Spectrum, in_eigenbasis, spectrum
 from .._mean_search import Pull, Pulled
 from .._operations import SET_BY_VARIANT, use_variant
@@ -70,6 +72,14 @@ class SPD(Definite[Factored], reference=True):
 
     def _parallel(self, at: Factored, to: Factored, w: Tensor) -> Tensor:
         return congruence(divide(to.root, matmul(at.root, _relative(at, to)[0].of(SQRT))), w)
+
+    def _carry(self, at: Factored, to: Factored, w: Tensor) -> Tensor:
+        # Parallel transport turns coordinates by the polar factor of M⁻¹L, where y = MMᴴ.
+        ratio = divide(to.root, at.root)
+        if is_differentiated(ratio) or not (can_look(ratio) and all_finite(ratio)):
+            return self._parallel(at, to, w)
+        u, _, vh = svd(ratio)
+        return congruence(matmul(u, vh), w)
 
     def _step(self, at: Factored, w: Tensor) -> Tensor:
         return at.grown(_change(at, w))

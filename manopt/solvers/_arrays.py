@@ -12,10 +12,12 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 def read(*columns: Tensor) -> list[Array]:
     """These tensors of shape (count, any) as float64 arrays, in one transfer from their device."""
+    widths = [column.shape[-1] for column in columns]
+    if widths.count(1) == len(widths):
+        table = on_host(torch.stack(columns)).astype(np.float64, copy=False)
+        return [table[i] for i in range(len(widths))]
     table = on_host(torch.cat(columns, -1)).astype(np.float64, copy=False)
-    if table.shape[-1] == len(columns):
-        return list(table.T[..., None])
-    ends = itertools.accumulate((column.shape[-1] for column in columns), initial=0)
+    ends = itertools.accumulate(widths, initial=0)
     return [table[:, a:b] for a, b in itertools.pairwise(ends)]
 
 
@@ -41,6 +43,13 @@ def some(flags: Array) -> bool:
 
 def every(flags: Array) -> bool:
     return b"\x00" not in flags.tobytes()
+
+
+def between(low: float, a: Array, high: float) -> bool:
+    """Whether every number is strictly between these two."""
+    if a.size == 1:
+        return bool(low < a.item() < high)
+    return every((low < a) & (a < high))
 
 
 def finite(a: Array) -> Array:

@@ -31,6 +31,8 @@ from ._layout import Layout
 _LONGEST_STEP = 100.0
 # Fixed random rows of up to so many numbers are kept, since seeding takes longer than a small step.
 _MOST_KEPT = 2**15
+# On a CPU, torch sums many short rows more slowly than it multiplies them by ones.
+_MANY, _SHORT = 2048, 16
 _BROADCASTING = ("transport", "inner", "riemannian_hessian")
 # A step or a probe needs the frames of two points, and a line search those of one more.
 _FRAMES = 3
@@ -235,13 +237,13 @@ class Space(Layout):
         if self.frame(x):
             w = self.coordinates(x, u)
             return dot(w, w if v is u else self.coordinates(x, v))
-        stack, total = v.shape[:-1], self.column(0)
+        stack, value = v.shape[:-1], self.column(0)
         for a, weight in zip(
             self.each("inner", x, u, v, wide=True), self.leaf_weights, strict=True
         ):
             points = math.prod(a.shape[len(stack) - 1 + len(self.batch) :])
-            total = total + weight * a.reshape(*stack, points).sum(-1, keepdim=True)
-        return total
+            value = value + weight * a.reshape(*stack, points).sum(-1, keepdim=True)
+        return value
 
     def lower(self, x: Tensor, stack: Tensor) -> Tensor:
         """Rows whose plain product with any tangent vector is its inner product with `stack`."""
@@ -249,9 +251,9 @@ class Space(Layout):
             return stack if self.weights is None else stack * self.weights
         with torch.enable_grad():
             free = stack.detach().requires_grad_()
-            total = self.inner(x.detach(), stack.detach(), free).sum()
-        if total.requires_grad:
-            return torch.autograd.grad(total, free)[0]
+            value = self.inner(x.detach(), stack.detach(), free).sum()
+        if value.requires_grad:
+            return torch.autograd.grad(value, free)[0]
         # A metric that autograd cannot follow is asked about one entry at a time.
         axes = torch.eye(self.width, dtype=self.wide, device=self.device)[:, None]
         axes = self.tangent(x, axes.expand(-1, self.count, -1))
@@ -328,10 +330,14 @@ def dot(u: Tensor, v: Tensor) -> Tensor:
         return linear(v, u)
     if u.ndim == 2 and v.ndim == 3:  # Without a temporary as large as the stack.
         return torch.bmm(u.unsqueeze(1), v.permute(1, 2, 0)).permute(2, 0, 1)
-    products = u * v
-    if products.shape[-1] <= 16 and products.numel() > 2048 and products.is_cpu:
-        return products @ products.new_ones(products.shape[-1], 1)  # Torch sums short rows slowly.
-    return products.sum(-1, keepdim=True)
+    return total(u * v)
+
+
+def total(rows: Tensor) -> Tensor:
+    """The sum of each row, as a column."""
+    if rows.numel() > _MANY and rows.shape[-1] <= _SHORT and rows.is_cpu:
+        return rows @ rows.new_ones(rows.shape[-1], 1)
+    return rows.sum(-1, True)
 
 
 def widened(a: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ..manifolds import Manifold
+from ..manifolds._framed import Framed
+from ._frame import framed
 from ._space import Space, magnitude, widened
 
 # The random tangent vectors by whose mean length a curved variable is sized.
@@ -42,7 +44,8 @@ class Variables:
             and type(leaf)._squares is Manifold._squares
         )
         self._plain = space.euclidean and not any(leaf._complex for leaf in space.leaves)
-        #: Whether no point can change its length.
+        #: Whether some factor, and each, has points of one length.
+        self.any_compact = any(leaf.constant_norm for leaf in space.leaves)
         self.compact = all(leaf.constant_norm for leaf in space.leaves)
         self._sized: tuple[Tensor, Tensor] | None = None
         self._most: Tensor | None = None
@@ -62,16 +65,20 @@ class Variables:
 
     @functools.cached_property
     def _whole(self) -> Tensor | None:
-        """The matrix that adds up the squares of each variable, for small rows in their own metric."""
+        """For small rows, the matrix that adds up the squared coordinates of each variable."""
         space = self.space
-        if not (space.ambient and space.plain and 0 < space.count * space.width <= _SMALL):
+        if not (space.ambient or space.framed) or not space.plain:
             return None
+        if not 0 < space.count * space.width <= _SMALL:
+            return None
+
+        def shares(leaf: Manifold, x: Tensor, axes: Tensor) -> Tensor:
+            squares = leaf._squares(x, axes)
+            return _spread(x, squares != 0 if framed(leaf) else squares)
+
         axes = torch.eye(space.width, dtype=space.wide, device=space.device)[:, None]
         x = space.start[:1].expand_as(space.start)
-        table = space.join(space.each(_squares, x, axes.expand(-1, space.count, -1), wide=True))[
-            :, 0
-        ]
-        return table if space.weights is None else table * space.weights
+        return space.join(space.each(shares, x, axes.expand(-1, space.count, -1), wide=True))[:, 0]
 
     def lengths(self, x: Tensor, v: Tensor) -> Tensor:
         """The length of the tangent vector `v` in each variable."""
@@ -80,9 +87,8 @@ class Variables:
             return widened(v).abs()
         if self.alone:
             return space.norm(x, widened(v))
-
-        if self._whole is not None and space.moderate:
-            return (widened(v).square() @ self._whole).sqrt_()
+        if space.moderate and x.ndim == 2 and self._whole is not None:
+            return (space.coordinates(x, widened(v)).square() @ self._whole).sqrt_()
         size = magnitude(v)
         values = widened(space.join(space.each(_squares, x, v / size, wide=True))).abs()
         return size * (values if space.weights is None else values * space.weights).sqrt()
@@ -157,7 +163,7 @@ class Variables:
 
         On a line that is the larger of the distances to zero and to the start, or failing both 1.
         """
-        fixed = self.compact and self.space.ambient and not self.any_flat
+        fixed = self._constant and not self.any_flat
         if self._sized is None or not (fixed or self._sized[0] is x):
             sizes = self._flat_sizes(x) if self.any_flat else self._curved_sizes(x)
             if self.any_flat and not self.all_flat:
@@ -194,10 +200,38 @@ class Variables:
         space = self.space
         if self.compact and space.ambient:
             return self.lengths(x, x)
+        if self._spanned and x.ndim == 2:
+            return self._spans(x)
         noise = space.fixed_noise(0, _DRAWS)
         noise = noise / noise.square().mean(0).sqrt()
         draws = self.tangents(x, noise) if self._all_stride(x) else space.long_tangent(x, noise)
         return self.lengths(x, draws).square().mean(0).sqrt()
+
+    @functools.cached_property
+    def _spanned(self) -> bool:
+        """Whether each curved factor knows a long way: its own span, or the length of its points."""
+        space = self.space
+        factors = zip(space.sources, space.leaves, self._flags, strict=True)
+        known = (a or leaf.constant_norm or flat is True for a, leaf, flat in factors)
+        return (space.ambient or space.framed) and all(known)
+
+    @functools.cached_property
+    def _constant(self) -> bool:
+        """Whether the sizes of the curved variables are the same at every point."""
+        spans = (type(source)._span for source in self.space.sources if source)
+        return self._spanned and all(span is Framed._span for span in spans)
+
+    def _spans(self, x: Tensor) -> Tensor:
+        space, frame = self.space, self.space.frame(x)
+        places = frame.places if frame else space.sources
+        factors = zip(space.sources, space.leaves, places, space.split(widened(x)), strict=True)
+        spans = [
+            _spread(point, source._span(at) if source else leaf._squares(point, point).sqrt())
+            for source, leaf, at, point in factors
+        ]
+        sizes = space.join(spans)
+        sizes = sizes if space.weights is None else sizes * space.weights.sqrt()
+        return sizes[:, :1] if self.alone else sizes
 
     def _all_stride(self, x: Tensor) -> bool:
         leaves = self.space.leaves
@@ -260,7 +294,7 @@ def _squares(leaf: Manifold, x: Tensor, v: Tensor) -> Tensor:
     return _spread(x, leaf._squares(x, v))
 
 
-def _spread(x: Tensor, values: Tensor | bool) -> Tensor:
+def _spread(x: Tensor, values: Tensor | float) -> Tensor:
     """Real `values` at every entry of `x`, and in both parts of a complex one."""
     full = torch.zeros_like(x.real) + values
     return torch.complex(full, full) if x.is_complex() else full

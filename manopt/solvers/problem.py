@@ -12,11 +12,11 @@ from torch.linalg import vector_norm
 
 from ..manifolds import Manifold
 from ..manifolds.base import Point
-from ._arrays import Array, read, some
+from ._arrays import Array, between, read, some
 from ._equilibration import equilibrate
 from ._hessian import Hessian, Operator
 from ._objective import Objective
-from ._space import magnitude, seeded_from, widened
+from ._space import magnitude, seeded_from, total, widened
 from .local import Local
 from .progress import Progress
 from .result import Result
@@ -127,19 +127,24 @@ class Problem:
         if sample.reading is not None:
             return read(*columns) if columns else []
         x, space = widened(sample.x), self.space
-        lengths = vector_norm(x, 2, -1, True), vector_norm(sample.egrad * x, 1, -1, True)
+        lengths = vector_norm(x, 2, -1, True), total((sample.egrad * x).abs_())
         arrays = read(sample.cost, space.quick_norm(sample.x, sample.grad), *lengths, *columns)
-        norm, size = arrays[1:3]
-        if some((norm < 1 / _MODERATE) | (np.maximum(norm, size) > _MODERATE)):
-            (arrays[1],) = read(space.careful_norm(sample.x, sample.grad))
-            extreme = ((arrays[1] > 0) & (norm < 1 / _MODERATE)) | (
-                np.maximum(norm, size) > _MODERATE
-            )
-            space.moderate = False if some(extreme) else space.moderate
+        cost, norm, size, sensitivity = arrays[:4]
+        usual = between(1 / _MODERATE, norm, _MODERATE) and between(-1, size, _MODERATE)
+        if not usual or space.moderate is None:
+            norm = self._careful_norm(sample, norm, size)
+        sample.reading = Reading(cost, norm, size, sensitivity)
+        return arrays[4:]
+
+    def _careful_norm(self, sample: Sample, norm: Array, size: Array) -> Array:
+        """The gradient's `norm`, again if its square may be out of range; notes whether it is."""
+        space, tiny, huge = self.space, norm < 1 / _MODERATE, np.maximum(norm, size) > _MODERATE
+        if some(tiny | huge):
+            (norm,) = read(space.careful_norm(sample.x, sample.grad))
+            space.moderate = False if some((tiny & (norm > 0)) | huge) else space.moderate
         elif space.moderate is None:
             space.moderate = not some((size < 1 / _MODERATE) & (size > 0))
-        sample.reading = Reading(*arrays[:4])
-        return arrays[4:]
+        return norm
 
     def read(self, sample: Sample) -> Reading:
         """The cost, the gradient's norm and the point's size, on the host."""
@@ -209,12 +214,15 @@ class Problem:
         space = self.space
         if self.variables.alone and self.variables.compact and space.ambient:
             return self.variables.sizes(x) / space.quick_norm(x, v)
-        ratios = [
-            vector_norm(own, 2, -1, True) / vector_norm(part, 2, -1, True)
-            for leaf, own, part in zip(space.leaves, space.parts(x), space.parts(v), strict=True)
-            if leaf.constant_norm
-        ]
+        parts = zip(self._lengths, space.parts(v), strict=True)
+        ratios = [own / vector_norm(part, 2, -1, True) for own, part in parts if own is not None]
         return functools.reduce(torch.fmin, ratios) if ratios else self.column(math.inf)
+
+    @functools.cached_property
+    def _lengths(self) -> list[Tensor | None]:
+        """The plain length of each factor's points, where that is constant."""
+        pairs = zip(self.space.leaves, self.space.parts(widened(self.start)), strict=True)
+        return [vector_norm(x, 2, -1, True) if leaf.constant_norm else None for leaf, x in pairs]
 
     def first_trial(self, x: Tensor, v: Tensor, t: Tensor) -> Tensor:
         """`t`, or less if that multiple of `v` is too long to try first.
@@ -222,7 +230,7 @@ class Problem:
         A leap of many times the size that the start suggests tends to land on a far plateau.
         """
         variables = self.variables
-        if not variables.all_flat:
+        if variables.any_compact:
             t = t.fmin(self.longest_step(x, v))
         if variables.any_flat:
             multiples = (x.abs().maximum((x - self.start).abs()) / v).abs_() * self._sized_entries

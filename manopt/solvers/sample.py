@@ -9,6 +9,9 @@ from torch import Tensor
 from ..manifolds._host import can_look
 from ._arrays import Array, every, on_device, some
 
+# From so many problems on, a CPU copies the rows that differ more quickly than it selects entries.
+_MANY = 1000
+
 
 class Reading(NamedTuple):
     """The numbers of a sample that steer a solve, on the host."""
@@ -53,7 +56,11 @@ class Sample(_Fields):
             mask = mask.numpy()
         if every(mask) or not some(mask):
             return self if every(mask) else other
-        merged = self._merged(on_device(mask, self.x.device), other)
+        if len(mask) >= _MANY and self.x.is_cpu and self.x.shape[:-1] == (len(mask),):
+            most, few, rows = (self, other, ~mask) if mask.mean() > 0.5 else (other, self, mask)
+            merged = most._replaced(torch.from_numpy(rows.nonzero()[0]), few)
+        else:
+            merged = self._merged(on_device(mask, self.x.device), other)
         if self.reading and other.reading:
             pairs = zip(self.reading, other.reading, strict=True)
             merged.reading = Reading(*(np.where(mask, a, b) for a, b in pairs))
@@ -61,6 +68,10 @@ class Sample(_Fields):
 
     def _merged(self, mask: Tensor, other: "Sample") -> "Sample":
         return Sample(*(torch.where(mask, a, b) for a, b in zip(self, other, strict=True)))
+
+    def _replaced(self, rows: Tensor, other: "Sample") -> "Sample":
+        pairs = zip(self, other, strict=True)
+        return Sample(*(a.index_copy(0, rows, b.index_select(0, rows).to(a)) for a, b in pairs))
 
     @classmethod
     def without_gradient(cls, x: Tensor, cost: Tensor) -> "Sample":
