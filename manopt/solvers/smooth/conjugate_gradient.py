@@ -13,6 +13,13 @@ from ..problem import Problem
 from ..solver import Solver
 from ..stopping import State
 
+# The last direction may cancel at most this share of the slope, so that the new one descends.
+_CANCELLED = 0.99
+# Successive gradients that overlap by this share have lost conjugacy (Powell, 1977).
+_OVERLAP = 0.2
+# A first trial is at most this multiple of the last step.
+_GROWTH = 10
+
 
 class _Products(NamedTuple):
     """Inner products of the new gradient g, the last direction d and the gradient's change y.
@@ -77,14 +84,13 @@ class ConjugateGradient(Solver):
         pairs = ((g, z), (y, z), (g, d), (d, y), (y, problem.precondition(x, y)))
         gg, gy, gd, dy, yy = (problem.inner(x, u, v) for u, v in pairs)
         beta = _BETAS[self.beta](_Products(gg, gy, gd, dy, yy, state.gg, slope))
-        keep = (beta > 0) & (beta * gd < 0.99 * gg) & beta.isfinite()
+        keep = (beta > 0) & (beta * gd < _CANCELLED * gg) & beta.isfinite()
         if self.restart == "powell":
-            # Successive gradients that are far from orthogonal have lost conjugacy.
-            keep &= (gg - gy).abs() < 0.2 * gg
+            keep &= (gg - gy).abs() < _OVERLAP * gg
         elif self.restart is not None:
             keep &= (problem.iterations + 1) % int(self.restart) != 0
         beta = beta.where(keep, 0)
         # Expect the new direction to lower the cost as much as the last one did.
-        guess = t * (slope / (beta * gd - gg)).clamp_max(10)
+        guess = t * (slope / (beta * gd - gg)).clamp_max(_GROWTH)
         following = zip((beta * d - z, guess, gg), (state.d, state.t, state.gg), strict=True)
         return _State(new, *(a.where(active, b) for a, b in following))

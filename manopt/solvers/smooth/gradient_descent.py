@@ -12,6 +12,9 @@ from ..problem import Problem
 from ..solver import Solver
 from ..stopping import State
 
+# The short step of Barzilai and Borwein is taken while it is below this share of the long one.
+_SHORT = 0.5
+
 
 @dataclass
 class _State(State):
@@ -44,5 +47,5 @@ class SteepestDescent(Solver):
             long = -t * t * slope / sy
             short = sy / problem.inner(new.x, y, problem.precondition(new.x, y))
             # The short step damps the steep directions, after which the long one is safe to take.
-            guess = torch.where(short < 0.5 * long, short, long).where(sy > 0, guess)
+            guess = torch.where(short < _SHORT * long, short, long).where(sy > 0, guess)
         return _State(new, guess.where(active, state.t))

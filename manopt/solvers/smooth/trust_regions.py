@@ -14,6 +14,14 @@ from ..problem import Problem
 from ..solver import Solver
 from ..stopping import State
 
+# Shares of the predicted reduction, as in Nocedal and Wright's Algorithm 4.1: the least that is
+# accepted, and those below which the radius shrinks and above which it grows.
+_ACCEPTED, _POOR, _GOOD = 0.1, 0.25, 0.75
+# The first radius allows at least this share of a long way.
+_FIRST = 0.25
+# The share of the residual that conjugate gradients may leave lies between these.
+_FORCING = (1e-3, 0.1)
+
 
 @dataclass
 class _State(State):
@@ -36,7 +44,7 @@ class TrustRegions(Solver):
     def start(self, problem: Problem, here: Sample) -> _State:
         z = problem.precondition(here.x, here.grad)
         length = problem.inner(here.x, here.grad, z).sqrt()
-        return _State(here, length * (0.25 / problem.extent(here.x, z)).clamp_min(1), length)
+        return _State(here, length * (_FIRST / problem.extent(here.x, z)).clamp_min(1), length)
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
         return self._step_with(problem.hessian(state.here), problem, state, active)
@@ -55,7 +63,7 @@ class TrustRegions(Solver):
             hessian,
             -here.grad,
             active,
-            goal=shrunk.sqrt().clamp(1e-3, 0.1),
+            goal=shrunk.sqrt().clamp(*_FORCING),
             max_products=min(self.max_inner_iterations, 2 * x.shape[-1]),
             radius=state.radius,
         )
@@ -69,7 +77,7 @@ class TrustRegions(Solver):
         actual = actual.where(~(actual.abs() <= problem.noise(here)), -(slope + new_slope) / 2)
         ratio = actual / predicted
         ratio = ratio.where((ratio + new_slope).isfinite() & (predicted > 0), 0)
-        grown = torch.where((ratio > 0.75) & found.on_boundary, 2 * state.radius, state.radius)
-        radius = torch.where(ratio < 0.25, found.length / 4, grown).where(active, state.radius)
+        grown = torch.where((ratio > _GOOD) & found.on_boundary, 2 * state.radius, state.radius)
+        radius = torch.where(ratio < _POOR, found.length / 4, grown).where(active, state.radius)
         moved = (trial.x != x).any(-1, keepdim=True) & (problem.extent(x, step) > problem.eps)
-        return _State(trial.where(ratio > 0.1, here), radius, state.first, exhausted=~moved)
+        return _State(trial.where(ratio > _ACCEPTED, here), radius, state.first, exhausted=~moved)
