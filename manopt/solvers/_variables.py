@@ -209,7 +209,7 @@ class Variables:
 
     @functools.cached_property
     def _spanned(self) -> bool:
-        """Whether each curved factor knows a long way: its own span, or the length of its points."""
+        """Whether each curved factor has a span of its own, or points of one length."""
         space = self.space
         factors = zip(space.sources, space.leaves, self._flags, strict=True)
         known = (a or leaf.constant_norm or flat is True for a, leaf, flat in factors)

@@ -123,7 +123,7 @@ class Problem:
         return self.second_order.at(here)
 
     def measure(self, sample: Sample, *columns: Tensor) -> list[Array]:
-        """These columns as arrays. The same transfer fetches the sample's reading, if it has none."""
+        """These columns as arrays. The same transfer fetches the sample's reading, if need be."""
         if sample.reading is not None:
             return read(*columns) if columns else []
         x, space = widened(sample.x), self.space

@@ -52,7 +52,7 @@ class _State(State):
 
 @dataclass(frozen=True)
 class LBFGS(Solver):
-    """`memory` pairs of a step and the gradient's change; by default 20, and up to 64 for small points.
+    """`memory` pairs of a step and the gradient's change: 20, or up to 64 for small points.
 
     Under a metric that has no orthonormal coordinates every pair is transported at every step, so
     points of over 10,000 entries get 4.
