@@ -185,7 +185,7 @@ class Run:
         # A step to where the cost is not finite is no step.
         finite = np.isfinite(problem.read(new.here).cost)
         self._take(new.here if every(finite) else new.here.where(finite, self.here), active)
-        exhausted = self.progress.readings[-1].same(before) if given is None else given
+        exhausted = self.progress.readings[-1].same(before) & active if given is None else given
         self.progress.stepped(active, exhausted, self.steady)
         self._filled = new.exhausted is None
         if not isinstance(new.exhausted, Tensor):

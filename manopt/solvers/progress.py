@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._arrays import Array, every
+from ._arrays import Array, every, largest
 from .sample import Reading
 
 # A method has stalled after so many iterations without a lower cost or a smaller gradient.
@@ -12,6 +12,8 @@ _IDLE = 20
 _PATIENCE = 8.0
 # The share of the whole decrease below which a tenfold growth of the point has been for nothing.
 _SETTLED = 0.01
+# A decrease of so many times the cost's noise is known well enough to give a curvature.
+_CLEAR = 10
 
 
 class Progress:
@@ -85,6 +87,19 @@ class Progress:
         """How far the cost has fallen since the start."""
         fall: Array = self.readings[0].cost - self.readings[-1].cost
         return fall
+
+    def condition(self, noise: Array) -> Array:
+        """The condition number that the descent has shown, by ‖g‖² over the decrease that followed.
+
+        That is a mean of the curvatures along the error. Early iterates give only the greatest,
+        since they may have passed a saddle.
+        """
+        costs, norms = (np.hstack([reading[i] for reading in self.readings]) for i in (0, 1))
+        gaps = costs - costs[:, -1:]
+        curvatures, clear = norms * (norms / gaps), gaps > _CLEAR * noise
+        late = clear & (gaps <= _SETTLED * self.decrease)
+        ratio = largest(np.where(clear, curvatures, 0)) * largest(np.where(late, 1 / curvatures, 0))
+        return np.fmax(ratio, 1)
 
     def settled(self) -> Array:
         """Whether the point has grown tenfold while the cost has hardly fallen."""

@@ -59,9 +59,6 @@ def is_success(codes: Any) -> Any:
     return (codes == Status.CONVERGED.value) | (codes == Status.ROUNDING_FLOOR.value)
 
 
-succeeded = is_success
-
-
 _MESSAGES = {
     Status.CONVERGED: "Converged within the tolerance.",
     Status.ROUNDING_FLOOR: "Converged as far as the rounding of this dtype allows.",

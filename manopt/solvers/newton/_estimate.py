@@ -51,21 +51,23 @@ class Estimate(NamedTuple):
     blind: Array
 
 
+class Effort(NamedTuple):
+    """For Lanczos: the products that it may spend unasked and in all, and what to expect."""
+
+    spare: int = 0
+    most: int | None = None
+    condition: Array | float = 1.0
+
+
 class Assessment:
     """A model of the cost at a point, which also serves at points nearby."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        local: Local,
-        mask: Array,
-        most: int | None = None,
-        condition: Array | float = 1.0,
-    ) -> None:
-        """Lanczos takes at `most` so many products, and expects that `condition` or worse."""
+    def __init__(self, problem: Problem, local: Local, mask: Array, effort: Effort) -> None:
         self.problem, self.local, self.mask = problem, local, mask
         self.dense = is_dense(problem, local.dim, mask)
         self._typical: Array | float = 0.0
+        #: Whether the model has the least curvature that the solve has met.
+        self.complete = mask
         self._guess: Tensor | None = None
         self._unresolved: Tensor | None = None
         self._hidden: Tensor | None = None
@@ -80,7 +82,7 @@ class Assessment:
         problem.note_noise(local.here, self.noise.cost)
         solved = mask
         if subspace is None:
-            subspace, solved = self._lanczos(most, condition)
+            subspace, solved = self._lanczos(*effort)
         self.model = Model(subspace, self.noise, mask, problem.progress.stuck)
         self.conclusive = self.model.conclusive & solved
 
@@ -104,7 +106,9 @@ class Assessment:
             return self._prepare()
         return subspace
 
-    def _lanczos(self, most: int | None, condition: Array | float) -> tuple[Subspace, Array]:
+    def _lanczos(
+        self, spare: int, most: int | None, condition: Array | float
+    ) -> tuple[Subspace, Array]:
         """The solve starts from a random vector whose image is as large as the gradient.
 
         So it cannot end without meeting a direction of clearly negative curvature, even where the
@@ -123,6 +127,7 @@ class Assessment:
         size = np.fmax(pull, share * image)
         self._guess = problem.column(share) * noise.moves[0]
         b = (g + problem.column(share) * noise.images[0]).where(problem.column(mask), 0)
+        condition = np.fmax(condition, problem.progress.condition(problem.host_noise(local.here)))
         fresh, solved = problem.progress.iterations == 0, np.zeros_like(mask)
         # Scaled, so that its squares stay in range.
         lanczos = Lanczos(local, (b / problem.column(size)).nan_to_num_(0, 0, 0), mask)
@@ -135,8 +140,8 @@ class Assessment:
             step = length(np.where(counted, vectors[:, 0] / values, 0))
             # A residual is spread over the spectrum as b is, or at worst lies at its lower end.
             self._typical = np.fmax(least, np.sqrt(least / step))
-            # An earlier test may have met a curvature that this one has still to find.
-            met = least <= CLEAR * top / condition
+            # The method or an earlier test may have met a curvature that is still to be found.
+            self.complete = met = least <= CLEAR * top / condition
             least, step = np.where(met, self._typical, top / condition), size * step
             deep = np.minimum(problem.tolerance * least, DEPTH * top) / (2 * size)
             deep = np.fmin(_RESIDUAL, np.fmax(deep, _BELOW_NOISE * jitter / size))
@@ -145,7 +150,11 @@ class Assessment:
             goal = np.where(
                 step > SIGNIFICANT * deep, np.fmax(deep, np.fmin(_RESIDUAL, step)), deep
             )
-            goal = np.where(fresh & (lanczos.orders < _STATIONARY_PRODUCTS), problem.eps, goal)
+            goal = np.where(
+                lanczos.orders < spare + fresh * _STATIONARY_PRODUCTS,
+                np.minimum(goal, max(DEPTH, problem.eps)),
+                goal,
+            )
             concave = values[:, :1] < -np.maximum(UNSURE * accuracy * top, SIGNIFICANT * pull)
             return np.where(concave, np.inf, goal)
 

@@ -145,7 +145,13 @@ def _along_flat_directions(
     problem, local, model = assessment.problem, assessment.local, assessment.model
     variables, x, scale = problem.variables, local.here.x, assessment.scales.range
     # The way back to the start; or that to zero, where what saturates is steep; or any.
-    back, inward = (model.flat_part(v) for v in (problem.toward(x, problem.start), problem.to_tangent(x, -x.double() * variables.flat)))
+    back, inward = (
+        model.flat_part(v)
+        for v in (
+            problem.toward(x, problem.start),
+            problem.to_tangent(x, -x.double() * variables.flat),
+        )
+    )
     mixture = model.flat_direction()
     *shares, length, accuracy = read(
         *(greatest_ratio(variables.lengths(x, v), scale) for v in (back, inward, mixture)),

@@ -53,12 +53,14 @@ def _walk(assessment: Assessment, mask: Array, noise: Array, length: float) -> W
     # What the slope, and what its noise, would make of the walk.
     fall, blur = (np.abs(mixture * a).sum(-1, keepdims=True) for a in (slopes, model.delta))
     visible = CLEAR * (noise + blur)
+    # A valley is level enough if it curves by a few roundings of the stiff directions.
+    slack = CLEAR * problem.eps * assessment.noise.stiffness * length**2
     there, pending = local.sample(local.retract(move)), mask
     for remaining in reversed(range(_CORRECTIONS + 1)):
         rise = problem.read(there).cost - cost
         step, slopes, height = model.correction(there)
         fallen, risen = rise < -CLEAR * noise, (rise > visible) & (CLEAR * height < rise)
-        level = (rise <= visible) & ((rise - height >= -CLEAR * noise) | (height <= noise))
+        level = (rise <= visible + slack) & (height <= np.maximum(rise, 0) + CLEAR * noise + slack)
         if not (some(pending := pending & ~(fallen | risen | level)) and remaining):
             break
         step = step.where(problem.column(pending), 0)

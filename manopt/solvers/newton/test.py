@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from ...manifolds._inputs import integer
 from .._arrays import Array, every, largest, read, some
 from ..local import Local
 from ..problem import Problem
 from ..sample import Sample
 from ..stopping import Polish, State, Stopping, Verdict
-from ._estimate import DEPTH, Assessment, Estimate, is_dense
+from ._estimate import DEPTH, Assessment, Effort, Estimate, is_dense
 from ._judgement import CONTRACTION, Judgement, successes
 from ._noise import CLEAR
 
@@ -31,7 +32,8 @@ _ILL_CONDITIONED = 1e4
 
 
 class _Record:
-    def __init__(self, norm: Array) -> None:
+    def __init__(self, norm: Array, spare: int) -> None:
+        self.spare = spare
         #: The gradient's norm and the iteration at which a test is due.
         self.norm, self.checkpoint = norm, np.full(norm.shape, _CHECKPOINT)
         #: Whether the last test asked for a Newton step, and its length.
@@ -53,7 +55,15 @@ class NewtonTest(Stopping):
     A problem succeeds when that is within `tol` of each variable's scale, or when noise is all that
     is left and the error is within eps^(1/3) of it. Directions in which the cost is constant do not
     count. The test moves nothing: it hands the driver the steps that are worth taking.
+
+    In a large problem, Lanczos may spend `spare_products` Hessian products on looking deeper than
+    it must.
     """
+
+    spare_products: int = 3
+
+    def __post_init__(self) -> None:
+        integer("spare_products", self.spare_products, 0)
 
     def start(self, problem: Problem, here: Sample) -> _Record:
         step = problem.precondition(here.x, here.grad)
@@ -62,7 +72,10 @@ class NewtonTest(Stopping):
         tol, floor = max(problem.tolerance, problem.default_tol), _ROUNDINGS * problem.eps
         slope = np.where(stationary, np.inf, problem.read(here).norm / np.fmin(extent, 1))
         dense = is_dense(problem, problem.space.most_dim, problem.progress.running)
-        return _Record(slope * max(tol ** (_DENSE_POWER if dense else _LANCZOS_POWER), floor))
+        return _Record(
+            slope * max(tol ** (_DENSE_POWER if dense else _LANCZOS_POWER), floor),
+            self.spare_products,
+        )
 
     def judge(self, problem: Problem, state: State, running: Tensor) -> Verdict:
         record, here, progress = state.record, state.here, problem.progress
@@ -135,7 +148,7 @@ def _assess(
         if every(_serves(earlier, local, estimate, record.length) | ~mask):
             return earlier, estimate
     record.assessment = earlier = None  # Its memory is free for the new one.
-    assessment = Assessment(problem, local, mask, condition=record.condition)
+    assessment = Assessment(problem, local, mask, Effort(record.spare, None, record.condition))
     record.condition = np.where(mask, assessment.model.condition(), record.condition)
     return assessment, assessment.estimate(local)
 
@@ -155,12 +168,12 @@ def _serves(earlier: Assessment, local: Local, estimate: Estimate, last: Array) 
     if earlier.dense:
         return np.where(ends, valid & (quick | estimate.noise_only), quick)
     # Lanczos gives only a bound, which must leave no slope along a direction that it has missed.
-    return ends & valid & (estimate.of_range <= DEPTH)
+    return ends & valid & earlier.complete & (estimate.of_range <= DEPTH)
 
 
 def estimate_error(problem: Problem, here: Sample, mask: Array) -> Array:
     """The error of points that something else has ended, for no more work than they took."""
     local, most = problem.local(here, mask), _CHECKPOINT + int(problem.progress.iterations.max())
-    assessment = Assessment(problem, local, mask, most)
+    assessment = Assessment(problem, local, mask, Effort(most=most))
     convex = ~largest(assessment.model.concave) & ~assessment.noise.rough
     return np.where(convex, assessment.estimate(local).error, np.inf)

@@ -1,7 +1,7 @@
 """Riemannian trust regions (Absil, Baker and Gallivan, 2007)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from ...manifolds._inputs import integer
 from .._objective import Sample
 from .._truncated_cg import truncated_cg
+from ..newton import NewtonTest
 from ..problem import Problem
 from ..solver import Solver
-from ..stopping import State
+from ..stopping import State, Stopping
 
 # Shares of the predicted reduction, as in Nocedal and Wright's Algorithm 4.1: the least that is
 # accepted, and those below which the radius shrinks and above which it grows.
@@ -37,6 +38,7 @@ class TrustRegions(Solver):
     max_iterations: ClassVar[int] = 1000
 
     max_inner_iterations: int = 1000
+    stopping: Stopping = field(default=NewtonTest(spare_products=200), kw_only=True)
 
     def __post_init__(self) -> None:
         integer("max_inner_iterations", self.max_inner_iterations, 1)
