@@ -59,7 +59,9 @@ def balance(basis: Basis, here: Sample, matrix: Array, slopes: Array) -> tuple[A
     Returns the factor for each of its vectors, and the curvatures as rows.
     """
     variables, space, x = basis.variables, basis.space, here.x
-    sizes, pulls = read(variables.sizes(x).expand_as(x), _normal_slopes(variables, here))
+    # An entry that has hardly left zero has no size yet by which its slope could be a curvature.
+    long = variables.sizes(x).maximum(variables.flat.to(space.wide))
+    sizes, pulls = read(long, _normal_slopes(variables, here))
     owners, members = basis.owners, basis.members
     linear = finite(np.fmax(np.abs(slopes), pulls[:, members]) / sizes[:, members])
     entries = finite(np.abs(matrix))

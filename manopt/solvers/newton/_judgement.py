@@ -73,7 +73,9 @@ class Judgement:
         if some(
             suspect := self.open & (self.success | progress.stalled | progress.stuck | self.concave)
         ):
-            self._fail(noise.wrong_gradient(suspect, self.noise), Status.STALLED, Cause.GRADIENT)
+            self._fail(
+                noise.wrong_gradient(suspect & ~rough, self.noise), Status.STALLED, Cause.GRADIENT
+            )
         if some(mask := self.open & (self.success | rough | progress.stuck)):
             self._look_further(mask)
         candidates = self.success | (self._within & progress.stuck)
@@ -129,10 +131,10 @@ class Judgement:
 
     def _walk(self, mask: Array) -> None:
         problem, x = self.problem, self.local.here.x
-        noise = self.noise
+        noise = CLEAR * self.noise  # A long retraction rounds more than a short one.
         if problem.variables.all_flat:  # Costs are compared at the rounded points themselves.
             noise = np.fmin(
-                noise,
+                self.noise,
                 self.assessment.noise.cost
                 + CLEAR * problem.eps * np.abs(problem.read(self.local.here).cost),
             )

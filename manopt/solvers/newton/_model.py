@@ -74,7 +74,9 @@ class Model:
         unsure |= self.present & constant
         self.small = unsure | (self.present & (theta <= SIGNIFICANT * self.shift))
         self.doubtful = np.zeros_like(unsure)
-        self.concave = self.present & ~self.small & (subspace.curvatures < 0)
+        # Along a set of minima there is no slope, so a curvature beside a like slope is no artefact.
+        own = ~unsure & (NOISE * np.minimum(theta, slopes / self.reach) >= self.shift)
+        self.concave = self.present & (~self.small | own) & (subspace.curvatures < 0)
         #: Whether the model can show the point to be a minimum.
         self.conclusive = ~largest(unsure | (self.present & (subspace.curvatures < 0)))
         self.curvature = np.maximum(theta, self.shift)
@@ -189,6 +191,10 @@ class Model:
             fall = np.where(self.concave, -self.subspace.curvatures, 0)
             steepest = self.concave & (np.arange(fall.shape[-1]) == fall.argmax(-1, keepdims=True))
             escape = np.maximum(np.abs(multiples[:, 0]), _ESCAPE * self.span) * steepest
+            # A gain that the cost cannot show is sought by the slope, which the rest would blur.
+            alone = largest(steepest) & (gain <= self.local.problem.host_noise(self.local.here))
+            multiples[:, 0] *= ~alone
+            gain = np.where(alone, (np.abs(slopes) * escape).sum(-1, keepdims=True) / 2, gain)
             multiples[:, 0] = np.where(
                 steepest, np.where(slopes > 0, -escape, escape), multiples[:, 0]
             )
@@ -206,7 +212,8 @@ class Model:
         grad = local.project(space.transport(there.x, x, there.grad))
         slopes = self.subspace.coordinates(grad[None])[:, 0]
         shift = SIGNIFICANT * largest(np.abs(slopes) / self.reach)
-        multiples = finite(-slopes / np.maximum(self.curvature, shift))
+        theta = np.abs(self.subspace.curvatures) * ~self.doubtful
+        multiples = finite(-slopes / (theta + shift * (shift / theta)))
         heights = np.where(self.present & ~self.doubtful, slopes * (slopes / self.curvature), 0)
         step = space.transport(x, there.x, self.subspace.combine(multiples[:, None])[0])
         return step, slopes, heights.sum(-1, keepdims=True) / 2

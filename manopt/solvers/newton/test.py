@@ -41,7 +41,7 @@ class _Record:
         self.length = np.full(norm.shape, np.inf)
         #: Whether it found a slope along a direction of unknown curvature.
         self.blind = self.polished
-        #: Whether the cost has ever fallen along a direction that looked flat.
+        #: In float32, whether the cost has ever fallen along a direction that looked flat.
         self.misled = self.polished
         #: The last model while it may serve again, and its condition number.
         self.assessment: Assessment | None = None
@@ -118,7 +118,7 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     # In float64, a solve that was quick has met nothing that could hide a curvature.
     going = judgement.conclude(slow | (problem.eps > DEPTH))
     verdict = Verdict(mask & ~going, judgement.status, error=judgement.error, cause=judgement.cause)
-    record.misled = record.misled | judgement.curved
+    record.misled = record.misled | (judgement.curved & (problem.eps > DEPTH))
     model, ill = assessment.model, record.condition > _ILL_CONDITIONED
     newton = progress.stalled | judgement.concave | (estimate.extent <= _NEAR)
     newton |= estimate.of_range <= problem.tolerance  # Its contraction decides.
