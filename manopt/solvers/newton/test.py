@@ -23,6 +23,8 @@ _DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.75, 0.65, 300
 _FURTHER = 0.01
 # After so many iterations the variables' curvatures are measured; then at each doubling.
 _CHECKPOINT = 40
+# After so many Newton steps of some problems, the others of a batch get their turn.
+_TURNS = 8
 # A step of this share of each variable's scale is within reach of Newton's method.
 _NEAR = 0.1
 # A step of under this share of each variable's scale does not feel a valley's bend.
@@ -33,7 +35,8 @@ _ILL_CONDITIONED = 1e4
 
 class _Record:
     def __init__(self, norm: Array, spare: int) -> None:
-        self.spare = spare
+        #: The spare products of Lanczos, and the Newton steps since all problems had their turn.
+        self.spare, self.turns = spare, 0
         #: The gradient's norm and the iteration at which a test is due.
         self.norm, self.checkpoint = norm, np.full(norm.shape, _CHECKPOINT)
         #: Whether the last test asked for a Newton step, and its length.
@@ -83,18 +86,20 @@ class NewtonTest(Stopping):
         if some(record.polished):
             # A step that could not be taken gives the method a turn.
             record.polished = record.polished & alive & ((progress.taken > 0) | progress.stuck)
-            if some(record.polished):
+            if some(record.polished) and record.turns < _TURNS:
+                record.turns += 1
                 return _test(problem, record, here, record.polished)
         ready = (
             norm <= record.norm if state.ready is None else state.ready | (record.norm == np.inf)
         )
-        due, pausing = ready | progress.stalled | progress.stuck, iterations >= record.checkpoint
+        due = ready | progress.stalled | progress.stuck | record.polished
+        pausing = iterations >= record.checkpoint
         if not some(waiting := due | pausing):
             return _GO_ON
         # A batch is tested in one go, since every evaluation is one of all its problems.
         if some(alive & ~waiting):
             return Verdict(waiting=waiting)
-        record.checkpoint = np.where(pausing, 2 * iterations, record.checkpoint)
+        record.turns, record.checkpoint = 0, np.where(pausing, 2 * iterations, record.checkpoint)
         due, pausing = due & alive, pausing & alive & ~due
         if some(pausing):
             if progress.hybrid and is_dense(problem, problem.space.most_dim, pausing):
@@ -125,7 +130,9 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     newton |= (record.polished & (progress.taken >= 1)) | (local.offset is not None)
     newton = going & (newton | (slow & ill & progress.hybrid & assessment.dense))
     real = judgement.concave | ~(estimate.noise_only | assessment.noise.rough)
-    curved = newton & (judgement.curved | (ill & real & (estimate.extent > _SHORT)))
+    # While steps make much of the whole decrease, a line search that can lengthen them is better.
+    valley = ill & real & (estimate.extent > _SHORT) & (judgement.gain < _NEAR * progress.decrease)
+    curved = newton & (judgement.curved | valley)
     record.norm = np.where(mask, _FURTHER * problem.read(here).norm, record.norm)
     record.polished, record.length = newton, np.where(newton, estimate.length, np.inf)
     record.assessment = assessment if some(newton) else None
