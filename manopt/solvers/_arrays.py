@@ -62,7 +62,7 @@ def largest(a: Array) -> Array:
     if a.shape[-1] == 1:
         return a
     if len(a) > a.shape[-1]:  # NumPy is slow along a short last axis.
-        return np.maximum.reduce(np.ascontiguousarray(a.T))[:, None]  # type: ignore[no-any-return]
+        return np.maximum.reduce(np.ascontiguousarray(a.T))[:, None]
     return np.maximum.reduce(a, -1, keepdims=True)  # type: ignore[no-any-return]
 
 

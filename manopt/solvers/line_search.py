@@ -144,4 +144,5 @@ class _Bracket:
         fraction = np.where(trust_costs, by_costs, np.where(right > 0, by_slopes, 0.5))
         fraction = np.where(np.isfinite(rise + right + fraction), fraction.clip(*_INSIDE), _BLIND)
         beyond = np.fmin(self.longest, low * growth.clip(*_GROWTH))
-        return np.where(self.open, beyond, low + fraction * width)
+        step: Array = np.where(self.open, beyond, low + fraction * width)
+        return step

@@ -298,11 +298,11 @@ class Problem:
         self._factor, h = self.ones, math.sqrt(self.eps)
         unit = (first.grad / self.column(norm)).nan_to_num_(0, 0, 0)
         v = unit if self.preconditioner is None else self.precondition(x, unit)
-        extent = self.extent(x, v)
-        near = self.sample(self.retract(x, (v * (-h / extent)).nan_to_num_(0, 0, 0)))
-        change = space.norm(x, self.transport(near.x, x, near.grad) - first.grad)
+        moved = self.extent(x, v)
+        near = self.sample(self.retract(x, (v * (-h / moved)).nan_to_num_(0, 0, 0)))
+        y = self.transport(near.x, x, near.grad) - first.grad
         change, extent, length, ascent = read(
-            change, extent, space.norm(x, v), self.inner(x, unit, v)
+            space.norm(x, y), moved, space.norm(x, v), self.inner(x, unit, v)
         )
         if self.preconditioner is not None:
             (largest,) = read(magnitude(first.egrad))
