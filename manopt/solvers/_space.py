@@ -176,6 +176,9 @@ class Space(Layout):
         w = w if self._roots is None else w / self._roots
         return self._frame_of(x).unwhiten(w) if self.framed else w
 
+    def inner_of_coordinates(self, u: Tensor, w: Tensor) -> Tensor:
+        return dot(u, w)
+
     def _frame_of(self, x: Tensor) -> Frame:
         return self.frame(x) or Frame(self, self.sources, widened(x))
 

@@ -20,8 +20,6 @@ from torch import Tensor
 from ..._kernels import select_pairs
 from ..._kernels._pairs import Pairs
 from ...manifolds._inputs import integer
-from .._hessian import Operator
-from .._space import dot, widened
 from ..line_search import LineSearch
 from ..problem import Problem
 from ..sample import Sample
@@ -29,6 +27,7 @@ from ..solver import Solver
 from ..stopping import State
 
 _Inner = Callable[[Tensor, Tensor], Tensor]
+_Operator = Callable[[Tensor], Tensor]
 # The usual number of pairs, and the most. A small point gets as many as hold this many entries.
 _USUAL, _MOST, _ENTRIES = 20, 64, 2**14
 # Pairs that must be transported are dear: points of over so many entries get few.
@@ -93,12 +92,12 @@ class LBFGS(Solver):
             return space.coordinates(x, problem.precondition(x, space.from_coordinates(x, w)))
 
         entries = space.ambient and space.weights is None
-        g = space.coordinates(x, here.grad)
+        g, dot = space.coordinates(x, here.grad), space.inner_of_coordinates
         scaling = functools.partial(problem.precondition, x) if entries else precondition
         d = problem.to_tangent(x, space.from_coordinates(x, _direction(state, g, dot, scaling)))
         w = space.coordinates(x, d)
         new, t = self.line_search(problem, here, d, dot(g, w), problem.ones, active)
-        s = space.coordinates(x, widened(new.x) - x) if space.ambient else t * w
+        s = space.coordinates(x, new.x.double() - x) if space.ambient else t * w
         y, state.here = space.coordinates(new.x, new.grad) - g, new
         if state.kernel:
             state.kernel.learn(s, y, active)
@@ -120,7 +119,7 @@ class LBFGS(Solver):
         return state
 
 
-def _direction(state: _State, g: Tensor, inner: _Inner, precondition: Operator) -> Tensor:
+def _direction(state: _State, g: Tensor, inner: _Inner, precondition: _Operator) -> Tensor:
     """−Hg."""
     square, g = inner(state.newest, precondition(state.newest)), -g
     if state.kernel:
