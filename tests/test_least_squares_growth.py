@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 from manopt import Euclidean, Residuals, least_squares
-from manopt.solvers.squares import _inverse, _marginals
+from manopt.solvers.squares import _inverse, _jacobian, _marginals
 
 
 class Largest(TorchFunctionMode):
@@ -57,6 +57,15 @@ def test_residuals_that_are_differentiable_only_once(function, count):
     assert result.success
     close(result.x, expected.x, 1e-8)
     close(result.covariance(), expected.covariance(), 0, 1e-6)
+
+
+@pytest.mark.parametrize("count", [20, 2000])
+def test_a_small_jacobian_takes_one_batched_pass(count):
+    a, y = torch.randn(count, 6, dtype=F64), torch.randn(count, dtype=F64)
+    with mock.patch.object(_jacobian, "_passes", wraps=_jacobian._passes) as passes:
+        result = least_squares(lambda b: a @ b - y, Euclidean(6), a[0])
+    close(result.x, a.pinverse() @ y, 1e-9)
+    assert {len(call.args[1]) for call in passes.call_args_list} == {6 if count > 20 else 20}
 
 
 LARGE = """

@@ -83,6 +83,7 @@ class Jacobian:
         chunks, weighed = self._chunks(self.residuals), traced.weighed(traced.residuals)
         weighed, whole = weighed.to(out).unsqueeze(-1), len(chunks) == 1
         grads: dict[int, Tensor] = {}
+        slots = [*_slots(traced, chart, out)]
         for some in chunks:
             seeds = self._seeds
             if seeds is None:
@@ -90,7 +91,7 @@ class Jacobian:
                 seeds = seeds.reshape(-1, *traced.output.shape)
                 self._seeds = seeds if whole else None
             stacks = _passes(traced.adjoint, seeds)
-            for slot, basis, own in _slots(traced, chart, out):
+            for slot, basis, own in slots:
                 a = widened(as_real(stacks[slot])).reshape(len(seeds), traced.count, -1)
                 a = a.permute(1, 2, 0)
                 grad = torch.bmm(a, weighed if whole else weighed[:, some])
