@@ -403,3 +403,14 @@ def test_the_error_bounds_the_distance_to_the_minimum(dtype, tol):
     assert result.success.all()
     assert ratios.max() <= 10
     assert ratios.median() >= 0.01
+
+
+def test_a_rate_that_leaps_far_along_a_plateau_is_no_success():
+    """Box's problem, from a hundred times its usual start."""
+    t = torch.arange(1, 11, dtype=F64) / 10
+    y = (-t).exp() - (-10 * t).exp()
+    result = least_squares(
+        lambda b: (-t * b[0]).exp() - (-t * b[1]).exp() - b[2] * y,
+        *(Euclidean(3), vector(0, 1000, 2000)),
+    )
+    assert result.cost < 1e-20 or result.status is Status.DIVERGING

@@ -24,6 +24,8 @@ _LADDER = [_RUNG**k for k in range(-2, 7)]
 _BISECTIONS = 7
 # A variable has run away if it has grown by the first factor; after a failure, by the second.
 GROWN, GROWN_IN_VAIN = 50, 10
+# One step may take it there before the cost has settled. Beyond this factor the start is rounding.
+_LEAP = 1e16
 
 
 class Lower(NamedTuple):
@@ -228,8 +230,8 @@ def _past_the_edge(ray: Ray, low: Array, high: Array) -> Array:
 def runs_away(problem: Problem, x: Tensor, direction: Tensor, factor: float) -> Array:
     """Whether `direction` moves entries that have grown by `factor` while the cost has settled."""
     variables = problem.variables
-    grown = x.abs() > factor * problem.start.abs().clamp_min(1)
+    growth = x.abs() / problem.start.abs().clamp_min(1)
     shares = (variables.lengths(x, direction) / variables.sizes(x)).nan_to_num_(0, 0)
-    own, whole = read((shares * grown).amax(-1, True), shares.amax(-1, True))
+    own, leapt, whole = read(*((shares * (growth > a)).amax(-1, True) for a in (factor, _LEAP, -1)))
     moved: Array = own > _LONG * whole
-    return moved & problem.progress.settled() if some(moved) else moved
+    return moved & (problem.progress.settled() | (leapt > _LONG * whole)) if some(moved) else moved
