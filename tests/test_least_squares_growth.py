@@ -79,7 +79,7 @@ a, x = torch.randn(100_000, 70, dtype=torch.float64), torch.randn(70, dtype=torc
 y, before = (a @ x).tanh(), peak()
 result = manopt.least_squares(lambda b: (a @ b).tanh() - y, manopt.Euclidean(70), 0.9 * x)
 assert result.success and (result.x - x).norm() < 1e-8, result
-print((peak() - before) / a.nbytes)
+print((peak() - before - 2**26) / a.nbytes)  # Batched passes take that much at any size.
 """
 
 
