@@ -175,6 +175,9 @@ class Subproblem(Problem):
     def calibrate(self, first: Sample) -> None:
         if not self._calibrated:
             super().calibrate(first)
+            # Rounds may all be too short for the test to measure the variables' units.
+            if not self.variables.alone and self.preconditioner is None:
+                self.equilibrate(first, self.column(self.progress.running))
         self._calibrated = True
 
     def forget(self) -> None:
