@@ -73,8 +73,9 @@ def minimize(
     `grad=True` the cost returns `(cost, gradient)`, and `grad="finite-differences"` asks for those.
     `preconditioner(x, v)` stands for the inverse Hessian.
 
-    `equality(x)` is to be zero and `inequality(x)` at most zero, in every entry. `method` then
-    minimises an augmented Lagrangian, and an iteration is one such round.
+    `equality(x)` is to be zero and `inequality(x)` at most zero, in every entry. By default a
+    small problem then takes SQP steps. Otherwise `method` minimises an augmented Lagrangian, and an
+    iteration is one such round.
 
     `penalty` adds a convex term whose zeros come out exact: one of `manopt.penalties`, an object
     with `value(x)` and `prox(x, t)`, or a pair of those functions. On a `Product`, give a tuple or
