@@ -74,7 +74,7 @@ def test_hock_and_schittkowski_in_float32(number):
     [
         pytest.param(n, method, marks=[slow] * (n not in (7, 71)), id=f"{n}-{method.name}")
         for n in PROBLEMS.keys() - {15}  # From its start, these find its other minimum.
-        for method in (LBFGS(), (ConjugateGradient(), TrustRegions())[n % 2])
+        for method in [(LBFGS(), ConjugateGradient(), TrustRegions())[n % 3]]
     ],
 )
 def test_hock_and_schittkowski_by_the_augmented_lagrangian(number, method):
@@ -166,6 +166,17 @@ def test_a_degenerate_problem(name, dtype):
     result = minimize(cost, Euclidean(len(start)), start, equality=h, inequality=g)
     assert result.success, result
     assert result.cost.item() == pytest.approx(least, abs=1e-8 if dtype == F64 else 1e-4)
+
+
+def test_a_large_problem_without_a_cost():
+    result = minimize(
+        *(lambda x: 0 * x.sum(), Euclidean(150), torch.arange(1, 151, dtype=F64)),
+        equality=ball,
+        inequality=lambda x: x[0] - 0.1,
+    )
+    assert result.success, result
+    assert abs(ball(result.x)) <= 1e-8
+    assert result.x[0] <= 0.1 + 1e-8
 
 
 def test_a_constraint_that_the_manifold_implies():

@@ -114,10 +114,13 @@ class Constrained(Problem):
             local = (SmallActive if small else LargeActive)(self.lagrangian, iterate, active, mask)
             negative = local.shares < -np.where(self.held, self.eps**0.5, self.feasibility)
             nil = self.met & ~self.held & ~(local.shares > self.feasibility)
-            if not some(released := active & ~self.equal & (negative | nil)):
+            released = active & ~self.equal & (negative | nil)
+            # Where the cost has no slope, a multiplier is all error, and so is its curvature.
+            wrong = (released & negative) | (abs(local.fitted) <= self.eps**0.5 * abs(y))
+            if not some(released | (wrong := wrong & mask & (y != 0))):
                 self.seen = local
                 return local
-            if some(wrong := released & negative & (y > 0)):
+            if some(wrong):
                 multipliers = self.column(y := y * ~wrong)
                 sample = self.lagrangian.sample(here.x, multipliers)[0]
                 iterate = Iterate(sample, multipliers, self.values, None)

@@ -17,20 +17,20 @@ from ._normals import Jacobian
 from ._problem import Constrained
 
 # With this much penalty, JA⁻¹Jᵀ is near enough to W⁻¹ for a few iterations to solve with it.
-_GAIN = 100
+_PENALTY = 100
+# The test of independence leaves this share of its right-hand side; and a solve takes at most so
+# many iterations.
+_RESIDUAL, _ITERATIONS = 1e-4, 60
 
 
 def attach_kkt_gradients(outer: Constrained, x: Tensor, notes: Tensor, result: Result) -> Result:
     values, multipliers = notes.tensor_split(2, -1)
-    scales, equal, doubt = (
-        outer.lagrangian.scales(x, outer.ones),
-        outer.constraints.equal,
-        outer.eps**0.5,
-    )
+    scales, equal = outer.lagrangian.scales(x, outer.ones), outer.constraints.equal
+    doubt = outer.eps**0.5
     units = scales.constraints
     active = equal | (multipliers * units > doubt * scales.cost)
     weak = (~active & (values.abs() <= doubt * units)).any(-1, keepdim=True)
-    weights = _GAIN * scales.weights * active
+    weights = _PENALTY * scales.weights * active
     outer.lagrangian.terms = Terms(multipliers * active, weights, torch.ones_like(active))
     problem = outer.lagrangian.problem
     return attach_gradients(problem, x, result, inverse=_System(outer, x, result, weights, weak))
@@ -46,7 +46,7 @@ class _System(InverseHessian):
         # A generic right-hand side has a solution only if the active gradients are independent.
         noise = torch.randn(weights.shape[-1], generator=fixed_generator(), device="cpu")
         b = noise.to(weights) * (weights > 0) * self.isolated
-        self.independent = self._dual(b, self.isolated, self.accuracy.clamp_min(1e-4))[1]
+        self.independent = self._dual(b, self.isolated, self.accuracy.clamp_min(_RESIDUAL))[1]
 
     def _times(self, u: Tensor) -> Tensor:
         """√W J u."""
@@ -60,14 +60,14 @@ class _System(InverseHessian):
         def schur(z: Tensor) -> Tensor:
             return self._times(self._pulled(z, mask))
 
-        return conjugate_gradients(schur, b, dot, accuracy, 10 + min(2 * b.shape[-1], 50))
+        return conjugate_gradients(schur, b, dot, accuracy, _ITERATIONS)
 
     def conditions(self, egrad: Tensor, x: Tensor) -> Tensor:
         return torch.cat([egrad, self.constraints.traced(x)[1]], -1)
 
     def adjoint(self, b: Tensor, mask: Tensor) -> Tensor:
         u = super().adjoint(b, mask)
-        z, solved = self._dual(self._times(u), mask, 100 * self.accuracy)
+        z, solved = self._dual(self._times(u), mask, _PENALTY * self.accuracy)
         self.independent = self.independent & solved
         self.require(mask, need_isolation=True)
         return torch.cat([u - self._pulled(z, mask), self.roots * z], -1)
