@@ -12,6 +12,7 @@ _GONE = {
     "manifolds.spheres.sphere": ["_SphereMotion"],
     "optim._guard": ["Dropped"],
     "optim._roster": ["Roster"],
+    "solvers.nonsmooth.proximal_test": ["ProximalTest"],
     "steppers._factor": ["Factor"],
 }
 

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._objective import Sample
 from ..line_search import LineSearch
 from ..problem import Problem
+from ..sample import Sample
 from ..stopping import State
-from ._hull import gram
+
+# A first step this many times too short is mended at once, and not left to the updates.
+_SLACK = 10
 
 
 @dataclass
@@ -27,20 +29,9 @@ class Factored(State):
 def start(problem: Problem, here: Sample, lengths: Tensor) -> Factored:
     """A diagonal H whose first step moves each variable by no more than its length."""
     x, basis = here.x, problem.basis(here.x)
-    basis = (
-        basis / problem.norm(x, basis)
-        if problem.ambient_metric
-        else _orthonormal(problem, x, basis)
-    )
     factor = basis * lengths
     size = problem.inner(x, here.grad, factor).abs().amax(0)
     return Factored(here, factor * size.rsqrt().nan_to_num(1, 1), guessed=True)
-
-
-def _orthonormal(problem: Problem, x: Tensor, basis: Tensor) -> Tensor:
-    lower, failed = torch.linalg.cholesky_ex(gram(problem, x, basis))
-    rows: Tensor = torch.linalg.solve_triangular(lower, basis.transpose(0, 1), upper=False)
-    return rows.transpose(0, 1).where((failed == 0).unsqueeze(-1), basis)
 
 
 def step(problem: Problem, state: Factored, active: Tensor, line_search: LineSearch) -> Factored:
@@ -48,11 +39,11 @@ def step(problem: Problem, state: Factored, active: Tensor, line_search: LineSea
     here, factor = state.here, state.factor
     a = -problem.inner(here.x, here.grad, factor)
     slope = -a.square().sum(0)
-    new, t = line_search(problem, here, _combine(a, factor), slope, problem.column(1), active)
+    new, t = line_search(problem, here, _combine(a, factor), slope, problem.ones, active)
     factor = problem.transport(here.x, new.x, factor)
     if state.guessed:
         # The updates soon shrink an H that is too large, but take long to grow one.
-        growth = (t / 10).clamp_min(1).sqrt()
+        growth = (t / _SLACK).clamp_min(1).sqrt()
         factor, a, slope, t = factor * growth, a * growth, slope * growth**2, t / growth**2
     # Bᵀy, with the old gradient carried along by keeping its coordinates.
     change = problem.inner(new.x, new.grad, factor) + a
@@ -60,7 +51,7 @@ def step(problem: Problem, state: Factored, active: Tensor, line_search: LineSea
     row = a / ((-slope).sqrt() * product.sqrt()) - change / product
     good = (product > 0) & row.isfinite().all(0)
     factor = torch.addcmul(factor, row.where(good, 0), s.where(good, 0))
-    return Factored(new, factor, exhausted=t == 0)
+    return Factored(new, factor)
 
 
 def _combine(weights: Tensor, stack: Tensor) -> Tensor:

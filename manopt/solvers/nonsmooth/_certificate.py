@@ -5,12 +5,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._objective import Sample
 from ..problem import Problem
+from ..sample import Sample
 from ._hull import gram, shortest_combination
 from ._neighbourhood import NEAR, Neighbourhood, precision
 
+# The new gradients that one test may take.
 _MOST_SAMPLES = 60
+# A step whose end keeps this share of the combination's slope shows that the cost still falls.
+_FALLING = 0.9
+# The two distances, in roundings, at which the slope toward a pole is measured.
+_NEARER, _FARTHER = 16, 256
 
 
 class Certificate(NamedTuple):
@@ -64,7 +69,7 @@ def certify(
         trial = problem.sample(problem.retract(x, (step + aside).where(going, 0)))
         grad = problem.transport(trial.x, x, trial.grad)
         finite = going & (trial.cost + grad).isfinite().all(-1, keepdim=True)
-        falling = problem.inner(x, grad, step) < 0.9 * problem.inner(x, combination, step)
+        falling = problem.inner(x, grad, step) < _FALLING * problem.inner(x, combination, step)
         going = finite & ~falling
         grads, present = (
             torch.cat([grads, grad.where(going, 0)[None]]),
@@ -87,7 +92,7 @@ def at_pole(problem: Problem, x: Tensor, near: Neighbourhood) -> Tensor:
         value = roundings * problem.inner(there.x, there.grad, problem.transport(x, there.x, v))
         return value.where(value > problem.eps * there.cost.abs(), torch.nan)
 
-    return 2 * loss(16) > loss(256)
+    return 2 * loss(_NEARER) > loss(_FARTHER)
 
 
 def _step(problem: Problem, x: Tensor, scaled: Tensor, weights: Tensor, radius: Tensor) -> Tensor:

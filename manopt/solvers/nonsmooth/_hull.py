@@ -9,11 +9,13 @@ from ..problem import Problem
 # Just above the rounding of a Gram matrix, which repeated vectors make singular.
 _RIDGE = 1e-14
 _MOST_ITERATIONS = 40
+# A step goes this share of the way to the boundary, and aims at a share of the gap in this range.
+_TO_BOUNDARY, _CENTRING = 0.995, (0.02, 0.5)
 
 
 def gram(problem: Problem, x: Tensor, stack: Tensor) -> Tensor:
     """The inner products of a stack of tangent vectors, as (problems, vectors, vectors)."""
-    return torch.stack([problem.inner(x, v, stack)[..., 0].T for v in stack], 1)
+    return stack.transpose(0, 1) @ problem.space.lower(x, stack).permute(1, 2, 0)
 
 
 def shortest_combination(products: Tensor, present: Tensor) -> Tensor:
@@ -39,9 +41,9 @@ def shortest_combination(products: Tensor, present: Tensor) -> Tensor:
         move = torch.linalg.solve_triangular(factor.mT, half, upper=True)[..., 0]
         slack_move = target - slack - slack * move / mu
         closing = torch.minimum(move / mu, slack_move / slack).amin(-1, keepdim=True)
-        t = 0.995 / (-closing).clamp_min(0.995)
+        t = _TO_BOUNDARY / (-closing).clamp_min(_TO_BOUNDARY)
         going = going & (failed == 0).unsqueeze(-1) & t.isfinite()
         mu, slack = (mu + t * move).where(going, mu), (slack + t * slack_move).where(going, slack)
-        centring = (1 - t).square().clamp(0.02, 0.5)
+        centring = (1 - t).square().clamp(*_CENTRING)
     mu = mu * present
     return mu / mu.sum(-1, keepdim=True)

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._objective import Sample
 from ..problem import Problem
+from ..sample import Sample
 
 #: The power of the precision that "near" stands for. A cost fixes its smooth directions only to the
 #: power 1/2, so a neighbourhood must be somewhat wider than that to hold the minimum.
 NEAR = 3 / 8
+# A step whose gain is beyond this factor from the median shows a unit that is far off.
+_UNEVEN = 100
 
 
 def precision(problem: Problem) -> float:
@@ -59,5 +61,6 @@ def first_lengths(problem: Problem, here: Sample, guess: Tensor) -> Tensor:
     slopes = problem.variables.lengths(here.x, here.grad)
     gains = (slopes * guess).where(slopes > 0, torch.nan)
     even = gains.nanquantile(0.5, -1, keepdim=True, interpolation="higher") / slopes
-    most = guess / problem.eps**0.5
-    return guess.clamp(even / 100, even * 100).minimum(most).where(slopes > 0, guess)
+    # Only an entry in flat space has a unit.
+    most = (guess / problem.eps**0.5).where(problem.flat_entries, problem.variables.sizes(here.x))
+    return guess.clamp(even / _UNEVEN, even * _UNEVEN).minimum(most).where(slopes > 0, guess)

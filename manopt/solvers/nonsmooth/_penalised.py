@@ -1,28 +1,51 @@
 """A problem with a penalty, and its proximal gradient step."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
-from ...manifolds import Euclidean
-from .._equilibration import equilibrate
-from .._hessian import Operator
-from .._objective import Objective, Sample
-from .._space import dot, fixed_generator, magnitude
+from .._arrays import Array, every, finite, some
+from .._objective import Objective
+from .._space import widened
 from ..problem import Problem
+from ..result import Result
+from ..sample import Sample
+from ._face import Face
 from ._penalty import RowPenalty
 from ._tangent_prox import Shifted, TangentProx, length
 
+# The share of its step by which a subproblem may miss the tangent plane: for a step of the method,
+# and where its subgradient is to be judged.
+ROUGH, FINE = 0.1, 1e-4
+# A step of fewer roundings than this tells nothing of the curvature.
+_VISIBLE = 8
+# A step that would shrink a curved factor by more than this many times its length loses its digits.
+_MOST_SHRINKAGE = 4
+# Gradients judge the steps, since they keep their digits longer. Costs only guard against a leap
+# over a hill or a wrong gradient, so they are held to this share of their digits.
+_DIGITS = 3 / 4
+# A change of the cost is clear of its noise at this multiple of it.
+_CLEAR = 4
+
 
 class Trial(NamedTuple):
-    """The end of a proximal gradient step. Its cost is NaN if there is none."""
+    """The end of a proximal gradient step."""
 
     sample: Sample
     subgradient: Tensor
+    #: NaN if there was no step.
+    cost: Array
     #: The step length times the curvature that the step met; at most 1 for a step that is safe.
-    overshoot: Tensor
+    overshoot: Array
+    #: A bound on the next step length.
+    longest: Array | float
+    #: The number of nonzero entries.
+    support: Array
 
 
 class Penalised(Problem):
@@ -35,138 +58,151 @@ class Penalised(Problem):
     def __init__(self, objective: Objective, penalty: Any, **given: Any) -> None:
         super().__init__(objective, **given)
         self.penalty = RowPenalty(penalty, self.space)
-        self.plane = TangentProx(self.penalty, self.space, self.flat_entries)
-        #: The step length, and the subgradient at the iterate, from which the next dual starts.
-        self.t, self.subgradient = self.column(1), torch.zeros_like(self.start, dtype=torch.float64)
-        #: What `t` is divided by in each variable, which undoes their units.
-        self.stiffness = self.column(1)
-        #: Whether `t` has yet been too long; the first cost, and the lowest.
-        self.bracketed = self.column(False)
-        self.highest = self.lowest = self.column(math.inf)
+        self.plane = TangentProx(self.penalty, self.variables)
+        #: The step length, and the last one that clearly lowered the cost. Noise can shrink only
+        #: the first.
+        self.t = self.firm = np.ones((self.count, 1))
+        #: Whether `t` has yet been too long, and the lowest cost so far.
+        self.bracketed, self.lowest = self.t < 0, self.t * math.inf
+        #: The number of nonzero entries of the iterate.
+        self.support = self.t * self.space.width
+        #: The subgradient at the iterate, from which the next dual starts.
+        self.subgradient = torch.zeros_like(self.start, dtype=torch.float64)
+        #: What `local` gave last.
+        self.face: Face | None = None
+        #: The gradient's norm on the face where each problem has ended. The subgradient of a sample
+        #: comes from the step that led there, and is far from the best after a long one.
+        self.stationarity = self.lowest
 
-    def subproblem(self, at: Sample, t: Tensor, mask: Tensor, share: float) -> Shifted:
-        """The proximal gradient step from `at` within its tangent plane."""
-        x, warm = at.x.to(at.grad), self.subgradient
-        step = self.to_tangent(x, at.egrad + warm) - warm
-        w = x - (t * self.displacement(step)).nan_to_num(0, 0, 0).where(mask, 0)
+    def subproblem(self, x: Tensor, egrad: Tensor, t: Tensor, mask: Array, share: float) -> Shifted:
+        """The proximal gradient step from `x` within its tangent plane."""
+        x, warm = widened(x), self.subgradient
+        if not self.plane.free:
+            egrad = self.to_tangent(x, egrad + warm) - warm
+        step = (t * self.penalty.displacement(egrad)).nan_to_num_(0, 0, 0)
+        w = x - (step if every(mask) else step * self.column(mask))
         return self.plane.solve(x, w, t, mask, share)
 
-    def advance(self, base: Sample, mask: Tensor) -> Trial:
-        """The step from `base`, to a point of the manifold that has the zeros of the prox."""
-        at = self.subproblem(base, self.t, mask, 0.1)
-        mask = mask & ~(self.longest_step(base.x, at.prox.point - base.x) < 1)
-        z, shrinkage, found = self.plane.restore(at, self.t, mask)
-        x, s = z.to(base.x).where(found, base.x), self.subgradient_from(shrinkage, self.t)
-        new = self.whole(self.sample(x), s)
+    def advance(self, x: Tensor, egrad: Tensor, mask: Array) -> Trial:
+        """The step from `x`, to a point of the manifold that has the zeros of the prox."""
+        space, penalty, t = self.space, self.penalty, self.column(self.t)
+        at = self.subproblem(x, egrad, t, mask, ROUGH)
+        z, shrinkage, _, _ = at.prox
+        if not self.plane.free:
+            near = self.column(mask) & ~(self.longest_step(x, z - x) < 1)
+            z, shrinkage, found = self.plane.restore(at, t, near)
+            z, shrinkage = z.where(found, x), shrinkage.where(found, torch.nan)
+        s = penalty.subgradient(shrinkage, t)
+        new = self._whole(self.sample(z if z.dtype is x.dtype else z.to(x.dtype)), s)
         # With one subgradient at both ends, this is the curvature of the Lagrangian.
-        step, change = x.to(z) - base.x, new.grad - self.space.gradient(base.x, base.egrad + s)
-        square = self.inner(x, step, self.stiffness * step)
-        seen = (step.abs() > 8 * self.eps * x.abs()).any(-1, keepdim=True)
-        seen = seen & (self.plane.free | (length(step) > 8 * self.eps * self.plane.size(x)))
-        overshoot = (self.t * self.inner(x, step, change) / square).where(seen, 0)
-        found = found & (new.cost + dot(new.grad, step)).isfinite()
-        return Trial(new._replace(cost=new.cost.where(found, torch.nan)), s, overshoot)
+        step, change = widened(new.x) - x, new.grad - space.gradient(x, egrad + s)
+        columns = [space.inner(x, step, change), space.inner(x, step, penalty.stiffened(step))]
+        columns.append(vector_norm(z, 0, -1, True))
+        if penalty.stiffness is not None or space.weights is not None:
+            columns.append(self.stiff_norm(x, widened(x)))
+        if not self.variables.all_flat:
+            columns.append(self.longest(new.x, s))
+        product, square, support, *rest = self.measure(new, *columns)
+        now, longest = self.read(new), math.inf if self.variables.all_flat else rest.pop()
+        seen = np.sqrt(square) > _VISIBLE * self.eps * (rest[0] if rest else now.size)
+        overshoot = np.where(seen, self.t * product / square, 0)
+        cost = np.where(np.isfinite(now.cost + product), now.cost, math.nan)
+        return Trial(new, s, cost, overshoot, longest, support)
 
-    def take(self, trial: Trial, here: Sample, mask: Tensor) -> Sample:
+    def advance_beside(self, here: Sample, d: Tensor, mask: Array) -> Trial:
+        """The step from the end of `d`."""
+        d = (d if every(mask) else d * self.column(mask)).nan_to_num(0, 0, 0)
+        base = self.sample(self.retract(here.x, d))
+        return self.advance(base.x, base.egrad, mask)
+
+    def take(self, trial: Trial, here: Sample, mask: Array) -> Sample:
         """Make `trial` the iterate of the problems in `mask`."""
-        self.subgradient = trial.subgradient.where(mask, self.subgradient)
-        self.lowest = self.lowest.fmin(trial.sample.cost.where(mask, math.inf))
+        if not some(mask):
+            return here
+        s = trial.subgradient
+        self.subgradient = s if every(mask) else s.where(self.column(mask), self.subgradient)
+        self.support = np.where(mask, trial.support, self.support)
+        self.lowest = np.fmin(self.lowest, np.where(mask, trial.cost, math.inf))
+        self.t = np.where(mask & (trial.longest > 0), np.minimum(self.t, trial.longest), self.t)
         return trial.sample.where(mask, here)
 
-    def whole(self, smooth: Sample, s: Tensor) -> Sample:
-        """The sample of an iterate, from that of f and a subgradient of h."""
-        grad = self.space.gradient(smooth.x, smooth.egrad + s)
-        return smooth._replace(cost=smooth.cost + self.penalty.value(smooth.x), grad=grad)
+    def ceiling(self, here: Sample) -> Array:
+        """The highest cost that a step may reach, which allows for rounding that cannot be seen."""
+        scale = self.read(here).sensitivity + (self.progress.readings[0].cost - self.lowest)
+        highest: Array = self.lowest + _CLEAR * self.host_noise(here) + self.eps**_DIGITS * scale
+        return highest
 
-    def subgradient_from(self, shrinkage: Tensor, t: Tensor) -> Tensor:
-        weights, s = self.space.weights, shrinkage * (self.stiffness / t)
-        return s if weights is None else s * weights
-
-    def displacement(self, egrad: Tensor) -> Tensor:
-        """How far a Euclidean gradient moves each entry, for a step length of 1."""
-        return self.space.unweighted(egrad) / self.stiffness
+    def floor(self, here: Sample) -> Array:
+        """Below this cost, a point is clearly lower than `here`."""
+        cost: Array = self.read(here).cost - _CLEAR * self.host_noise(here)
+        return cost
 
     def stiff_norm(self, x: Tensor, v: Tensor) -> Tensor:
         """The length of `v` in the metric of the steps."""
-        return self.norm(x, self.stiffness.sqrt() * v)
+        stiffness = self.penalty.stiffness
+        return self.norm(x, v if stiffness is None else stiffness.sqrt() * v)
 
-    def balance(self, here: Sample, hessian: Operator, mask: Tensor) -> Tensor:
-        """Set `stiffness` by each variable's curvature; returns where that has changed it."""
-        leaves, old = self.space.leaves, self.stiffness
-        if len(leaves) == 1 and type(leaves[0]) is not Euclidean:
-            return self.column(False)
-        source = self.second_order
-        source.curvature = equilibrate(self.variables, here, hessian, source.curvature, mask)
-        new = (source.curvature / magnitude(source.curvature)).nan_to_num(1).clamp_min(1e-100)
-        self.stiffness = self.penalty.share_steps(new.where(mask, old))
-        return ((self.stiffness / old).log().abs() > 0.1).any(-1, keepdim=True)
-
-    def longest(self, x: Tensor) -> Tensor:
-        """A longer step shrinks a curved factor by so much that the prox loses its digits."""
-        curved = ~self.flat_entries
-        pull = self.displacement(self.subgradient) * curved
-        most: Tensor = 4 * length(x * curved) / self.norm(x, pull)
-        return most.where(most > 0, math.inf)
-
-    def ceiling(self, here: Sample, digits: float = 0.75) -> Tensor:
-        """The highest cost that a step may reach.
-
-        Gradients judge the steps, since they keep their digits longer. Costs only guard against a
-        leap over a hill or a wrong gradient, so they may allow for rounding that cannot be seen:
-        they are held to this share of their `digits`.
-        """
-        scale = dot(here.egrad.abs(), here.x.abs()) + (self.highest - self.lowest)
-        return self.lowest + 4 * self.noise(here) + math.pow(self.eps, digits) * scale
-
-    def lagrangian_hessian(self, here: Sample, s: Tensor) -> Operator:
-        """The Riemannian Hessian of f + ⟨s, ·⟩."""
-        space, x = self.space, here.x
-        smooth = self.hessian(here._replace(grad=space.gradient(x, here.egrad)))
-        if self.plane.free:
-            return smooth
-
-        def bending(v: Tensor) -> Tensor:
-            if self.second_order.by_formula:
-                return space.hessian(x, s, torch.zeros_like(v), v)
-            h = (math.sqrt(self.eps) / self.extent(x, v)).nan_to_num(1, 1)
-            change = space.gradient(self.retract(x, h * v), s) - space.gradient(x, s)
-            return self.to_tangent(x, change) / h
-
-        return lambda v: smooth(v) + bending(v)
+    def local(self, here: Sample, mask: Array) -> Face:
+        x, t = self.plane.nearest(here.x), self.column(np.maximum(self.t, self.firm))
+        at = self.subproblem(x, here.egrad, t, mask, FINE)
+        self.face = Face(self, self.plane, here, x, at, t)
+        return self.face
 
     def calibrate(self, first: Sample) -> None:
-        """There is no preconditioner to scale."""
+        """There is no preconditioner to scale, and `first` has found a step length."""
 
     def first(self, sample: Sample) -> Sample:
         if not (self.count and self.space.width):
             return sample
-        self.t = self._first_step(sample)
-        self.penalty.require_agreement(sample.x, self.t)
-        if (outside := self.penalty.value(sample.x) == math.inf).any():
-            sample = self.sample(self._feasible(sample.x, outside))
-            self.t = self._first_step(sample)
-        finite = (sample.cost + magnitude(sample.egrad)).isfinite()
-        shrinkage = self.subproblem(sample, self.t, finite, 1e-3).prox.shrinkage
-        self.subgradient = self.subgradient_from(shrinkage, self.t).nan_to_num(0, 0, 0)
-        first = self.whole(sample, self.subgradient)
-        self.highest = self.lowest = first.cost
+        self.t, outside = self._first_step(sample)
+        self.penalty.require_agreement(sample.x, self.column(self.t))
+        if some(outside):
+            sample = self.sample(self._feasible(sample.x, self.column(outside)))
+            self.t, _ = self._first_step(sample)
+        self.firm = self.t
+        self.second_order.curvature = 1 / (t := self.column(self.t))
+        at = self.subproblem(sample.x, sample.egrad, t, np.isfinite(self.read(sample).norm), FINE)
+        self.subgradient = self.penalty.subgradient(at.prox.shrinkage, t).nan_to_num_(0, 0, 0)
+        first = self._whole(sample, self.subgradient)
+        self.lowest = self.read(first).cost
         return first
 
-    def _first_step(self, here: Sample) -> Tensor:
-        """The inverse of a rough curvature: of f, and of the manifold under the pull of f and h."""
-        x, curved = here.x, ~self.flat_entries
-        v = self.eps**0.25 * self.random_tangent(x, fixed_generator())
-        change = self.space.unweighted(self.sample(self.retract(x, v)).egrad - here.egrad)
-        own = (self.norm(x, change) / self.norm(x, v)).nan_to_num(0, 0)
-        size, h = self.norm(x, x.to(v)), self.penalty.value(x).abs().nan_to_num(0, 0)
-        size = size.where(size > 0, 1)
-        pull = (self.norm(x, here.grad) + h / size) / size
-        t = 1 / (own + pull.where(curved.any(-1, keepdim=True) | (own == 0), 0))
-        return t.where(t.isfinite() & (t > 0), 1)
+    def notes(self) -> Tensor:
+        return self.column(self.stationarity)
+
+    def completed(self, result: Result, notes: Tensor) -> Result:
+        least = result.grad_norm.fmin(notes.view_as(result.grad_norm).to(result.grad_norm))
+        return dataclasses.replace(result, grad_norm=least)
+
+    def _whole(self, smooth: Sample, s: Tensor) -> Sample:
+        """The sample of an iterate, from that of f and a subgradient of h."""
+        x, cost, _, egrad = smooth
+        return Sample(x, cost + self.penalty.value(x), self.space.gradient(x, egrad + s), egrad)
+
+    def longest(self, x: Tensor, s: Tensor) -> Tensor:
+        """A bound on the step length under the subgradient `s`, where it is positive."""
+        curved = ~self.flat_entries
+        return _MOST_SHRINKAGE * length(x * curved) / length(self.penalty.displacement(s) * curved)
+
+    def _first_step(self, here: Sample) -> tuple[Array, Array]:
+        """A step length, and whether the penalty is infinite.
+
+        It is the inverse of a rough curvature: of f, and of the manifold under the pull of f and h.
+        """
+        x, space = here.x, self.space
+        v = space.fixed_noise(0) * x.where(x != 0, 1)
+        near = self.sample(self.retract(x, v := self.eps**0.25 * self.to_tangent(x, v)))
+        turn = space.norm(x, space.unweighted(near.egrad - here.egrad))
+        columns = turn, space.quick_norm(x, v), space.quick_norm(x, widened(x))
+        change, moved, size, h = self.measure(here, *columns, self.penalty.value(x))
+        own, size = finite(change / moved), np.where(size > 0, size, 1)
+        pull = (self.read(here).norm + np.abs(finite(h)) / size) / size
+        t = finite(1 / (np.where(own > 0, own, pull) if self.variables.all_flat else own + pull))
+        return np.where(t > 0, t, 1), h == math.inf
 
     def _feasible(self, x: Tensor, outside: Tensor) -> Tensor:
         """A point of the manifold near `x` where the penalty is finite."""
-        w, t = x.to(self.t), self.eps * self.t  # So short a step only projects onto the domain.
+        w, t = widened(x), self.column(self.eps * self.t)  # So short a step only projects.
         z, _, found = self.plane.restore(Shifted(w, self.penalty.prox(w, t)), t, outside)
         x = z.to(x).where(outside, x)
         if (outside & ~(found & self.penalty.value(x).isfinite())).any():

@@ -1,7 +1,9 @@
 """The user's penalty, read and checked, on rows."""
 
+import functools
 import inspect
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,11 +12,22 @@ from torch import Tensor
 
 from ..._start import label
 from ...manifolds import SPD, Euclidean, FixedRank, Manifold, Product, Stiefel, Tucker
-from ...manifolds._linalg.factorisations import qr
+from ...manifolds._linalg.products import widen
 from ...manifolds.product import leaves_of
 from ...penalties import L1, GroupL1
-from .._space import Space, dot, fixed_generator
+from .._hessian import Operator
+from .._invariance import is_invariant
+from .._objective import Functions, Objective
+from .._space import Space, magnitude
+from ..problem import Problem
+from ..sample import Sample
+from ._linear import conjugate_gradients
 from ._penalty_terms import Custom, Norms, Prox, Term
+
+# The roundings that a prox may add up to.
+_ROUNDINGS = 4
+# A prox is compared with its value at step lengths that differ by this factor.
+_SPREAD = 16
 
 
 class RowPenalty:
@@ -30,28 +43,71 @@ class RowPenalty:
         ):
             self.terms.append(_term(part, name, leaf, x, space.batch))
             if leaf._quotient and space.count:
-                _require_invariance(self.terms[-1], name, leaf, x)
-        #: What the step length is divided by in each factor.
-        self.divisors: list[Tensor | float] = list(space.leaf_weights)
+                _require_invariance(self.terms[-1], name, Space(leaf, [x], space.batch))
+        #: What the step length is divided by at each entry, which undoes the variables' units;
+        #: None for 1. And the same for each factor, with the weights of a product.
+        self.stiffness: Tensor | None = None
+        self._divisors: list[Tensor | float] = list(space.leaf_weights)
         self.eps = max(term.eps for term in self.terms)
         self.roughness = max(term.roughness for term in self.terms)
+        #: Whether the faces are known to be sets of zeros.
+        self.zeroes = not any(isinstance(term, Custom) for term in self.terms)
+        self.entrywise = all(term.entrywise for term in self.terms)
+
+    @functools.cached_property
+    def weights(self) -> Tensor:
+        """Those of an `entrywise` penalty, as rows: its slopes far from zero."""
+        far, t = (
+            torch.full_like(self.space.start, math.inf, dtype=torch.float64),
+            self.space.column(1),
+        )
+        return self.subgradient(self.prox(far, t).shrinkage, t)
 
     def value(self, x: Tensor) -> Tensor:
         parts = zip(self.terms, self.space.split(x), strict=True)
-        return sum((term.value(a).reshape(-1, 1) for term, a in parts), self.space.column(0))
+        return functools.reduce(torch.add, (term.value(a) for term, a in parts))
 
     def prox(self, w: Tensor, t: Tensor) -> Prox:
-        space = self.space
-        parts = [
-            term.prox(a, t.view(term.step_shape(a)) / divisor)
-            for term, a, divisor in zip(self.terms, space.split(w), self.divisors, strict=True)
-        ]
+        space, parts = self.space, []
+        for term, a, divisor in zip(self.terms, space.split(w), self._divisors, strict=True):
+            own = t.view(term.step_shape(a))
+            parts.append(
+                term.prox(a, own / divisor if isinstance(divisor, Tensor) or divisor != 1 else own)
+            )
 
-        def derivative(a: Tensor) -> Tensor:
-            return space.join([p.derivative(b) for p, b in zip(parts, space.split(a), strict=True)])
+        def joined(maps: list[Any]) -> Operator:
+            return lambda a: space.join([f(b) for f, b in zip(maps, space.split(a), strict=True)])
 
-        point, shrinkage = (space.join([part[i] for part in parts]) for i in (0, 1))  # type: ignore[misc]
-        return Prox(point, shrinkage, derivative)
+        points, shrinkages, derivatives, inverses = map(list, zip(*parts, strict=True))
+        inverse = joined(inverses) if all(inverses) else None
+        return Prox(space.join(points), space.join(shrinkages), joined(derivatives), inverse)
+
+    def rounding(self, w: Tensor) -> Tensor:
+        """That of each entry of the prox at `w`."""
+        return _ROUNDINGS * self.eps * magnitude(w)
+
+    def error(self, v: Tensor) -> Tensor:
+        """That of each entry of a product of the derivative of prox with `v`."""
+        return _ROUNDINGS * self.roughness * magnitude(v)
+
+    def inverted(self, prox: Prox, b: Tensor, v: Tensor) -> Tensor:
+        """D⁺b, for the derivative D of `prox`, where b comes from a product of D with `v`."""
+        if prox.inverse is not None:
+            return prox.inverse(b)
+        return conjugate_gradients(prox.derivative, b, v.shape[-1] ** 0.5 * self.error(v))
+
+    def subgradient(self, shrinkage: Tensor, t: Tensor) -> Tensor:
+        """The Euclidean gradient that a step of length `t` turns into this shrinkage."""
+        s = self.stiffened(shrinkage) / t
+        return s if self.space.weights is None else s * self.space.weights
+
+    def displacement(self, egrad: Tensor) -> Tensor:
+        """How far a Euclidean gradient moves each entry, for a step length of 1."""
+        v = self.space.unweighted(egrad)
+        return v if self.stiffness is None else v / self.stiffness
+
+    def stiffened(self, v: Tensor) -> Tensor:
+        return v if self.stiffness is None else self.stiffness * v
 
     def share_steps(self, stiffness: Tensor) -> Tensor:
         """Divide the step lengths by these rows, as far as prox allows; returns the rows used."""
@@ -59,9 +115,10 @@ class RowPenalty:
         for i, (leaf, a) in enumerate(zip(space.leaves, space.split(stiffness), strict=True)):
             term = self.terms[i]
             own = term.pooled(a.real) if type(leaf) is Euclidean else term.largest(a.real)
-            self.divisors[i], own = space.leaf_weights[i] * own, own.expand(a.shape)
+            self._divisors[i], own = space.leaf_weights[i] * own, own.expand(a.shape)
             parts.append(torch.complex(own, own) if a.is_complex() else own)
-        return space.join(parts)
+        self.stiffness = space.join(parts)
+        return self.stiffness
 
     def require_agreement(self, x: Tensor, t: Tensor) -> None:
         """Raise unless `prox` gives subgradients of `value`, as it does for a convex penalty.
@@ -69,13 +126,13 @@ class RowPenalty:
         Otherwise the solver would minimise one function and report another.
         """
         space = self.space
-        if not any(isinstance(term, Custom) for term in self.terms):
+        if self.zeroes:
             return
         x, size = x.to(space.wide), x.square().mean(-1, keepdim=True).sqrt()
-        near = x + space.noise(fixed_generator(), 2) * size.where(size > 0, 1)
+        near = x + space.fixed_noise(0, 2) * size.where(size > 0, 1)
         found = []
-        for a, step in itertools.product(near, (t / 16, t, 16 * t)):
-            z, shrinkage, _ = self.prox(a, step)
+        for a, step in itertools.product(near, (t / _SPREAD, t, _SPREAD * t)):
+            z, shrinkage, _, _ = self.prox(a, step)
             found.append((z, self.value(z), shrinkage / step, step))
         if not all((z.isfinite().all() & h.isfinite().all()) for z, h, _, _ in found):
             raise ValueError(
@@ -88,7 +145,9 @@ class RowPenalty:
             rounding = space.eps**0.5 * (
                 h.abs() + value.abs() + space.inner(x, s.abs(), z.abs() + y.abs())
             )
-            rounding = rounding + 4 * self.eps * space.inner(x, z.abs(), (y - z).abs()) / step
+            rounding = (
+                rounding + _ROUNDINGS * self.eps * space.inner(x, z.abs(), (y - z).abs()) / step
+            )
             wrong |= value < h + space.inner(x, s, y - z) - rounding
         if wrong.any():
             raise ValueError(
@@ -176,26 +235,26 @@ def _require_ambient_metric(leaf: Manifold) -> None:
     )
 
 
-def _require_invariance(term: Term, name: str, leaf: Manifold, x: Tensor) -> None:
-    """On these quotients, x and xQ are the same point for every orthogonal Q."""
-    generator, wide = fixed_generator(), torch.promote_types(x.dtype, torch.float64)
-    a, b = (
-        torch.randn(shape, generator=generator, dtype=wide, device="cpu").to(x.device)
-        for shape in (x.shape, (x.shape[-1],) * 2)
-    )
-    turn = qr(b)[0] if x.shape[-1] > 1 or x.is_complex() else -torch.ones_like(b)
-    t, allowed = a.real.new_ones(term.step_shape(x)), torch.finfo(x.dtype).eps ** 0.5
-    # The value of a constraint is mostly inf, so its prox has to tell.
-    pairs = (
-        (term.value(a @ turn), term.value(a)),
-        (term.prox(a @ turn, t).shrinkage, term.prox(a, t).shrinkage @ turn),
-    )
-    for (p, q), least in zip(pairs, (0, 16 * term.eps), strict=True):
-        p, q = (term.rows(c).abs() for c in (p - q, q))
-        if (dot(p, p).sqrt() > allowed * dot(q, q).sqrt() + least * a.norm()).any():
-            raise ValueError(
-                f"{name} makes no sense on the quotient {leaf!r}: x and x @ Q are the same point "
-                "for every orthogonal Q, but the penalty tells them apart. GroupL1 over rows does "
-                "not. For sparse entries use Stiefel in place of Grassmann, and Euclidean for the "
-                "factor of a semidefinite matrix."
-            )
+def _require_invariance(term: Term, name: str, space: Space) -> None:
+    """The check is of the Moreau envelope, since the value of a constraint is mostly inf.
+
+    A prox also works off the manifold, so the rows are stretched, which commutes with rotations.
+    """
+
+    def envelope(x: Tensor) -> Tensor:
+        w = widen(x) * torch.linspace(1, 2, x.shape[-2], device=x.device).unsqueeze(-1)
+        t = w.real.new_full(term.step_shape(w), term.roughness)
+        z, shrinkage, _, _ = term.prox(w, t)
+        squares = term.rows(shrinkage.abs().square() / (2 * t)).sum(-1)
+        return term.value(z).view(space.batch) + squares
+
+    problem = Problem(Objective(Functions(envelope), space))
+    x = space.join(space.each("project", space.fixed_noise(1)))
+    here = Sample.without_gradient(x, problem.cost(x))
+    if not is_invariant(problem, here, differenced=True).all():
+        raise ValueError(
+            f"{name} makes no sense on the quotient {space.manifold!r}: x and x @ Q are the same "
+            "point for every orthogonal Q, but the penalty tells them apart. GroupL1 over rows "
+            "does not. For sparse entries use Stiefel in place of Grassmann, and Euclidean for the "
+            "factor of a semidefinite matrix."
+        )

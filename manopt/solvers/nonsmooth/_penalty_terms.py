@@ -1,6 +1,7 @@
 """The penalty of one factor, on tensors shaped as the user has them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +11,10 @@ from torch import Tensor
 
 from ...manifolds._inputs import as_tensor, in_field, real_dtype
 from ...penalties import GroupL1, _SumOfNorms
+from .._hessian import Operator
+
+# A slope of prox that changes by the first has a kink, which is left by the second times the change.
+_JUMP, _ASIDE = 1e-3, 8
 
 
 class Prox(NamedTuple):
@@ -19,7 +24,9 @@ class Prox(NamedTuple):
     #: w less that, which is t times a subgradient there.
     shrinkage: Tensor
     #: A generalised Jacobian. It is symmetric, with eigenvalues in [0, 1].
-    derivative: Callable[[Tensor], Tensor]
+    derivative: Operator
+    #: Its pseudo-inverse, if that has a closed form. Both take stacks.
+    inverse: Operator | None
 
 
 class Term:
@@ -27,15 +34,18 @@ class Term:
 
     #: The relative rounding of `prox`, and the relative error of its derivative.
     eps = roughness = torch.finfo(torch.float64).eps
+    #: Whether it is a weighted sum of the sizes of real entries.
+    entrywise = True
 
     def __init__(self, batch: tuple[int, ...]) -> None:
         self.batch = batch
 
     def value(self, x: Tensor) -> Tensor:
-        return x.real.new_zeros(self.batch)
+        """A column."""
+        return x.new_zeros(math.prod(self.batch), 1, dtype=torch.float64)
 
     def prox(self, w: Tensor, t: Tensor) -> Prox:
-        return Prox(w, torch.zeros_like(w), lambda a: a)
+        return Prox(w, torch.zeros_like(w), lambda a: a, lambda a: a)
 
     def pooled(self, a: Tensor) -> Tensor:
         """The most of `a` over entries that must share a step length, ready to broadcast."""
@@ -84,7 +94,8 @@ class Norms(Term):
         self.entrywise = not (isinstance(penalty, GroupL1) or x.is_complex())
 
     def value(self, x: Tensor) -> Tensor:
-        return self.rows(self.weights * self.penalty._norms(_wide(x))).sum(-1)
+        terms = self.weights * self.penalty._norms(_wide(x))
+        return terms.reshape(math.prod(self.batch), -1).sum(-1, keepdim=True)
 
     def pooled(self, a: Tensor) -> Tensor:
         return a.amax(self.penalty.axis, True) if isinstance(self.penalty, GroupL1) else a
@@ -92,21 +103,33 @@ class Norms(Term):
     def prox(self, w: Tensor, t: Tensor) -> Prox:
         threshold = t * self.weights
         if self.entrywise:
-            shrinkage, slope = w.clamp(-threshold, threshold), (w.abs() >= threshold).to(w)
-            return Prox(w - shrinkage, shrinkage, lambda a: slope * a)
+            shrinkage = w.clamp(-threshold, threshold)
+            moves = functools.cache(lambda: (w.abs() >= threshold).to(w))
+
+            def restrict(a: Tensor) -> Tensor:
+                return moves() * a
+
+            return Prox(w - shrinkage, shrinkage, restrict, restrict)
         norms = self.penalty._norms(w)
         alive, norms = norms >= threshold, norms.where(norms > 0, 1)
         share, unit = (threshold / norms).where(alive, 1), (w / norms).where(alive, 0)
 
-        def derivative(a: Tensor) -> Tensor:
-            along = self.penalty._sums((unit.conj() * a).real)
-            return (1 - share) * a + share * along * unit
+        def scaled(a: Tensor, across: Tensor) -> Tensor:
+            along = self.penalty._sums((unit.conj() * a).real) * unit
+            return along + across * (a - along)
 
-        return Prox(w - share * w, share * w, derivative)
+        return Prox(
+            w - share * w,
+            share * w,
+            lambda a: scaled(a, 1 - share),
+            lambda a: scaled(a, (1 / (1 - share)).nan_to_num(0, 0)),
+        )
 
 
 class Custom(Term):
     """The user's functions. Differences give the derivative, so they need not suit autograd."""
+
+    entrywise = False
 
     def __init__(
         self,
@@ -141,20 +164,43 @@ class Custom(Term):
                 f"value for each problem; got {given.dtype} of shape {tuple(given.shape)}"
             )
         value: Tensor = given.detach().to(x.device, torch.float64, copy=True)
-        return value
+        return value.reshape(-1, 1)
 
     def pooled(self, a: Tensor) -> Tensor:
         return self.largest(a)
 
     def prox(self, w: Tensor, t: Tensor) -> Prox:
         z = self._call(w, t)
+        base = functools.cache(lambda: self._off_kinks(w, z, t))
 
         def derivative(a: Tensor) -> Tensor:
-            size, length = (self.largest(b.abs()) for b in (w, a))
-            h = (self.roughness * size / length).where((size > 0) & (length > 0), 1)
-            return (self._call(w + h * a, t) - z) / h
+            if a.ndim > w.ndim:
+                return torch.stack([derivative(one) for one in a])
+            (start, end, step), length = base(), self.largest(a.abs())
+            h = (step / length).where(length > 0, 1)
+            return (self._call(start + h * a, t) - end) / h
 
-        return Prox(z, w - z, derivative)
+        return Prox(z, w - z, derivative, None)
+
+    def _off_kinks(self, w: Tensor, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A point near `w` at which differences are linear, its prox, and their step.
+
+        An entry within a step of a kink moves away on its own side, or from on it to the flatter.
+        """
+        size = self.largest(w.abs())
+        step = self.roughness * size.where(size > 0, 1)
+        uneven = torch.linspace(1, 2, w.numel() // max(step.numel(), 1), device=w.device)
+        e, short = step * uneven.view(w.shape[len(self.batch) :]), self.roughness**0.5
+
+        def slope(k: float) -> Tensor:
+            return ((self._call(w + k * e, t) - z) / (k * e)).real
+
+        up, down = slope(1), slope(-1)
+        if not ((jump := up - down).abs() > _JUMP).any():
+            return w, z, step
+        own = slope(short).minimum(slope(-short))
+        w = w + _ASIDE * e * torch.where(2 * own > up + down, jump, -jump)
+        return w, self._call(w, t), step
 
     def _call(self, w: Tensor, t: Tensor) -> Tensor:
         x, name = w.to(self.dtype, copy=True), f"{self.name}.prox(x, t)"
@@ -170,4 +216,4 @@ class Custom(Term):
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x.to(in_field(torch.float64, x.is_complex()))
+    return x if x.dtype is torch.float64 else x.to(in_field(torch.float64, x.is_complex()))

@@ -6,6 +6,7 @@ gradient is N(prox(w + n) − x) and whose Hessian is NDN, where N projects onto
 D is the derivative of prox. Semismooth Newton finds it (Chen, Ma, So and Zhang, 2020).
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,14 +15,27 @@ import torch
 from torch import Tensor
 
 from ...manifolds import Euclidean
-from ...manifolds._host import can_look
 from ...manifolds.euclidean import Linear
+from .._arrays import Array
 from .._hessian import Operator
-from .._space import Space, dot
+from .._space import dot, widened
+from .._variables import Variables
+from ._linear import conjugate_gradients
 from ._penalty import RowPenalty
 from ._penalty_terms import Prox
 
-_NEWTON_STEPS, _TRIALS, _PRODUCTS, _ROUNDS = 30, 30, 200, 30
+# The most steps of each loop. All converge superlinearly, so they take far fewer.
+_STEPS = 30
+# The share of its residual that a linear solve may leave, and the factor by which a search grows.
+_FORCING, _GROWTH = 0.1, 10
+# The way back to the manifold goes on while its gap shrinks to the first share. Each plane is
+# solved to the second share of the gap.
+_PROGRESS, _COARSEST = 0.8, 0.03
+# A point is on the manifold within the first multiple of the tolerance, and an entry within the
+# second may be meant for zero.
+_ON, _DUST = 32, 1000
+# NDN is shifted by this multiple of the error of D, and solved to this power of that error.
+_SHIFT, _DIGITS = 100, 0.7
 
 
 class Shifted(NamedTuple):
@@ -32,37 +46,47 @@ class Shifted(NamedTuple):
 
 
 class TangentProx:
-    def __init__(self, penalty: RowPenalty, space: Space, flat: Tensor) -> None:
-        self.penalty, self.space = penalty, space
+    def __init__(self, penalty: RowPenalty, variables: Variables) -> None:
+        self.penalty, self.variables = penalty, variables
+        self.space = space = variables.space
         #: Whether there is no normal space, and so nothing to solve.
         self.free = all(type(leaf) is Euclidean for leaf in space.leaves)
+        own = torch.finfo(space.dtype).eps
+        #: The rounding of the computations here, and the relative error that a point may keep.
+        self.eps = max(penalty.eps, 0 if space.plain else own)
+        self.tolerance = max(2 * self.eps, own / _DUST)
+
+    @functools.cached_property
+    def tied(self) -> Tensor:
+        """The entries that the manifold constrains."""
+        pairs = zip(self.space.leaves, self.space.parts(self.variables.flat), strict=True)
         tied = [
             torch.full_like(part, type(leaf) is not Euclidean)
             if isinstance(leaf, Linear)
             else ~part
-            for leaf, part in zip(space.leaves, space.parts(flat), strict=True)
+            for leaf, part in pairs
         ]
-        #: The entries that the manifold constrains.
-        self.tied = torch.cat(tied, -1)
-        own = torch.finfo(space.dtype).eps
-        #: The rounding of the computations here, and the relative error that a point may keep.
-        self.eps = max(penalty.eps, 0 if space.plain else own)
-        self.tolerance = max(2 * self.eps, own / 1000)
+        return torch.cat(tied, -1)
 
     def size(self, x: Tensor) -> Tensor:
         return length(x * self.tied)
 
     def nearest(self, z: Tensor) -> Tensor:
-        return self.space._vector("project", z.nan_to_num(0, 0, 0))
+        if self.free:
+            return widened(z)
+        return widened(
+            self.space.join(self.space.each("project", z.nan_to_num(0, 0, 0), wide=True))
+        )
 
     def normal(self, x: Tensor, a: Tensor) -> Tensor:
         return a - self.space.tangent(x, a)
 
-    def solve(self, x: Tensor, w: Tensor, t: Tensor, mask: Tensor, share: float) -> Shifted:
+    def solve(self, x: Tensor, w: Tensor, t: Tensor, mask: Tensor | Array, share: float) -> Shifted:
         """The subproblem at `x`, until the way to the plane is at most that `share` of the step."""
         at = Shifted(w, self.penalty.prox(w, t))
         if self.free:
             return at
+        mask = mask if isinstance(mask, Tensor) else self.space.column(mask)
         return self._newton(x, at, t, mask, lambda z: share * length(z - x))
 
     def restore(self, at: Shifted, t: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -74,29 +98,32 @@ class TangentProx:
         if self.free:
             return at.prox.point, at.prox.shrinkage, mask
         last, going = self.space.column(math.inf), mask
-        for rounds_left in reversed(range(_ROUNDS)):
+        for rounds_left in reversed(range(_STEPS)):
             x = self.nearest(z := at.prox.point)
             gap, size = length(z - x), self.size(x)
-            going = going & (gap > 2 * self.tolerance * size) & (gap < 0.8 * last)
+            going = going & (gap > 2 * self.tolerance * size) & (gap < _PROGRESS * last)
             if not (rounds_left and going.any()):
                 break
             # The plane itself errs by about the square of the gap.
-            goal, last = gap * (10 * gap / size).clamp_max(0.03), gap
+            goal, last = gap * (gap / size / _FORCING).clamp_max(_COARSEST), gap
             at = self._newton(x, at, t, going, lambda _, goal=goal: goal)  # type: ignore[misc]
-        found = mask & (gap <= 32 * self.tolerance * size)
+        found = mask & (gap <= _ON * self.tolerance * size)
         return self._without_dust(z, gap, size, found), at.prox.shrinkage, found
 
-    def derivative(self, x: Tensor, at: Shifted, mask: Tensor) -> Operator:
-        """Of the subproblem's solution by w: D − DN(NDN)⁺ND."""
-        slope, error = at.prox.derivative, max(self.eps, self.penalty.roughness)
+    def within(self, x: Tensor, slope: Operator, exact: bool = False) -> Operator:
+        """D − DN(NDN)⁺ND, for `slope` as D, which may be more `exact` than the prox's own.
+
+        For the derivative of prox, it is that of the subproblem's solution. For a projection, it
+        projects onto the tangent vectors in its range.
+        """
         if self.free:
             return slope
-        shift = self.space.column(100 * error)
+        error = self.eps if exact else max(self.eps, self.penalty.roughness)
+        shift = self.space.column(_SHIFT * error)
 
         def product(a: Tensor) -> Tensor:
             image = slope(a)
-            goal = error**0.7 * length(a)
-            return image - slope(self._invert(x, slope, shift, self.normal(x, image), goal, mask))
+            return image - slope(self._invert(x, slope, shift, image, error**_DIGITS * length(a)))
 
         return product
 
@@ -105,7 +132,7 @@ class TangentProx:
 
         That happens where two orthogonal columns share a single row.
         """
-        dust = mask & self.tied & (z != 0) & (z.abs() < 1000 * self.tolerance * size)
+        dust = mask & self.tied & (z != 0) & (z.abs() < _DUST * self.tolerance * size)
         if not dust.any():
             return z
         clean = z.where(~dust, 0)
@@ -118,14 +145,14 @@ class TangentProx:
         size = self.size(x)
         size = size.where(size > 0, self.size(at.w))
         residual, going = self.normal(x, at.prox.point - x), mask
-        for _ in range(_NEWTON_STEPS):
+        for _ in range(_STEPS):
             error, enough = length(residual), goal(at.prox.point).maximum(self.tolerance * size)
             if not (going := going & (error > enough)).any():
                 break
             # NDN is singular where the support is too small to move some constraint.
             shift = (error / size).clamp(math.sqrt(self.eps), 1)
-            inner = (enough / 2).maximum(error * shift.clamp_max(0.1))
-            d = self._invert(x, at.prox.derivative, shift, -residual, inner, going)
+            inner = (enough / 2).maximum(error * shift.clamp_max(_FORCING))
+            d = self._invert(x, at.prox.derivative, shift, -residual.where(going, 0), inner)
             at, going = self._search(x, at, t, d, dot(residual, d), going)
             residual = self.normal(x, at.prox.point - x)
         return at
@@ -140,7 +167,7 @@ class TangentProx:
         low, high = self.space.column(0), self.space.column(math.inf)
         searching = mask = mask & (slope < 0)
         step = mask.to(slope)
-        for _ in range(_TRIALS):
+        for _ in range(_STEPS):
             prox = self.penalty.prox(w := at.w + step * d, t)
             new = slope + dot(prox.point - at.prox.point, d)
             if not (searching := searching & ~(new.abs() <= -slope / 2)).any():
@@ -148,29 +175,15 @@ class TangentProx:
             low, high = step.where(new < 0, low), high.where(new < 0, step)
             guess = step - new / dot(d, prox.derivative(d))
             guess = guess.where((low < guess) & (guess < high), (low + high) / 2)
-            step = guess.fmin(10 * step).where(searching, step)
+            step = guess.fmin(_GROWTH * step).where(searching, step)
         w = at.w + (step * d).where(~searching, 0)
         return Shifted(w, self.penalty.prox(w, t)), mask & ~searching
 
-    def _invert(
-        self, x: Tensor, slope: Operator, shift: Tensor, b: Tensor, goal: Tensor, mask: Tensor
-    ) -> Tensor:
-        """Conjugate gradients for (NDN + shift) n = b, until the residual is down to `goal`."""
-        residual = p = self.normal(x, b).where(mask, 0)
-        n, square, enough = torch.zeros_like(b), dot(p, p), goal.square()
-        going, pause = square > enough, 1 if can_look(b) else 4
-        for i in range(_PRODUCTS):
-            if i % pause == 0 and not going.any():
-                break
-            image = torch.addcmul(self.normal(x, slope(p)), shift, p)
-            curvature = dot(p, image)
-            going = going & (curvature > 0)
-            alpha = (square / curvature).where(going, 0)
-            n, residual = n.addcmul_(alpha, p), torch.addcmul(residual, alpha, image, value=-1)
-            old, square = square, dot(residual, residual)
-            going = going & (square > enough)
-            p = torch.addcmul(residual, (square / old).where(going, 0), p)
-        return n.nan_to_num(0, 0, 0)
+    def _invert(self, x: Tensor, slope: Operator, shift: Tensor, b: Tensor, goal: Tensor) -> Tensor:
+        """Conjugate gradients for (NDN + shift) n = Nb, until the residual is down to `goal`."""
+        return conjugate_gradients(
+            lambda p: torch.addcmul(self.normal(x, slope(p)), shift, p), self.normal(x, b), goal
+        )
 
 
 def length(a: Tensor) -> Tensor:

@@ -1,14 +1,17 @@
 """A line search that steps across a kink, on which a strong Wolfe search would close in."""
 
-import math
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from .._objective import Sample
+from .._arrays import Array, some
 from ..line_search import LineSearch
 from ..problem import Problem
+from ..sample import Sample
+
+# The shares of a step that was too long between which the next trial lies.
+_INSIDE = (0.1, 0.5)
 
 
 @dataclass(frozen=True)
@@ -23,34 +26,52 @@ class WeakWolfe(LineSearch):
     curvature: float = 0.5
     max_trials: int = 50
 
-    def __call__(
+    def search(
         self, problem: Problem, here: Sample, d: Tensor, slope: Tensor, t: Tensor, active: Tensor
-    ) -> tuple[Sample, Tensor]:
-        noise, longest = problem.noise(here), problem.longest_step(here.x, d)
-        t = t.fmin(longest)
-        searching = active & (slope < 0)
-        best, low, high = here, torch.zeros_like(t), torch.full_like(t, math.inf)
+    ) -> tuple[Sample, Array]:
+        d = _held_back(problem, here, d)
+        columns = slope, t * active, problem.longest_step(here.x, d)
+        s, step, longest = problem.measure(here, *(a.expand(problem.count, 1) for a in columns))
+        noise, cost, step = (
+            problem.host_noise(here),
+            problem.read(here).cost,
+            np.fmin(step, longest),
+        )
+        searching = (step > 0) & (s < 0)
+        best, low, high = here, np.zeros_like(step), np.full_like(step, np.inf)
         taken = low_rise = low
         for _ in range(self.max_trials):
-            trial = problem.sample(problem.retract(here.x, (t * d).where(searching, 0)))
+            move = (problem.column(np.where(searching, step, 0)) * d).nan_to_num_(0)
+            trial = problem.sample(problem.retract(here.x, move))
             along = d if problem.ambient_metric else problem.transport(here.x, trial.x, d)
-            rise, new_slope = trial.cost - here.cost, problem.inner(trial.x, trial.grad, along)
-            rise = (low_rise + (t - low) * new_slope).where(rise.abs() <= noise, rise)
-            fell = (rise + new_slope).isfinite() & (rise <= self.decrease * t * slope)
-            moved = (trial.x != best.x).any(-1, keepdim=True)
-            keep = searching & fell & moved
-            best, taken = trial.where(keep, best), t.where(keep, taken)
-            low, low_rise, high = (
-                t.where(fell, low),
-                rise.where(fell, low_rise),
-                high.where(fell, t),
+            new_slope, differs = problem.measure(
+                trial, problem.inner(trial.x, trial.grad, along), (trial.x != best.x).any(-1, True)
             )
-            done = fell & ((new_slope >= self.curvature * slope) | (t >= longest))
-            searching = searching & ~done & (high - low > problem.eps**0.5 * low)
-            searching = searching & (moved | high.isinf())
-            if not searching.any():
+            rise, moved = problem.read(trial).cost - cost, differs > 0
+            rise = np.where(np.abs(rise) <= noise, low_rise + (step - low) * new_slope, rise)
+            fell = np.isfinite(rise + new_slope) & (rise <= self.decrease * step * s)
+            keep = searching & fell & moved
+            best, taken = trial.where(keep, best), np.where(keep, step, taken)
+            low, low_rise = np.where(fell, step, low), np.where(fell, rise, low_rise)
+            high = np.where(fell, high, step)
+            done = fell & ((new_slope >= self.curvature * s) | (step >= longest))
+            searching &= ~done & (high - low > problem.eps**0.5 * low) & (moved | np.isinf(high))
+            if not some(searching) or problem.out_of_time():
                 break
-            parabola = (slope * t / (2 * (slope * t - rise))).nan_to_num(0).clamp(0.1, 0.5)
-            inside = torch.where(low > 0, low.sqrt() * high.sqrt(), parabola * high)
-            t = torch.where(high.isinf(), longest.fmin(t * t.sqrt().clamp_min(2)), inside)
+            parabola = np.nan_to_num(s * step / (2 * (s * step - rise))).clip(*_INSIDE)
+            inside = np.where(low > 0, np.sqrt(low) * np.sqrt(high), parabola * high)
+            beyond = np.fmin(longest, step * np.maximum(np.sqrt(step), 2))
+            step = np.where(np.isinf(high), beyond, inside)
         return best, taken
+
+
+def _held_back(problem: Problem, here: Sample, d: Tensor) -> Tensor:
+    """`d`, but not in variables so near a boundary of the manifold that they count for nothing.
+
+    BFGS would take them on to the end of the range, where they bar every step.
+    """
+    variables = problem.variables
+    if variables.all_flat or variables.compact or variables.alone:
+        return d
+    faded = variables.lengths(here.x, here.grad) <= problem.eps * problem.noise(here)
+    return d.where(~(faded & (here.egrad != 0) & ~variables.flat), 0)

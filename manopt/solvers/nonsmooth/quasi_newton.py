@@ -4,31 +4,41 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...manifolds._inputs import integer
-from .._objective import Sample
+from .._arrays import read
 from .._space import dot
 from ..line_search import LineSearch
 from ..problem import Problem
-from ..result import Status
+from ..result import Cause, Status
+from ..sample import Sample
 from ..smooth.lbfgs import LBFGS
 from ..solver import Solver
 from ..stopping import State, Stopping, Verdict
 from . import _bfgs
 from ._certificate import Certificate, at_pole, certify
 from ._neighbourhood import NEAR, Neighbourhood, entry_errors, first_lengths, precision
+from ._plateau import plateau_edge, way_back
 from ._weak_wolfe import WeakWolfe
 
-# A full matrix is kept up to this dimension, and three times as many entries.
-_MOST_DIMENSIONS = 1000
+# A full matrix is kept up to this dimension, if those of the batch hold at most so many numbers
+# (128 MB) or no more than the pairs that are kept otherwise.
+_MOST_DIMENSIONS, _MOST_NUMBERS, _PAIRS = 1000, 2**24, 50
 # The power of the precision at which a descent starts from the best point.
 _RESTART = 1 / 8
 # The descents in a row that may find nothing lower.
 _MOST_FAILURES = 9
-# The steps of the first descent, for each dimension.
-_FIRST_STEPS = 40
+# After each so many of them, descents start nearer by this factor.
+_ROUND, _NEARER = 3, 0.1
+# The first step as a share of each variable's size, and the first descent's steps per dimension.
+_FIRST_LENGTH, _FIRST_STEPS = 0.1, 40
+# The gradients that are kept beyond the dimension: as many again and the first, up to the second.
+_SPARE = (10, 100)
+# The error as a multiple of the distance between two ends, which may be short by chance.
+_MARGIN = 3
 
 
 @dataclass
@@ -57,7 +67,10 @@ class _State(State):
     refusals: Tensor
     #: Whether a descent has returned to the same cost at another point, as on a flat floor.
     on_floor: Tensor
-    converged: Tensor
+    #: Whether a descent has begun at the edge of a plateau since the cost last fell.
+    recalled: Tensor
+    #: What the last conclusion has found, until the next step.
+    verdict: Verdict | None = None
     descents: int = 0
 
 
@@ -66,12 +79,8 @@ class _Reported(Stopping):
     """The verdict that `Nonsmooth` reaches between two descents."""
 
     def judge(self, problem: Problem, state: Any, running: Tensor) -> Verdict:
-        beyond = problem.tol is not None and problem.tol < problem.eps**NEAR
-        success = Status.ROUNDING_FLOOR if beyond else Status.CONVERGED
-        if state.exhausted is None:
-            return Verdict(waiting=state.resting)
-        status = torch.where(state.converged, success, Status.STALLED)
-        return Verdict(state.exhausted, status, state.resting)
+        verdict: Verdict = state.verdict or Verdict()
+        return verdict._replace(waiting=state.resting)
 
 
 @dataclass(frozen=True)
@@ -85,7 +94,7 @@ class Nonsmooth(Solver):
     must also have returned to the same cost.
 
     `memory` is a number of pairs to keep in place of a full matrix, which is the default up to
-    1,000 dimensions. Limited memory resolves only a few kinks at once.
+    1,000 dimensions, or fewer in a large batch. Limited memory resolves only a few kinks at once.
     """
 
     smooth: ClassVar[bool] = False
@@ -102,11 +111,15 @@ class Nonsmooth(Solver):
     def start(self, problem: Problem, here: Sample) -> _State:
         _refuse_options(problem)
         zeros, rows = problem.column(0), torch.zeros_like(here.grad)
-        kept = 50 if self._limited(problem) else problem.dim + min(problem.dim, 90) + 10
+        kept = (
+            _PAIRS
+            if self._limited(problem)
+            else problem.dim + min(problem.dim + _SPARE[0], _SPARE[1])
+        )
         finite = here._replace(grad=here.grad.nan_to_num(0, 0, 0))
         return _State(
             here,
-            descent=self._begin(problem, finite, problem.variables.sizes(here.x) / 10),
+            descent=self._begin(problem, finite, problem.variables.sizes(here.x) * _FIRST_LENGTH),
             leading=problem.column(True),
             resting=~here.grad.isfinite().all(-1, keepdim=True),
             idle=zeros,
@@ -120,13 +133,13 @@ class Nonsmooth(Solver):
             before=problem.column(math.inf),
             misses=zeros,
             refusals=zeros,
-            on_floor=problem.column(False),
-            converged=problem.column(False),
+            on_floor=problem.nowhere,
+            recalled=problem.nowhere,
         )
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
         # A batch is tested in one go, since every evaluation is one of all its problems.
-        state.exhausted = None
+        state.verdict, state.exhausted = None, np.zeros((problem.count, 1), np.bool_)
         if (moving := active & ~state.resting).any():
             self._descend(problem, state, moving)
         else:
@@ -134,10 +147,10 @@ class Nonsmooth(Solver):
         return state
 
     def _limited(self, problem: Problem) -> LBFGS | None:
-        small = problem.start.shape[-1] <= 3 * _MOST_DIMENSIONS and problem.dim <= _MOST_DIMENSIONS
-        if self.memory is None and small:
+        most = min(max(_MOST_NUMBERS // problem.start.numel(), 2 * _PAIRS), _MOST_DIMENSIONS)
+        if self.memory is None and problem.dim <= most:
             return None
-        return LBFGS(self.memory or 50, line_search=self.line_search)
+        return LBFGS(self.memory or _PAIRS, line_search=self.line_search)
 
     def _begin(
         self, problem: Problem, here: Sample, guess: Tensor, reach: Tensor | int = 1
@@ -170,12 +183,12 @@ class Nonsmooth(Solver):
         gain = dot(old.egrad, new.x - old.x).abs().fmin(dot(state.recent, net))
         errors = entry_errors(problem, new.x, state.travel, problem.eps**0.5, 1)
         state.idle = (state.idle + 1) * (gain <= dot(state.recent, errors))
-        spent = state.descent.exhausted | (state.idle > len(state.points) / 2)
+        spent = (new.x == old.x).all(-1, keepdim=True) | (state.idle > len(state.points) / 2)
         if not (state.descents or limited):
             # A gentle valley is slow to lengthen the first steps; in flat space a restart does it.
             late = problem.iterations > _FIRST_STEPS * (problem.dim + 2)
             spent = spent | (late & problem.flat_entries.all(-1, keepdim=True))
-        state.resting = state.resting | (active & (spent | _overflows(new.x)))
+        state.resting = state.resting | (active & spent)
 
     def _conclude(self, problem: Problem, state: _State, active: Tensor) -> None:
         """Judge the descents that have ended, and begin the next."""
@@ -186,37 +199,47 @@ class Nonsmooth(Solver):
         # A miss suggests that the cost rounds an entry near zero at the size that it once had.
         share = state.misses.clamp(problem.eps**0.5, 1)
         blur = dot(state.recent, entry_errors(problem, x, state.travel, share, 7 / 8))
-        blur = blur + 2 * problem.noise(here).fmax(problem.noise(end))
+        noise = 2 * problem.noise(here).fmax(problem.noise(end))
+        # What seems a floor may fall gently, so there the blur is granted only as descents miss.
+        blur = noise + blur.where(~state.on_floor, blur.minimum(noise * 2**state.misses))
         lower = here.cost < state.before - blur
         returned = ~lower & (end.cost <= state.before + blur)
-        began, ended = (
+        began, finished = (
             problem.extent(state.anchor, problem.toward(state.anchor, a.x))
             for a in (state.first, end)
         )
         # A floor may be a valley that falls too gently to tell, so it must be level a long way.
-        unsure = returned & ~(ended <= began * precision(problem) ** _RESTART) & ~state.on_floor
+        unsure = returned & ~(finished <= began * precision(problem) ** _RESTART) & ~state.on_floor
         state.on_floor = state.on_floor | unsure
-        bottomless = problem.column(False)
+        bottomless = converged = problem.nowhere
+        back = torch.zeros_like(here.grad)
         if (tested := active & ~lower & ~unsure).any():
             # A gradient that is only the rounding of larger terms is no slope.
             terms = variables.spanned(x, state.steepest.fmax(here.egrad.abs()))
-            slopes = variables.lengths(state.first.x, state.first.grad).fmax(
-                terms * problem.eps**0.5
-            )
+            beside = variables.lengths(state.first.x, state.first.grad)
+            slopes = beside.fmax(terms * problem.eps**0.5)
             found = certify(problem, here, (state.points, state.grads), near, slopes, tested)
             bottomless = found.holds & at_pole(problem, x, near)
             found = found._replace(holds=found.holds & ~bottomless)
-            state.converged = found.holds & returned
             here = here._replace(grad=found.combination.where(found.holds, here.grad))
+            faded = (beside < slopes) & found.holds & returned & ~state.recalled
+            back = way_back(problem, here, faded)
+            doubtful = (back != 0).any(-1, keepdim=True)
+            converged = found.holds & returned & ~doubtful
+            state.recalled, unsure = state.recalled | doubtful, unsure | doubtful
             here = self._bundle_step(problem, here, found, tested & ~found.holds)
             lower = lower | (here.cost < state.here.cost - blur)
         state.misses = (state.misses + ~returned) * ~lower
         state.refusals = (state.refusals + (returned & ~unsure)) * ~lower
-        hopeless = (state.misses + state.refusals >= _MOST_FAILURES) | _overflows(x)
-        state.exhausted = state.converged | hopeless | bottomless
+        state.recalled = state.recalled & ~lower
+        ended = converged | bottomless | (state.misses + state.refusals >= _MOST_FAILURES)
+        error = _error(problem, x, (state.anchor, end.x), near, state.on_floor)
+        state.verdict = _verdict(problem, ended & active, converged, bottomless, error)
+        state.exhausted = state.verdict.ended
+        higher = end.x.where(end.cost > state.before, state.anchor)
         state.here, state.anchor, state.before = here, here.x, here.cost
-        if (active & ~state.exhausted).any():
-            self._restart(problem, state)
+        if (active & ~ended).any():
+            self._restart(problem, state, higher, back, blur)
 
     def _bundle_step(
         self, problem: Problem, here: Sample, found: Certificate, mask: Tensor
@@ -225,37 +248,60 @@ class Nonsmooth(Solver):
         if not mask.any():
             return here
         slope = problem.inner(here.x, found.combination, found.step)
-        new, _ = self.line_search(problem, here, found.step, slope, problem.column(1), mask)
+        new, _ = self.line_search(problem, here, found.step, slope, problem.ones, mask)
         return new.where(new.cost < here.cost, here)
 
-    def _restart(self, problem: Problem, state: _State) -> None:
+    def _restart(
+        self, problem: Problem, state: _State, higher: Tensor, back: Tensor, blur: Tensor
+    ) -> None:
         """Start beside the best point: on opposite sides in turn, and nearer after misses."""
         here, widening = state.here, problem.eps ** (-state.refusals / 4)
         near = Neighbourhood.of(problem, here.x, state.travel, widening)
-        lengths = near.radius(_RESTART) * 0.1 ** (state.misses / 3).floor()
-        far = state.on_floor & (state.misses + state.refusals < 3)
-        lengths = (problem.variables.sizes(here.x) / 2).where(far, lengths)
+        lengths = near.radius(_RESTART) * _NEARER ** (state.misses / _ROUND).floor()
         pair, side = divmod(state.descents, 2)
         v = (-1) ** side * lengths * problem.variables.uneven_directions(here.x, pair)
-        first = problem.sample(problem.retract(here.x, problem.to_tangent(here.x, v)))
+        # On a floor, the way from the higher of the last two ends is the one that might lead down.
+        away, far = -problem.toward(here.x, higher), 0.5 ** (1 + state.misses + state.refusals)
+        away = (away * (far / problem.extent(here.x, away))).nan_to_num_(0, 0, 0) * state.on_floor
+        first = problem.sample(problem.retract(here.x, problem.to_tangent(here.x, v + away)))
+        lengths = lengths.maximum(problem.variables.lengths(here.x, away))
+        if (doubtful := (back != 0).any(-1, keepdim=True)).any():
+            first = plateau_edge(problem, here, back, first.cost, blur).where(doubtful, first)
         finite = (first.cost + first.grad).isfinite().all(-1, keepdim=True)
         first = first.where(finite, here._replace(cost=problem.column(math.inf)))
         # The kinks are soon resolved, and by then the steps along a gentle valley must be long.
-        bold = problem.flat_entries & (state.misses < 3)
+        bold = problem.flat_entries & (state.misses < _ROUND)
         reach = torch.ones_like(lengths).masked_fill(bold, problem.eps ** -(1 / 2 + _RESTART))
         state.descent, state.first = self._begin(problem, first, lengths, reach), first
-        state.leading, state.resting = problem.column(False), ~finite
+        state.leading, state.resting = problem.nowhere, ~finite
         state.idle, state.descents = problem.column(0), state.descents + 1
 
 
-def _overflows(x: Tensor) -> Tensor:
-    return x.square().sum(-1, keepdim=True).isinf()
+def _verdict(
+    problem: Problem, ended: Tensor, converged: Tensor, bottomless: Tensor, error: Tensor
+) -> Verdict:
+    end, won, pole, distance = read(ended, converged, bottomless, error.where(converged, math.inf))
+    beyond = problem.tol is not None and problem.tol < problem.eps**NEAR
+    status = np.where(won, Status.ROUNDING_FLOOR if beyond else Status.CONVERGED, Status.STALLED)
+    return Verdict(
+        end > 0, status, error=distance, cause=np.where(pole, Cause.UNBOUNDED, Cause.NONE)
+    )
+
+
+def _error(
+    problem: Problem, x: Tensor, ends: tuple[Tensor, Tensor], near: Neighbourhood, floor: Tensor
+) -> Tensor:
+    """Two descents end about as far from each other as from the minimum, unless it is a `floor`."""
+    apart = _MARGIN * problem.norm(ends[0], problem.toward(*ends))
+    unit = problem.variables.directions(x, 0)
+    radius = problem.norm(x, near.radius(NEAR) * unit)
+    rounding = problem.norm(x, problem.variables.resolution(x) * unit)
+    return apart.fmin(radius.where(floor, math.inf)) + rounding
 
 
 def _refuse_options(problem: Problem) -> None:
     functions = problem.objective.functions
     reasons = {
-        "gtol=": (problem.gtol, "the gradient is not small at a kink; give tol="),
         "hessp=": (functions.hessp, "a kink has no Hessian"),
         "preconditioner=": (problem.preconditioner, "it learns a metric of its own"),
         'grad="finite-differences"': (
