@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import torch
+from penalised_optima import Largest
 from support import F64, MANIFOLDS, close, each, invariants, scaled
 
 import manopt
@@ -113,7 +114,6 @@ def test_limits_and_callbacks():
 @pytest.mark.parametrize(
     "option",
     [
-        {"gtol": 1e-3},
         {"hessp": lambda x, v: v},
         {"preconditioner": lambda x, v: v},
         {"grad": "finite-differences"},
@@ -123,6 +123,59 @@ def test_limits_and_callbacks():
 def test_options_for_smooth_costs_are_refused(option):
     with pytest.raises(ValueError, match=f"takes no {next(iter(option))}="):
         solve(valley, Euclidean(2), [-1.2, 1], **option)
+
+
+def test_gtol_ends_a_solve_where_the_cost_is_smooth():
+    result = solve(lambda x: (x - 1).cosh().sum(), Euclidean(2), [-1.2, 3], gtol=0.01)
+    assert result.success
+    assert 1e-9 < (result.x - 1).sinh().norm() <= 0.01
+
+
+def test_an_unbounded_cost_ends_at_once():
+    result = solve(lambda x: x[0].abs() - x[1], Euclidean(2), [1.0, 1], max_iterations=20)
+    assert result.status == Status.STALLED
+    assert "unbounded" in result.message
+    assert result.error == math.inf
+
+
+@pytest.mark.parametrize(
+    ("kinks", "dtype"), [(1, torch.float32), *(pytest.param(k, F64, marks=slow) for k in range(3))]
+)
+def test_the_error_is_near_the_true_distance(kinks, dtype):
+    best, turn = torch.randn(20, 2, dtype=dtype), SpecialOrthogonal(2).random_point(dtype=dtype)
+
+    def cost(x):
+        y = (x - best) @ turn
+        return (y.abs() + y / 3)[:, :kinks].sum(-1) + y[:, kinks:].cosh().sum(-1)
+
+    result = solve(cost, Euclidean(2), torch.zeros_like(best))
+    distance = (result.x - best).norm(dim=-1)
+    assert result.success.all()
+    assert (distance <= 10 * result.error).all()
+    assert (result.error / distance.clamp_min(torch.finfo(dtype).eps)).median() < 100
+
+
+@slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_an_entry_that_has_faded_on_the_wrong_side_comes_back(seed):
+    """The first descent takes an entry so near the boundary that it has no slope in the metric."""
+    rng = np.random.default_rng(seed)
+    a = rng.uniform(size=(20, 10))
+    b = a @ (rng.uniform(size=10) * (rng.uniform(size=10) < 0.6)) + 0.05 * rng.normal(size=20)
+    a, b, best = map(torch.tensor, (a, b, scipy.optimize.nnls(a, b)[0]))
+    result = solve(lambda x: (a @ x - b).square().sum(), manopt.Positive(10), [1.0] * 10)
+    assert result.success
+    close(result.x, best, 1e-6)
+
+
+def test_a_large_batch_keeps_no_full_matrices():
+    target = torch.randn(200, 500)
+    with Largest() as largest:
+        result = solve(
+            lambda x: (x - target).abs().sum(-1), Euclidean(500), 0 * target, max_iterations=1
+        )
+    assert (result.cost < result.history.cost[0]).all()
+    assert largest.entries <= 100 * target.numel()
 
 
 @slow
@@ -158,8 +211,7 @@ def test_a_valley_with_another_origin(shift):
 
 
 @slow
-def test_an_unbounded_cost_and_a_wrong_gradient_stall():
-    assert solve(lambda x: x[0].abs() - x[1], Euclidean(2), [1.0, 1]).status == Status.STALLED
+def test_a_wrong_gradient_is_no_success():
     wrong = solve(valley, Euclidean(2), [-1.2, 1], grad=lambda x: x, max_iterations=2000)
     assert not wrong.success
 

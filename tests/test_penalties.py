@@ -1,14 +1,15 @@
 """`minimize(..., penalty=)`, against closed forms, other solvers and the KKT conditions."""
 
 import math
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import scipy.optimize
 import torch
+from penalised_optima import KINDS, Largest, groups, soft, solve_known, sparse
 from support import F64, MANIFOLDS, Cylinder, each, leaves
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import manopt
 from manopt import Euclidean, Grassmann, Product, Sphere, Status, Stiefel, minimize
@@ -17,10 +18,6 @@ from manopt.penalties import L1, GroupL1
 
 slow = pytest.mark.slow
 NON_NEGATIVE = (lambda x: torch.where((x >= 0).all(-1), 0.0, math.inf), lambda x, t: x.clamp_min(0))
-
-
-def soft(x, threshold):
-    return x.sgn() * (x.abs() - threshold).clamp_min(0)
 
 
 def unit(x, axis=-1):
@@ -243,6 +240,22 @@ def test_a_constraint_as_a_penalty_starts_from_outside(device):
     agrees(result.x, unit(c.clamp_min(0)))
 
 
+@pytest.mark.parametrize("seed", [2, *(pytest.param(i, marks=slow) for i in range(3, 9))])
+def test_an_exact_fit_leaves_entries_at_a_bound_that_nothing_holds(seed):
+    torch.manual_seed(seed)
+    A, best = torch.randn(30, 12, dtype=F64), torch.randn(12, dtype=F64).clamp_min(0)
+    b = A @ best
+    result = minimize(
+        lambda x: (A @ x - b).square().sum(),
+        Euclidean(12),
+        0 * best,
+        penalty=NON_NEGATIVE,
+        max_iterations=50,
+    )
+    assert result.success
+    assert (result.x - best).norm() <= min(1e-9, 10 * result.error)
+
+
 # Invariance.
 
 
@@ -282,6 +295,55 @@ def test_one_problem_that_is_not_finite_leaves_the_others_alone():
 
 
 # Verdicts and limits.
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "condition", "tol"),
+    [
+        (F64, 3, 1e3, 1e-3),
+        pytest.param(torch.float32, 4, 1e2, None, marks=slow),
+        pytest.param(F64, 8, 1e8, None, marks=slow),
+        pytest.param(F64, 50, 1e2, None, marks=slow),
+    ],
+)
+def test_the_error_is_near_the_true_distance(kind, dtype, rows, condition, tol):
+    result, distance = solve_known(0, kind, dtype, rows, condition, tol=tol)
+    assert result.success
+    assert distance <= 10 * result.error
+    assert result.error <= 100 * distance.clamp_min(torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("kind", [sparse, groups])
+def test_so_it_is_on_a_curved_manifold_and_after_gtol(kind):
+    result, distance = solve_known(1, kind, unit_columns=True, gtol=1e-2)
+    assert result.success
+    assert distance / 10 <= result.error <= 100 * distance
+
+
+@pytest.mark.parametrize(("m", "n", "most"), [(100, 20, 1), (20, 40, 1), (1000, 600, 25)])
+def test_a_lasso_ends_with_an_early_newton_step(m, n, most, device):
+    A, b = (a.to(device) for a in regression(m, n)[:2])
+    weights = (A.T @ b).abs().max() * torch.tensor([[0.6], [0.7], [2.0]], device=device)
+    result = minimize(
+        lambda x: (x @ A.T - b).square().sum(-1) / 2,
+        Euclidean(n),
+        A.new_zeros(3, n),
+        penalty=L1(weights),
+    )
+    assert result.success.all()
+    assert result.iterations.max() <= most
+    agrees(result.x, soft(result.x - (result.x @ A.T - b) @ A, weights))
+
+
+@pytest.mark.parametrize("start", [0.0, 1.95, 5.0])
+def test_a_detached_term_is_named(start, dtype):
+    def cost(x):
+        return ((x - 2) ** 2 + x.detach() ** 2 / 2).sum()
+
+    result = minimize(cost, Euclidean(1), torch.tensor([start], dtype=dtype), penalty=L1(0.1))
+    assert not result.success
+    assert "gradient is not the derivative" in result.message
 
 
 def test_a_stationary_start_that_is_no_minimum_is_left():
@@ -408,15 +470,6 @@ def test_gtol_bounds_the_distance_from_stationarity():
 
 @slow
 def test_large_sparse_pca_makes_nothing_of_size_n_by_n():
-    class Largest(TorchDispatchMode):
-        entries = 0
-
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            out = operation(*args, **(kwargs or {}))
-            sizes = [a.numel() for a in leaves(out) if isinstance(a, torch.Tensor)]
-            self.entries = max([self.entries, *sizes])
-            return out
-
     # Ten noisy components of 40 variables each.
     truth = torch.eye(50, 10, dtype=F64).repeat_interleave(40, 0)
     scores = torch.linalg.qr(torch.randn(50, 10, dtype=F64)).Q * torch.linspace(1, 2, 10)
@@ -429,7 +482,7 @@ def test_large_sparse_pca_makes_nothing_of_size_n_by_n():
     assert result.success
     assert result.iterations < 500
     assert orthonormal(result.x)
-    assert largest.entries <= A.numel()
+    assert largest.entries <= 2000**2 / 4  # Lanczos keeps a few dozen points.
     assert (result.x[400:] == 0).all()
     assert (result.x[:400] != 0).any(-1).all()
 
@@ -528,3 +581,13 @@ def test_a_lasso_on_uncentred_data(rows, dtype, atol):
     )
     assert result.success
     agrees(result.x[1:].double(), exact, atol)
+
+
+def test_an_old_pickle_of_the_method_solves():
+    old = (
+        b"cmanopt.solvers.nonsmooth.proximal_gradient\nProximalGradient\n)\x81}Vstopping\n"
+        b"cmanopt.solvers.nonsmooth.proximal_test\nProximalTest\n)\x81sb."
+    )
+    c, method = torch.tensor([2, -1, 0.3], dtype=F64), pickle.loads(old)
+    result = minimize(lambda x: -c @ x, Sphere(3), unit(c), penalty=L1(0.5), method=method)
+    agrees(result.x, unit(soft(c, 0.5)))
