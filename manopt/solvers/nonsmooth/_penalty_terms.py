@@ -13,8 +13,10 @@ from ...manifolds._inputs import as_tensor, in_field, real_dtype
 from ...penalties import GroupL1, _SumOfNorms
 from .._hessian import Operator
 
-# A slope of prox that changes by the first has a kink, which is left by the second times the change.
+# A change of slope beyond the first is a kink, which is left by the second times that many steps.
 _JUMP, _ASIDE = 1e-3, 8
+# The most of those moves, each longer by that factor.
+_MOVES = 3
 
 
 class Prox(NamedTuple):
@@ -195,12 +197,15 @@ class Custom(Term):
         def slope(k: float) -> Tensor:
             return ((self._call(w + k * e, t) - z) / (k * e)).real
 
-        up, down = slope(1), slope(-1)
-        if not ((jump := up - down).abs() > _JUMP).any():
-            return w, z, step
-        own = slope(short).minimum(slope(-short))
-        w = w + _ASIDE * e * torch.where(2 * own > up + down, jump, -jump)
-        return w, self._call(w, t), step
+        # Where entries are coupled, one move can bring others to their kinks.
+        for k in range(1, _MOVES + 1):
+            up, down = slope(1), slope(-1)
+            if not ((jump := up - down).abs() > _JUMP).any():
+                break
+            own = slope(short).minimum(slope(-short))
+            w = w + _ASIDE**k * e * torch.where(2 * own > up + down, jump, -jump)
+            z = self._call(w, t)
+        return w, z, step
 
     def _call(self, w: Tensor, t: Tensor) -> Tensor:
         x, name = w.to(self.dtype, copy=True), f"{self.name}.prox(x, t)"
