@@ -7,7 +7,7 @@ from .direct.nelder_mead import NelderMead
 from .direct.particle_swarm import ParticleSwarm
 from .direct.quadratic_test import QuadraticTest
 from .line_search import LineSearch
-from .newton import NewtonTest
+from .newton_test import NewtonTest
 from .nonsmooth.proximal_gradient import ProximalGradient
 from .nonsmooth.quasi_newton import Nonsmooth
 from .problem import Problem

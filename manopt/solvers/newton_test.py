@@ -1,9 +1,194 @@
-from .newton import NewtonTest  # noqa: F401
+"""The stopping rule of the methods that use derivatives: when it measures, and what it asks for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from ..manifolds._inputs import integer
+from ._arrays import Array, every, largest, read, some
+from .local import Local
+from .newton import (
+    CLEAR,
+    CONTRACTION,
+    DEPTH,
+    Assessment,
+    Effort,
+    Estimate,
+    Judgement,
+    is_dense,
+    successes,
+)
+from .problem import Problem
+from .sample import Sample
+from .stopping import Polish, State, Stopping, Verdict
+
+# The first test is due when the gradient suggests an error of a power of `tol`, from which one
+# Newton step will do; or of so many roundings. Lanczos is cheaper than the method's iterations, so
+# it comes sooner than a dense Hessian.
+_DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.75, 0.65, 300
+# If that was too early, the next is due after a fall by this factor.
+_FURTHER = 0.01
+# After so many iterations the variables' curvatures are measured; then at each doubling.
+_CHECKPOINT = 40
+# After so many Newton steps of some problems, the others of a batch get their turn.
+_TURNS = 8
+# A step of this share of each variable's scale is within reach of Newton's method.
+_NEAR = 0.1
+# A step of under this share of each variable's scale does not feel a valley's bend.
+_SHORT = 1e-3
+# Beyond this condition number, Newton steps are quicker than a method of first order.
+_ILL_CONDITIONED = 1e4
 
 
-def tolerance(problem):
-    return problem.tolerance
+class _Record:
+    def __init__(self, norm: Array, spare: int) -> None:
+        #: The spare products of Lanczos, and the Newton steps since all problems had their turn.
+        self.spare, self.turns = spare, 0
+        #: The gradient's norm and the iteration at which a test is due.
+        self.norm, self.checkpoint = norm, np.full(norm.shape, _CHECKPOINT)
+        #: Whether the last test asked for a Newton step, and its length.
+        self.polished = np.zeros(norm.shape, np.bool_)
+        self.length = np.full(norm.shape, np.inf)
+        #: Whether it found a slope along a direction of unknown curvature.
+        self.blind = self.polished
+        #: In float32, whether the cost has ever fallen along a direction that looked flat.
+        self.misled = self.polished
+        #: The last model while it may serve again, and its condition number.
+        self.assessment: Assessment | None = None
+        self.condition = np.ones(norm.shape)
 
 
-def _looser(tol):
-    return min(100 * tol, tol**0.5 / 10)
+@dataclass(frozen=True)
+class NewtonTest(Stopping):
+    """The error is the Newton step's length, plus what the gradient's measured noise can hide.
+
+    A problem succeeds when that is within `tol` of each variable's scale, or when noise is all that
+    is left and the error is within eps^(1/3) of it. Directions in which the cost is constant do not
+    count. The test moves nothing: it hands the driver the steps that are worth taking.
+
+    In a large problem, Lanczos may spend `spare_products` Hessian products on looking deeper than
+    it must.
+    """
+
+    spare_products: int = 3
+
+    def __post_init__(self) -> None:
+        integer("spare_products", self.spare_products, 0)
+
+    def start(self, problem: Problem, here: Sample) -> _Record:
+        step = problem.precondition(here.x, here.grad)
+        extent, gain = read(problem.extent(here.x, step), problem.inner(here.x, here.grad, step))
+        stationary = ~(extent > CLEAR * problem.eps**0.5) | (gain <= problem.host_noise(here))
+        tol, floor = max(problem.tolerance, problem.default_tol), _ROUNDINGS * problem.eps
+        slope = np.where(stationary, np.inf, problem.read(here).norm / np.fmin(extent, 1))
+        dense = is_dense(problem, problem.space.most_dim, problem.progress.running)
+        return _Record(
+            slope * max(tol ** (_DENSE_POWER if dense else _LANCZOS_POWER), floor),
+            self.spare_products,
+        )
+
+    def judge(self, problem: Problem, state: State, running: Tensor) -> Verdict:
+        record, here, progress = state.record, state.here, problem.progress
+        alive, norm, iterations = progress.running, problem.read(here).norm, progress.iterations
+        if some(record.polished):
+            # A step that could not be taken gives the method a turn.
+            record.polished = record.polished & alive & ((progress.taken > 0) | progress.stuck)
+            if some(record.polished) and record.turns < _TURNS:
+                record.turns += 1
+                return _test(problem, record, here, record.polished)
+        ready = (
+            norm <= record.norm if state.ready is None else state.ready | (record.norm == np.inf)
+        )
+        due = ready | progress.stalled | progress.stuck | record.polished
+        pausing = iterations >= record.checkpoint
+        if not some(waiting := due | pausing):
+            return _GO_ON
+        # A batch is tested in one go, since every evaluation is one of all its problems.
+        if some(alive & ~waiting):
+            return Verdict(waiting=waiting)
+        record.turns, record.checkpoint = 0, np.where(pausing, 2 * iterations, record.checkpoint)
+        due, pausing = due & alive, pausing & alive & ~due
+        if some(pausing):
+            if progress.hybrid and is_dense(problem, problem.space.most_dim, pausing):
+                due = due | pausing
+            elif not problem.variables.alone:
+                problem.equilibrate(here, problem.column(pausing))
+        return _test(problem, record, here, due) if some(due) else _GO_ON
+
+
+_GO_ON = Verdict()
+
+
+def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdict:
+    progress, local = problem.progress, problem.local(here, mask)
+    assessment, estimate = _assess(problem, record, local, mask)
+    # Of many tests, one would find a true slope within its noise by chance. So two in a row must.
+    blind, record.blind = estimate.blind | (record.blind & ~progress.stuck), estimate.blind & mask
+    estimate = estimate._replace(blind=blind | (record.misled & largest(assessment.model.doubtful)))
+    judgement = Judgement(assessment, local, estimate, mask, record.length)
+    slow = progress.iterations >= _CHECKPOINT
+    # In float64, a solve that was quick has met nothing that could hide a curvature.
+    going = judgement.conclude(slow | (problem.eps > DEPTH))
+    verdict = Verdict(mask & ~going, judgement.status, error=judgement.error, cause=judgement.cause)
+    record.misled = record.misled | (judgement.curved & (problem.eps > DEPTH))
+    model, ill = assessment.model, record.condition > _ILL_CONDITIONED
+    newton = progress.stalled | judgement.concave | (estimate.extent <= _NEAR)
+    newton |= estimate.of_range <= problem.tolerance  # Its contraction decides.
+    newton |= (record.polished & (progress.taken >= 1)) | (local.offset is not None)
+    newton = going & (newton | (slow & ill & progress.hybrid & assessment.dense))
+    real = judgement.concave | ~(estimate.noise_only | assessment.noise.rough)
+    # While steps make much of the whole decrease, a line search that can lengthen them is better.
+    valley = ill & real & (estimate.extent > _SHORT) & (judgement.gain < _NEAR * progress.decrease)
+    curved = newton & (judgement.curved | valley)
+    record.norm = np.where(mask, _FURTHER * problem.read(here).norm, record.norm)
+    record.polished, record.length = newton, np.where(newton, estimate.length, np.inf)
+    record.assessment = assessment if some(newton) else None
+    if not some(newton):
+        return verdict
+    polish = Polish(newton, judgement.step, judgement.gain, judgement.concave, real)
+    if some(curved) and assessment.dense and local.whole:
+        polish = polish._replace(correction=lambda there: model.correction(there)[0])
+    return verdict._replace(waiting=~mask, polish=polish)
+
+
+def _assess(
+    problem: Problem, record: _Record, local: Local, mask: Array
+) -> tuple[Assessment, Estimate]:
+    """By the last Hessian while that converges quickly, and else by a new one."""
+    earlier, progress = record.assessment, problem.progress
+    whole_steps = record.polished & (progress.taken == 1) & ~progress.stuck
+    if earlier is not None and every(whole_steps | ~mask) and local.continues(earlier.local):
+        estimate = earlier.estimate(local)
+        if every(_serves(earlier, local, estimate, record.length) | ~mask):
+            return earlier, estimate
+    record.assessment = earlier = None  # Its memory is free for the new one.
+    assessment = Assessment(problem, local, mask, Effort(record.spare, None, record.condition))
+    record.condition = np.where(mask, assessment.model.condition(), record.condition)
+    return assessment, assessment.estimate(local)
+
+
+def _serves(earlier: Assessment, local: Local, estimate: Estimate, last: Array) -> Array:
+    """Whether a model from another point may give the next step, or end the solve."""
+    problem, model, old = earlier.problem, earlier.model, earlier.local.here.x
+    quick = (estimate.length <= CONTRACTION * last) & ~largest(model.concave)
+    if not some(ends := np.logical_or(*successes(problem, local, estimate, last))):
+        return quick & earlier.dense
+    (moved,) = read(problem.extent(old, problem.toward(old, local.here.x)))
+    # Within this distance, the least curvature is taken to have stayed as it was.
+    close = np.fmin(
+        _NEAR / model.condition() ** 0.5, np.where(largest(model.small), _SHORT / CLEAR, 1)
+    )
+    valid = earlier.conclusive & (moved <= close) & ~estimate.blind
+    if earlier.dense:
+        return np.where(ends, valid & (quick | estimate.noise_only), quick)
+    # Lanczos gives only a bound, which must leave no slope along a direction that it has missed.
+    return ends & valid & earlier.complete & (estimate.of_range <= DEPTH)
+
+
+def estimate_error(problem: Problem, here: Sample, mask: Array) -> Array:
+    """The error of points that something else has ended, for no more work than they took."""
+    local, most = problem.local(here, mask), _CHECKPOINT + int(problem.progress.iterations.max())
+    assessment = Assessment(problem, local, mask, Effort(most=most))
+    convex = ~largest(assessment.model.concave) & ~assessment.noise.rough
+    return np.where(convex, assessment.estimate(local).error, np.inf)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._arrays import Array, some
 from .line_search import LineSearch
-from .newton import NewtonTest, estimate_error
+from .newton_test import NewtonTest, estimate_error
 from .problem import Problem
 from .sample import Sample
 from .stopping import Polish, State, Stopping, Verdict

@@ -1,6 +1,17 @@
-"""The one test of every method with derivatives: how long is the Newton step?"""
+"""The measurements behind the Newton test: a model of the cost, its noise, and what they show."""
 
-from ._estimate import is_dense
-from .test import NewtonTest, estimate_error
+from ._estimate import DEPTH, Assessment, Effort, Estimate, is_dense
+from ._judgement import CONTRACTION, Judgement, successes
+from ._noise import CLEAR
 
-__all__ = ["NewtonTest", "estimate_error", "is_dense"]
+__all__ = [
+    "CLEAR",
+    "CONTRACTION",
+    "DEPTH",
+    "Assessment",
+    "Effort",
+    "Estimate",
+    "Judgement",
+    "is_dense",
+    "successes",
+]

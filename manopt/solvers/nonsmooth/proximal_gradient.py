@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._arrays import Array, every, on_host, some
 from .._space import widened
-from ..newton import NewtonTest
+from ..newton_test import NewtonTest
 from ..sample import Sample
 from ..solver import Solver
 from ..stopping import Polish, State, Stopping, Verdict, flags

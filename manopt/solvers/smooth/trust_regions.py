@@ -10,7 +10,7 @@ from torch import Tensor
 from ...manifolds._inputs import integer
 from .._objective import Sample
 from .._truncated_cg import truncated_cg
-from ..newton import NewtonTest
+from ..newton_test import NewtonTest
 from ..problem import Problem
 from ..solver import Solver
 from ..stopping import State, Stopping
