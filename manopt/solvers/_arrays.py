@@ -62,8 +62,10 @@ def largest(a: Array) -> Array:
     if a.shape[-1] == 1:
         return a
     if len(a) > a.shape[-1]:  # NumPy is slow along a short last axis.
-        return np.maximum.reduce(np.ascontiguousarray(a.T))[:, None]
-    return np.maximum.reduce(a, -1, keepdims=True)  # type: ignore[no-any-return]
+        top: Array = np.maximum.reduce(np.ascontiguousarray(a.T))[:, None]
+    else:
+        top = np.maximum.reduce(a, -1, keepdims=True)
+    return top
 
 
 def length(a: Array) -> Array:

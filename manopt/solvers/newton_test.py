@@ -57,6 +57,7 @@ class _Record:
         #: The last model while it may serve again, and its condition number.
         self.assessment: Assessment | None = None
         self.condition = np.ones(norm.shape)
+        self.softest: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -163,8 +164,13 @@ def _assess(
         if every(_serves(earlier, local, estimate, record.length) | ~mask):
             return earlier, estimate
     record.assessment = earlier = None  # Its memory is free for the new one.
-    assessment = Assessment(problem, local, mask, Effort(record.spare, None, record.condition))
+    assessment = Assessment(
+        problem, local, mask, Effort(record.spare, None, record.condition, record.softest)
+    )
     record.condition = np.where(mask, assessment.model.condition(), record.condition)
+    if not assessment.dense:
+        ill = mask & (record.condition > _ILL_CONDITIONED)
+        record.softest = assessment.model.softest() * problem.column(ill) if some(ill) else None
     return assessment, assessment.estimate(local)
 
 

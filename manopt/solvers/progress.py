@@ -99,7 +99,8 @@ class Progress:
         curvatures, clear = norms * (norms / gaps), gaps > _CLEAR * noise
         late = clear & (gaps <= _SETTLED * self.decrease)
         ratio = largest(np.where(clear, curvatures, 0)) * largest(np.where(late, 1 / curvatures, 0))
-        return np.fmax(ratio, 1)
+        condition: Array = np.fmax(ratio, 1)
+        return condition
 
     def settled(self) -> Array:
         """Whether the point has grown tenfold while the cost has hardly fallen."""

@@ -23,9 +23,8 @@ _FEW_NUMBERS = 4096
 # stands apart. To conclude it also leaves no slope beyond the second share of the greatest
 # curvature, or else the third share of the noise.
 _RESIDUAL, DEPTH, _BELOW_NOISE = 1e-3, 1e-10, 0.01
-# The products that Lanczos may always spend; and those that a start which is already stationary
-# gets at least, since nothing is known of it and it may be a saddle.
-_PRODUCTS, _STATIONARY_PRODUCTS = 1000, 50
+# The products that Lanczos may always spend, and those for which it goes on down to the noise.
+_PRODUCTS, _QUICK = 1000, 32
 # Successive tests probe along other directions, of which there are so many.
 _SEEDS = 7
 # What two samples of noise are multiplied by, to cover a third.
@@ -57,6 +56,8 @@ class Effort(NamedTuple):
     spare: int = 0
     most: int | None = None
     condition: Array | float = 1.0
+    #: The direction of least curvature that an earlier test has found.
+    softest: Tensor | None = None
 
 
 class Assessment:
@@ -82,7 +83,7 @@ class Assessment:
         problem.note_noise(local.here, self.noise.cost)
         solved = mask
         if subspace is None:
-            subspace, solved = self._lanczos(*effort)
+            subspace, solved = self._lanczos(effort)
         self.model = Model(subspace, self.noise, mask, problem.progress.stuck)
         self.conclusive = self.model.conclusive & solved
 
@@ -106,9 +107,7 @@ class Assessment:
             return self._prepare()
         return subspace
 
-    def _lanczos(
-        self, spare: int, most: int | None, condition: Array | float
-    ) -> tuple[Subspace, Array]:
+    def _lanczos(self, effort: Effort) -> tuple[Subspace, Array]:
         """The solve starts from a random vector whose image is as large as the gradient.
 
         So it cannot end without meeting a direction of clearly negative curvature, even where the
@@ -116,6 +115,7 @@ class Assessment:
         """
         problem, local, noise, mask = self.problem, self.local, self.noise, self.mask
         x, g, variables = local.here.x, local.here.grad, problem.variables
+        spare, most, condition, softest = effort
         images = [local.precondition(v) for v in (g, noise.samples[0], noise.images[0])]
         if local.preconditioned:
             self._hidden = torch.stack([images[1], local.precondition(noise.samples[1])])
@@ -126,9 +126,20 @@ class Assessment:
         share = np.where(share > 0, share, problem.eps ** (1 / 3))
         size = np.fmax(pull, share * image)
         self._guess = problem.column(share) * noise.moves[0]
-        b = (g + problem.column(share) * noise.images[0]).where(problem.column(mask), 0)
-        condition = np.fmax(condition, problem.progress.condition(problem.host_noise(local.here)))
+        b = g + problem.column(share) * noise.images[0]
         fresh, solved = problem.progress.iterations == 0, np.zeros_like(mask)
+        if some(fresh):  # A start that is stationary may be a saddle, however gentle.
+            plain = noise.sized(variables.lengths(x, noise.images[0]), noise.directions[1])
+            b = b + problem.column(fresh * share * _BELOW_NOISE) * plain
+        lure = None
+        if softest is not None and problem.preconditioner is None and not local.preconditioned:
+            # A step along it has left too little slope there for Lanczos to meet it again.
+            softest = local.project(problem.to_tangent(x, softest))
+            multiple = problem.column(_BELOW_NOISE * size) / variables.extent(x, softest)
+            lure = (multiple * softest * local.second_order.curvature).nan_to_num_(0, 0, 0)
+            b = b + lure
+        b = b.where(problem.column(mask), 0)
+        condition = np.fmax(condition, problem.progress.condition(problem.host_noise(local.here)))
         # Scaled, so that its squares stay in range.
         lanczos = Lanczos(local, (b / problem.column(size)).nan_to_num_(0, 0, 0), mask)
 
@@ -150,11 +161,14 @@ class Assessment:
             goal = np.where(
                 step > SIGNIFICANT * deep, np.fmax(deep, np.fmin(_RESIDUAL, step)), deep
             )
-            goal = np.where(
-                lanczos.orders < spare + fresh * _STATIONARY_PRODUCTS,
-                np.minimum(goal, max(DEPTH, problem.eps)),
-                goal,
+            # Where Lanczos is quick, a lone direction of little curvature hides best.
+            bottom = np.fmin(goal, np.maximum(jitter, problem.eps) / size)
+            needed = lanczos.orders * (
+                np.log(bottom) / np.log(np.fmin(lanczos.residual, 1 / 2)) - 1
             )
+            goal = np.where((needed <= _QUICK) & (lanczos.orders <= 2 * _QUICK), bottom, goal)
+            goal = np.where(lanczos.orders < spare, np.minimum(goal, max(DEPTH, problem.eps)), goal)
+            goal = np.where(fresh, np.minimum(goal, _RESIDUAL**2), goal)
             concave = values[:, :1] < -np.maximum(UNSURE * accuracy * top, SIGNIFICANT * pull)
             return np.where(concave, np.inf, goal)
 
@@ -162,6 +176,8 @@ class Assessment:
             most = _PRODUCTS + int(problem.progress.iterations.max())
         subspace = lanczos.run(np.full(mask.shape, _RESIDUAL), most, problem.out_of_time, goals)
         subspace.slopes *= size
+        if lure is not None:
+            subspace.slopes -= subspace.coordinates(lure[None])[:, 0]
         self._unresolved = local.precondition(b) * problem.column(lanczos.residual)
         return subspace, solved | (lanczos.residual == 0)
 
@@ -197,7 +213,10 @@ class Assessment:
             rest = (
                 rest / problem.column(np.fmax(self._typical, model.least_curvature()))
             ).nan_to_num_(0)
-            vectors = torch.cat([vectors, rest[None]])
+            if local is self.local:  # What a solve has left is hidden from it, as noise is.
+                vectors[2:] += rest / _COVER
+            else:
+                vectors[1] += rest
         scales = self.scales if local is self.local else Scales.at(problem.variables, x)
         if self.dense:  # Where steps are cheap, they go on until a new solve would be content.
             scales = scales._replace(own=scales.own.minimum(_anew(problem.variables, x)) / NOISE)
@@ -227,8 +246,7 @@ def _anew(variables: Variables, x: Tensor) -> Tensor:
 
 def _errors(lengths: Tensor) -> tuple[Tensor, Tensor]:
     """From the lengths of a stack of steps, that of the Newton step and what may be hidden."""
-    newton = lengths[1] if len(lengths) == 4 else lengths[1] + lengths[-1]
-    return newton, (_COVER / 2**0.5) * lengths[2].hypot(lengths[3])
+    return lengths[1], (_COVER / 2**0.5) * lengths[2].hypot(lengths[3])
 
 
 def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Estimate:

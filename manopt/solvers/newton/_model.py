@@ -73,8 +73,8 @@ class Model:
         )
         unsure |= self.present & constant
         self.small = unsure | (self.present & (theta <= SIGNIFICANT * self.shift))
-        self.doubtful = np.zeros_like(unsure)
-        # Along a set of minima there is no slope, so a curvature beside a like slope is no artefact.
+        self.doubtful: Array = np.zeros_like(unsure)
+        # A set of minima has no slope along it, so a curvature beside a like slope is real.
         own = ~unsure & (NOISE * np.minimum(theta, slopes / self.reach) >= self.shift)
         self.concave = self.present & (~self.small | own) & (subspace.curvatures < 0)
         #: Whether the model can show the point to be a minimum.
@@ -230,6 +230,11 @@ class Model:
         products = subspace.coordinates(torch.cat([directions, v[None]])) * chosen
         multiples = products[:, -1:] @ np.linalg.pinv(finite(products[:, :-1]))
         return subspace.combine(multiples * chosen)[0]
+
+    def softest(self) -> Tensor:
+        """The direction of the least curvature that is known."""
+        least = np.abs(self.subspace.curvatures) == self.least_curvature()
+        return self.subspace.combine((least * self.span)[:, None])[0]
 
     def least_curvature(self) -> Array:
         counted = self.present & ~self.doubtful
