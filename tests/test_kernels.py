@@ -410,7 +410,9 @@ def test_the_switch_in_the_environment():
         (SpecialOrthogonal(3), (19,), True),
         (Grassmann(11, 5), (), True),
         (Sphere(90), (2,), True),
-        (manopt.Product([Sphere(3), manopt.Euclidean(2)]), (3,), False),
+        (manopt.Product([Sphere(3), manopt.Euclidean(2)]), (3,), True),
+        (manopt.Oblique(3, 4), (2,), True),
+        (manopt.Product([Sphere(3), manopt.Positive(2)]), (3,), False),
     ],
     ids=str,
 )
