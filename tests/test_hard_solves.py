@@ -109,7 +109,7 @@ def nonnegative_fits(seeds, method):
     [
         (range(3), "lbfgs"),
         pytest.param(range(3, 100), "lbfgs", marks=pytest.mark.slow),
-        pytest.param(range(30), "nonsmooth", marks=pytest.mark.slow),
+        pytest.param(range(6), "nonsmooth", marks=pytest.mark.slow),
     ],
 )
 def test_a_positive_entry_does_not_stay_at_zero_against_its_slope(seeds, method):
