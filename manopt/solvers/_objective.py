@@ -100,10 +100,26 @@ class Objective:
 
     def cost(self, x: Tensor) -> Tensor:
         inside, kept = self._in_range(x)
-        return self._read(self.functions.value(self.space.point(inside)), kept)
+        try:
+            return self._read(self.functions.value(self.space.point(inside)), kept)
+        except torch.linalg.LinAlgError:
+            if x is self.space.start:
+                raise
+            return self.space.column(torch.nan)
 
     def sample(self, x: Tensor, watch: Callable[[Tensor], None] | None = None) -> Sample:
-        """`watch` sees the cost with its graph, before the backward pass."""
+        """`watch` sees the cost with its graph, before the backward pass.
+
+        A trial point at which a factorisation in the cost fails is outside the cost's domain.
+        """
+        try:
+            return self._sample(x, watch)
+        except torch.linalg.LinAlgError:
+            if x is self.space.start:
+                raise
+            return Sample.without_gradient(x, self.space.column(torch.nan))
+
+    def _sample(self, x: Tensor, watch: Callable[[Tensor], None] | None) -> Sample:
         functions, space, (inside, kept) = self.functions, self.space, self._in_range(x)
         if functions.automatic:
             _, value, egrads = self.differentiate(inside, False, watch=watch)

@@ -81,6 +81,8 @@ class Space(Layout):
         )
         #: Whether the metric is another than the ambient one, and has a `frame` at each point.
         self.framed = self.plain and not self.ambient and all(known)
+        #: Whether transport turns those coordinates.
+        self.turns = self.framed and not all(a is None or a._flat_chart for a in self.sources)
         self._roots = None if self.weights is None else self.weights.sqrt()
         self._frames: list[tuple[Tensor, Any, Frame]] = []
 
@@ -175,6 +177,10 @@ class Space(Layout):
         """The inverse. Other rows than coordinates need not give a tangent vector."""
         w = w if self._roots is None else w / self._roots
         return self._frame_of(x).unwhiten(w) if self.framed else w
+
+    def carry(self, x: Tensor, y: Tensor, w: Tensor) -> Tensor:
+        """The coordinates at `y` of the transported vectors whose coordinates at `x` are `w`."""
+        return self._frame_of(x).carry(self._frame_of(y), w)
 
     def inner_of_coordinates(self, u: Tensor, w: Tensor) -> Tensor:
         return dot(u, w)

@@ -114,6 +114,8 @@ class Constrained(Problem):
             local = (SmallActive if small else LargeActive)(self.lagrangian, iterate, active, mask)
             negative = local.shares < -np.where(self.held, self.eps**0.5, self.feasibility)
             nil = self.met & ~self.held & ~(local.shares > self.feasibility)
+            if self._model is not None:  # A tiny feasible set may be missed by less than `tol`.
+                nil &= values <= self._model.rounding / self.eps**0.5
             released = active & ~self.equal & (negative | nil)
             # Where the cost has no slope, a multiplier is all error, and so is its curvature.
             wrong = (released & negative) | (abs(local.fitted) <= self.eps**0.5 * abs(y))

@@ -123,11 +123,12 @@ def _along_variables(
         size, fall = read(steepest, local.here.cost - change.sample.cost)
         return np.where((size >= limits.tiny / limits.eps) & (size < np.inf), size, 0), move, fall
 
-    # Where no variable has a slope, only an edge shows a floor. A cost of zero may have no other.
+    # Where no variable has a slope, only an edge shows a floor: a cost of zero may have underflowed.
     movable = variables.lengths(x, noise.long) > 0
     (busy,) = read(((movable & ~idle) | (local.here.egrad != 0)).any(-1, True))
-    fell = travelled & (problem.progress.decrease != 0)  # Constraints also make a point travel.
-    barren = pending & (busy == 0) & (fell | (problem.read(local.here).cost != 0))
+    # Under constraints it is the usual way to ask for any feasible point.
+    asked = (problem.read(local.here).cost == 0) & (problem.progress.decrease == 0)
+    barren = pending & (busy == 0) & ~(asked & (local.offset is not None))
     for sign in (1, -1):
         lower, low, high, strongest = _climb(local, ray, sign * pending, lower, least)
         barren &= high == 0

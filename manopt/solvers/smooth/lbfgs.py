@@ -4,9 +4,9 @@ With steps S and gradient changes Y, scaled so that each sᵀy is 1, and with R 
 inverse Hessian gives Hg = r + SR⁻ᵀ(α − Yᵀr), where α = R⁻¹Sᵀg and r = γP(g − Yα). That holds for
 any preconditioner P, which is therefore free to change.
 
-Where the metric has orthonormal coordinates that change smoothly with the point, the pairs are kept
-in those and never transported (Huang, Absil and Gallivan, 2017). H stays positive definite on all
-rows, so the tangent part of its direction still descends.
+Where the metric has orthonormal coordinates, the pairs are kept in those. Under the metric of the
+surrounding space they are not even transported: H stays positive definite on all rows, so the
+tangent part of its direction still descends.
 """
 
 import functools
@@ -34,6 +34,9 @@ _USUAL, _MOST, _ENTRIES = 20, 64, 2**14
 _LARGE, _FEW = 10_000, 4
 # More pairs than this multiple of the dimension add nothing.
 _SPANNING = 3
+# Where the cost is nearly linear, a pair suggests a leap that may leave the cost's domain. So a
+# first trial is at most this multiple of the longest step so far.
+_GROWTH = 4
 
 
 @dataclass
@@ -47,13 +50,15 @@ class _State(State):
     slot: Tensor
     newest: Tensor
     kernel: Pairs | None
+    #: The length of the longest step so far, on a manifold that is not compact.
+    longest: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class LBFGS(Solver):
     """`memory` pairs of a step and the gradient's change: 20, or up to 64 for small points.
 
-    Under a metric that has no orthonormal coordinates every pair is transported at every step, so
+    Under a curved metric of the manifold's own, every pair is transported at every step, so
     points of over 10,000 entries get 4.
     """
 
@@ -68,7 +73,8 @@ class LBFGS(Solver):
 
     def start(self, problem: Problem, here: Sample) -> _State:
         (count, width), x, space = here.x.shape, here.x, problem.space
-        if transported := not (space.ambient or space.framed):
+        transported = not (space.ambient or space.framed)
+        if transported or space.turns:
             m = _USUAL if width <= _LARGE else _FEW
         else:
             m = min(max(_USUAL, _ENTRIES // width), _MOST)
@@ -96,8 +102,21 @@ class LBFGS(Solver):
         scaling = functools.partial(problem.precondition, x) if entries else precondition
         d = problem.to_tangent(x, space.from_coordinates(x, _direction(state, g, dot, scaling)))
         w = space.coordinates(x, d)
-        new, t = self.line_search(problem, here, d, dot(g, w), problem.ones, active)
+        t, length = problem.ones, None if problem.variables.compact else dot(w, w).sqrt_()
+        if state.longest is not None:
+            t = t.fmin(_GROWTH * state.longest / length)
+        new, t = self.line_search(problem, here, d, dot(g, w), t, active)
+        if length is not None:
+            taken = (t * length).where(t > 0, torch.nan)
+            state.longest = taken if state.longest is None else taken.fmax(state.longest)
         s = space.coordinates(x, new.x.double() - x) if space.ambient else t * w
+        if space.turns:
+            rings = state.steps, state.changes, state.newest.unsqueeze(1)
+            own = torch.stack([s, g], 1).nan_to_num_(0, 0, 0)
+            rows = space.carry(x, new.x, torch.cat([*rings, own], 1).transpose(0, 1))
+            for ring, part in zip(rings, rows[:-2].split(state.steps.shape[1]), strict=True):
+                ring.copy_(part.transpose(0, 1))
+            s, g = rows[-2:]
         y, state.here = space.coordinates(new.x, new.grad) - g, new
         if state.kernel:
             state.kernel.learn(s, y, active)
