@@ -39,7 +39,11 @@ def test_no_other_file_calls_the_limited_routines():
         rf"torch(\.linalg)?\.({limited})\b|\.(svd|qr|matrix_exp)\(|from torch\.linalg"
     )
     paths = [*(ROOT / "manifolds").rglob("*.py"), *(ROOT / "manopt").rglob("*.py")]
-    callers = {path.name for path in paths if direct.search(path.read_text("utf-8"))}
+
+    def text(path):  # NumPy's routines run on the host.
+        return path.read_text("utf-8").replace("np.linalg.", "")
+
+    callers = {path.name for path in paths if direct.search(text(path))}
     # A sphere's subspace is an option, which is kept on the CPU.
     assert callers - {"_section.py"} == {"factorisations.py"}
 
@@ -242,7 +246,7 @@ def test_the_count_of_host_reads():
     assert reads.count == 6
 
 
-def test_an_iteration_reads_once_to_stop_and_once_for_each_trial_step():
+def test_an_iteration_reads_once_for_each_trial_step():
     cost, manifold, start = host_reads.problems()["Grassmann 6 × 2"]
     trials = []
 
@@ -252,7 +256,7 @@ def test_an_iteration_reads_once_to_stop_and_once_for_each_trial_step():
 
     totals, _ = host_reads.count("lbfgs", (counted, manifold, start))
     first, last = totals[0], totals[5]
-    assert last - first == 5 + sum(first <= reads < last for reads in trials)
+    assert last - first == sum(first <= reads < last for reads in trials)
 
 
 def test_the_benchmarks_go_on_without_a_peer_and_after_a_wrong_result(monkeypatch, capsys):

@@ -41,6 +41,11 @@ def qr(a: Tensor) -> tuple[Tensor, Tensor]:
     return q, r
 
 
+def r_factor(a: Tensor) -> Tensor:
+    """The same without Q."""
+    return _run(lambda piece: [torch.linalg.qr(piece, mode="r").R], a)[0]
+
+
 def solve(a: Tensor, b: Tensor, left: bool = True) -> Tensor:
     """a⁻¹b, or ba⁻¹ if not `left`. A singular `a` raises nothing."""
     if transforms_active() and differentiated_twice(a):

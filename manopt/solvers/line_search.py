@@ -58,10 +58,11 @@ class LineSearch:
     ) -> tuple[Sample, Array]:
         """The same, with the multiples on the host."""
         # The first trial goes ahead of the read that fetches the arguments with its results.
-        t = problem.first_trial(here.x, d, t)
+        longest = problem.longest_step(here.x, d)
+        t = problem.first_trial(here.x, d, t.fmin(longest) if problem.variables.any_compact else t)
         t = t if active is problem.everywhere else t * active
         trial, along = _try(problem, here, d, t)
-        new_slope, s, step = problem.measure(trial, along, slope, t)
+        new_slope, s, step, most = problem.measure(trial, along, slope, t, longest)
         start, noise = problem.read(here), problem.host_noise(here)
         searching = (step > 0) & (s < 0)
         best, bracket = here, None
@@ -81,7 +82,7 @@ class LineSearch:
             if bracket is None:
                 if every((both := done & flatter) | ~searching):
                     return trial.where(both, here), step * both
-                bracket = _Bracket(s, problem.measure(here, problem.longest_step(here.x, d))[0])
+                bracket = _Bracket(s, most)
             done &= flatter | (fell & (new_slope < 0) & bracket.spent(step, rise, new_slope))
             # A true decrease is kept, in case no step turns out to meet both conditions.
             keep = done | (searching & fell & (rise < lowest))

@@ -8,7 +8,6 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from ..manifolds import Manifold
 from ..manifolds.base import Point
@@ -58,7 +57,7 @@ class Problem:
         self.preconditioner, self._generator = preconditioner, generator
         #: Columns of ones, of True and of False. Do not write into them.
         self.ones, self.everywhere, self.nowhere = map(space.column, (1, True, False))
-        self._factor = self.ones
+        self._factor, self._endless = self.ones, space.column(math.inf)
         self._measured: tuple[Array, Array] | None = None
         #: The manifold, and the number of problems.
         self.manifold: Manifold = space.manifold
@@ -127,7 +126,7 @@ class Problem:
         if sample.reading is not None:
             return read(*columns) if columns else []
         x, space = widened(sample.x), self.space
-        lengths = vector_norm(x, 2, -1, True), total((sample.egrad * x).abs_())
+        lengths = torch.linalg.vector_norm(x, 2, -1, True), total((sample.egrad * x).abs_())
         arrays = read(sample.cost, space.quick_norm(sample.x, sample.grad), *lengths, *columns)
         cost, norm, size, sensitivity = arrays[:4]
         usual = between(1 / _MODERATE, norm, _MODERATE) and between(-1, size, _MODERATE)
@@ -215,24 +214,28 @@ class Problem:
         if self.variables.alone and self.variables.compact and space.ambient:
             return self.variables.sizes(x) / space.quick_norm(x, v)
         parts = zip(self._lengths, space.parts(v), strict=True)
-        ratios = [own / vector_norm(part, 2, -1, True) for own, part in parts if own is not None]
-        return functools.reduce(torch.fmin, ratios) if ratios else self.column(math.inf)
+        ratios = [
+            own / torch.linalg.vector_norm(part, 2, -1, True)
+            for own, part in parts
+            if own is not None
+        ]
+        return functools.reduce(torch.fmin, ratios) if ratios else self._endless
 
     @functools.cached_property
     def _lengths(self) -> list[Tensor | None]:
         """The plain length of each factor's points, where that is constant."""
         pairs = zip(self.space.leaves, self.space.parts(widened(self.start)), strict=True)
-        return [vector_norm(x, 2, -1, True) if leaf.constant_norm else None for leaf, x in pairs]
+        return [
+            torch.linalg.vector_norm(x, 2, -1, True) if leaf.constant_norm else None
+            for leaf, x in pairs
+        ]
 
     def first_trial(self, x: Tensor, v: Tensor, t: Tensor) -> Tensor:
         """`t`, or less if that multiple of `v` is too long to try first.
 
         A leap of many times the size that the start suggests tends to land on a far plateau.
         """
-        variables = self.variables
-        if variables.any_compact:
-            t = t.fmin(self.longest_step(x, v))
-        if variables.any_flat:
+        if self.variables.any_flat:
             multiples = (x.abs().maximum((x - self.start).abs()) / v).abs_() * self._sized_entries
             multiples.nan_to_num_(math.nan, math.nan)
             t = t.fmin(multiples.nanmedian(-1, keepdim=True).values)

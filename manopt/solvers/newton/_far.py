@@ -123,7 +123,7 @@ def _along_variables(
         size, fall = read(steepest, local.here.cost - change.sample.cost)
         return np.where((size >= limits.tiny / limits.eps) & (size < np.inf), size, 0), move, fall
 
-    # Where no variable has a slope, only an edge shows a floor: a cost of zero may have underflowed.
+    # With no slope in any variable, only an edge shows a floor: even a zero may be an underflow.
     movable = variables.lengths(x, noise.long) > 0
     (busy,) = read(((movable & ~idle) | (local.here.egrad != 0)).any(-1, True))
     # Under constraints it is the usual way to ask for any feasible point.

@@ -172,7 +172,10 @@ class Model:
         usual = np.take_along_axis(
             usual, self.doubtful.sum(-1, keepdims=True) // 2 % usual.shape[-1], 1
         )
-        noise = NOISE * np.maximum(self.delta, usual / self.reach)
+        # Along a straight line of minima, the data's own rounding leaves a slope that never varies.
+        straight = np.abs(self.subspace.curvatures) <= self.least
+        noise = np.maximum(self.delta, usual / self.reach)
+        noise = NOISE * np.where(straight, np.maximum(noise, largest(self.delta)), noise)
         leaning = SIGNIFICANT * self._tilt * largest(np.abs(slopes) / self.reach) * self.span
         flags: Array = self.doubtful & (np.abs(slopes) <= noise + leaning)
         return flags

@@ -12,6 +12,8 @@ from .._variables import greatest_ratio
 from ..local import Local
 from ._scales import Scales
 
+# A short move is of few roundings below this many, as it is in float32 or far from the origin.
+_FEW = 1000
 # The roundings that a gradient may add up to.
 _ROUNDINGS = 16
 # A move is too short, or the Hessian is wrong, if that misses this share of the gradient's change.
@@ -84,6 +86,11 @@ class Noise:
         if some(steep := steep & self.mismatched):
             self.moves = self.sized(least, self.directions).where(space.column(steep), self.moves)
             pair = self._try(self.moves)
+        # Beside the small noise along a valley, the second order of a move of few roundings shows.
+        # The opposite moves cancel it.
+        if some(few := (coarse > 1 / _FEW) & ~self.mismatched & ~steep):
+            odd = pair.samples - self._try(-self.moves).samples
+            pair = pair._replace(samples=(odd / 2**0.5).where(space.column(few), pair.samples))
         #: Two samples of the gradient's noise, and how much of a change of the cost may be noise.
         self.images, self.samples, self.cost = pair.images, pair.samples, pair.cost_noise
         #: Whether the gradient jumps: within the short moves, or within differences for a Hessian.

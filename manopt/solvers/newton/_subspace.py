@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...manifolds._linalg.factorisations import eigh
 from .._arrays import Array, every, finite, largest, on_host, some
 from ..local import Local
 
@@ -73,7 +74,7 @@ def dense(local: Local, mask: Array) -> Subspace:
 
 
 def symmetric_eigh(matrices: Array) -> tuple[Array, Array]:
-    values, vectors = torch.linalg.eigh(torch.from_numpy(matrices + matrices.swapaxes(1, 2)))
+    values, vectors = eigh(torch.from_numpy(matrices + matrices.swapaxes(1, 2)))
     return values.numpy() / 2, vectors.numpy()
 
 

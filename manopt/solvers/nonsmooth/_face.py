@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...manifolds._linalg.factorisations import eigh
 from .._arrays import Array, largest, read, some
 from .._hessian import Operator
 from .._space import dot, widened
@@ -144,7 +145,7 @@ class Face(Local):
         projector = space.products(x, vectors, vectors).nan_to_num_(0, 0, 0)
         # Distinct eigenvalues keep the eigenvectors from mixing variables, whose units may differ.
         ranks = torch.linspace(1, 2, self._entries, dtype=axes.dtype, device=axes.device)
-        values, turn = torch.linalg.eigh((projector * ranks) @ projector)
+        values, turn = eigh((projector * ranks) @ projector)
         turn = (turn * (values > 0.5).unsqueeze(1))[..., -self.dim :]
         return torch.bmm(turn.mT, vectors.transpose(0, 1)).transpose(0, 1)
 

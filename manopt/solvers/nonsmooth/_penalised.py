@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from .._arrays import Array, every, finite, some
 from .._objective import Objective
@@ -97,7 +96,7 @@ class Penalised(Problem):
         # With one subgradient at both ends, this is the curvature of the Lagrangian.
         step, change = widened(new.x) - x, new.grad - space.gradient(x, egrad + s)
         columns = [space.inner(x, step, change), space.inner(x, step, penalty.stiffened(step))]
-        columns.append(vector_norm(z, 0, -1, True))
+        columns.append(torch.linalg.vector_norm(z, 0, -1, True))
         if penalty.stiffness is not None or space.weights is not None:
             columns.append(self.stiff_norm(x, widened(x)))
         if not self.variables.all_flat:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels import select_triangles
+from ...manifolds._linalg.factorisations import r_factor
 from ...manifolds._linalg.products import length
 from .._arrays import Array, on_host
 
@@ -25,7 +26,7 @@ def _triangle(stacked: Tensor) -> Tensor:
     """
     count, k, rows = stacked.shape
     if count < 4 * k * k:
-        upper: Tensor = torch.linalg.qr(stacked.mT, mode="r").R
+        upper = r_factor(stacked.mT)
         return torch.nn.functional.pad(upper, (0, 0, 0, k - rows)) if rows < k else upper
     stacked = stacked.clone(memory_format=torch.contiguous_format)
     upper = stacked.new_zeros(count, k, k)
