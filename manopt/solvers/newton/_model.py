@@ -217,7 +217,7 @@ class Model:
         shift = SIGNIFICANT * largest(np.abs(slopes) / self.reach)
         theta = np.abs(self.subspace.curvatures) * ~self.doubtful
         multiples = finite(-slopes / (theta + shift * (shift / theta)))
-        heights = np.where(self.present & ~self.doubtful, slopes * (slopes / self.curvature), 0)
+        heights = np.where(self.present & ~self.small, slopes * (slopes / self.curvature), 0)
         step = space.transport(x, there.x, self.subspace.combine(multiples[:, None])[0])
         return step, slopes, heights.sum(-1, keepdims=True) / 2
 
