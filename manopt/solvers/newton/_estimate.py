@@ -69,6 +69,8 @@ class Assessment:
         self._typical: Array | float = 0.0
         #: Whether the model has the least curvature that the solve has met.
         self.complete = mask
+        #: Whether the whole gradient is noise, of which a Krylov space holds only a part.
+        self._quiet = ~mask
         self._guess: Tensor | None = None
         self._unresolved: Tensor | None = None
         self._hidden: Tensor | None = None
@@ -84,7 +86,7 @@ class Assessment:
         solved = mask
         if subspace is None:
             subspace, solved = self._lanczos(effort)
-        self.model = Model(subspace, self.noise, mask, problem.progress.stuck)
+        self.model = Model(subspace, self.noise, mask, problem.progress.stuck | self._quiet)
         self.conclusive = self.model.conclusive & solved
 
     def _prepare(self) -> Subspace | None:
@@ -124,7 +126,7 @@ class Assessment:
         )
         share = finite(np.fmax(pull, jitter) / image / 2)
         share = np.where(share > 0, share, problem.eps ** (1 / 3))
-        size = np.fmax(pull, share * image)
+        size, self._quiet = np.fmax(pull, share * image), pull <= SIGNIFICANT * jitter
         self._guess = problem.column(share) * noise.moves[0]
         b = g + problem.column(share) * noise.images[0]
         fresh, solved = problem.progress.iterations == 0, np.zeros_like(mask)

@@ -34,6 +34,8 @@ class Scales(NamedTuple):
         way = variables.way(x) * (sizes > 0)
         if variables.farthest is not None:
             way = way.fmax(variables.farthest)
+        # An entry that has never left zero has no scale but 1.
+        way = way.maximum(((way == 0) & (x == 0) & (sizes > 0) & variables.flat).to(way))
         scale = sizes.maximum(way)
         bounded = scale.minimum(way.maximum(_LAST_DIGITS * resolution).clamp_min_(1))
         if not variables.all_flat:
