@@ -28,6 +28,7 @@ NO_AUTOGRAD = (
 )
 # Each entry of a gradient that is mended takes four costs or more.
 _MOST_MENDED = 100
+_FailedFactorisation = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 class Functions:
@@ -102,7 +103,7 @@ class Objective:
         inside, kept = self._in_range(x)
         try:
             return self._read(self.functions.value(self.space.point(inside)), kept)
-        except torch.linalg.LinAlgError:
+        except _FailedFactorisation:
             if x is self.space.start:
                 raise
             return self.space.column(torch.nan)
@@ -114,7 +115,7 @@ class Objective:
         """
         try:
             return self._sample(x, watch)
-        except torch.linalg.LinAlgError:
+        except _FailedFactorisation:
             if x is self.space.start:
                 raise
             return Sample.without_gradient(x, self.space.column(torch.nan))

@@ -23,9 +23,9 @@ from .problem import Problem
 from .sample import Sample
 from .stopping import Polish, State, Stopping, Verdict
 
-# The first test is due when the gradient suggests an error of a power of `tol`, from which one
-# Newton step will do; or of so many roundings. Lanczos is cheaper than the method's iterations, so
-# it comes sooner than a dense Hessian.
+# The first test is due when the gradient suggests an error of a power of the default `tol`, from
+# which one Newton step will do; or of so many roundings. A product of Lanczos is cheaper than an
+# iteration, so it comes sooner than a dense Hessian.
 _DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.75, 0.65, 300
 # If that was too early, the next is due after a fall by this factor.
 _FURTHER = 0.01
@@ -81,7 +81,7 @@ class NewtonTest(Stopping):
         step = problem.precondition(here.x, here.grad)
         extent, gain = read(problem.extent(here.x, step), problem.inner(here.x, here.grad, step))
         stationary = ~(extent > CLEAR * problem.eps**0.5) | (gain <= problem.host_noise(here))
-        tol, floor = max(problem.tolerance, problem.default_tol), _ROUNDINGS * problem.eps
+        tol, floor = problem.default_tol, max(_ROUNDINGS * problem.eps, CLEAR * problem.tolerance)
         slope = np.where(stationary, np.inf, problem.read(here).norm / np.fmin(extent, 1))
         dense = is_dense(problem, problem.space.most_dim, problem.progress.running)
         return _Record(
@@ -134,7 +134,11 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     verdict = Verdict(mask & ~going, judgement.status, error=judgement.error, cause=judgement.cause)
     record.misled = record.misled | (judgement.curved & (problem.eps > DEPTH))
     model, ill = assessment.model, record.condition > _ILL_CONDITIONED
-    newton = progress.stalled | judgement.concave | (estimate.extent <= _NEAR)
+    # By Lanczos alone, a Newton step is worth its products only if it nearly ends the solve.
+    cheap = assessment.dense or local.preconditioned or local.offset is not None
+    newton = (
+        progress.stalled | judgement.concave | (estimate.extent <= (_NEAR if cheap else _SHORT))
+    )
     newton |= estimate.of_range <= problem.tolerance  # Its contraction decides.
     newton |= (record.polished & (progress.taken >= 1)) | (local.offset is not None)
     newton = going & (newton | (slow & ill & progress.hybrid & assessment.dense))
@@ -143,7 +147,8 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     valley = ill & real & (estimate.extent > _SHORT) & (judgement.gain < _NEAR * progress.decrease)
     curved = newton & (judgement.curved | valley)
     record.norm = np.where(mask, _FURTHER * problem.read(here).norm, record.norm)
-    record.polished, record.length = newton, np.where(newton, estimate.length, np.inf)
+    record.polished = newton & (cheap | ~judgement.concave | progress.stuck)
+    record.length = np.where(record.polished, estimate.length, np.inf)
     record.assessment = assessment if some(newton) else None
     if not some(newton):
         return verdict
@@ -189,7 +194,7 @@ def _serves(earlier: Assessment, local: Local, estimate: Estimate, last: Array) 
     if earlier.dense:
         return np.where(ends, valid & (quick | estimate.noise_only), quick)
     # Lanczos gives only a bound, which must leave no slope along a direction that it has missed.
-    return ends & valid & earlier.complete & (estimate.of_range <= DEPTH)
+    return ends & valid & earlier.complete & (estimate.of_range <= earlier.reliable)
 
 
 def estimate_error(problem: Problem, here: Sample, mask: Array) -> Array:

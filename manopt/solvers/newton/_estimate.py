@@ -69,6 +69,8 @@ class Assessment:
         self._typical: Array | float = 0.0
         #: Whether the model has the least curvature that the solve has met.
         self.complete = mask
+        #: The error below which the gradient is too small to hide a direction from Lanczos.
+        self.reliable: Array | float = 0.0
         #: Whether the whole gradient is noise, of which a Krylov space holds only a part.
         self._quiet = ~mask
         self._guess: Tensor | None = None
@@ -156,7 +158,11 @@ class Assessment:
             # The method or an earlier test may have met a curvature that is still to be found.
             self.complete = met = least <= CLEAR * top / condition
             least, step = np.where(met, self._typical, top / condition), size * step
-            deep = np.minimum(problem.tolerance * least, DEPTH * top) / (2 * size)
+            depth = max(DEPTH, _BELOW_NOISE * (problem.tol or 0)) * top
+            deep, self.reliable = (
+                np.minimum(problem.tolerance * least, depth) / (2 * size),
+                depth / least,
+            )
             deep = np.fmin(_RESIDUAL, np.fmax(deep, _BELOW_NOISE * jitter / size))
             solved[:] = lanczos.residual <= deep
             # No solve is more accurate than the model is over its step.

@@ -36,6 +36,8 @@ def successes(
     before, now = progress.readings[-2:][0].cost, progress.readings[-1].cost
     share = _FALLING * np.abs(now)
     untried = (last == np.inf) & (progress.iterations > 0)
+    if type(local) is Local:  # The first Newton step costs one evaluation, and doubles the digits.
+        converged &= ~untried | estimate.noise_only | progress.stuck
     spent = estimate.noise_only & ~((estimate.gain > share) & ((before - now > share) | untried))
     if some(progress.stuck):
         invisible = estimate.gain <= CLEAR * problem.host_noise(local.here)
@@ -119,7 +121,7 @@ class Judgement:
             self._fail(fades & travelled, Status.DIVERGING)
             self._fail(fades, Status.NO_DIGITS_LEFT, Cause.PLATEAU)
         self._descend(*lower)
-        if problem.variables.any_flat and some(flat := self.success & largest(model.doubtful)):
+        if not problem.variables.compact and some(flat := self.success & largest(model.doubtful)):
             self._fail(
                 flat & runs_away(problem, local.here.x, model.flat_direction(), GROWN),
                 Status.DIVERGING,

@@ -103,7 +103,7 @@ class LBFGS(Solver):
         d = problem.to_tangent(x, space.from_coordinates(x, _direction(state, g, dot, scaling)))
         w = space.coordinates(x, d)
         t, length = problem.ones, None if problem.variables.compact else dot(w, w).sqrt_()
-        if state.longest is not None:
+        if state.longest is not None and length is not None:
             t = t.fmin(_GROWTH * state.longest / length)
         new, t = self.line_search(problem, here, d, dot(g, w), t, active)
         if length is not None:
