@@ -1,5 +1,6 @@
 """What derivatives at one point cannot show: lower ground, plateaus and runaway variables."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._gradient import filled
+from ...manifolds._torch import gradients
 from .._arrays import Array, finite, largest, read, some
 from .._variables import greatest_ratio
 from ..local import Local
@@ -26,6 +29,8 @@ _BISECTIONS = 7
 GROWN, GROWN_IN_VAIN = 50, 10
 # One step may take it there before the cost has settled. Beyond this factor the start is rounding.
 _LEAP = 1e16
+# The derivatives that are taken to see whether a cost is a polynomial.
+_DEGREE = 5
 
 
 class Lower(NamedTuple):
@@ -135,7 +140,23 @@ def _along_variables(
         if some(edged := (high != 0) & (lower.fall == 0)):
             size = _past_the_edge(ray, low * edged, high * edged)
             fades |= edged & (size < CLEAR * np.maximum(problem.eps * strongest, limits.tiny**0.5))
+    if some(barren) and _is_polynomial(local):
+        return lower, fades, travelled
     return lower, fades | barren, travelled
+
+
+def _is_polynomial(local: Local) -> bool:
+    """Whether autograd runs out of derivatives. Such a cost does not fade: flat is constant."""
+    if not local.objective.functions.automatic:
+        return False
+    leaves, _, derivatives = local.objective.differentiate(local.here.x, keep_graph=True)
+    with torch.enable_grad(), contextlib.suppress(RuntimeError):  # One may not be implemented.
+        for _ in range(_DEGREE):
+            if not (terms := [a.real.sum() for a in derivatives if a.requires_grad]):
+                return True
+            total = torch.stack(terms).sum()
+            derivatives = filled(gradients(total, torch.ones_like(total), leaves, True), leaves)
+    return False
 
 
 def _along_flat_directions(
