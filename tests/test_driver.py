@@ -11,7 +11,7 @@ from support import F64, close
 import manopt
 from manopt import Euclidean, Product, Sphere, Status, minimize
 from manopt.solvers import LBFGS, NewtonTest, State, Stopping, Verdict
-from manopt.solvers.newton import _subspace
+from manopt.solvers.newton import _lanczos
 
 WEIGHTS = torch.tensor([1.0, 3, 10, 30], dtype=F64)
 START = torch.zeros(4, dtype=F64)
@@ -102,9 +102,9 @@ def test_a_lanczos_basis_too_large_to_keep_is_made_anew(monkeypatch):
         return minimize(lambda x: weights @ x**2, Sphere(3000), start)
 
     kept = run()
-    monkeypatch.setattr(_subspace, "MOST_NUMBERS", 40 * 3000)
+    monkeypatch.setattr(_lanczos, "MOST_NUMBERS", 40 * 3000)
     remade = run()
-    assert remade.evaluations.hessp > 2 * kept.evaluations.hessp
+    assert 1.5 < remade.evaluations.hessp / kept.evaluations.hessp < 2.2
     assert remade.status == Status.CONVERGED
     assert remade.x[1:].norm() <= 10 * remade.error < 1e-7
 

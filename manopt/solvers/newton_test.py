@@ -26,7 +26,7 @@ from .stopping import Polish, State, Stopping, Verdict
 # The first test is due when the gradient suggests an error of a power of the default `tol`, from
 # which one Newton step will do; or of so many roundings. A product of Lanczos is cheaper than an
 # iteration, so it comes sooner than a dense Hessian.
-_DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.75, 0.65, 300
+_DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.5, 0.65, 300
 # If that was too early, the next is due after a fall by this factor.
 _FURTHER = 0.01
 # After so many iterations the variables' curvatures are measured; then at each doubling.
@@ -42,7 +42,9 @@ _ILL_CONDITIONED = 1e4
 
 
 class _Record:
-    def __init__(self, norm: Array, spare: int) -> None:
+    def __init__(self, slope: Array, share: float, dense: bool, spare: int) -> None:
+        #: The gradient's norm at a long way from the minimiser, and whether the first test may wait.
+        self.slope, self.deferrable, norm = slope, np.full(slope.shape, not dense), share * slope
         #: The spare products of Lanczos, and the Newton steps since all problems had their turn.
         self.spare, self.turns = spare, 0
         #: The gradient's norm and the iteration at which a test is due.
@@ -84,10 +86,8 @@ class NewtonTest(Stopping):
         tol, floor = problem.default_tol, max(_ROUNDINGS * problem.eps, CLEAR * problem.tolerance)
         slope = np.where(stationary, np.inf, problem.read(here).norm / np.fmin(extent, 1))
         dense = is_dense(problem, problem.space.most_dim, problem.progress.running)
-        return _Record(
-            slope * max(tol ** (_DENSE_POWER if dense else _LANCZOS_POWER), floor),
-            self.spare_products,
-        )
+        share = max(tol ** (_DENSE_POWER if dense else _LANCZOS_POWER), floor)
+        return _Record(slope, share, dense, self.spare_products)
 
     def judge(self, problem: Problem, state: State, running: Tensor) -> Verdict:
         record, here, progress = state.record, state.here, problem.progress
@@ -98,9 +98,10 @@ class NewtonTest(Stopping):
             if some(record.polished) and record.turns < _TURNS:
                 record.turns += 1
                 return _test(problem, record, here, record.polished)
-        ready = (
-            norm <= record.norm if state.ready is None else state.ready | (record.norm == np.inf)
-        )
+        if state.ready is not None:
+            ready = state.ready | (record.norm == np.inf)
+        elif some(ready := norm <= record.norm) and some(record.deferrable & ready):
+            ready = _defer(problem, record, here, ready)
         due = ready | progress.stalled | progress.stuck | record.polished
         pausing = iterations >= record.checkpoint
         if not some(waiting := due | pausing):
@@ -119,6 +120,23 @@ class NewtonTest(Stopping):
 
 
 _GO_ON = Verdict()
+
+
+def _defer(problem: Problem, record: _Record, here: Sample, ready: Array) -> Array:
+    """Lanczos takes about as long as the solve, so it waits until one Newton step should end that.
+
+    Beside the gradient, the error is greater by the condition number that the descent has shown.
+    """
+    condition = problem.progress.condition(problem.host_noise(here))
+    share = np.fmax(
+        _NEAR * (problem.tolerance or problem.default_tol) ** 0.5 / condition,
+        _ROUNDINGS * problem.eps,
+    )
+    deferred = np.fmin(record.norm, record.slope * share)
+    record.norm = np.where(record.deferrable & ready, deferred, record.norm)
+    record.deferrable = record.deferrable & ~ready
+    due: Array = problem.read(here).norm <= record.norm
+    return due
 
 
 def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdict:
@@ -194,7 +212,8 @@ def _serves(earlier: Assessment, local: Local, estimate: Estimate, last: Array) 
     if earlier.dense:
         return np.where(ends, valid & (quick | estimate.noise_only), quick)
     # Lanczos gives only a bound, which must leave no slope along a direction that it has missed.
-    return ends & valid & earlier.complete & (estimate.of_range <= earlier.reliable)
+    reliable = local.preconditioned | (estimate.of_range <= earlier.reliable)
+    return ends & valid & earlier.complete & reliable
 
 
 def estimate_error(problem: Problem, here: Sample, mask: Array) -> Array:

@@ -10,10 +10,11 @@ from .._arrays import Array, finite, largest, length, read, some
 from .._variables import Variables, greatest_ratio
 from ..local import Local
 from ..problem import Problem
+from ._lanczos import Lanczos
 from ._model import NOISE, SIGNIFICANT, UNSURE, Model, Steps
 from ._noise import CLEAR, Noise
 from ._scales import Scales, entry_scale
-from ._subspace import MOST_NUMBERS, Lanczos, Subspace, dense
+from ._subspace import MOST_NUMBERS, Subspace, dense
 
 # The Hessian is dense up to the first dimension; up to the second if the graph of the cost holds
 # few numbers; and up to the third once the method has taken half as many iterations.
@@ -145,7 +146,8 @@ class Assessment:
         b = b.where(problem.column(mask), 0)
         condition = np.fmax(condition, problem.progress.condition(problem.host_noise(local.here)))
         # Scaled, so that its squares stay in range.
-        lanczos = Lanczos(local, (b / problem.column(size)).nan_to_num_(0, 0, 0), mask)
+        watched = noise.samples if lure is None else torch.cat([noise.samples, lure[None]])
+        lanczos = Lanczos(local, (b / problem.column(size)).nan_to_num_(0, 0, 0), watched, mask)
 
         def goals(lanczos: Lanczos, values: Array, vectors: Array) -> Array:
             top = largest(np.abs(values))
@@ -174,7 +176,8 @@ class Assessment:
             needed = lanczos.orders * (
                 np.log(bottom) / np.log(np.fmin(lanczos.residual, 1 / 2)) - 1
             )
-            goal = np.where((needed <= _QUICK) & (lanczos.orders <= 2 * _QUICK), bottom, goal)
+            quick = (needed <= _QUICK) & (lanczos.orders <= 2 * _QUICK)
+            goal = goal if local.preconditioned else np.where(quick, bottom, goal)
             goal = np.where(lanczos.orders < spare, np.minimum(goal, max(DEPTH, problem.eps)), goal)
             goal = np.where(fresh, np.minimum(goal, _RESIDUAL**2), goal)
             concave = values[:, :1] < -np.maximum(UNSURE * accuracy * top, SIGNIFICANT * pull)
