@@ -54,6 +54,8 @@ class _Record:
         self.length = np.full(norm.shape, np.inf)
         #: Whether it found a slope along a direction of unknown curvature.
         self.blind = self.polished
+        #: Whether its step would gain less than the cost can show.
+        self.spent = self.polished
         #: In float32, whether the cost has ever fallen along a direction that looked flat.
         self.misled = self.polished
         #: The last model while it may serve again, and its condition number.
@@ -110,7 +112,9 @@ class NewtonTest(Stopping):
         if some(alive & ~waiting):
             return Verdict(waiting=waiting)
         record.turns, record.checkpoint = 0, np.where(pausing, 2 * iterations, record.checkpoint)
-        due, pausing = due & alive, pausing & alive & ~due
+        # At its floor a gradient falls no further, and yet it may creep and never stall.
+        due = (due | (pausing & record.spent)) & alive
+        pausing = pausing & alive & ~due
         if some(pausing):
             if progress.hybrid and is_dense(problem, problem.space.most_dim, pausing):
                 due = due | pausing
@@ -163,8 +167,9 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     real = judgement.concave | ~(estimate.noise_only | assessment.noise.rough)
     # While steps make much of the whole decrease, a line search that can lengthen them is better.
     valley = ill & real & (estimate.extent > _SHORT) & (judgement.gain < _NEAR * progress.decrease)
-    curved = newton & (judgement.curved | valley)
+    curved = newton & (judgement.proven | valley)
     record.norm = np.where(mask, _FURTHER * problem.read(here).norm, record.norm)
+    record.spent = np.where(mask, judgement.gain <= judgement.noise, record.spent)
     record.polished = newton & (cheap | ~judgement.concave | progress.stuck)
     record.length = np.where(record.polished, estimate.length, np.inf)
     record.assessment = assessment if some(newton) else None

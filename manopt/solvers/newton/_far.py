@@ -23,6 +23,7 @@ _LONG = 0.1
 # The multiples of its scale by which a variable without any slope is moved, to find one.
 _RUNG = 4.0
 _LADDER = [_RUNG**k for k in range(-2, 7)]
+_COMB = [sign * 2 ** (k / 8) for k in range(8, -33, -1) for sign in (1, -1)]
 # After so many bisections, a slope that rises from the edge as a square is still above rounding.
 _BISECTIONS = 7
 # A variable has run away if it has grown by the first factor; after a failure, by the second.
@@ -219,6 +220,12 @@ def _along_flat_directions(
     edged = ((ahead[1] == 0) != (behind[1] == 0)) & (strongest > CLEAR) & (lower.fall == 0)
     if some(edged):
         edged &= _past_the_edge(ray, low * edged, high * edged) < CLEAR
+    # Far out along a level line, a narrow well may lie between two rungs.
+    level = pending & outlying & (ahead[1] == 0) & (behind[1] == 0)
+    for t in _COMB:
+        if not some(level := level & (lower.fall == 0)):
+            break
+        lower = lower.or_take(local, *ray(t * level)[1:], least)
     return lower, edged, travelled
 
 

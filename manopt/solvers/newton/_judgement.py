@@ -64,8 +64,8 @@ class Judgement:
         #: The step to take, its predicted decrease, and whether that is not by the slope alone.
         self.step, self.gain = estimate.step, estimate.gain
         self.concave = largest(assessment.model.concave)
-        #: Whether the step needs corrections to stay in a valley.
-        self.curved = np.zeros_like(mask)
+        #: Whether the whole step is known to lead lower, and whether by a valley that looked flat.
+        self.proven = self.curved = np.zeros_like(mask)
 
     def conclude(self, hard: Array) -> Array:
         """Returns the problems that go on. Those that were `hard` may hide a curvature."""
@@ -102,6 +102,7 @@ class Judgement:
         if some(lower := self.open & (fall > 0)):
             self.step = move.where(self.problem.column(lower), self.step)
             self.gain, self.concave = np.where(lower, fall, self.gain), self.concave | lower
+            self.proven = self.proven | lower
             self.success, self._within = self.success & ~lower, self._within & ~lower
         return lower
 

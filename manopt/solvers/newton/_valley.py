@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .._arrays import Array, read, some
+from .._arrays import Array, on_device, read, some
 from .._variables import greatest_ratio
 from ._estimate import Assessment
 from ._noise import CLEAR
 
 # The length of the walk, as a share of each variable's own scale; and that of a second, if so many
 # steps do not lead back down.
-_LENGTHS, _CORRECTIONS = (0.1, 0.02), 5
+_LENGTH, _SHORTER, _CORRECTIONS = 0.1, 0.02, 5
 # The powers of the distance by which a cost may rise: from a regular minimum to a very flat one.
 _POWERS = (2, 8)
 
@@ -26,28 +26,43 @@ class Walk(NamedTuple):
     #: Whether the floor of the valley was not found again.
     lost: Array
 
+    @property
+    def level(self) -> Array:
+        flags: Array = self.fall + self.share == 0
+        return flags
+
+    def or_else(self, other: "Walk", mask: Array) -> "Walk":
+        """With what `other` has found for the problems in `mask`, where this found nothing."""
+        move = other.move.where(on_device(mask, self.move.device), self.move)
+        fall, share = self.fall + mask * other.fall, self.share + mask * other.share
+        return Walk(move, fall, share, self.lost & other.level)
+
 
 def walk(assessment: Assessment, mask: Array, noise: Array) -> Walk:
     """A curvature may be lost in rounding at the point, and yet show in the cost further on.
 
     So it is at a singular minimum, and in a valley whose condition number is near 1 / eps.
     """
-    long = _walk(assessment, mask, noise, _LENGTHS[0])
-    if not some(long.lost):
-        return long
-    short = _walk(assessment, long.lost, noise, _LENGTHS[1])
-    move = short.move.where(assessment.problem.column(long.lost), long.move)
-    lost = long.lost & (short.fall + short.share == 0)
-    return Walk(move, long.fall + short.fall, long.share + short.share, lost)
+    own, whole = assessment.scales.own, assessment.scales.range
+    first = _walk(assessment, mask, noise, _LENGTH, own)
+    if some(first.lost):
+        short = _walk(assessment, first.lost, noise, _SHORTER, own)
+        first = first.or_else(short, first.lost)
+    # Beside a minimiser at zero, the variables' own scales have shrunk with the distance.
+    shrunk = greatest_ratio(_LENGTH * whole, own)
+    if some(level := mask & ~first.lost & first.level & (read(shrunk)[0] > 1)):
+        far = _walk(assessment, level, noise, _LENGTH, whole)
+        first = first.or_else(far, level & ~far.level)
+    return first
 
 
-def _walk(assessment: Assessment, mask: Array, noise: Array, length: float) -> Walk:
+def _walk(assessment: Assessment, mask: Array, noise: Array, length: float, scale: Tensor) -> Walk:
     problem, local, model = assessment.problem, assessment.local, assessment.model
     x, cost = local.here.x, problem.read(local.here).cost
     slopes = model.subspace.slopes
     mixture = np.where(slopes > 0, -1, 1) * model.span * model.doubtful * mask
     move = model.subspace.combine(mixture[:, None])[0]
-    (extent,) = read(greatest_ratio(problem.variables.lengths(x, move), assessment.scales.own))
+    (extent,) = read(greatest_ratio(problem.variables.lengths(x, move), scale))
     mixture = np.where(extent > 0, mixture * (length / extent), 0)
     move = model.subspace.combine(mixture[:, None])[0]
     # What the slope, and what its noise, would make of the walk.
