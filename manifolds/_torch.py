@@ -31,6 +31,7 @@ _fake = _find("torch._subclasses", "FakeTensor")
 _functional = _find("torch._subclasses.functional_tensor", "FunctionalTensor")
 _disable = _find("torch._compile", "_disable_dynamo")
 _run_backward = _find("torch.autograd.graph", "_engine_run_backward")
+_engine = getattr(_find("torch.autograd", "Variable"), "_execution_engine", None)
 _batching = [
     _find("torch._C._functorch", name)
     for name in (
@@ -132,8 +133,10 @@ def gradients_of(
     """The same, for the sum over several values."""
     if not _run_backward:
         return torch.autograd.grad(values, leaves, seeds, True, create_graph, allow_unused=True)
-    grads: Sequence[Tensor | None] = _run_backward(
-        tuple(values), tuple(seeds), True, create_graph, tuple(leaves), True, accumulate_grad=False
+    # The wrapper hands Python's context to a device's threads, and a CPU uses the caller's.
+    run = _engine.run_backward if _engine and leaves[0].is_cpu else _run_backward
+    grads: Sequence[Tensor | None] = run(
+        tuple(values), tuple(seeds), True, create_graph, tuple(leaves), True, False
     )
     return grads
 

@@ -99,7 +99,7 @@ def select(manifold: Manifold, rule: Any, points: Tensor) -> "Kernel | None":
     return Kernel(_library.active, job, (*recipe.vectors, *recipe.moments), manifold)
 
 
-def select_pairs(*memory: Tensor) -> Pairs | None:
+def select_pairs(view: Callable[[Tensor], Any], *memory: Tensor) -> Pairs | None:
     """The same for the S, Y, R⁻¹, newest y and slot of L-BFGS, under the plain inner product."""
     count, m, width = memory[0].shape
     if not (_library.active and takes(memory[0])) or m > MOST_PAIRS or m * width > MOST_ENTRIES:
@@ -107,7 +107,7 @@ def select_pairs(*memory: Tensor) -> Pairs | None:
     shapes = [(count, m, width), (count, m, width), (count, m, m), (count, width), (count, 1)]
     expected = [*zip(shapes, [torch.float64] * 4 + [torch.int64], strict=True)]
     fits = [(a.shape, a.dtype) for a in memory if a.is_cpu and a.is_contiguous()] == expected
-    return Pairs(_library.active, *memory) if fits else None
+    return Pairs(_library.active, view, *memory) if fits else None
 
 
 def select_triangles(columns: Tensor | int) -> Triangles | None:
@@ -198,14 +198,13 @@ class Kernel:
         self.bind("gradients", given[-1:])
         return None if self.run() else new
 
-    def run_at(self, points: Sequence[int], vectors: Sequence[int], targets: Sequence[int]) -> int:
-        """`run` with no slots, on the members at these addresses."""
-        if self.job.members != len(points):
-            for name in ("source", "gradients", "target"):
-                self.bind_addresses(name, points)
-        source, gradients, target = self.tables.values()
-        source[:], gradients[:], target[:] = points, vectors, targets
-        return self.run()
+    def rebound(self, members: int) -> tuple[Any, Any, Any]:
+        """For `run` with no slots: the tables of points, vectors and targets, to write into."""
+        names = ("source", "gradients", "target")
+        for name in names:
+            self.bind_addresses(name, [0] * members)
+        source, gradients, target = (self.tables[name] for name in names)
+        return source, gradients, target
 
 
 _DOUBLE = torch.zeros((), dtype=torch.float64, device="cpu")

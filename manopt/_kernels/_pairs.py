@@ -1,6 +1,8 @@
 """The products of L-BFGS with its pairs."""
 
 import ctypes
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,44 +15,37 @@ _REDUCE, _EXPAND, _LEARN = range(3)
 
 
 class Pairs:
-    """Works on the tensors of `select_pairs` where they lie. It may overwrite its arguments."""
+    """Works on the tensors of `select_pairs` where they lie.
 
-    def __init__(self, library: Library, *memory: Tensor) -> None:
-        self.library, self.tensors = library, memory
+    Rows come and go as `view` gives them, as tensors or as arrays. The next call overwrites them.
+    """
+
+    def __init__(self, library: Library, view: Callable[[Tensor], Any], *memory: Tensor) -> None:
         steps, _, _, newest, slot = memory
-        self.alpha, self.shape = steps.new_empty(steps.shape[:2]), newest.shape
-        self.job = PairsJob(*steps.shape, *map(Tensor.data_ptr, memory[:3]))
-        self.job.threads, self.operands = torch.get_num_threads(), self.job.operands
-        self.operands[3:] = newest.data_ptr(), slot.data_ptr()
+        first, second = newest.new_empty(2, *newest.shape)
+        alpha, mask = steps.new_empty(steps.shape[:2]), torch.empty_like(slot, dtype=torch.bool)
+        self.first, self.second, self.flags, self.newest = map(view, (first, second, mask, newest))
+        self.run, self.tensors = library.pairs, (*memory, alpha)
+        self.jobs = [PairsJob(*steps.shape, *map(Tensor.data_ptr, memory[:3])) for _ in range(3)]
+        for task, job in enumerate(self.jobs):
+            operands = first, second if task == _LEARN else alpha, mask, newest, slot
+            job.task, job.threads = task, torch.get_num_threads()
+            job.operands[:] = [*map(Tensor.data_ptr, operands)]
+        self.addresses = [*map(ctypes.addressof, self.jobs)]
 
-    def reduce(self, g: Tensor) -> Tensor:
+    def reduce(self, g: Any) -> Any:
         """g − Yα for α = R⁻¹Sᵀg."""
-        return self._run(_REDUCE, self._rows(g), self.alpha)
+        self.first[...] = g
+        self.run(self.addresses[_REDUCE])
+        return self.first
 
-    def expand(self, r: Tensor) -> Tensor:
+    def expand(self, r: Any) -> Any:
         """r + SR⁻ᵀ(α − Yᵀr), for the α of the last `reduce`."""
-        return self._run(_EXPAND, self._rows(r), self.alpha)
+        self.first[...] = r
+        self.run(self.addresses[_EXPAND])
+        return self.first
 
-    def learn(self, s: Tensor, y: Tensor, mask: Tensor) -> None:
+    def learn(self, s: Any, y: Any, mask: Any) -> None:
         """Keep the pairs in `mask` that have positive curvature."""
-        mask = _laid_out(mask, (self.shape[0], 1), torch.bool)
-        self.operands[2] = mask.data_ptr()
-        self._run(_LEARN, self._rows(s), self._rows(y))
-
-    def _rows(self, a: Tensor) -> Tensor:
-        return _laid_out(a, self.shape, torch.float64)
-
-    def _run(self, task: int, first: Tensor, second: Tensor) -> Tensor:
-        self.job.task, self.operands[0], self.operands[1] = (
-            task,
-            first.data_ptr(),
-            second.data_ptr(),
-        )
-        self.library.pairs(ctypes.addressof(self.job))
-        return first
-
-
-def _laid_out(a: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    if a.dtype is dtype and a.shape == shape and a.is_contiguous() and a.is_cpu:
-        return a
-    return torch.empty(shape, dtype=dtype, device="cpu").copy_(a)
+        self.first[...], self.second[...], self.flags[...] = s, y, mask
+        self.run(self.addresses[_LEARN])

@@ -1,7 +1,5 @@
 """Projection and retraction of a solver's rows, each factor where it lies."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -12,11 +10,24 @@ from . import Kernel, select
 _MOST_PROBLEMS = 256
 
 
-class _Factor(NamedTuple):
-    kernel: Kernel
-    #: In bytes: its place in a row, and the distance between the blocks that are addressed.
-    offset: int
-    block: int
+class _Factor:
+    def __init__(self, kernel: Kernel, offset: int, block: int) -> None:
+        """In bytes: its place in a row, and the distance between the blocks that are addressed."""
+        self.kernel, self.offset, self.block = kernel, offset, block
+        self.tables = kernel.rebound(1)
+
+    def run(self, point: int, vector: int, target: int, point_size: int, size: int) -> int:
+        """On the memory at these addresses; says how many points it has left alone."""
+        offset, block = self.offset, self.block
+        if len(self.tables[0]) * block != size:
+            self.tables = self.kernel.rebound(size // block)
+        points, vectors, targets = self.tables
+        if size == block:
+            points[0], vectors[0], targets[0] = point + offset, vector + offset, target + offset
+        else:
+            points[:] = [*range(point + offset, point + point_size, block)] * (size // point_size)
+            vectors[:], targets[:] = (range(a + offset, a + size, block) for a in (vector, target))
+        return self.kernel.run()
 
 
 class Rows:
@@ -37,14 +48,8 @@ class Rows:
         v = (v if v.dtype is dtype else v.to(dtype)).contiguous()
         new = (x + v if self.moves else v.clone()) if self.flat else torch.empty_like(v)
         point, vector, target, size = x.data_ptr(), v.data_ptr(), new.data_ptr(), v.nbytes
-        for kernel, offset, block in self.factors:
-            if size == block:
-                left = kernel.run_at([point + offset], [vector + offset], [target + offset])
-            else:
-                points = [*range(point + offset, point + self.bytes, block)] * (size // self.bytes)
-                blocks = (range(a + offset, a + size, block) for a in (vector, target))
-                left = kernel.run_at(points, *blocks)
-            if left:
+        for factor in self.factors:
+            if factor.run(point, vector, target, self.bytes, size):
                 return None
         return new
 

@@ -13,16 +13,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from .._kernels._rows import Rows, select_rows
 from ..manifolds import Euclidean, Manifold
 from ..manifolds._host import on_host
 from ..manifolds._inputs import has_double
 from ..manifolds._linalg.factorisations import matrix_rank
-from ..manifolds._linalg.products import widen
 from ..manifolds._torch import versions_of
 from ..manifolds.product import leaves_of
+from ._algebra import algebra_for
+from ._algebra import dot as dot
+from ._algebra import total as total
+from ._algebra import widened as widened
 from ._arrays import Array, on_device
 from ._frame import Frame, framed
 from ._layout import Layout
@@ -31,8 +33,6 @@ from ._layout import Layout
 _LONGEST_STEP = 100.0
 # Fixed random rows of up to so many numbers are kept, since seeding takes longer than a small step.
 _MOST_KEPT = 2**15
-# On a CPU, torch sums many short rows more slowly than it multiplies them by ones.
-_MANY, _SHORT = 2048, 16
 _BROADCASTING = ("transport", "inner", "riemannian_hessian")
 # A step or a probe needs the frames of two points, and a line search those of one more.
 _FRAMES = 3
@@ -72,6 +72,8 @@ class Space(Layout):
         #: Whether a step can leave the range of the manifold, which gives NaN.
         self.limited = self._blind or any(leaf._limit(self.dtype) for leaf in self.leaves)
         self.start = self.join(tensors)
+        #: What does the plain arithmetic of the loop.
+        self.algebra = algebra_for(self.start)
         #: Whether the rows themselves are the points, with no constraint and no weight.
         self.euclidean = self.weights is None and all(type(a) is Euclidean for a in self.leaves)
         #: The factors with a metric of their own and orthonormal coordinates; None for the others.
@@ -81,6 +83,8 @@ class Space(Layout):
         )
         #: Whether the metric is another than the ambient one, and has a `frame` at each point.
         self.framed = self.plain and not self.ambient and all(known)
+        #: Whether tangent vectors have `coordinates`.
+        self.orthonormal = self.ambient or self.framed
         #: Whether transport turns those coordinates.
         self.turns = self.framed and not all(a is None or a._flat_chart for a in self.sources)
         self._roots = None if self.weights is None else self.weights.sqrt()
@@ -165,7 +169,7 @@ class Space(Layout):
         return frame
 
     def coordinates(self, x: Tensor, v: Tensor) -> Tensor:
-        """Rows whose plain products are inner products, in a space that is `ambient` or `framed`.
+        """Rows whose plain products are inner products, in a space that is `orthonormal`.
 
         They change smoothly with `x`, which is plain rows.
         """
@@ -174,9 +178,13 @@ class Space(Layout):
         return v if self._roots is None else v * self._roots
 
     def from_coordinates(self, x: Tensor, w: Tensor) -> Tensor:
-        """The inverse. Other rows than coordinates need not give a tangent vector."""
-        w = w if self._roots is None else w / self._roots
-        return self._frame_of(x).unwhiten(w) if self.framed else w
+        """The tangent vector whose coordinates are nearest to `w`."""
+        v = w if self._roots is None else w / self._roots
+        if self.framed:
+            v = self._frame_of(x).unwhiten(v)
+            if all(self.sources) and self.free is None:
+                return v
+        return self.tangent(x, v)
 
     def carry(self, x: Tensor, y: Tensor, w: Tensor) -> Tensor:
         """The coordinates at `y` of the transported vectors whose coordinates at `x` are `w`."""
@@ -329,28 +337,6 @@ class Space(Layout):
         own_ways: list[Any] = self.each(lambda leaf, *a: leaf._stride(*a), x, noise, wide=True)
         ways = zip(self.split(torch.cat(parts, -1)), own_ways, strict=True)
         return self.join([a if b is None else b for a, b in ways]).to(self.wide)
-
-
-def dot(u: Tensor, v: Tensor) -> Tensor:
-    """The plain inner product of rows."""
-    if not u.dtype == v.dtype == torch.float64:
-        u, v = widen(u), widen(v)
-    if u.ndim == 2 and u.shape[0] == 1 and v.ndim > 1:
-        return linear(v, u)
-    if u.ndim == 2 and v.ndim == 3:  # Without a temporary as large as the stack.
-        return torch.bmm(u.unsqueeze(1), v.permute(1, 2, 0)).permute(2, 0, 1)
-    return total(u * v)
-
-
-def total(rows: Tensor) -> Tensor:
-    """The sum of each row, as a column."""
-    if rows.numel() > _MANY and rows.shape[-1] <= _SHORT and rows.is_cpu:
-        return rows @ rows.new_ones(rows.shape[-1], 1)
-    return rows.sum(-1, True)
-
-
-def widened(a: Tensor) -> Tensor:
-    return a if a.dtype is torch.float64 else a.double()
 
 
 def recognised(leaf: Manifold, x: Tensor) -> Manifold:

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from ..manifolds._inputs import integer, number
+from ._algebra import Plain
 from ._arrays import Array, every, some
 from .problem import Problem
 from .sample import Sample
@@ -58,10 +59,10 @@ class LineSearch:
     ) -> tuple[Sample, Array]:
         """The same, with the multiples on the host."""
         # The first trial goes ahead of the read that fetches the arguments with its results.
-        longest = problem.longest_step(here.x, d)
-        t = problem.first_trial(here.x, d, t.fmin(longest) if problem.variables.any_compact else t)
-        t = t if active is problem.everywhere else t * active
-        trial, along = _try(problem, here, d, t)
+        algebra, line = problem.space.algebra, _Line(problem, here, d)
+        t, longest = problem.first_trial(here, line.d, algebra.view(t))
+        t = t if active is problem.everywhere else t * algebra.view(active)
+        trial, along = line.at(t)
         new_slope, s, step, most = problem.measure(trial, along, slope, t, longest)
         start, noise = problem.read(here), problem.host_noise(here)
         searching = (step > 0) & (s < 0)
@@ -70,9 +71,9 @@ class LineSearch:
         for remaining in reversed(range(self.max_trials)):
             now = problem.read(trial)
             rise = now.cost - start.cost
-            if some(lost := ~np.isfinite(rise + new_slope)):
+            if not every(known := np.isfinite(rise + new_slope)):
                 problem.objective.mends |= some(np.isnan(now.norm) & np.isfinite(rise))
-                rise[lost] = np.nan
+                rise[~known] = np.nan
             fell = rise < np.minimum(self.decrease * step * s, -noise)
             flatter = np.abs(new_slope) <= -(self.curvature or np.inf) * s
             if every(done := searching & fell & flatter):
@@ -95,16 +96,29 @@ class LineSearch:
             if not some(searching := searching & ~bracket.closed & (moved | bracket.open)):
                 break
             step = np.where(searching, bracket.next(noise), 0)
-            trial, along = _try(problem, here, d, problem.column(step))
+            trial, along = line.at(algebra.view(problem.column(step)))
             (new_slope,) = problem.measure(trial, along)
         return best, taken
 
 
-def _try(problem: Problem, here: Sample, d: Tensor, t: Tensor) -> tuple[Sample, Tensor]:
-    """The sample at the multiple `t` of `d`, and the slope there."""
-    trial = problem.sample(problem.retract(here.x, (t * d).nan_to_num_(0, 0, 0)))
-    along = d if problem.ambient_metric else problem.transport(here.x, trial.x, d)
-    return trial, problem.inner(trial.x, trial.grad, along)
+class _Line:
+    """The points that the multiples of a tangent vector lead to."""
+
+    def __init__(self, problem: Problem, here: Sample, d: Tensor) -> None:
+        space, view = problem.space, problem.space.algebra.view
+        self.problem, self.x, self.vector, self.d = problem, here.x, d, view(d)
+        self.w = space.coordinates(here.x, d) if space.orthonormal else d
+
+    def at(self, t: Plain) -> tuple[Sample, Plain]:
+        """The sample at this multiple, and the slope there."""
+        problem, x, w = self.problem, self.x, self.w
+        space, algebra = problem.space, problem.space.algebra
+        trial = problem.sample(space.retract(x, algebra.tensor(algebra.finite(t * self.d))))
+        if not space.orthonormal:
+            return trial, space.inner(trial.x, trial.grad, space.transport(x, trial.x, w))
+        w = space.carry(x, trial.x, w) if space.turns else w
+        along = self.d if w is self.vector else algebra.view(w)
+        return trial, algebra.dot(problem.plain(trial)[1], along)
 
 
 class _Bracket:

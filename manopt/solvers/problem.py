@@ -1,6 +1,7 @@
 """What a solver sees of the user's problem."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from ..manifolds import Manifold
+from ..manifolds._host import can_look
 from ..manifolds.base import Point
+from ._algebra import Plain, widened
 from ._arrays import Array, between, read, some
 from ._equilibration import equilibrate
 from ._hessian import Hessian, Operator
 from ._objective import Objective
-from ._space import magnitude, seeded_from, total, widened
+from ._space import magnitude, seeded_from
 from .local import Local
 from .progress import Progress
 from .result import Result
@@ -57,7 +60,7 @@ class Problem:
         self.preconditioner, self._generator = preconditioner, generator
         #: Columns of ones, of True and of False. Do not write into them.
         self.ones, self.everywhere, self.nowhere = map(space.column, (1, True, False))
-        self._factor, self._endless = self.ones, space.column(math.inf)
+        self._factor, self._endless = self.ones, space.algebra.view(space.column(math.inf))
         self._measured: tuple[Array, Array] | None = None
         #: The manifold, and the number of problems.
         self.manifold: Manifold = space.manifold
@@ -121,13 +124,27 @@ class Problem:
         """The Riemannian Hessian, as a function of tangent vectors."""
         return self.second_order.at(here)
 
-    def measure(self, sample: Sample, *columns: Tensor) -> list[Array]:
+    def plain(self, sample: Sample) -> tuple[Plain, Plain]:
+        """The point and the gradient's coordinates, if it has any, in the space's `algebra`."""
+        if sample.plain is None:
+            space, x, view = self.space, sample.x, self.space.algebra.view
+            g = view(space.coordinates(x, widened(sample.grad))) if space.orthonormal else None
+            sample.plain = view(widened(x)), g
+        return sample.plain
+
+    def measure(self, sample: Sample, *columns: Plain) -> list[Array]:
         """These columns as arrays. The same transfer fetches the sample's reading, if need be."""
+        space, algebra = self.space, self.space.algebra
         if sample.reading is not None:
-            return read(*columns) if columns else []
-        x, space = widened(sample.x), self.space
-        lengths = torch.linalg.vector_norm(x, 2, -1, True), total((sample.egrad * x).abs_())
-        arrays = read(sample.cost, space.quick_norm(sample.x, sample.grad), *lengths, *columns)
+            return algebra.read(*columns) if columns else []
+        x, g = self.plain(sample)
+        arrays = algebra.read(
+            sample.cost,
+            space.quick_norm(sample.x, sample.grad) if g is None else algebra.length(g),
+            algebra.length(x),
+            algebra.absolute_dot(algebra.view(sample.egrad), x),
+            *columns,
+        )
         cost, norm, size, sensitivity = arrays[:4]
         usual = between(1 / _MODERATE, norm, _MODERATE) and between(-1, size, _MODERATE)
         if not usual or space.moderate is None:
@@ -184,6 +201,12 @@ class Problem:
         image = self.to_tangent(x, self.objective.rows("preconditioner(x, v)", image))
         return self._factor * size * image
 
+    @property
+    def divisors(self) -> Tensor | None:
+        """What `precondition` divides the entries by, if it does no more."""
+        plain = self.preconditioner is None and type(self).precondition is Problem.precondition
+        return self.second_order.curvature if plain else None
+
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """The inner product of tangent vectors at `x`."""
         return self.space.inner(x, u, v)
@@ -210,41 +233,48 @@ class Problem:
 
     def longest_step(self, x: Tensor, v: Tensor) -> Tensor:
         """The multiple of `v` that moves some bounded factor by the length of its point, or inf."""
-        space = self.space
-        if self.variables.alone and self.variables.compact and space.ambient:
-            return self.variables.sizes(x) / space.quick_norm(x, v)
-        parts = zip(self._lengths, space.parts(v), strict=True)
-        ratios = [
-            own / torch.linalg.vector_norm(part, 2, -1, True)
-            for own, part in parts
-            if own is not None
-        ]
-        return functools.reduce(torch.fmin, ratios) if ratios else self._endless
+        algebra = self.space.algebra
+        return algebra.tensor(self._longest(algebra.view(v)))
+
+    def _longest(self, v: Plain) -> Plain:
+        algebra, longest = self.space.algebra, None
+        for entries, own in self._bounded:
+            ratio = own / algebra.length(v if entries is None else v[..., entries])
+            longest = ratio if longest is None else algebra.fmin(longest, ratio)
+        return self._endless if longest is None else longest
 
     @functools.cached_property
-    def _lengths(self) -> list[Tensor | None]:
-        """The plain length of each factor's points, where that is constant."""
-        pairs = zip(self.space.leaves, self.space.parts(widened(self.start)), strict=True)
+    def _bounded(self) -> list[tuple[slice | None, Plain]]:
+        """The entries of each factor whose points have one length, and that length."""
+        space, algebra = self.space, self.space.algebra
+        x, ends = algebra.view(widened(self.start)), itertools.accumulate(space.sizes, initial=0)
         return [
-            torch.linalg.vector_norm(x, 2, -1, True) if leaf.constant_norm else None
-            for leaf, x in pairs
+            (slice(a, b) if b - a < space.width else None, algebra.length(x[:, a:b]))
+            for leaf, (a, b) in zip(space.leaves, itertools.pairwise(ends), strict=True)
+            if leaf.constant_norm
         ]
 
-    def first_trial(self, x: Tensor, v: Tensor, t: Tensor) -> Tensor:
-        """`t`, or less if that multiple of `v` is too long to try first.
+    def first_trial(self, here: Sample, v: Plain, t: Plain) -> tuple[Plain, Plain]:
+        """`t`, or less if that multiple of `v` is too long to try first; and the `longest_step`.
 
         A leap of many times the size that the start suggests tends to land on a far plateau.
         """
-        if self.variables.any_flat:
-            multiples = (x.abs().maximum((x - self.start).abs()) / v).abs_() * self._sized_entries
-            multiples.nan_to_num_(math.nan, math.nan)
-            t = t.fmin(multiples.nanmedian(-1, keepdim=True).values)
-        return t
+        algebra, longest = self.space.algebra, self._longest(v)
+        if self.variables.any_compact:
+            t = algebra.fmin(t, longest)
+        if self.variables.any_flat and (start := self._sized_start) is not None:
+            x, _ = self.plain(here)
+            sizes = algebra.fmax(abs(x), abs(x - start[0])) * start[1]
+            t = algebra.fmin(t, algebra.median(abs(sizes / v)))
+        return t, longest
 
     @functools.cached_property
-    def _sized_entries(self) -> Tensor:
-        """1 at the entries whose start suggests a size, and NaN at the others."""
-        return torch.where(self.flat_entries & (self.start != 0), self.ones, math.nan)
+    def _sized_start(self) -> tuple[Plain, Plain] | None:
+        """The start, with 1 at the entries where it suggests a size and NaN at the others."""
+        view, sized = self.space.algebra.view, self.flat_entries & (self.start != 0)
+        if can_look(sized) and not sized.any():
+            return None
+        return view(widened(self.start)), view(self.ones.where(sized, math.nan))
 
     def extent(self, x: Tensor, v: Tensor) -> Tensor:
         """The most that `v` moves any variable, where 1 is a long way.

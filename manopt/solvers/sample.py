@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..manifolds._host import can_look
+from ._algebra import Plain
 from ._arrays import Array, every, on_device, some
 
 # From so many problems on, a CPU copies the rows that differ more quickly than it selects entries.
@@ -47,6 +48,8 @@ class Sample(_Fields):
 
     #: What `Problem.measure` has fetched, if it has.
     reading: Reading | None = None
+    #: What `Problem.plain` has made, if it has.
+    plain: tuple[Plain, Plain] | None = None
 
     def where(self, mask: Tensor | Array, other: "Sample") -> "Sample":
         """This sample for the problems in `mask`, and `other` for the rest."""

@@ -12,7 +12,7 @@ tangent part of its direction still descends.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -26,8 +26,10 @@ from ..sample import Sample
 from ..solver import Solver
 from ..stopping import State
 
-_Inner = Callable[[Tensor, Tensor], Tensor]
-_Operator = Callable[[Tensor], Tensor]
+#: Rows as the space's `algebra` has them, or tensors.
+_Rows: TypeAlias = Any
+_Inner = Callable[[_Rows, _Rows], _Rows]
+_Operator = Callable[[_Rows], _Rows]
 # The usual number of pairs, and the most. A small point gets as many as hold this many entries.
 _USUAL, _MOST, _ENTRIES = 20, 64, 2**14
 # Pairs that must be transported are dear: points of over so many entries get few.
@@ -51,7 +53,7 @@ class _State(State):
     newest: Tensor
     kernel: Pairs | None
     #: The length of the longest step so far, on a manifold that is not compact.
-    longest: Tensor | None = None
+    longest: _Rows = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class LBFGS(Solver):
 
     def start(self, problem: Problem, here: Sample) -> _State:
         (count, width), x, space = here.x.shape, here.x, problem.space
-        transported = not (space.ambient or space.framed)
+        transported = not space.orthonormal
         if transported or space.turns:
             m = _USUAL if width <= _LARGE else _FEW
         else:
@@ -86,42 +88,43 @@ class LBFGS(Solver):
         if transported:
             return _State(here, steps, changes, inverse, slot, y, None)
         y = space.coordinates(x, y).contiguous()
-        kernel = select_pairs(steps, changes, inverse, y, slot)
+        kernel = select_pairs(space.algebra.view, steps, changes, inverse, y, slot)
         return _State(here, steps, changes, inverse, slot, y, kernel)
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
         here, x, space = state.here, state.here.x, problem.space
-        if not (space.ambient or space.framed):
+        if not space.orthonormal:
             return self._step_and_transport(problem, state, active)
-
-        def precondition(w: Tensor) -> Tensor:
-            return space.coordinates(x, problem.precondition(x, space.from_coordinates(x, w)))
-
-        entries = space.ambient and space.weights is None
-        g, dot = space.coordinates(x, here.grad), space.inner_of_coordinates
-        scaling = functools.partial(problem.precondition, x) if entries else precondition
-        d = problem.to_tangent(x, space.from_coordinates(x, _direction(state, g, dot, scaling)))
-        w = space.coordinates(x, d)
-        t, length = problem.ones, None if problem.variables.compact else dot(w, w).sqrt_()
-        if state.longest is not None and length is not None:
-            t = t.fmin(_GROWTH * state.longest / length)
-        new, t = self.line_search(problem, here, d, dot(g, w), t, active)
-        if length is not None:
-            taken = (t * length).where(t > 0, torch.nan)
-            state.longest = taken if state.longest is None else taken.fmax(state.longest)
-        s = space.coordinates(x, new.x.double() - x) if space.ambient else t * w
-        if space.turns:
-            rings = state.steps, state.changes, state.newest.unsqueeze(1)
-            own = torch.stack([s, g], 1).nan_to_num_(0, 0, 0)
-            rows = space.carry(x, new.x, torch.cat([*rings, own], 1).transpose(0, 1))
-            for ring, part in zip(rings, rows[:-2].split(state.steps.shape[1]), strict=True):
-                ring.copy_(part.transpose(0, 1))
-            s, g = rows[-2:]
-        y, state.here = space.coordinates(new.x, new.grad) - g, new
+        algebra, (point, g) = space.algebra, problem.plain(here)
+        view, tensor, scaling = algebra.view, algebra.tensor, _scaling(problem, x)
+        dot = space.inner_of_coordinates
         if state.kernel:
-            state.kernel.learn(s, y, active)
+            ahead = tensor(_direction(state, g, algebra.dot, scaling))
         else:
-            _learn(state, s, y, active, dot)
+            ahead = _direction(state, tensor(g), dot, lambda w: tensor(scaling(view(w))))
+        d = space.from_coordinates(x, ahead)
+        w = view(space.coordinates(x, d))
+        t, length = problem.ones, None if problem.variables.compact else algebra.length(w)
+        if state.longest is not None:
+            t = tensor(algebra.fmin(view(t), _GROWTH * state.longest / length))
+        new, t = self.line_search(problem, here, d, tensor(algebra.dot(g, w)), t, active)
+        if length is not None:
+            taken = algebra.where(view(t) > 0, view(t) * length, torch.nan)
+            state.longest = taken if state.longest is None else algebra.fmax(taken, state.longest)
+        reached, new_g = problem.plain(new)
+        if not space.ambient:
+            s = view(t) * w
+        elif space.weights is None:
+            s = reached - point
+        else:
+            s = view(space.coordinates(x, tensor(reached - point)))
+        if space.turns:
+            s, g = map(view, _turn(problem, state, new.x, tensor(s), tensor(g)))
+        if state.kernel:
+            state.kernel.learn(s, new_g - g, view(active))
+        else:
+            _learn(state, tensor(s), tensor(new_g - g), active, dot)
+        state.here = new
         return state
 
     def _step_and_transport(self, problem: Problem, state: _State, active: Tensor) -> _State:
@@ -138,15 +141,43 @@ class LBFGS(Solver):
         return state
 
 
-def _direction(state: _State, g: Tensor, inner: _Inner, precondition: _Operator) -> Tensor:
+def _scaling(problem: Problem, x: Tensor) -> _Operator:
+    """P in coordinates, but for a factor, which γ undoes."""
+    space, algebra, divisors = problem.space, problem.space.algebra, problem.divisors
+    if divisors is not None:
+        rows = None if divisors.shape[-1] == 1 else algebra.view(divisors)
+        return lambda w: w if rows is None else w / rows
+
+    def precondition(w: _Rows) -> _Rows:
+        v = problem.precondition(x, space.from_coordinates(x, algebra.tensor(w)))
+        return algebra.view(space.coordinates(x, v))
+
+    return precondition
+
+
+def _turn(problem: Problem, state: _State, y: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    """Carry the coordinates of the pairs to `y`; returns those of the `vectors` there."""
+    rings = state.steps, state.changes, state.newest.unsqueeze(1)
+    own = torch.stack(vectors, 1).nan_to_num_(0, 0, 0)
+    rows = problem.space.carry(state.here.x, y, torch.cat([*rings, own], 1).transpose(0, 1))
+    m = state.steps.shape[1]
+    parts = rows.transpose(0, 1).split_with_sizes([m, m, 1, len(vectors)], 1)
+    for ring, part in zip(rings, parts[:-1], strict=True):
+        ring.copy_(part)
+    return parts[-1].unbind(1)
+
+
+def _direction(state: _State, g: _Rows, inner: _Inner, precondition: _Operator) -> _Rows:
     """−Hg."""
-    square, g = inner(state.newest, precondition(state.newest)), -g
-    if state.kernel:
-        return state.kernel.expand(precondition(state.kernel.reduce(g)) / square)
+    kernel = state.kernel
+    newest = kernel.newest if kernel else state.newest
+    square = inner(newest, precondition(newest))
+    if kernel:
+        return -kernel.expand(precondition(kernel.reduce(g)) / square)
     alpha = _against(inner, g, state.steps) @ state.inverse.mT
     r = precondition(g - (alpha @ state.changes)[:, 0]) / square
     weights = (alpha - _against(inner, r, state.changes)) @ state.inverse
-    return r + (weights @ state.steps)[:, 0]
+    return -r - (weights @ state.steps)[:, 0]
 
 
 def _learn(state: _State, s: Tensor, y: Tensor, mask: Tensor, inner: _Inner) -> None:
