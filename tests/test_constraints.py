@@ -460,6 +460,21 @@ def test_an_awkward_inequality(name):
     close(result.x, solution, 1e-8)
 
 
+@pytest.mark.parametrize(
+    ("seed", "n", "power"), [(13, 5, 1), pytest.param(0, 120, 2, marks=slow)], ids=["SQP", "rounds"]
+)
+def test_a_tiny_ball_far_from_the_origin(seed, n, power):
+    torch.manual_seed(seed)
+    centre, c, start = (torch.randn(n, dtype=F64) for _ in range(3))
+
+    def inside(x):
+        return (x - centre).norm() ** power - 1e-6**power
+
+    result = minimize(lambda x: -c @ x, Euclidean(n), start, inequality=inside)
+    assert result.success, result
+    close(result.x, centre + 1e-6 * c / c.norm(), 1e-10)
+
+
 @slow
 def test_a_constraint_without_digits_is_not_impossible():
     result = minimize(from_a, Euclidean(3), 0 * A, equality=lambda x: (x @ x + 1e9) - 1e9 - 1.3)

@@ -77,7 +77,8 @@ class Active(Local):
         return there._replace(grad=self.here.grad + self.normals.restrict(change))
 
     def change(self, v: Tensor) -> Change:
-        full, there = self.full, self.sample(self.retract(v))
+        """A probe that cannot be bent, as around a tiny ball, is cut until it need not be."""
+        full, there = self.full, self.sample(self._bent(v, cut=True))
         misfit = (
             there.cost - full.cost - dot(there.egrad + full.egrad, widened(there.x) - full.x) / 2
         )
@@ -87,22 +88,28 @@ class Active(Local):
         return self.normals.project(v)
 
     def retract(self, v: Tensor) -> Tensor:
-        """A long move is bent back to the active constraints, where the Lagrangian is the cost.
+        """A move that is too long to be bent is not made."""
+        return self._bent(v, cut=False)
 
-        One that is too long for that is not made.
-        """
+    def _bent(self, move: Tensor, cut: bool) -> Tensor:
+        """A long move is bent back to the active constraints, where the Lagrangian is the cost."""
         x, space, constraints = self.full.x, self.space, self.lagrangian.constraints
-        extent, y = self.lagrangian.variables.extent, space.retract(x, v)
+        extent, v, y = self.lagrangian.variables.extent, move, space.retract(x, move)
         left = first = read(extent(x, v))[0]
-        going = long = first > _STRAIGHT * space.eps ** (1 / 3)
+        straight = _STRAIGHT * space.eps ** (1 / 3)
+        going = long = first > straight
         while some(going):
             back = self.normals.lift(constraints(y))
             (length,) = read(extent(x, back))
             going, left = going & (length < left / 2), np.where(going, length, left)
             v = v - back.where(space.column(going), 0)
             y, going = space.retract(x, v), going & (length > space.eps**0.5 * first)
-        lost = long & ~(left <= space.eps**0.5)
-        return x.where(space.column(lost), y) if some(lost) else y
+        if not some(lost := long & ~(left <= space.eps**0.5)):
+            return y
+        instead = (
+            space.retract(x, move * space.column(lost * finite(straight / first))) if cut else x
+        )
+        return instead.where(space.column(lost), y)
 
     def _full_hessian(self) -> Operator:
         self.lagrangian.use(self.multipliers)

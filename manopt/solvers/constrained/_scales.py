@@ -47,8 +47,13 @@ def measure(base: Objective, constraints: Constraints, variables: Variables, x: 
     t = _short(space, flat, x, own)
     ahead = _changes(constraints, x, values, t * probes)
     bends = ahead[:_FEW] + _changes(constraints, x, values, -t * probes[:_FEW])
+    slopes, bend = _mean_size(ahead) / t, _mean_size(bends) / (2 * t**2)
+    # The secant of a tiny feasible set shows its curvature, and a shorter one its slope.
+    if (curved := 2 * t * bend > slopes).any():
+        shorter = _mean_size(_changes(constraints, x, values, t**2 * probes)) / t**2
+        slopes = shorter.minimum(slopes).where(curved & (shorter > 0), slopes)
     # One whose gradient vanishes here may bend toward its boundary.
-    slopes = (_mean_size(ahead) / t).fmax((_mean_size(bends) / (2 * t**2)).minimum(values.abs()))
+    slopes = slopes.fmax(bend.minimum(values.abs()))
     # A constraint that is broken by far more than its slope explains is on a plateau.
     units = slopes.fmax(constraints.excess(values).abs() / _FAR / space.width**0.5)
     units = units.where(units > 0, values.abs()).where((units > 0) | (values != 0), 1)
