@@ -406,6 +406,16 @@ def test_differences_of_a_cost_that_cancels_or_at_a_tiny_entry(cost, manifold, s
     close(result.x, torch.tensor(end, dtype=dtype), 3 * torch.finfo(dtype).eps ** 0.5)
 
 
+@pytest.mark.parametrize("unit", [1e-9, 1e-12])
+def test_differences_see_a_valley_whose_far_walls_point_to_the_start(unit):
+    def cost(x):  # From afar it is x², but its minimum is at half a unit.
+        return ((x / unit) ** 2 - (x / unit - 0.5).atan()).sum()
+
+    result = minimize(cost, Euclidean(2), torch.zeros(2, dtype=F64), grad="finite-differences")
+    assert result.success
+    assert (result.x - unit / 2).norm() <= 3 * result.error <= 10 * unit
+
+
 @quick_methods
 def test_a_shallow_saddle_in_float32(method):
     d, start = torch.arange(1.0, 101), torch.ones(100) / math.sqrt(99)
