@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...manifolds._inputs import integer
@@ -26,8 +27,8 @@ _FORCING = (1e-3, 0.1)
 
 @dataclass
 class _State(State):
-    #: In the inverse of the preconditioner, in which the first gradient had the length `first`.
-    radius: Tensor
+    #: In the inverse of the preconditioner, in which the first gradient had the square `first`.
+    radius: NDArray[Any]
     first: Tensor
 
 
@@ -45,8 +46,9 @@ class TrustRegions(Solver):
 
     def start(self, problem: Problem, here: Sample) -> _State:
         z = problem.precondition(here.x, here.grad)
-        length = problem.inner(here.x, here.grad, z).sqrt()
-        return _State(here, length * (_FIRST / problem.extent(here.x, z)).clamp_min(1), length)
+        first = problem.inner(here.x, here.grad, z)
+        square, extent = problem.measure(here, first, problem.extent(here.x, z))
+        return _State(here, np.sqrt(square) * np.maximum(_FIRST / extent, 1), first)
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
         return self._step_with(problem.hessian(state.here), problem, state, active)
@@ -56,30 +58,35 @@ class TrustRegions(Solver):
     ) -> _State:
         here, x = state.here, state.here.x
         # Solving more exactly as the gradient shrinks gives fast convergence.
-        shrunk = (
-            problem.inner(x, here.grad, problem.precondition(x, here.grad)).sqrt() / state.first
-        )
+        square = problem.inner(x, here.grad, problem.precondition(x, here.grad))
         found = truncated_cg(
             problem,
             x,
             hessian,
             -here.grad,
             active,
-            goal=shrunk.sqrt().clamp(*_FORCING),
+            goal=(square / state.first).pow_(1 / 4).clamp_(*_FORCING),
             max_products=min(self.max_inner_iterations, 2 * x.shape[-1]),
             radius=state.radius,
         )
         step = found.step
-        slope = problem.inner(x, here.grad, step)
-        predicted = (problem.inner(x, found.residual, step) - slope) / 2
         trial = problem.sample(problem.retract(x, step))
-        new_slope = problem.inner(trial.x, trial.grad, problem.transport(x, trial.x, step))
+        along = step if problem.ambient_metric else problem.transport(x, trial.x, step)
+        slope, left, new_slope, extent, differs, length, on_boundary, stepped = problem.measure(
+            trial,
+            problem.inner(x, here.grad, step),
+            problem.inner(x, found.residual, step),
+            problem.inner(trial.x, trial.grad, along),
+            problem.extent(x, step),
+            (trial.x != x).any(-1, keepdim=True),
+            *(found.length, found.on_boundary, active),
+        )
+        predicted, actual = (left - slope) / 2, problem.read(here).cost - problem.read(trial).cost
         # Where the cost cannot tell the two points apart, the trapezoid rule on the slopes can.
-        actual = here.cost - trial.cost
-        actual = actual.where(~(actual.abs() <= problem.noise(here)), -(slope + new_slope) / 2)
+        actual = np.where(abs(actual) <= problem.host_noise(here), -(slope + new_slope) / 2, actual)
         ratio = actual / predicted
-        ratio = ratio.where((ratio + new_slope).isfinite() & (predicted > 0), 0)
-        grown = torch.where((ratio > _GOOD) & found.on_boundary, 2 * state.radius, state.radius)
-        radius = torch.where(ratio < _POOR, found.length / 4, grown).where(active, state.radius)
-        moved = (trial.x != x).any(-1, keepdim=True) & (problem.extent(x, step) > problem.eps)
+        ratio = np.where(np.isfinite(ratio + new_slope) & (predicted > 0), ratio, 0)
+        grown = state.radius * (1 + (ratio > _GOOD) * on_boundary)
+        radius = np.where((stepped > 0) & (ratio < _POOR), length / 4, grown)
+        moved = (differs > 0) & (extent > problem.eps)
         return _State(trial.where(ratio > _ACCEPTED, here), radius, state.first, exhausted=~moved)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from .._arrays import Array, on_host, some
 from ..sample import Sample
 from ..smooth.trust_regions import TrustRegions
 from ..smooth.trust_regions import _State as Region
@@ -17,7 +19,7 @@ _QUICK = 0.99
 @dataclass
 class _State(Region):
     #: The problems whose last step lowered the cost quickly.
-    quick: Tensor
+    quick: Array
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,14 @@ class MatrixFree(TrustRegions):
 
     def start(self, problem: Any, here: Sample) -> _State:
         region, first = super().start(problem, here), problem.progress.iterations == 0
-        return _State(here, region.radius, region.first, problem.column(first))
+        return _State(here, region.radius, region.first, first)
 
     def step(self, problem: Any, state: Any, active: Tensor) -> _State:
         fit: Fit = problem
         here = state.here
-        operator = fit.evaluate(here.x).gauss_newton() if (state.quick & active).any() else None
+        quick = some(state.quick & on_host(active))
+        operator = fit.evaluate(here.x).gauss_newton() if quick else None
         new = self._step_with(operator or fit.hessian(here), fit, state, active)
-        quick = (new.here.cost < _QUICK * here.cost).where(new.here.cost != here.cost, state.quick)
-        return _State(new.here, new.radius, new.first, quick, exhausted=new.exhausted)
+        before, after = fit.read(here).cost, fit.read(new.here).cost
+        fell = np.where(after != before, after < _QUICK * before, state.quick)
+        return _State(new.here, new.radius, new.first, fell, exhausted=new.exhausted)
