@@ -10,6 +10,8 @@ _IDLE = 20
 # A problem is stuck at this much patience spent. A futile Newton step spends 1, and one that
 # cannot even be taken spends half of all, so that the method gets one more turn.
 _PATIENCE = 8.0
+# Newton steps that together take less than this share off the cost are only crawling.
+_CRAWL = 1e-9
 # The share of the whole decrease below which a tenfold growth of the point has been for nothing.
 _SETTLED = 0.01
 # A decrease of so many times the cost's noise is known well enough to give a curvature.
@@ -62,7 +64,8 @@ class Progress:
         Below the cost's `noise`, progress shows in predictions that shrink.
         """
         now, moved = self.readings[-1], mask & (taken > 0)
-        fell = moved & (now.cost < self._mark - noise)
+        least = np.fmax(noise, _CRAWL * np.fmin(np.abs(now.cost), self.decrease))
+        fell = moved & (now.cost < self._mark - least)
         helped = fell | (moved & (gain < self._gain / 2))
         # A valley, or the way out of a saddle, may long be too gentle for the cost to show.
         spent = np.where(moved, np.where(real, 1 / _PATIENCE, 1), _PATIENCE / 2)

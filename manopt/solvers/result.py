@@ -52,6 +52,7 @@ class Cause(enum.IntEnum):
     ROTATED = 6
     UNSEARCHED = 7
     CONDITIONING = 8
+    BOUNDARY = 9
 
 
 def is_success(codes: Any) -> Any:
@@ -124,6 +125,11 @@ _CAUSES = {
     Cause.CONDITIONING: (
         "Rounding in the gradient leaves the point too few digits: it may be result.error from the "
         "minimum. Use float64, or centre and rescale the data."
+    ),
+    Cause.BOUNDARY: (
+        "The point is so close to the manifold's boundary, as a nearly singular matrix is, that it "
+        "can hardly move. If the minimum lies there, use a manifold of lower rank, such as "
+        "PSDFixedRank; else start further from it, or rescale the variables."
     ),
 }
 

@@ -84,6 +84,18 @@ def look_further(assessment: Assessment, local: Local, step: Tensor | None, leas
     return lower
 
 
+def require_definite(assessment: Assessment, local: Local, least: Array) -> None:
+    """Raise if the plain gradient leads lower than the user's preconditioner lets Lanczos see."""
+    problem, here = assessment.problem, local.here
+    extent = greatest_ratio(problem.variables.lengths(here.x, here.grad), assessment.scales.own)
+    move = (here.grad * (-(problem.eps ** (1 / 3)) / extent)).nan_to_num_(0, 0, 0)
+    if some(read(here.cost - local.cost(move))[0] > least):
+        raise ValueError(
+            "preconditioner must be positive definite, but it drops a part of the gradient along "
+            "which the cost still falls; to hold a variable, leave it out of the point"
+        )
+
+
 #: For multiples of a move: the slope there, or zero if it is nil; the move; and the cost's fall.
 Ray = Callable[[Array], tuple[Array, Tensor, Array]]
 

@@ -9,7 +9,7 @@ from ..local import Local
 from ..problem import Problem
 from ..result import Cause, Status
 from ._estimate import DEPTH, Assessment, Estimate
-from ._far import GROWN, GROWN_IN_VAIN, look_further, runs_away, search_plateau
+from ._far import GROWN, GROWN_IN_VAIN, look_further, require_definite, runs_away, search_plateau
 from ._noise import CLEAR
 from ._valley import walk
 
@@ -116,6 +116,8 @@ class Judgement:
         lower = look_further(
             assessment, local, self.step if local is assessment.local else None, least
         )
+        if problem.preconditioner is not None and not assessment.dense:
+            require_definite(assessment, local, np.where(self.success, least, np.inf))
         if some(model.doubtful) or some(assessment.noise.idle):
             lower, fades, travelled = search_plateau(assessment, lower, least)
             fades &= lower.fall == 0
@@ -163,6 +165,7 @@ class Judgement:
             self._fail(mask & (invisible | estimate.noise_only), Status.NO_DIGITS_LEFT)
         away = runs_away(problem, self.local.here.x, estimate.step, GROWN_IN_VAIN)
         self._fail(mask & away, Status.DIVERGING)
+        self._fail(mask & self.assessment.near_boundary(), Status.STALLED, Cause.BOUNDARY)
         self._fail(mask & self.assessment.noise.rough, Status.STALLED, Cause.KINK)
         self._fail(mask & estimate.noise_only, Status.NO_DIGITS_LEFT, Cause.CONDITIONING)
         self._fail(mask & invisible, Status.NO_DIGITS_LEFT)

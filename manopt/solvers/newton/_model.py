@@ -26,6 +26,9 @@ _ROUNDINGS, _BEYOND = 8, 4
 _KNOWN = 4
 # Further from the floor than this, and than noise explains, true curvatures would pass for such.
 _NEAR_FLOOR = 1e-6
+# A direction is soft if the cost rises along it by this power of eps of the most. Its noise is
+# then also sought over the long probe, and over this share of that.
+_SOFT, _NEARER = 0.25, 1 / 16
 # The way out of a saddle is first tried over this share of a long way.
 _ESCAPE = 0.25
 # An error of so many long ways is as good as infinite, and stays in range.
@@ -54,6 +57,7 @@ class Model:
         """Small curvatures are measured again once the gradient is small, or by `force`."""
         self.subspace, self.noise, self.local = subspace, noise, subspace.local
         self._measure()
+        self._listen_longer(mask)
         theta, slopes = np.abs(subspace.curvatures), np.abs(subspace.slopes)
         (accuracy,) = read(self.local.accuracy)
         top = largest(theta)
@@ -111,6 +115,28 @@ class Model:
         self.samples = subspace.coordinates(self.noise.samples)
         self.delta = np.hypot(self.samples[:, 0], self.samples[:, 1]) / 2**0.5
 
+    def _listen_longer(self, mask: Array) -> None:
+        """Where large terms cancel, their roundings can stay in step over a short move.
+
+        That matters along a soft direction. Over longer moves, such noise is what the Hessian
+        misses and what does not shrink with the move.
+        """
+        subspace, noise, eps = self.subspace, self.noise, self.local.space.eps
+        pull = np.abs(subspace.curvatures) * self.span
+        depth = pull * self.span
+        if not some(soft := mask & self.present & (depth < eps**_SOFT * largest(depth))):
+            return
+        far = noise.unpredicted(1)
+        missed = np.abs(subspace.coordinates(far[None])[:, 0])
+        if not some(soft := soft & (missed > eps ** (1 / 3) * pull + NOISE * self.delta)):
+            return
+        near = noise.unpredicted(_NEARER)
+        lasts = np.abs(subspace.coordinates(near[None])[:, 0]) > _NEARER**0.5 * missed
+        if some(noisy := largest(soft & lasts)):
+            sample = (near - _NEARER**2 * far).where(self.local.space.column(noisy), noise.samples[1])
+            noise.samples = torch.stack([noise.samples[0], sample])
+            self._measure()
+
     def _drowned(self) -> Array:
         """Whether noise can hide much of the variables' ranges."""
         flags: Array = np.abs(self.subspace.curvatures) <= SIGNIFICANT * self.delta * self._ranges
@@ -156,7 +182,9 @@ class Model:
         doubt, theta = np.zeros_like(self.reach), np.abs(subspace.curvatures)
         doubt[rows, order] = np.linalg.norm(turn.swapaxes(1, 2) @ (second - first), axis=-1)
         doubt = _KNOWN * doubt + self.least
-        self.doubtful = small & self.present & ((theta <= doubt) | self._drowned())
+        # Noise may drown a curvature that is as great as any, and that direction is not flat.
+        drowned = self._drowned() & (theta <= self.local.space.eps**_SOFT * largest(theta))
+        self.doubtful = small & self.present & ((theta <= doubt) | drowned)
         self.concave |= small & self.present & ~self.doubtful & (subspace.curvatures < 0)
         self.conclusive = np.where(largest(small), ~largest(self.concave), self.conclusive)
         known = np.maximum(theta, np.abs(subspace.slopes) / self.reach)

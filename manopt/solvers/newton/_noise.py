@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array, finite, read, some
+from .._space import magnitude
 from .._variables import greatest_ratio
 from ..local import Local
 from ._scales import Scales
@@ -65,7 +66,7 @@ class Noise:
         )
         pair, far = self._try(self.moves), local.change(self.long)
         change, slopes = far.grad - here.grad, variables.lengths(here.x, here.grad)
-        self.slopes = pair.slopes + slopes
+        self.slopes, self._long_change, self._long_end = pair.slopes + slopes, change, far.sample.x
         wide, steepest, faintest, coarse, self.misfit, self.quadratic = read(
             self._weighed(variables.lengths(here.x, change)),
             self._weighed(slopes),
@@ -154,6 +155,18 @@ class Noise:
                 break
         return pair, wide
 
+    def unpredicted(self, share: float) -> Tensor:
+        """What the Hessian misses of the gradient's change over this share of the long probe."""
+        local = self.local
+        if share == 1:
+            return (self._long_change - self._long_image).nan_to_num_(0, 0, 0)
+        change = local.change(share * self.long).grad - local.here.grad
+        return (change - share * self._long_image).nan_to_num_(0, 0, 0)
+
+    @functools.cached_property
+    def _long_image(self) -> Tensor:
+        return self.local.hessian(self.long)
+
     @functools.cached_property
     def random(self) -> Array:
         """Whether a second call at the point changes the gradient by as much as a move did."""
@@ -173,7 +186,12 @@ class Noise:
         suspect: Array = mask & (size > _THIRD_ORDER * np.abs(self.quadratic) + CLEAR * noise)
         if local.objective.functions.differenced or not some(suspect):
             return np.zeros_like(mask)
-        (misfit,) = read(local.change(_BACKWARD * self.long).misfit)
+        back, x = local.change(_BACKWARD * self.long), local.here.x
+        chord = self._long_end - x
+        bend = (back.sample.x - x) / _BACKWARD - chord
+        misfit, bent, straight = read(back.misfit, magnitude(bend), magnitude(chord))
+        # The factors of a nearly deficient matrix can turn far within any move.
+        suspect &= bent < _LINEAR * straight
         if some(suspect := suspect & (np.abs(misfit / _BACKWARD - self.misfit) < _LINEAR * size)):
             ratios = (self.scales.range / self.scales.own).nan_to_num_(torch.inf)
             growth = ratios.amin(-1, keepdim=True)
