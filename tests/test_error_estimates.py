@@ -114,3 +114,68 @@ def test_a_feasible_set_smaller_than_the_tolerance_is_not_missed():
         inequality=lambda x: x @ x - a @ a,
     )
     assert not result.success or (result.x - a).norm() < 1e-3 * a.norm()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_degrees_of_freedom_that_run_into_the_rounding_of_their_terms(seed, dtype):
+    """Uniform data have no heavy tail, so the likelihood of Student's t has no maximum."""
+    data = torch.rand(200, dtype=dtype, generator=torch.Generator().manual_seed(seed))
+
+    def cost(p):
+        return -torch.distributions.StudentT(p[0].exp(), p[1], p[2].exp()).log_prob(data).mean()
+
+    assert not minimize(cost, Euclidean(3), torch.zeros(3, dtype=dtype)).success
+
+
+def test_a_preconditioner_that_drops_a_variable():
+    weights, mask = torch.linspace(1, 10, 300, dtype=F64), torch.arange(300) > 0
+    with pytest.raises(ValueError, match="drops a part of the gradient"):
+        minimize(
+            *(lambda x: weights @ (x - 1) ** 2, Euclidean(300), 0 * weights),
+            preconditioner=lambda x, v: mask * v / weights,
+        )
+
+
+@pytest.mark.parametrize("far", [25, 60])
+def test_a_narrow_well_on_a_line_that_is_level_on_both_sides(far, dtype):
+    def cost(x):
+        return (x[0] + x[1] - 7).tanh() ** 2 + (x[0] - x[1]) ** 2
+
+    result = minimize(cost, Euclidean(2), torch.full((2,), far / 2, dtype=dtype))
+    assert result.success
+    assert (result.x - 3.5).norm() <= 10 * result.error < 1e-3
+
+
+@pytest.mark.parametrize("entry", [minimize, manopt.least_squares])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_covariance_that_starts_nearly_singular_and_turned(entry, seed, dtype):
+    torch.manual_seed(seed)
+    manifold, turn = manopt.SPD(3), manopt.SpecialOrthogonal(3).random_point(dtype=F64)
+    best = manifold.random_point(dtype=dtype)
+    start = turn * torch.logspace(0, -3 if dtype != F64 else -8, 3, dtype=F64) @ turn.T
+
+    def residual(x):
+        return (x - best).flatten() if entry is not minimize else (x - best).square().sum()
+
+    result = entry(residual, manifold, start.to(dtype))
+    assert result.success
+    assert (result.x - best).norm() < 1e3 * torch.finfo(dtype).eps ** (2 / 3)
+
+
+def test_a_minimum_on_the_boundary_of_the_covariances_is_reached_and_named():
+    a = normal(4, 4)
+    values, vectors = torch.linalg.eigh(a := a + a.T)
+    assert values[0] < 0
+    result = minimize(lambda x: (x - a).square().sum(), manopt.SPD(4), torch.eye(4, dtype=F64))
+    assert "boundary" in result.message
+    assert result.iterations < 500
+    assert (result.x - vectors * values.clamp_min(0) @ vectors.T).norm() < 1e-5
+
+
+def test_a_rank_above_that_of_the_minimiser_is_no_wrong_gradient():
+    torch.manual_seed(1)
+    target, manifold = normal(10, 2) @ normal(2, 8), manopt.FixedRank(10, 8, 3)
+    start = manifold.random_point(dtype=F64)
+    result = minimize(lambda x: (manifold.to_dense(x) - target).square().sum(), manifold, start)
+    assert result.success
+    assert (manifold.to_dense(result.x) - target).norm() < 1e-8

@@ -17,6 +17,7 @@ from .newton import (
     Estimate,
     Judgement,
     is_dense,
+    near_boundary,
     successes,
 )
 from .problem import Problem
@@ -114,6 +115,8 @@ class NewtonTest(Stopping):
         record.turns, record.checkpoint = 0, np.where(pausing, 2 * iterations, record.checkpoint)
         # At its floor a gradient falls no further, and yet it may creep and never stall.
         due = (due | (pausing & record.spent)) & alive
+        if some(pausing):
+            due |= pausing & alive & near_boundary(problem, here.x)[1]
         pausing = pausing & alive & ~due
         if some(pausing):
             if progress.hybrid and is_dense(problem, problem.space.most_dim, pausing):
@@ -153,7 +156,10 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     slow = progress.iterations >= _CHECKPOINT
     # In float64, a solve that was quick has met nothing that could hide a curvature.
     going = judgement.conclude(slow | (problem.eps > DEPTH))
-    verdict = Verdict(mask & ~going, judgement.status, error=judgement.error, cause=judgement.cause)
+    verdict = Verdict(
+        mask & ~going, judgement.status, None, judgement.better, judgement.error, judgement.cause
+    )
+    going = going & ~judgement.moved
     record.misled = record.misled | (judgement.curved & (problem.eps > DEPTH))
     model, ill = assessment.model, record.condition > _ILL_CONDITIONED
     # By Lanczos alone, a Newton step is worth its products only if it nearly ends the solve.
@@ -169,6 +175,7 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     valley = ill & real & (estimate.extent > _SHORT) & (judgement.gain < _NEAR * progress.decrease)
     curved = newton & (judgement.proven | valley)
     record.norm = np.where(mask, _FURTHER * problem.read(here).norm, record.norm)
+    record.norm[judgement.moved] = np.inf
     record.spent = np.where(mask, judgement.gain <= judgement.noise, record.spent)
     record.polished = newton & (cheap | ~judgement.concave | progress.stuck)
     record.length = np.where(record.polished, estimate.length, np.inf)

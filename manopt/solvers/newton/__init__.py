@@ -1,5 +1,6 @@
 """The measurements behind the Newton test: a model of the cost, its noise, and what they show."""
 
+from ._boundary import near_boundary
 from ._estimate import DEPTH, Assessment, Effort, Estimate, is_dense
 from ._judgement import CONTRACTION, Judgement, successes
 from ._noise import CLEAR
@@ -13,5 +14,6 @@ __all__ = [
     "Estimate",
     "Judgement",
     "is_dense",
+    "near_boundary",
     "successes",
 ]

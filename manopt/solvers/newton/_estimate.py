@@ -192,14 +192,6 @@ class Assessment:
         self._unresolved = local.precondition(b) * problem.column(lanczos.residual)
         return subspace, solved | (lanczos.residual == 0)
 
-    def near_boundary(self) -> Array:
-        """There, a metric of the manifold's own magnifies the rounding of the point."""
-        if self.problem.space.ambient:
-            return np.zeros_like(self.mask)
-        (coarse,) = read(greatest_ratio(self.scales.resolution, self.scales.scale))
-        flags: Array = coarse > self.problem.eps ** (2 / 3)
-        return flags
-
     def estimate(self, local: Local) -> Estimate:
         """At the model's point, or at one nearby."""
         problem, model, x = self.problem, self.model, local.here.x

@@ -8,6 +8,8 @@ from .._variables import greatest_ratio
 from ..local import Local
 from ..problem import Problem
 from ..result import Cause, Status
+from ..sample import Sample
+from ._boundary import near_boundary, projected_step
 from ._estimate import DEPTH, Assessment, Estimate
 from ._far import GROWN, GROWN_IN_VAIN, look_further, require_definite, runs_away, search_plateau
 from ._noise import CLEAR
@@ -65,11 +67,15 @@ class Judgement:
         self.step, self.gain = estimate.step, estimate.gain
         self.concave = largest(assessment.model.concave)
         #: Whether the whole step is known to lead lower, and whether by a valley that looked flat.
-        self.proven = self.curved = np.zeros_like(mask)
+        self.proven = self.curved = self._cornered = np.zeros_like(mask)
+        #: Lower points that no tangent vector of ordinary length leads to, and who has one.
+        self.better: Sample | None = None
+        self.moved = self.proven
 
     def conclude(self, hard: Array) -> Array:
         """Returns the problems that go on. Those that were `hard` may hide a curvature."""
         progress, noise, model = self.problem.progress, self.assessment.noise, self.assessment.model
+        self._leave_the_boundary()
         if some(rough := self.open & noise.rough):
             self._fail(rough & noise.random, Status.STALLED, Cause.RANDOM)
         if some(
@@ -88,8 +94,22 @@ class Judgement:
             self._fail(mask & away, Status.DIVERGING)
         if some(mask := self.open & ~self.success & progress.stuck):
             self._diagnose(mask)
-        going: Array = self.open & ~self.success
+        going: Array = (self.open & ~self.success) | self.moved
         return going
+
+    def _leave_the_boundary(self) -> None:
+        problem, here = self.problem, self.local.here
+        near, self._cornered = near_boundary(problem, here.x)
+        if some(mask := self._cornered & self.open) and self.local.whole:
+            now, progress = problem.read(here), problem.progress
+            rounding = CLEAR * problem.eps * (np.abs(now.cost) + now.sensitivity)
+            # It must do better than a Newton step that can be believed.
+            rival = self.gain * ~(self.concave | progress.stalled | progress.stuck)
+            least = np.where(mask, np.fmax(rounding, rival), np.inf)
+            self.better = projected_step(problem, here, near, least)
+        if self.better is not None:
+            self.moved = problem.read(self.better).cost < problem.read(here).cost
+            self.open, self.success = self.open & ~self.moved, self.success & ~self.moved
 
     def _fail(self, mask: Array, status: Status, cause: Cause = Cause.NONE) -> None:
         if some(mask := mask & self.open):
@@ -165,7 +185,7 @@ class Judgement:
             self._fail(mask & (invisible | estimate.noise_only), Status.NO_DIGITS_LEFT)
         away = runs_away(problem, self.local.here.x, estimate.step, GROWN_IN_VAIN)
         self._fail(mask & away, Status.DIVERGING)
-        self._fail(mask & self.assessment.near_boundary(), Status.STALLED, Cause.BOUNDARY)
+        self._fail(mask & self._cornered, Status.STALLED, Cause.BOUNDARY)
         self._fail(mask & self.assessment.noise.rough, Status.STALLED, Cause.KINK)
         self._fail(mask & estimate.noise_only, Status.NO_DIGITS_LEFT, Cause.CONDITIONING)
         self._fail(mask & invisible, Status.NO_DIGITS_LEFT)

@@ -133,7 +133,9 @@ class Model:
         near = noise.unpredicted(_NEARER)
         lasts = np.abs(subspace.coordinates(near[None])[:, 0]) > _NEARER**0.5 * missed
         if some(noisy := largest(soft & lasts)):
-            sample = (near - _NEARER**2 * far).where(self.local.space.column(noisy), noise.samples[1])
+            sample = (near - _NEARER**2 * far).where(
+                self.local.space.column(noisy), noise.samples[1]
+            )
             noise.samples = torch.stack([noise.samples[0], sample])
             self._measure()
 

@@ -1,0 +1,50 @@
+"""Near the boundary of an open manifold, its metric hides ways that its entries still have."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import Array, read, some
+from .._variables import greatest_ratio
+from ..problem import Problem
+from ..sample import Sample
+from ._scales import entry_scale
+
+# Each projected step is this share of the last one that was tried.
+_SHORTER = 0.25
+
+
+def near_boundary(problem: Problem, x: Tensor) -> tuple[Tensor, Array]:
+    """The variables whose rounding the metric magnifies by eps^(-1/3), and the problems with one."""
+    variables = problem.variables
+    if problem.space.ambient or variables.all_flat:
+        return problem.nowhere, np.zeros((problem.count, 1), np.bool_)
+    near = variables.resolution(x) > problem.eps ** (2 / 3) * variables.sizes(x)
+    near = near & ~variables.flat & (variables.sizes(x) > 0)
+    return near, read(near.any(-1, keepdim=True))[0] > 0
+
+
+def projected_step(problem: Problem, here: Sample, near: Tensor, least: Array) -> Sample | None:
+    """A step of the variables that are `near` against the Euclidean gradient, and a projection.
+
+    A nearly singular matrix can then turn its eigenvectors, or leave the boundary. The sample is
+    `here` for the problems whose cost it does not lower by `least`, and None if that is all.
+    """
+    space, x = problem.space, here.x
+    slope = here.egrad.where(near, 0)
+    step = (slope / greatest_ratio(slope.abs(), entry_scale(problem.variables, x))).nan_to_num_(
+        0, 0, 0
+    )
+    (promise,) = read((step * slope).sum(-1, keepdim=True))
+    best, fall, share = x, np.zeros_like(least), 1.0
+    while share > problem.eps and some(share * promise > np.maximum(least, fall)):
+        moved = space.each(lambda leaf, a: leaf._unchecked.project(a), x - share * step)
+        trial = space.join(moved).where(near, x)
+        (gain,) = read(here.cost - problem.cost(trial))
+        lower = (gain > np.maximum(least, fall)) & (gain < np.inf)
+        best, fall = torch.where(problem.column(lower), trial, best), np.where(lower, gain, fall)
+        share *= _SHORTER
+    if not some(fall > 0):
+        return None
+    there = problem.sample(best)
+    return there.where(np.isfinite(problem.read(there).norm), here)
