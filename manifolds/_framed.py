@@ -71,6 +71,10 @@ class Framed(Manifold, Generic[Place]):
         """`y`, with NaN for the points that are out of the range of their dtype."""
         return y
 
+    def _arrive(self, y: Tensor) -> tuple[Tensor, Place | None]:
+        """`_held`, and the `_place` of `y` if that is found on the way."""
+        return self._held(y), None
+
     def _travel(self, at: Place, w: Tensor, riders: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """`_step`, `_held` and `_carry` together, which a subclass may do more cheaply."""
         y = self._held(self._step(at, w))

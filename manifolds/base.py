@@ -350,6 +350,13 @@ class Manifold(Configurable):
         """
         return None
 
+    def _bending(self, x: Tensor, egrad: Tensor) -> Formula | None:
+        """The linear W for which the Riemannian Hessian is the tangent part of `ehess_v` − W(v).
+
+        Solvers ask only the manifolds that have a kernel for `to_tangent`. None stands for zero.
+        """
+        return None
+
     @declare()
     def _toward(self, x: Tensor, y: Tensor) -> Tensor:
         """A cheap vector at `x` that points to `y`, and need not be tangent."""

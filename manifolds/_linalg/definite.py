@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,15 +16,28 @@ from .spectral import LOG, Spectrum
 # `eigh` loses as many digits of the smallest eigenvalue as the condition number has. Past this one
 # the SVD of a factor takes over, which costs three times as much and loses half as many.
 _WELL_CONDITIONED = 1e5
+# Up to so many entries, calls take longer than the arithmetic.
+_FEW = 4096
 
 
 def cholesky(x: Tensor) -> Tensor:
     """The lower triangular L with LLᴴ = x, or NaN if `x` is not positive definite."""
     root, failure = torch.linalg.cholesky_ex(x)
-    pivots, entries = (a.detach().diagonal(dim1=-2, dim2=-1).real for a in (root, x))
-    # A singular matrix may pass on a pivot that is only rounding.
-    sound = (pivots * pivots > 4 * torch.finfo(x.dtype).eps * entries).all(-1)
-    return torch.where(((failure == 0) & sound)[..., None, None], root, math.nan)
+    eps = torch.finfo(x.dtype).eps
+    if (
+        can_look(x) and type(x) is Tensor and x.numel() <= _FEW
+    ):  # Where NumPy takes a fraction of the time.
+        with np.errstate(all="ignore"):
+            if _succeeded(x.numpy(force=True), root.numpy(force=True), failure.numpy(), eps).all():
+                return root  # type: ignore[no-any-return]
+    sound = _succeeded(x.detach(), root.detach(), failure, eps)
+    return torch.where(sound[..., None, None], root, math.nan)
+
+
+def _succeeded(x: Any, root: Any, failure: Any, eps: float) -> Any:
+    """For tensors or arrays. A singular matrix may pass on a pivot that is only rounding."""
+    pivots, entries = root.diagonal(0, -2, -1).real, x.diagonal(0, -2, -1).real
+    return (failure == 0) & (pivots * pivots > 4 * eps * entries).all(-1)
 
 
 def divide(root: Tensor, a: Tensor) -> Tensor:

@@ -85,6 +85,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, whatever the TF32 settings say."""
     if is_compiling() and _worth_fusing(a, b):
         return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+    if a.dtype == torch.float64:
+        return torch.matmul(a, b)
     if _would_lose_digits(a):
         # Switching the setting off instead would race with other threads and miss the backward.
         return torch.matmul(widen(a), widen(b)).to(a.dtype)
@@ -174,7 +176,7 @@ def skew(a: Tensor) -> Tensor:
 
 def widen(a: Tensor) -> Tensor:
     """`a` in double precision, on the devices that have it."""
-    return doubled(a) if has_double(a) else a
+    return a if a.dtype == torch.float64 or not has_double(a) else doubled(a)
 
 
 def doubled(a: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._host import can_look, is_differentiated
-from .._inputs import check_sizes, choice, per_point
+from .._inputs import check_sizes, choice, per_point, real_dtype
 from .._linalg.definite import cholesky, congruence, divide, logarithm, whiten
 from .._linalg.factorisations import svd
 from .._linalg.krylov import conjugate_gradients
@@ -83,6 +83,13 @@ class SPD(Definite[Factored], reference=True):
 
     def _step(self, at: Factored, w: Tensor) -> Tensor:
         return at.grown(_change(at, w))
+
+    def _arrive(self, y: Tensor) -> tuple[Tensor, Factored | None]:
+        if real_dtype(y) != torch.float64:
+            return super()._arrive(y)
+        at = self._locate(y)
+        held = can_look(y) and all_finite(at.root)
+        return y if held else y + zero_or_nan(at.root[..., :1, :1]), at
 
     def _volume(self) -> Volume:
         return self._triangle(self._log_invariant)

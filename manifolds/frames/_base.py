@@ -28,7 +28,7 @@ from .._linalg.products import (
     widen,
 )
 from .._linalg.spectral import exponential
-from ..base import Manifold
+from ..base import Formula, Manifold
 
 
 class Frames(Manifold):
@@ -74,7 +74,11 @@ class Frames(Manifold):
         return self._retracted(x, v, None)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._unchecked.to_tangent(x, add_product(ehess_v, v, sym(self._gram(x, egrad)), -1))
+        return self._unchecked.to_tangent(x, ehess_v - self._bending(x, egrad)(v))
+
+    def _bending(self, x: Tensor, egrad: Tensor) -> Formula:
+        multipliers = sym(self._gram(x, egrad))
+        return lambda v: matmul(v, multipliers)
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         # In double precision, since vᴴv squares the spread of the step's singular values.

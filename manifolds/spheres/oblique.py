@@ -10,7 +10,7 @@ from .._group import Group
 from .._inputs import Field, check_sizes
 from .._linalg.lengths import smooth_length
 from .._linalg.products import largest
-from ..base import Manifold
+from ..base import Formula, Manifold
 from .sphere import Sphere
 
 
@@ -41,6 +41,10 @@ class _Spheres(Manifold):
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
         return self._each("riemannian_hessian", x, egrad, ehess_v, v)
+
+    def _bending(self, x: Tensor, egrad: Tensor) -> Formula:
+        each = self._sphere._bending(self._vectors(x), self._vectors(egrad))
+        return lambda v: self._restore(each(self._vectors(v)))
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         return self._each("exp", x, v)

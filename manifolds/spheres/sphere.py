@@ -13,7 +13,7 @@ from .._linalg import series
 from .._linalg.lengths import smooth_length
 from .._linalg.products import largest, length, row_dot
 from .._operations import SET_BY_VARIANT, use_variant
-from ..base import Manifold
+from ..base import Formula, Manifold
 from ._section import Section, read_subspace
 
 
@@ -67,7 +67,10 @@ class Sphere(Manifold, reference=True):
         return torch.addcmul(a, x, row_dot(x, a), value=-1)
 
     def riemannian_hessian(self, x: Tensor, egrad: Tensor, ehess_v: Tensor, v: Tensor) -> Tensor:
-        return self._unchecked.to_tangent(x, ehess_v - row_dot(x, egrad) * v)
+        return self._unchecked.to_tangent(x, ehess_v - self._bending(x, egrad)(v))
+
+    def _bending(self, x: Tensor, egrad: Tensor) -> Formula:
+        return row_dot(x, egrad).mul
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         square = row_dot(v, v)

@@ -1,10 +1,11 @@
 """Orthonormal coordinates at one point of each problem, which is factorised once."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ..manifolds import Manifold
 from ..manifolds._framed import Framed
@@ -26,28 +27,34 @@ class Frame:
     All rows are float64, and vectors may be stacks.
     """
 
-    def __init__(self, layout: Layout, sources: list[Framed[Any] | None], x: Tensor) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        sources: list[Framed[Any] | None],
+        x: Tensor,
+        known: Sequence[Any] = (),
+    ) -> None:
+        """Some of the `places` may be `known`."""
         self.layout, self.sources, self.points = layout, sources, layout.split(x)
-        pairs = zip(sources, self.points, strict=True)
+        columns = itertools.zip_longest(sources, self.points, known)
         #: What each `Framed` factor knows of its point.
-        self.places = [source and source._place(point) for source, point in pairs]
+        self.places = [at or (source and source._place(point)) for source, point, at in columns]
+        self._small = layout.count == 1 and layout.width <= _MOST_ENTRIES
         self._matrices: dict[str, Tensor] = {}
+        #: The points that vectors were last carried to, and the matrix that did it.
+        self._carried: tuple[list[Tensor], Tensor] | None = None
 
     def whiten(self, v: Tensor) -> Tensor:
         """The coordinates of a tangent vector, but for the weights of a product."""
-        return self._linear("_whiten", v)
+        return v @ self._matrix("_whiten") if self._small else self._by_factor("_whiten", v)
 
     def unwhiten(self, w: Tensor) -> Tensor:
-        return self._linear("_unwhiten", w)
+        return w @ self._matrix("_unwhiten") if self._small else self._by_factor("_unwhiten", w)
 
-    def _linear(self, name: str, v: Tensor) -> Tensor:
-        layout = self.layout
-        if layout.count != 1 or layout.width > _MOST_ENTRIES:
-            return self._by_factor(name, v)
+    def _matrix(self, name: str) -> Tensor:
         if name not in self._matrices:
-            axes = torch.eye(layout.width, dtype=layout.wide, device=layout.device)
-            self._matrices[name] = self._by_factor(name, axes.unsqueeze(1)).squeeze(1)
-        return v @ self._matrices[name]
+            self._matrices[name] = self._by_factor(name, self.layout.axes).squeeze(1)
+        return self._matrices[name]
 
     def _by_factor(self, name: str, v: Tensor) -> Tensor:
         parts = zip(self.sources, self.places, self.layout.split(v), strict=True)
@@ -56,6 +63,9 @@ class Frame:
         )
 
     def gradient(self, egrad: Tensor) -> Tensor:
+        if self._small and all(self.sources):  # Its coordinates come by the adjoint of `unwhiten`.
+            return self.unwhiten(linear(egrad, self._matrix("_unwhiten")))
+
         def formula(source: Framed[Any], at: Any, egrad: Tensor) -> Tensor:
             return source._unwhiten(at, source._white_gradient(at, egrad))
 
@@ -79,9 +89,14 @@ class Frame:
             ]
         )
 
-    def retract(self, v: Tensor, otherwise: Callable[[Manifold, Tensor, Tensor], Tensor]) -> Tensor:
-        """Points in the layout's dtype. The factors that are not `Framed` move `otherwise`."""
-        layout, points = self.layout, []
+    def retract(
+        self, v: Tensor, otherwise: Callable[[Manifold, Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, Sequence[Any]]:
+        """Points in the layout's dtype, and those of their places that were found on the way.
+
+        The factors that are not `Framed` move `otherwise`.
+        """
+        layout, ends = self.layout, []
         columns = (
             self.sources,
             layout.leaves,
@@ -92,13 +107,21 @@ class Frame:
         for source, leaf, at, x, w in zip(*columns, strict=True):
             dtype = layout.dtype.to_complex() if leaf._complex else layout.dtype
             if source:
-                points.append(source._held(source._step(at, w).to(dtype)))
+                ends.append(source._arrive(source._step(at, w).to(dtype)))
             else:
-                points.append(otherwise(leaf, x.to(dtype), w.to(dtype)))
-        return layout.join(points)
+                ends.append((otherwise(leaf, x.to(dtype), w.to(dtype)), None))
+        points, places = zip(*ends, strict=True)
+        return layout.join(list(points)), places
 
     def carry(self, to: "Frame", w: Tensor) -> Tensor:
         """The coordinates in the frame `to` of the transported vector whose coordinates are `w`."""
+        if not self._small:
+            return self._carry(to, w)
+        if self._carried is None or self._carried[0] is not to.points:
+            self._carried = to.points, self._carry(to, self.layout.axes).squeeze(1)
+        return w @ self._carried[1]
+
+    def _carry(self, to: "Frame", w: Tensor) -> Tensor:
         layout = self.layout
         columns = self.sources, layout.leaves, self.places, to.places, self.points, to.points
         return layout.join(

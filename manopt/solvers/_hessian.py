@@ -95,9 +95,10 @@ class Hessian:
             image = self._differences(here, v)
             return image if exact is None else exact(v).where(trusted, image)
 
+        convert = space.hessian_at(x, here.egrad) if self.by_formula else None
+
         def riemannian(v: Tensor) -> Tensor:
-            image = euclidean(v)
-            return space.hessian(x, here.egrad, image, v) if self.by_formula else image
+            return convert(euclidean(v), v) if convert else euclidean(v)
 
         def rescaled(v: Tensor) -> Tensor:
             # As long as the point, so that the user's dtype holds both v and its image.

@@ -1,5 +1,6 @@
 """Where the tensors of a point lie in a row."""
 
+import functools
 import math
 
 import torch
@@ -39,6 +40,11 @@ class Layout:
             entries = [torch.full((1, n), w, dtype=self.wide, device=self.device) for w, n in pairs]
             self.weights = torch.cat(entries, -1)
 
+    @functools.cached_property
+    def axes(self) -> Tensor:
+        """The stack of the unit vectors along the entries of one row."""
+        return torch.eye(self.width, dtype=self.wide, device=self.device).unsqueeze(1)
+
     def parts(self, rows: Tensor) -> tuple[Tensor, ...]:
         """The columns of each factor."""
         return (rows,) if len(self.sizes) == 1 else rows.split_with_sizes(self.sizes, -1)
@@ -47,7 +53,8 @@ class Layout:
         """The tensors of the point or vector in `rows`, shaped as the user has them."""
         stack = rows.shape[:-2] if rows.ndim > 2 else ()
         if self.simple:
-            return [rows.reshape(stack + self.shapes[0])]
+            shape = stack + self.shapes[0]
+            return [rows.view(*shape) if shape and rows.is_contiguous() else rows.reshape(shape)]
         parts = self.parts(rows)
         if not self.real:
             parts = tuple(

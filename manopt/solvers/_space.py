@@ -159,13 +159,16 @@ class Space(Layout):
         """That of `x`, if the space is `framed` and `x` is plain rows. The latest few are kept."""
         if not self.framed or x.ndim > 2 or x.requires_grad:
             return None
-        frames, version = self._frames, versions_of((x,))
+        frames = self._frames
         for i, (known, then, frame) in enumerate(frames):
-            if known is x and then == version:
-                frames.insert(0, frames.pop(i))
+            if known is x and then == versions_of((x,)):
+                if i:
+                    frames.insert(0, frames.pop(i))
                 return frame
-        frame = Frame(self, self.sources, widened(x))
-        self._frames = [(x, version, frame), *frames[: _FRAMES - 1]]
+        return self._keep(x, Frame(self, self.sources, widened(x)))
+
+    def _keep(self, x: Tensor, frame: Frame) -> Frame:
+        self._frames = [(x, versions_of((x,)), frame), *self._frames[: _FRAMES - 1]]
         return frame
 
     def coordinates(self, x: Tensor, v: Tensor) -> Tensor:
@@ -222,13 +225,30 @@ class Space(Layout):
             return self.unweighted(frame.hessian(*map(widened, (egrad, ehess_v, v))))
         return self.unweighted(self._vector("riemannian_hessian", x, egrad, ehess_v, v))
 
+    def hessian_at(self, x: Tensor, egrad: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """`hessian` as a function of its last two arguments, with what they share done once."""
+        if not (self.plain and self._projection) or x.requires_grad or egrad.requires_grad:
+            return functools.partial(self.hessian, x, egrad)
+        columns = self.leaves, self.split(widened(x)), self.split(widened(egrad))
+        bendings = [leaf._bending(*parts) for leaf, *parts in zip(*columns, strict=True)]
+
+        def hessian(ehess_v: Tensor, v: Tensor) -> Tensor:
+            parts = zip(bendings, self.split(widened(v)), strict=True)
+            bent = self.join([bend(a) if bend else torch.zeros_like(a) for bend, a in parts])
+            return self.unweighted(self.tangent(x, ehess_v - bent))
+
+        return hessian
+
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         if self.euclidean:
             return x + v if v.dtype is self.dtype else (x + v).to(self.dtype)
         if self._retraction and (y := self._retraction(x, v)) is not None:
             return y
         if v.ndim == 2 and (frame := self.frame(x)):
-            return frame.retract(widened(v), self._retract_factor)
+            y, places = frame.retract(widened(v), self._retract_factor)
+            if any(places) and not y.requires_grad:
+                self._keep(y, Frame(self, self.sources, widened(y), places))
+            return y
         return self.join(self.each(self._retract_factor, x, v))
 
     def _retract_factor(self, leaf: Manifold, x: Tensor, v: Tensor) -> Tensor:

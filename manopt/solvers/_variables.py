@@ -76,9 +76,8 @@ class Variables:
             squares = leaf._squares(x, axes)
             return _spread(x, squares != 0 if framed(leaf) else squares)
 
-        axes = torch.eye(space.width, dtype=space.wide, device=space.device)[:, None]
-        x = space.start[:1].expand_as(space.start)
-        return space.join(space.each(shares, x, axes.expand(-1, space.count, -1), wide=True))[:, 0]
+        x, axes = space.start[:1].expand_as(space.start), space.axes.expand(-1, space.count, -1)
+        return space.join(space.each(shares, x, axes, wide=True))[:, 0]
 
     def lengths(self, x: Tensor, v: Tensor) -> Tensor:
         """The length of the tangent vector `v` in each variable."""

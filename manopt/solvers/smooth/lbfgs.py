@@ -197,4 +197,5 @@ def _learn(state: _State, s: Tensor, y: Tensor, mask: Tensor, inner: _Inner) -> 
 
 def _against(inner: _Inner, v: Tensor, ring: Tensor) -> Tensor:
     """The inner products of `v` with a ring, as (problems, 1, pairs)."""
-    return inner(v, ring.transpose(0, 1)).permute(1, 2, 0)
+    products: Tensor = inner(v, ring.transpose(0, 1))
+    return products.permute(1, 2, 0)
