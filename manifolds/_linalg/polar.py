@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._host import on_host
+from .._host import can_look, on_host
 from .._inputs import tolerance
 from .autograd import apply
 from .factorisations import qr, svd, svdvals
 from .householder import householder_q
 from .lyapunov import Lyapunov
 from .newton_schulz import newton_schulz_step
-from .products import add_product, gram, identity, largest, matmul, skew, sym
+from .products import add_product, all_finite, gram, identity, largest, matmul, skew, sym
 
 
 def polar(a: Tensor, proper: bool = False, floor: Tensor | float = 0.0) -> Tensor:
@@ -24,6 +24,8 @@ def polar(a: Tensor, proper: bool = False, floor: Tensor | float = 0.0) -> Tenso
     A matrix that is not finite gets NaN.
     """
     scale = largest(a.detach(), 2, keepdim=True)
+    if can_look(scale) and all_finite(scale.log()):  # No matrix is zero, or not finite.
+        return apply(_Polar, a / scale, proper, floor / scale)
     finite = scale.isfinite()
     scale = torch.where(finite & (scale > 0), scale, 1)
     a = torch.where(finite, a / scale, 0)

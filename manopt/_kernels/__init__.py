@@ -199,12 +199,12 @@ class Kernel:
         return None if self.run() else new
 
     def rebound(self, members: int) -> tuple[Any, Any, Any]:
-        """For `run` with no slots: the tables of points, vectors and targets, to write into."""
-        names = ("source", "gradients", "target")
-        for name in names:
-            self.bind_addresses(name, [0] * members)
-        source, gradients, target = (self.tables[name] for name in names)
-        return source, gradients, target
+        """For `run` with no slots: new tables of points, vectors and targets, to fill and keep."""
+        job, table = self.job, ctypes.c_size_t * members
+        tables = table(), table(), table()
+        job.source, job.gradients, job.target = map(ctypes.addressof, tables)
+        job.members = members
+        return tables
 
 
 _DOUBLE = torch.zeros((), dtype=torch.float64, device="cpu")

@@ -14,20 +14,22 @@ class _Factor:
     def __init__(self, kernel: Kernel, offset: int, block: int) -> None:
         """In bytes: its place in a row, and the distance between the blocks that are addressed."""
         self.kernel, self.offset, self.block = kernel, offset, block
-        self.tables = kernel.rebound(1)
+        self.tables, kernel.job.threads = kernel.rebound(1), torch.get_num_threads()
+        self.size, self.step = block, kernel.library.step
 
     def run(self, point: int, vector: int, target: int, point_size: int, size: int) -> int:
         """On the memory at these addresses; says how many points it has left alone."""
         offset, block = self.offset, self.block
-        if len(self.tables[0]) * block != size:
-            self.tables = self.kernel.rebound(size // block)
+        if size != self.size:
+            self.tables, self.size = self.kernel.rebound(size // block), size
         points, vectors, targets = self.tables
         if size == block:
             points[0], vectors[0], targets[0] = point + offset, vector + offset, target + offset
         else:
             points[:] = [*range(point + offset, point + point_size, block)] * (size // point_size)
             vectors[:], targets[:] = (range(a + offset, a + size, block) for a in (vector, target))
-        return self.kernel.run()
+        left: int = self.step(self.kernel.address)
+        return left
 
 
 class Rows:

@@ -1,6 +1,7 @@
 """The numbers that steer a solve are NumPy arrays on the host, with a row for each problem."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, TypeAlias, overload
 
 import numpy as np
@@ -50,6 +51,11 @@ def between(low: float, a: Array, high: float) -> bool:
     if a.size == 1:
         return bool(low < a.item() < high)
     return every((low < a) & (a < high))
+
+
+def numbers(*columns: Array) -> Sequence[Any]:
+    """The columns; or for one problem its numbers, on which operators are far quicker."""
+    return [a[0, 0] for a in columns] if len(columns[0]) == 1 else columns
 
 
 def finite(a: Array) -> Array:

@@ -1,6 +1,7 @@
 """On a quotient manifold, a cost must have one value for all the tensors that stand for a point."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..manifolds import Manifold
@@ -71,5 +72,9 @@ def _horizontal(leaf: Manifold, x: Tensor, a: Tensor) -> Tensor:
 def _vertical(leaf: Manifold, x: Tensor, a: Tensor) -> Tensor:
     """The part of `a` that changes the tensor `x`, and not the point that it stands for."""
     x, a = widen(x), widen(a)
-    along = (_moved(leaf, x, _STEP * a) - _moved(leaf, x, -_STEP * a)) / (2 * _STEP)
+    if not _is_quotient(leaf):
+        return torch.zeros_like(a)
+    step = _STEP * a
+    ends = _moved(leaf, x, torch.stack([step, -step]))
+    along = (ends[0] - ends[1]) / (2 * _STEP)
     return along - _horizontal(leaf, x, along)

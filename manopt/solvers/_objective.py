@@ -184,9 +184,10 @@ class Objective:
             watch(value)
         # The graph is retained, since the cost may close over tensors that have one of their own.
         grads = gradients(value, seed, leaves, keep_graph)
-        if all(grad is None for grad in grads):
+        used = [grad for grad in grads if grad is not None]
+        if not used:
             raise ValueError(NO_AUTOGRAD)
-        return leaves, value, filled(grads, leaves)
+        return leaves, value, used if len(used) == len(leaves) else filled(grads, leaves)
 
     def _seed(self, value: Tensor) -> Tensor:
         ones = self._ones
@@ -196,7 +197,7 @@ class Objective:
 
     def _traced(self, leaves: list[Tensor]) -> Tensor:
         try:
-            return self.functions.value(unflatten(self.space.manifold, iter(leaves)))
+            return self.functions.value(unflatten(self.space.manifold, leaves))
         except RuntimeError as error:
             if "numpy()" not in str(error):
                 raise
@@ -230,8 +231,8 @@ class Objective:
     def _read(self, value: Tensor, kept: Tensor | None, copy: bool = True) -> Tensor:
         """A value that autograd has just made needs no `copy`."""
         self._check_shape(value)
-        space = self.space
-        cost = value.detach().reshape(-1, 1)
+        space, cost = self.space, value.detach()
+        cost = cost.reshape(-1, 1) if cost.ndim else cost.view(1, 1)
         if copy or cost.dtype is not space.wide or cost.device != space.device:
             cost = cost.to(space.device, space.wide, copy=True)
         cost = cost if cost.shape[0] == space.count else cost.expand(space.count, 1)

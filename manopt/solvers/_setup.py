@@ -1,12 +1,12 @@
 """From the user's arguments to a start, and the shape of the batch."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from .._start import admit, label, read_point
 from ..manifolds import Manifold
@@ -95,22 +95,22 @@ def survey(objective: Objective) -> Sample:
     space, functions = objective.space, objective.functions
     if not functions.automatic:
         return objective.sample(space.start)
-    sizes: list[int] = []
-    single: list[bool] = []
+    sizes: list[tuple[int, torch.dtype]] = []
+    hooks: list[RemovableHandle] = []
 
     def note(grads: Sequence[Tensor | None]) -> None:
-        sizes.extend(a.numel() for a in grads if a is not None)
-        single.extend(real_dtype(a) != torch.float64 for a in grads if a is not None)
+        sizes.extend([(a.numel(), a.dtype) for a in grads if a is not None])
 
-    with contextlib.ExitStack() as hooks:
+    def watch(value: Tensor) -> None:
+        hooks.extend(node.register_prehook(note) for node in _nodes(value))
 
-        def watch(value: Tensor) -> None:
-            for node in _nodes(value):
-                hooks.callback(node.register_prehook(note).remove)
-
+    try:
         first = objective.sample(space.start, watch)
-    functions.graph_size = sum(sizes)
-    if any(single):
+    finally:
+        for hook in hooks:
+            hook.remove()
+    functions.graph_size = sum(size for size, _ in sizes)
+    if not {dtype for _, dtype in sizes} <= {torch.float64, torch.complex128}:
         space.single, space.eps = True, torch.finfo(torch.float32).eps
     return first
 

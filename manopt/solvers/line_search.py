@@ -1,13 +1,14 @@
 """A line search for each problem of a batch, which works below the rounding of the cost."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ..manifolds._inputs import integer, number
 from ._algebra import Plain
-from ._arrays import Array, every, some
+from ._arrays import Array, every, numbers, some
 from .problem import Problem
 from .sample import Sample
 
@@ -64,27 +65,39 @@ class LineSearch:
         t = t if active is problem.everywhere else t * algebra.view(active)
         trial, along = line.at(t)
         new_slope, s, step, most = problem.measure(trial, along, slope, t, longest)
-        start, noise = problem.read(here), problem.host_noise(here)
+        rise, noise = problem.read(trial).cost - problem.read(here).cost, problem.host_noise(here)
+        fell, flatter = self._wolfe(*numbers(s, noise, step, rise, new_slope))
+        if every(fell & flatter):
+            return trial, step
+        return self._narrow(line, _Bracket(s, most), trial, step, new_slope)
+
+    def _wolfe(self, s: Any, noise: Any, step: Any, rise: Any, new_slope: Any) -> tuple[Any, Any]:
+        """Whether a step from the slope `s` has lowered the cost enough, and the slope too."""
+        sound = (step > 0) & (s < 0) & (abs(rise + new_slope) < np.inf)
+        fell = sound & (rise < self.decrease * step * s) & (rise < -noise)
+        return fell, abs(new_slope) <= -(self.curvature or np.inf) * s
+
+    def _narrow(
+        self, line: "_Line", bracket: "_Bracket", trial: Sample, step: Array, new_slope: Array
+    ) -> tuple[Sample, Array]:
+        """Go on from a first trial that some problem has not clearly passed."""
+        problem, best, s = line.problem, line.here, bracket.slope
+        start, noise = problem.read(best), problem.host_noise(best)
         searching = (step > 0) & (s < 0)
-        best, bracket = here, None
         taken = lowest = np.zeros(step.shape)
         for remaining in reversed(range(self.max_trials)):
             now = problem.read(trial)
             rise = now.cost - start.cost
-            if not every(known := np.isfinite(rise + new_slope)):
+            if some(lost := ~np.isfinite(rise + new_slope)):
                 problem.objective.mends |= some(np.isnan(now.norm) & np.isfinite(rise))
-                rise[~known] = np.nan
-            fell = rise < np.minimum(self.decrease * step * s, -noise)
-            flatter = np.abs(new_slope) <= -(self.curvature or np.inf) * s
-            if every(done := searching & fell & flatter):
+                rise[lost] = np.nan
+            fell, flatter = self._wolfe(s, noise, step, rise, new_slope)
+            if every(fell & flatter):
                 return trial, step
             level, moved = np.abs(rise) <= noise, ~now.same(start)
             done = searching & moved & (fell | (level & (new_slope <= -_OVERSHOOT * s)))
-            if bracket is None:
-                if every((both := done & flatter) | ~searching):
-                    return trial.where(both, here), step * both
-                bracket = _Bracket(s, most)
-            done &= flatter | (fell & (new_slope < 0) & bracket.spent(step, rise, new_slope))
+            if some(searching & ~(done & flatter)):
+                done &= flatter | (fell & (new_slope < 0) & bracket.spent(step, rise, new_slope))
             # A true decrease is kept, in case no step turns out to meet both conditions.
             keep = done | (searching & fell & (rise < lowest))
             best, taken = trial.where(keep, best), np.where(keep, step, taken)
@@ -96,7 +109,7 @@ class LineSearch:
             if not some(searching := searching & ~bracket.closed & (moved | bracket.open)):
                 break
             step = np.where(searching, bracket.next(noise), 0)
-            trial, along = line.at(algebra.view(problem.column(step)))
+            trial, along = line.at(problem.space.algebra.view(problem.column(step)))
             (new_slope,) = problem.measure(trial, along)
         return best, taken
 
@@ -106,12 +119,12 @@ class _Line:
 
     def __init__(self, problem: Problem, here: Sample, d: Tensor) -> None:
         space, view = problem.space, problem.space.algebra.view
-        self.problem, self.x, self.vector, self.d = problem, here.x, d, view(d)
+        self.problem, self.here, self.vector, self.d = problem, here, d, view(d)
         self.w = space.coordinates(here.x, d) if space.orthonormal else d
 
     def at(self, t: Plain) -> tuple[Sample, Plain]:
         """The sample at this multiple, and the slope there."""
-        problem, x, w = self.problem, self.x, self.w
+        problem, x, w = self.problem, self.here.x, self.w
         space, algebra = problem.space, problem.space.algebra
         trial = problem.sample(space.retract(x, algebra.tensor(algebra.finite(t * self.d))))
         if not space.orthonormal:

@@ -57,8 +57,10 @@ class Sample(_Fields):
             if not (can_look(mask) and self.x.shape == other.x.shape):
                 return self._merged(mask, other)
             mask = mask.numpy()
-        if every(mask) or not some(mask):
-            return self if every(mask) else other
+        if every(mask):
+            return self
+        if not some(mask):
+            return other
         if len(mask) >= _MANY and self.x.is_cpu and self.x.shape[:-1] == (len(mask),):
             most, few, rows = (self, other, ~mask) if mask.mean() > 0.5 else (other, self, mask)
             merged = most._replaced(torch.from_numpy(rows.nonzero()[0]), few)
