@@ -41,7 +41,7 @@ class Covariance:
             fit.fixed,
             fit.parts,
         )
-        self.problem = Problem(fit.objective)
+        self.objective = fit.objective
         if fit.matrix_free:
             self.parts = [p._replace(dim=p.dim * (p.entries <= MOST_ENTRIES)) for p in fit.parts]
             self.evaluation, self.model = fit.evaluate(x), None
@@ -55,7 +55,7 @@ class Covariance:
         model, rank = self.model, self.space.column(self.space.dim)
         if model is None:
             evaluation = self.evaluation
-            chart = Chart(self.space, self.parts, evaluation.x, evaluation.entries)
+            chart = Chart(self.space, self.parts, evaluation.x, evaluation.reading[1])
             try:
                 operator = evaluation.gauss_newton()
             except RuntimeError as error:
@@ -67,7 +67,7 @@ class Covariance:
                     'differentiate twice; give linear_solver="direct"'
                 )
             here = evaluation.sample(evaluation.egrad())
-            columns = _inverse.of_operator(self.problem, here, operator, chart)
+            columns = _inverse.of_operator(Problem(self.objective), here, operator, chart)
             square, count = evaluation.square(), evaluation.count
         else:
             chart, square, count = model.chart, model.chart.put(model.square), model.count

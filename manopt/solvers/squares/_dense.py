@@ -1,11 +1,9 @@
 """A dense Jacobian, kept with the triangle of its QR factorisation: no JᵀJ is formed."""
 
-import math
-
 import numpy as np
 from torch import Tensor
 
-from .._arrays import Array, on_host
+from .._arrays import Array, every, on_host
 from ._chart import Chart
 from ._model import Model, inner
 from ._triangles import damped, solve, triangle
@@ -23,8 +21,8 @@ class Dense(Model):
         self.r, self.c = upper[:, :-1, :-1], upper[:, :-1, -1]
         squares = np.einsum("pij,pij->pj", upper, upper)
         self.norms, self.square = np.sqrt(squares[:, :-1]), squares[:, -1:]
-        self.finite = math.isfinite(squares.sum())
-        self.gradient = (self.c[:, None] @ self.r)[:, 0]
+        self.finite = every(np.isfinite(squares))
+        self.gradient = np.einsum("pi,pij->pj", self.c, self.r)
         eps, pivots = chart.space.eps, abs(self.r.diagonal(0, 1, 2))
         self.least_damping = np.where(pivots <= DEPENDENT * eps * self.norms, eps**0.5, eps**2)
         self._damped: tuple[Array, Array] | None = None
@@ -39,8 +37,8 @@ class Dense(Model):
         return solve(upper, -upper[:, :-1, -1], twice=False)
 
     def _times(self, step: Array) -> Array:
-        image: Array = self.r @ step[..., None]
-        return image[..., 0]
+        image: Array = np.einsum("pij,pj->pi", self.r, step)
+        return image
 
     def energy(self, step: Array) -> Array:
         image = self._times(step)

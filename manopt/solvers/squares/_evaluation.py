@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._gradient import filled
 from ...manifolds._linalg.products import largest, length
 from ...manifolds._torch import gradients
-from .._arrays import on_host
+from .._arrays import Array
 from .._hessian import Operator
 from .._space import Space, dot, fixed_generator, magnitude, widened
 from ..sample import Sample
@@ -173,15 +173,21 @@ class Evaluation:
         calls["cost"] += 1
         # A function may raise on NaN, so the start stands in for a point that is lost.
         kept = x.isfinite().all(-1, keepdim=True) if space.limited else None
-        tensors = space.split(x.clone() if kept is None else x.where(kept, space.start))
+        self._inside = x if kept is None else x.where(kept, space.start)
+        tensors = space.split(self._inside.clone())
         self.traced = [Traced(term, tensors, len(space.batch)) for term in terms]
         cost = functools.reduce(torch.add, [a.cost().to(space.device) for a in self.traced])
         self.cost = cost if kept is None else cost.where(kept, torch.nan)
-        table = on_host(torch.cat([self.cost, x], -1))
-        #: The cost and the points, on the host.
-        self.value, self.entries = table[:, :1], table[:, 1:]
-        #: The number of one problem's residuals.
-        self.count = sum(a.residuals.numel() for a in self.traced) // max(space.count, 1)
+
+    @functools.cached_property
+    def reading(self) -> list[Array]:
+        """The cost and the points, on the host."""
+        return self.space.algebra.read(self.cost, self.x)
+
+    @property
+    def count(self) -> int:
+        """The number of one problem's residuals."""
+        return sum(a.residuals.numel() for a in self.traced) // max(self.space.count, 1)
 
     def square(self) -> Tensor:
         """The sum of the weighted squares."""
@@ -213,7 +219,7 @@ class Evaluation:
         return self.scattered([traced.gradient() for traced in self.traced])
 
     def sample(self, egrad: Tensor) -> Sample:
-        return Sample(self.x, self.cost, self.space.gradient(self.x, egrad), egrad)
+        return Sample(self._inside, self.cost, self.space.gradient(self._inside, egrad), egrad)
 
     def gauss_newton(self) -> Operator | None:
         """JᵀWJ as a function of tangent vectors; None if autograd has no products with J."""

@@ -79,7 +79,7 @@ class Fit(Problem):
         return [term(term.gather(tensors)) for term in self.terms]
 
     def first_sample(self) -> Sample:
-        evaluation = self.evaluate(self.start)
+        evaluation = self.squares.evaluated(self.start)
         for traced in evaluation.traced:
             traced.require_independent_rows()
             traced.require_range()
@@ -88,10 +88,10 @@ class Fit(Problem):
         return self.linearise(evaluation)[0]
 
     def evaluate(self, x: Tensor) -> Evaluation:
-        return Evaluation(self.terms, self.space, x, self.objective.functions.calls)
+        return self.squares.evaluate(x)
 
     def linearise(self, evaluation: Evaluation) -> tuple[Sample, Model]:
-        chart = Chart(self.space, self.parts, evaluation.x, evaluation.entries)
+        chart = Chart(self.space, self.parts, evaluation.x, evaluation.reading[1])
         evaluation.calls["grad"] += 1
         model, egrad = self._model(evaluation, chart, False)
         if not model.finite and some(largest(~np.isfinite(model.norms)) & np.isfinite(model.cost)):
@@ -127,11 +127,11 @@ class Fit(Problem):
             if self._held is not None:
                 blocks[0].index_fill_(0, self._held, 0)
             model = Dense(chart, blocks[0])
-        model.roots, model.count, model.cost = roots, evaluation.count, evaluation.value
+        model.roots, model.count, model.cost = roots, evaluation.count, evaluation.reading[0]
         if mend or any(a.mode is not Mode.RESIDUALS for a in self.jacobians):
-            whole = egrad.isfinite().all(-1, keepdim=True)
-            if some(~on_host(whole) & np.isfinite(inner(model.gradient, model.gradient))):
-                egrad = egrad.where(whole, chart.egrad(chart.put(model.gradient)))
+            lost = largest(~np.isfinite(on_host(egrad)))
+            if some(lost) and some(lost & np.isfinite(inner(model.gradient, model.gradient))):
+                egrad = chart.egrad(chart.put(model.gradient)).where(chart.put(lost), egrad)
                 self.squares.mended = lambda x: self.linearise(self.evaluate(x))[0]
         return model, egrad
 
@@ -149,7 +149,7 @@ class Fit(Problem):
         """The same, but at no cost if it is the latest."""
         if self._latest is not None and self._latest[0].x.equal(x):
             return self._latest
-        return self.linearise(self.evaluate(x))
+        return self.linearise(self.squares.evaluated(x))
 
     def advance(self, chart: Chart, step: Array) -> Tensor:
         """`retract` by coordinates, but along the paths that keep residuals closest to linear."""
@@ -201,7 +201,7 @@ class Fit(Problem):
         """The problems whose every residual is so far out that the loss is flat there, and high."""
         if any(term.loss is None for term in self.terms) or not (self.count and self.dim):
             return on_host(self.nowhere)
-        evaluation = self.evaluate(x)
+        evaluation = self.squares.evaluated(x)
         traced, excess = evaluation.traced, evaluation.cost
         for a in traced:
             excess = excess - a.term.cost(torch.zeros_like(a.value)).reshape(-1, 1)

@@ -12,7 +12,7 @@ from ..sample import Sample
 from ..solver import Solver
 from ..stopping import State, Verdict
 from ._fit import NEAREST_TO_BOUND, Fit
-from ._model import Model
+from ._model import Model, choose
 from ._runaway import RECEDING_STEPS, receding
 from ._scales import Scales
 from ._secants import MOST_PAIRS, Pair, improved
@@ -47,7 +47,9 @@ _MOST_DAMPING = 1e30
 class Linearised(State):
     model: Model
     scales: Scales
+    #: The damping as a share, and the diagonal that it adds to JᵀJ.
     damping: Array
+    diagonal: Array
     #: The next step, and its predicted reduction.
     step: Array
     predicted: Array
@@ -101,7 +103,7 @@ class LevenbergMarquardt(Solver):
         # Nielsen's rule, but quicker to trust a model that has proved exact.
         least = np.where(abs(found.ratio - 1) < _EXACT, _QUICK_FALL, 1 / 3)
         factor = np.maximum(1 - (2 * found.ratio - 1) ** 3, least)
-        damping = found.damping * np.where(mask & ~found.exhausted, factor, 1)
+        damping = found.damping * choose(mask & ~found.exhausted, factor, 1)
         share = state.predicted / state.model.square
         scales = Scales(fit, found.model, state.scales)
         precise = not some(share >= _NEAR)
@@ -130,31 +132,31 @@ def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
     along it, which costs no factorisation and follows a narrow valley.
     """
     model, scales, damping, chart = state.model, state.scales, state.damping, state.model.chart
-    step, predicted, noise = state.step, state.predicted, scales.noise
+    step, predicted, diagonal = state.step, state.predicted, state.diagonal
     move, secant = improved(state.pairs, model.gradient, step)
     searching, late = active, False
-    corrected = misled = active & False
+    corrected = misled = np.zeros(active.shape, np.bool_)
     taken = turn = np.zeros(step.shape)
-    ratio, growth = np.ones(damping.shape), 2.0
+    ratio, growth = misled + 1.0, 2.0
     while True:
         hopeful = (predicted > 0) & (damping < (0 if late else _MOST_DAMPING))
-        taken = np.where(searching, np.where(hopeful, move, 0), taken)
+        taken = choose(searching, choose(hopeful, move, 0), taken)
         evaluation = fit.evaluate(fit.advance(chart, taken))
-        moved = largest(evaluation.entries != chart.entries)
-        searching, fall = searching & moved, model.cost - evaluation.value
+        cost, entries = evaluation.reading
+        moved = largest(entries != chart.entries)
+        searching, fall = searching & moved, model.cost - cost
         # Where rounding hides the reduction, the model is believed, and the damping stays.
-        hidden = np.maximum(predicted, -fall) <= noise
-        ratio = np.where(searching, np.where(hidden, 0.5, fall / predicted), ratio)
-        corrected = searching & (ratio < _GOOD) & ~(corrected | secant | hidden)
+        hidden = np.maximum(predicted, -fall) <= scales.noise
+        ratio = choose(searching, choose(~hidden, fall / predicted, 0.5), ratio)
+        searching = searching & ~(hidden | (abs(ratio - 1) <= _EXACT))
+        corrected = searching & (ratio < _GOOD) & ~(corrected | secant)
         if some(corrected):
-            diagonal, residuals = scales.damping(damping), evaluation.residuals(model.roots)
+            residuals = evaluation.residuals(model.roots)
             turn = -model.inverse(model.adjoint(residuals) + diagonal * step, diagonal)
             corrected = corrected & (scales.square(turn) < scales.square(step) / 4)
-        refused = ~(ratio > _ACCEPTED)
-        if some(doubtful := searching & (abs(ratio - 1) > _EXACT) & ~(refused | hidden)):
-            way = scales.square(scales.ranges())
-            refused = refused | (doubtful & (scales.square(taken) > _LEAP**2 * way) & (way > 0))
-        searching = searching & (corrected | refused)
+        if some(doubtful := searching & (ratio > _ACCEPTED) & ~corrected):
+            leaps = (scales.square(taken) > _LEAP**2 * scales.way) & (scales.way > 0)
+            searching = searching & (leaps | ~doubtful)
         if not some(searching):
             sample, new = fit.linearise(evaluation)
             if not some(searching := moved & _is_broken(new, scales, damping, fit)):
@@ -170,9 +172,9 @@ def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
             quotient = np.where(np.isfinite(quotient) & (growth >= 8), quotient, 0)
             damping = np.where(failed, growth * damping + (growth - 1) * quotient, damping)
             growth = growth * (1 + failed)
-            step = np.where(failed, model.step(scales.damping(damping), False), step)
+            step = choose(failed, model.step(diagonal := scales.damping(damping), False), step)
             predicted = model.predicted(step)
-        move = np.where(corrected, step + turn, step)
+        move = choose(corrected, step + turn, step)
 
 
 def _is_broken(new: Model, scales: Scales, damping: Array, fit: Fit) -> Array | bool:
@@ -185,9 +187,9 @@ def _is_broken(new: Model, scales: Scales, damping: Array, fit: Fit) -> Array | 
 
 def _planned(here: Sample, scales: Scales, damping: Array, precise: bool) -> Linearised:
     model, fit = scales.model, scales.fit
-    step = model.step(scales.damping(damping), precise)
+    step = model.step(diagonal := scales.damping(damping), precise)
     predicted, fit.floor = model.predicted(step), scales.floor
-    return Linearised(here, model, scales, damping, step, predicted, ready=predicted < 0)
+    return Linearised(here, model, scales, damping, diagonal, step, predicted, ready=predicted < 0)
 
 
 def _mark_ready(before: Linearised, state: Linearised, slow: Array, active: Array) -> None:

@@ -1,15 +1,21 @@
 """The linear model r + Jp of the weighted residuals, in the coordinates of a chart."""
 
+import numpy as np
 from torch import Tensor
 
-from .._arrays import Array
+from .._arrays import Array, every
 from ._chart import Chart
 
 
 def inner(u: Array, v: Array) -> Array:
     """The inner products of rows, as a column."""
-    products: Array = u[:, None] @ v[..., None]
-    return products[:, 0]
+    products: Array = u.dot(v.T) if len(u) == 1 else np.einsum("ij,ij->i", u, v)[:, None]
+    return products
+
+
+def choose(mask: Array, a: Array, b: Array | float) -> Array:
+    """`np.where`, at little cost if the mask holds throughout."""
+    return a if every(mask) else np.where(mask, a, b)
 
 
 class Model:

@@ -1,5 +1,7 @@
 """What the steps of a linear model are measured by. None of it depends on a variable's unit."""
 
+import functools
+
 import numpy as np
 
 from .._arrays import Array, every, largest
@@ -54,6 +56,11 @@ class Scales:
         """A long way for each coordinate: its distance to zero or to its start."""
         entries, first = self.model.chart.entries, self.fit.first_entries
         return self.model.chart.spans(np.maximum(abs(entries), abs(entries - first)))
+
+    @functools.cached_property
+    def way(self) -> Array:
+        """The `square` of a step by those."""
+        return self.square(self.ranges())
 
     def negligible(self, step: Array, tol: float) -> Array:
         """Whether each coordinate is within rounding or `tol`. A start at zero has a range of 1."""
