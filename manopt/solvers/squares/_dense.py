@@ -13,6 +13,8 @@ DEPENDENT = 30
 
 
 class Dense(Model):
+    r: Array
+
     def __init__(self, chart: Chart, columns: Tensor) -> None:
         """`columns` are those of [J r], of shape (columns, problems, residuals)."""
         self.chart, self.columns = chart, columns
@@ -51,5 +53,7 @@ class Dense(Model):
     def inverse(self, b: Array, damping: Array) -> Array:
         return solve(self._factor(damping), b, twice=True)
 
-    def adjoint(self, vectors: list[Tensor]) -> Array:
-        return on_host(vectors[0].unsqueeze(1) @ self.columns[:-1].permute(1, 2, 0))[:, 0]
+    def adjoint(self, vectors: list[Tensor], mask: Array) -> Array:
+        rows, slopes = slice(None) if every(mask) else mask.nonzero()[0], np.zeros(self.c.shape)
+        slopes[rows] = on_host((self.columns[:-1, rows] * vectors[0][rows]).sum(-1)).T
+        return slopes

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._gradient import filled
 from ...manifolds._linalg.products import largest, length
-from ...manifolds._torch import gradients
+from ...manifolds._torch import gradients, gradients_of
 from .._arrays import Array
 from .._hessian import Operator
 from .._space import Space, dot, fixed_generator, magnitude, widened
@@ -120,6 +120,14 @@ class Traced:
         if grads[slot].requires_grad:
             (image,) = gradients(grads[slot], change, [seed], False)
         return torch.zeros_like(seed) if image is None else image
+
+    def bend(self, *changes: Tensor) -> list[Tensor]:
+        """The change of Jᵀu with these changes of the inputs, while u stays as it is."""
+        pairs = zip(self.linear_in_seed()[1], changes, strict=True)
+        live = [(grad, change) for grad, change in pairs if grad.requires_grad]
+        outputs, seeds = [a for a, _ in live], [b for _, b in live]
+        grads = gradients_of(outputs, seeds, self.inputs, False) if live else [None] * len(changes)
+        return filled(grads, self.inputs)
 
     def times(self, changes: list[Tensor]) -> Tensor:
         """J times changes of all the inputs, as rows."""

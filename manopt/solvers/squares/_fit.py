@@ -22,6 +22,7 @@ from ._chart import Chart, Part
 from ._dense import Dense
 from ._evaluation import Evaluation
 from ._jacobian import Jacobian, Mode, fill_by_differences
+from ._local import Expanded, Preconditioned
 from ._model import Model, inner
 from ._objective import Squares
 from ._selection import Layout, is_bounded, spread
@@ -220,23 +221,26 @@ class Fit(Problem):
             return Local(self, here)
         if self.algebra:
             self.algebra.deflate()
+        sample, model = self._latest
         if not is_dense(self, self.dim, mask):  # A dense Hessian shows each variable's curvature.
-            model = self._latest[1]
             gaps = model.chart.gaps  # A positive entry is measured by itself.
             norms = model.norms * (1 if gaps is None else np.where(gaps < np.inf, gaps, 1))
             curvature = model.chart.by_entry(norms**2)
             curvature = curvature.where(curvature > 0, curvature.amax(-1, keepdim=True))
             self.variables.bound_sizes(here.x, here.cost, curvature, self.column(mask))
-        return _Preconditioned(self, here)
+        elif model.r is not None and self._is_plain() and sample.x.equal(here.x):
+            return Expanded(self, here, model.r, functools.partial(self._second_term, here.x))
+        return Preconditioned(self, here)
 
+    def _is_plain(self) -> bool:
+        """Whether the model has JᵀJ by all the entries, with no loss and to full precision."""
+        exact = self.squares.mended is None and self.jacobians[0].mode is not Mode.DIFFERENCES
+        whole = self.space.euclidean and self._held is None and self.terms[0].loss is None
+        return exact and whole and self.eps == torch.finfo(torch.float64).eps
 
-class _Preconditioned(Local):
-    """The true Hessian, which JᵀJ is close to."""
-
-    preconditioned = True
-
-    def continues(self, earlier: Local) -> bool:
-        return True
+    def _second_term(self, x: Tensor) -> Tensor:
+        self.objective.functions.calls["hessp"] += x.shape[-1]
+        return self.jacobians[0].second_term(self.squares.evaluated(x).traced[0], self.space)
 
 
 def _path(leaf: Manifold) -> Callable[[Any, Tensor, Tensor], Tensor] | None:

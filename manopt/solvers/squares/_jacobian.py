@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...manifolds._torch import batched
-from .._space import widened
+from .._space import Space, widened
 from ._chart import Chart
 from ._evaluation import Traced, as_real, is_out_of_memory
 
@@ -100,6 +100,14 @@ class Jacobian:
                     a = (basis @ a.unflatten(1, (basis.shape[1], basis.shape[3]))).flatten(1, 2)
                 (own if whole else own[..., some]).copy_(a.transpose(0, 1))
         return [grad.squeeze(-1) for grad in grads.values()]
+
+    def second_term(self, traced: Traced, space: Space) -> Tensor:
+        """Σ rᵢ∇²rᵢ by the entries of all the inputs, with the shape (rows, entries, entries)."""
+        traced.linear_in_seed()
+        axes = _axes(traced.residuals, space.width, slice(0, space.width))
+        if self._batch >= space.width:
+            return space.join(batched(traced.bend, *space.split(axes))).transpose(0, 1)
+        return torch.stack([space.join(traced.bend(*space.split(a))) for a in axes], 1)
 
     def _chunks(self, count: int) -> list[slice]:
         return [slice(i, min(i + self._batch, count)) for i in range(0, count, self._batch)]

@@ -152,7 +152,7 @@ def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
         corrected = searching & (ratio < _GOOD) & ~(corrected | secant)
         if some(corrected):
             residuals = evaluation.residuals(model.roots)
-            turn = -model.inverse(model.adjoint(residuals) + diagonal * step, diagonal)
+            turn = -model.inverse(model.adjoint(residuals, corrected) + diagonal * step, diagonal)
             corrected = corrected & (scales.square(turn) < scales.square(step) / 4)
         if some(doubtful := searching & (ratio > _ACCEPTED) & ~corrected):
             leaps = (scales.square(taken) > _LEAP**2 * scales.way) & (scales.way > 0)

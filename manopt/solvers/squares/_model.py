@@ -33,6 +33,8 @@ class Model:
     finite: bool
     #: The number of one problem's residuals.
     count: int
+    #: The triangle of the QR factorisation of J, if that is dense.
+    r: Array | None = None
     #: The least damping, as a share of a column's length squared, that a step can resolve.
     least_damping: Array | float
 
@@ -55,6 +57,6 @@ class Model:
         """A positive definite stand-in for (JᵀJ + d²)⁻¹b, for the last `damping` given."""
         raise NotImplementedError
 
-    def adjoint(self, vectors: list[Tensor]) -> Array:
-        """Jᵀ times a vector that is shaped like each term's residuals."""
+    def adjoint(self, vectors: list[Tensor], mask: Array) -> Array:
+        """Jᵀ times a vector that is shaped like each term's residuals, where `mask` asks for it."""
         raise NotImplementedError

@@ -81,7 +81,7 @@ class Sparse(Model):
         diagonals = on_host(shift[0]), on_host(self.squares[0])
         return deflated(solve, times, *diagonals, _RESOLVED * self.algebra.shift)
 
-    def adjoint(self, vectors: list[Tensor]) -> Array:
+    def adjoint(self, vectors: list[Tensor], mask: Array) -> Array:
         return on_host(self._adjoint(vectors))
 
     def _adjoint(self, vectors: list[Tensor]) -> Tensor:
