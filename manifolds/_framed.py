@@ -150,9 +150,10 @@ class Framed(Manifold, Generic[Place]):
         return self._held(self._exp(at, time * self._log(at, self._place(y))).to(x.dtype))
 
     def _stride(self, x: Tensor, noise: Tensor) -> Tensor:
-        at = self._place(x)
-        w = widen(noise) * (self._span(at) / math.sqrt(max(self.dim, 1)))
-        return self._unwhiten(at, w).to(x.dtype)
+        return self._stride_at(self._place(x), widen(noise)).to(x.dtype)
+
+    def _stride_at(self, at: Place, noise: Tensor) -> Tensor:
+        return self._unwhiten(at, noise * (self._span(at) / math.sqrt(max(self.dim, 1))))
 
     def _span(self, at: Place) -> Tensor | float:
         """A distance that counts as a long way."""

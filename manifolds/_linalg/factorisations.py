@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._host import on_host
+from .._host import can_look, on_host
 from .._inputs import has_double, like_point
 from .._torch import transforms_active
 from .autograd import differentiated_twice
-from .products import doubled, largest, matmul
+from .products import all_finite, doubled, largest, matmul
 
 # cuSOLVER refuses a batch of about 32,000 matrices, and counts the bytes of one in 32 bits.
 _MOST_MATRICES, _MOST_ENTRIES = 2**13, 2**26
@@ -19,6 +19,9 @@ _MOST_MATRICES, _MOST_ENTRIES = 2**13, 2**26
 
 def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
     """Rising eigenvalues, and eigenvectors. A matrix that is not finite gets NaN values."""
+    if can_look(a) and all_finite(a):
+        values, vectors = _run(torch.linalg.eigh, a)
+        return values, vectors
     finite = largest(a, 2, keepdim=True).isfinite()  # Else torch would raise for the whole batch.
     values, vectors = _run(torch.linalg.eigh, torch.where(finite, a, 0))
     return torch.where(finite[..., 0], values, math.nan), vectors

@@ -35,7 +35,7 @@ class Basis:
         for factor in self._factors:
             own = np.abs(factor.axes).argmax(0) if len(factor.axes) else 0
             own = np.where(factor.axes.any(0), own, len(factor.axes))
-            each = np.r_[np.arange(len(factor.axes)), np.full(factor.curved, len(factor.axes))]
+            each = np.minimum(np.arange(len(factor.axes) + factor.curved), len(factor.axes))
             offsets = first + (len(factor.axes) + 1) * np.arange(factor.points)[:, None]
             labels.append((offsets + own).ravel())
             owners.append((offsets + each).ravel())
@@ -94,10 +94,11 @@ class Basis:
         for factor, own, *pair in zip(self._factors, *stacks, strict=True):
             if n := factor.curved:
                 shape = (n, space.count * factor.points, -1)
-                a, b, c = (d[:n].reshape(shape).transpose(0, 1) for d in (own, *pair))
+                a = own[:n].reshape(shape).transpose(0, 1)
+                b, c = (a if d is own else d[:n].reshape(shape).transpose(0, 1) for d in pair)
                 root = torch.linalg.cholesky_ex(b @ c.mT).L
                 new = torch.linalg.solve_triangular(root, a, upper=False).transpose(0, 1)
-                new = new.reshape(n, *own.shape[1:]).nan_to_num(0, 0, 0)
+                new = new.reshape(n, *own.shape[1:]).nan_to_num_(0, 0, 0)
                 own = new if n == len(own) else torch.cat([new, own[n:]])
             pieces.append(own)
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)

@@ -51,6 +51,10 @@ class Frame:
     def unwhiten(self, w: Tensor) -> Tensor:
         return w @ self._matrix("_unwhiten") if self._small else self._by_factor("_unwhiten", w)
 
+    def stride(self, noise: Tensor) -> Tensor:
+        """`Manifold._stride`, where all factors are `Framed`."""
+        return self._by_factor("_stride_at", noise)
+
     def _matrix(self, name: str) -> Tensor:
         if name not in self._matrices:
             self._matrices[name] = self._by_factor(name, self.layout.axes).squeeze(1)

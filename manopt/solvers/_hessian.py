@@ -36,14 +36,14 @@ class Hessian:
         self._noise = space.eps ** (2 / 3 if objective.functions.differenced else 1)
         #: The step of differences, as a share of each variable's size.
         self._step = space.column(self._noise ** (1 / 3 if central else 1 / 2))
-        self._stretch = space.column(1)
+        self._stretch = space.ones
         #: The problems whose products need no differences, and whether that is all, or any.
         self.exact = space.column(objective.functions.hessp is not None)
         self._all = self._any = self._checked = objective.functions.hessp is not None
         #: The problems for which no two differences agreed.
         self.rough = space.column(False)
         #: The rough curvature of each variable, by which their shares of a vector are compared.
-        self.curvature = space.column(1)
+        self.curvature = space.ones
         #: The problems for which products have been compared with differences.
         self.checked = np.zeros((space.count, 1), np.bool_)
         self._batches = True

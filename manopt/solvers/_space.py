@@ -7,7 +7,7 @@ number for each problem is a column, which broadcasts against rows.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -113,6 +113,11 @@ class Space(Layout):
         dtype = torch.bool if isinstance(value, bool) else self.wide
         return torch.full((self.count, 1), value, dtype=dtype, device=self.device)
 
+    @functools.cached_property
+    def ones(self) -> Tensor:
+        """A column of ones. Do not write into it."""
+        return self.column(1)
+
     def each(
         self, operation: Callable[..., Any] | str, *rows: Tensor, wide: bool = False
     ) -> list[Tensor]:
@@ -122,13 +127,12 @@ class Space(Layout):
         float64, whose range holds the square of any float32 gradient.
         """
         dtype = self.wide if wide and self.plain else self.dtype
-        rows = tuple(a if a.dtype is dtype else a.to(dtype) for a in rows)
+        given: Sequence[Tensor] = [a if a.dtype is dtype else a.to(dtype) for a in rows]
         # Unless a point is factorised once for a whole stack of vectors.
         shared = self.plain and operation in _BROADCASTING and rows[-1].ndim > 2
-        if not shared and any(a.ndim > 2 for a in rows):
-            rows = torch.broadcast_tensors(*rows)
-        columns = [self.split(a) for a in rows]
-        parts = zip(self.leaves, *columns, strict=True)
+        if not shared and max(map(Tensor.dim, rows)) > 2:
+            given = torch.broadcast_tensors(*given)
+        parts = zip(self.leaves, *map(self.split, given), strict=True)
         if isinstance(operation, str):
             return [getattr(leaf._unchecked, operation)(*tensors) for leaf, *tensors in parts]
         return [operation(*arguments) for arguments in parts]

@@ -112,6 +112,8 @@ class Variables:
         space = self.space
         if not self._has_strides:
             return space.tangent(x, noise)
+        if all(space.sources) and (frame := space.frame(x)):
+            return frame.stride(widened(noise))
 
         def draw(leaf: Manifold, x: Tensor, a: Tensor) -> Tensor:
             stride = leaf._stride(x, a)
@@ -149,6 +151,8 @@ class Variables:
         """About how far each variable moves if its entries change by these amounts."""
         if self.all_flat:
             return self.lengths(x, entries)
+        if not self.any_flat:
+            return self.lengths(x, self.space.tangent(x, self.signs * entries))
         curved = self.space.tangent(x, (self.signs * entries).where(~self.flat, 0))
         return self.lengths(x, torch.where(self.flat, entries.to(curved), curved))
 
@@ -275,7 +279,8 @@ class Variables:
         own = self.spanned(x, x.abs())
         if space.plain:  # Such a metric's projection can magnify.
             own = own.fmin(self.lengths(x, x * self.signs))
-        return space.eps * (own + self.sizes(x) * ~self.flat[:, : own.shape[-1]])
+        sizes = self.sizes(x)
+        return space.eps * (own + (sizes * ~self.flat if self.any_flat else sizes))
 
     def extent(self, x: Tensor, v: Tensor) -> Tensor:
         """The most that `v` moves any variable, as a share of its size."""

@@ -59,7 +59,7 @@ class Problem:
         self.second_order, self.deadline = Hessian(objective), deadline
         self.preconditioner, self._generator = preconditioner, generator
         #: Columns of ones, of True and of False. Do not write into them.
-        self.ones, self.everywhere, self.nowhere = map(space.column, (1, True, False))
+        self.ones, self.everywhere, self.nowhere = space.ones, *map(space.column, (True, False))
         self._factor, self._endless = self.ones, space.algebra.view(space.column(math.inf))
         self._measured: tuple[Array, Array] | None = None
         #: The manifold, and the number of problems.
@@ -328,22 +328,16 @@ class Problem:
     def calibrate(self, first: Sample) -> None:
         """Scale `precondition` so that its step ends near the minimum along its line."""
         x, space, norm = first.x, self.space, self.read(first).norm
+        view, tensor, finite = space.algebra.view, space.algebra.tensor, space.algebra.finite
         self._factor, h = self.ones, math.sqrt(self.eps)
-        unit = (first.grad / self.column(norm)).nan_to_num_(0, 0, 0)
-        v = unit if self.preconditioner is None else self.precondition(x, unit)
-        moved = self.extent(x, v)
-        near = self.sample(self.retract(x, (v * (-h / moved)).nan_to_num_(0, 0, 0)))
-        y = self.transport(near.x, x, near.grad) - first.grad
-        change, extent, length, ascent = read(
-            space.norm(x, y), moved, space.norm(x, v), self.inner(x, unit, v)
-        )
+        v = unit = tensor(finite(view(first.grad) / view(self.column(norm))))
         if self.preconditioner is not None:
-            (largest,) = read(magnitude(first.egrad))
-            if some((norm > _NEARBY * self.eps * largest) & np.isfinite(norm) & ~(ascent > 0)):
-                raise ValueError(
-                    "preconditioner must be positive definite, but it turns the gradient into a "
-                    "direction that does not ascend"
-                )
+            v = self.precondition(x, unit)
+            self._require_ascent(first, unit, v)
+        moved = self.extent(x, v)
+        near = self.sample(self.retract(x, tensor(finite(view(v) * (-h / view(moved))))))
+        y = self.transport(near.x, x, near.grad) - first.grad
+        change, extent, length = self.measure(first, space.norm(x, y), moved, space.norm(x, v))
         share = np.minimum(h * norm / change, 1)
         # A gradient of zero, or a neighbour that has none, leaves the length of the probe.
         multiple = np.where(share > 0, share, h) / extent
@@ -351,6 +345,15 @@ class Problem:
         self._factor, self.second_order.curvature = (
             self.column(np.where((a > 0) & (a < np.inf), a, 1)) for a in (factor, curvature)
         )
+
+    def _require_ascent(self, here: Sample, gradient: Tensor, image: Tensor) -> None:
+        ascent, largest = read(self.inner(here.x, gradient, image), magnitude(here.egrad))
+        norm = self.read(here).norm
+        if some((norm > _NEARBY * self.eps * largest) & np.isfinite(norm) & ~(ascent > 0)):
+            raise ValueError(
+                "preconditioner must be positive definite, but it turns the gradient into a "
+                "direction that does not ascend"
+            )
 
     def equilibrate(self, here: Sample, mask: Tensor, hessian: Operator | None = None) -> Operator:
         """Estimate each variable's curvature anew; returns the Hessian, by default checked."""
