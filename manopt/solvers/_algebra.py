@@ -84,8 +84,11 @@ class Algebra:
 
     @staticmethod
     def median(a: Plain) -> Plain:
-        """The lower median of each row's finite numbers, none negative; NaN if it has none."""
-        return a.nan_to_num(torch.nan, torch.nan).nanmedian(-1, keepdim=True).values
+        """The lower median of each row's finite numbers, and not finite if there are none.
+
+        No number may be negative, and `a` may be overwritten.
+        """
+        return a.nan_to_num_(torch.nan, torch.nan).nanmedian(-1, keepdim=True).values
 
 
 class _ByNumPy(Algebra):
@@ -115,9 +118,8 @@ class _ByNumPy(Algebra):
 
     @staticmethod
     def median(a: Plain) -> Plain:
-        counts = np.add.reduce(known := np.isfinite(a), -1)
-        ordered = np.sort(np.where(known, a, np.nan))
-        return ordered[np.arange(len(a)), (counts - 1) // 2, None]
+        a.sort()
+        return a[np.arange(len(a)), (np.add.reduce(np.isfinite(a), -1) - 1) // 2, None]
 
 
 def algebra_for(rows: Tensor) -> type[Algebra]:

@@ -108,10 +108,11 @@ class LBFGS(Solver):
         if state.longest is not None:
             t = tensor(algebra.fmin(view(t), _GROWTH * state.longest / length))
         new, t = self.line_search(problem, here, d, tensor(algebra.dot(g, w)), t, active)
-        if length is not None:
-            taken = algebra.where(view(t) > 0, view(t) * length, torch.nan)
-            state.longest = taken if state.longest is None else algebra.fmax(taken, state.longest)
         reached, new_g = problem.plain(new)
+        if length is not None:
+            taken = view(t) * length
+            taken = algebra.where(taken > 0, taken, torch.nan)
+            state.longest = taken if state.longest is None else algebra.fmax(taken, state.longest)
         if not space.ambient:
             s = view(t) * w
         elif space.weights is None:
