@@ -10,7 +10,7 @@ from support import F64, close
 
 import manopt
 from manopt import Euclidean, Product, Sphere, Status, minimize
-from manopt.solvers import LBFGS, NewtonTest, State, Stopping, Verdict
+from manopt.solvers import LBFGS, NewtonTest, State, Stopping, Verdict, _algebra
 from manopt.solvers.newton import _lanczos
 
 WEIGHTS = torch.tensor([1.0, 3, 10, 30], dtype=F64)
@@ -152,3 +152,33 @@ def test_solvers_that_a_release_pickled_still_solve():
         result = minimize(bowl, Euclidean(4), START, method=solver, penalty=penalty)
         assert result.success
         close(result.x, START + 1, 1e-6)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize(
+    "manifold",
+    [
+        Euclidean(6),
+        manopt.Stiefel(4, 2),
+        manopt.SPD(3),
+        Product([Sphere(3), Euclidean(2), manopt.SPD(2)]),
+    ],
+    ids=repr,
+)
+def test_numpy_and_torch_take_the_same_steps(manifold, batch, monkeypatch):
+    torch.manual_seed(0)
+    start, target = (manifold.random_point(*batch, dtype=torch.float64) for _ in range(2))
+
+    def cost(x):
+        pairs = zip(x, target, strict=True) if isinstance(x, tuple) else [(x, target)]
+        return sum((a - b).cosh().flatten(len(batch)).sum(-1) for a, b in pairs)
+
+    def descent():
+        return minimize(cost, manifold, start, max_iterations=4).history
+
+    by_numpy = descent()
+    monkeypatch.setattr(_algebra, "_MOST_NUMBERS", 0)
+    by_torch = descent()
+    assert len(by_numpy) == 5
+    torch.testing.assert_close(by_numpy.cost, by_torch.cost, rtol=1e-7, atol=0)
+    torch.testing.assert_close(by_numpy.grad_norm, by_torch.grad_norm, rtol=1e-4, atol=1e-9)

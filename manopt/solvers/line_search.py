@@ -61,7 +61,9 @@ class LineSearch:
         """The same, with the multiples on the host."""
         # The first trial goes ahead of the read that fetches the arguments with its results.
         algebra, line = problem.space.algebra, _Line(problem, here, d)
-        t, longest = problem.first_trial(here, line.d, algebra.view(t))
+        t, longest = algebra.view(t), problem.bounds.longest(line.d)
+        t = algebra.fmin(t, longest) if problem.variables.any_compact else t
+        t = problem.bounds.first_trial(problem.plain(here)[0], line.d, t)
         t = t if active is problem.everywhere else t * algebra.view(active)
         trial, along = line.at(t)
         new_slope, s, step, most = problem.measure(trial, along, slope, t, longest)

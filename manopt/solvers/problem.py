@@ -1,7 +1,5 @@
 """What a solver sees of the user's problem."""
 
-import functools
-import itertools
 import math
 import time
 from collections.abc import Callable
@@ -11,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..manifolds import Manifold
-from ..manifolds._host import can_look
 from ..manifolds.base import Point
 from ._algebra import Plain, widened
 from ._arrays import Array, between, read, some
+from ._bounds import Bounds
 from ._equilibration import equilibrate
 from ._hessian import Hessian, Operator
 from ._objective import Objective
@@ -60,7 +58,7 @@ class Problem:
         self.preconditioner, self._generator = preconditioner, generator
         #: Columns of ones, of True and of False. Do not write into them.
         self.ones, self.everywhere, self.nowhere = space.ones, *map(space.column, (True, False))
-        self._factor, self._endless = self.ones, space.algebra.view(space.column(math.inf))
+        self._factor, self.bounds = self.ones, Bounds(self.variables)
         self._measured: tuple[Array, Array] | None = None
         #: The manifold, and the number of problems.
         self.manifold: Manifold = space.manifold
@@ -234,47 +232,15 @@ class Problem:
     def longest_step(self, x: Tensor, v: Tensor) -> Tensor:
         """The multiple of `v` that moves some bounded factor by the length of its point, or inf."""
         algebra = self.space.algebra
-        return algebra.tensor(self._longest(algebra.view(v)))
+        return algebra.tensor(self.bounds.longest(algebra.view(v)))
 
-    def _longest(self, v: Plain) -> Plain:
-        algebra, longest = self.space.algebra, None
-        for entries, own in self._bounded:
-            ratio = own / algebra.length(v if entries is None else v[..., entries])
-            longest = ratio if longest is None else algebra.fmin(longest, ratio)
-        return self._endless if longest is None else longest
-
-    @functools.cached_property
-    def _bounded(self) -> list[tuple[slice | None, Plain]]:
-        """The entries of each factor whose points have one length, and that length."""
-        space, algebra = self.space, self.space.algebra
-        x, ends = algebra.view(widened(self.start)), itertools.accumulate(space.sizes, initial=0)
-        return [
-            (slice(a, b) if b - a < space.width else None, algebra.length(x[:, a:b]))
-            for leaf, (a, b) in zip(space.leaves, itertools.pairwise(ends), strict=True)
-            if leaf.constant_norm
-        ]
-
-    def first_trial(self, here: Sample, v: Plain, t: Plain) -> tuple[Plain, Plain]:
-        """`t`, or less if that multiple of `v` is too long to try first; and the `longest_step`.
+    def first_trial(self, x: Tensor, v: Tensor, t: Tensor) -> Tensor:
+        """`t`, or less if that multiple of `v` is too long to try first.
 
         A leap of many times the size that the start suggests tends to land on a far plateau.
         """
-        algebra, longest = self.space.algebra, self._longest(v)
-        if self.variables.any_compact:
-            t = algebra.fmin(t, longest)
-        if self.variables.any_flat and (start := self._sized_start) is not None:
-            x, _ = self.plain(here)
-            sizes = algebra.fmax(abs(x), abs(x - start[0])) * start[1]
-            t = algebra.fmin(t, algebra.median(abs(sizes / v)))
-        return t, longest
-
-    @functools.cached_property
-    def _sized_start(self) -> tuple[Plain, Plain] | None:
-        """The start, with 1 at the entries where it suggests a size and NaN at the others."""
-        view, sized = self.space.algebra.view, self.flat_entries & (self.start != 0)
-        if can_look(sized) and not sized.any():
-            return None
-        return view(widened(self.start)), view(self.ones.where(sized, math.nan))
+        algebra = self.space.algebra
+        return algebra.tensor(self.bounds.first_trial(*map(algebra.view, (widened(x), v, t))))
 
     def extent(self, x: Tensor, v: Tensor) -> Tensor:
         """The most that `v` moves any variable, where 1 is a long way.

@@ -95,12 +95,12 @@ class LBFGS(Solver):
         here, x, space = state.here, state.here.x, problem.space
         if not space.orthonormal:
             return self._step_and_transport(problem, state, active)
-        algebra, (point, g) = space.algebra, problem.plain(here)
+        algebra, (_, g) = space.algebra, problem.plain(here)
         view, tensor, scaling = algebra.view, algebra.tensor, _scaling(problem, x)
-        dot = space.inner_of_coordinates
         if state.kernel:
             ahead = tensor(_direction(state, g, algebra.dot, scaling))
         else:
+            dot = space.inner_of_coordinates
             ahead = _direction(state, tensor(g), dot, lambda w: tensor(scaling(view(w))))
         d = space.from_coordinates(x, ahead)
         w = view(space.coordinates(x, d))
@@ -108,24 +108,18 @@ class LBFGS(Solver):
         if state.longest is not None:
             t = tensor(algebra.fmin(view(t), _GROWTH * state.longest / length))
         new, t = self.line_search(problem, here, d, tensor(algebra.dot(g, w)), t, active)
-        reached, new_g = problem.plain(new)
         if length is not None:
             taken = view(t) * length
             taken = algebra.where(taken > 0, taken, torch.nan)
             state.longest = taken if state.longest is None else algebra.fmax(taken, state.longest)
-        if not space.ambient:
-            s = view(t) * w
-        elif space.weights is None:
-            s = reached - point
-        else:
-            s = view(space.coordinates(x, tensor(reached - point)))
+        s = _chord(problem, here, new) if space.ambient else view(t) * w
         if space.turns:
             s, g = map(view, _turn(problem, state, new.x, tensor(s), tensor(g)))
+        y, state.here = problem.plain(new)[1] - g, new
         if state.kernel:
-            state.kernel.learn(s, new_g - g, view(active))
+            state.kernel.learn(s, y, view(active))
         else:
-            _learn(state, tensor(s), tensor(new_g - g), active, dot)
-        state.here = new
+            _learn(state, tensor(s), tensor(y), active, space.inner_of_coordinates)
         return state
 
     def _step_and_transport(self, problem: Problem, state: _State, active: Tensor) -> _State:
@@ -154,6 +148,14 @@ def _scaling(problem: Problem, x: Tensor) -> _Operator:
         return algebra.view(space.coordinates(x, v))
 
     return precondition
+
+
+def _chord(problem: Problem, here: Sample, new: Sample) -> _Rows:
+    """The coordinates of the way from one point to the other, through the surrounding space."""
+    space, chord = problem.space, problem.plain(new)[0] - problem.plain(here)[0]
+    if space.weights is None:
+        return chord
+    return space.algebra.view(space.coordinates(here.x, space.algebra.tensor(chord)))
 
 
 def _turn(problem: Problem, state: _State, y: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
