@@ -43,7 +43,8 @@ class _Group:
     def __init__(self, name: str, given: Given, space: Space) -> None:
         self.name, self.given, self.space = f"{name}(x)", given, space
         self.layout = self._call(lambda: space.point(space.start))
-        values = [self._read(a) for a in _leaves(self.layout)]
+        #: The values at the start.
+        self.first = values = [self._read(a) for a in _leaves(self.layout)]
         self.shapes = [tuple(a.shape) for a in values]
         self.sizes = [math.prod(shape[len(space.batch) :]) for shape in self.shapes]
         self.single = any(a.itemsize < 8 for a in values)
@@ -69,14 +70,12 @@ class _Group:
         return value
 
     def __call__(self, point: Callable[[], Point]) -> list[Tensor]:
-        return self.rows(self._call(point))
-
-    def rows(self, given: Any) -> list[Tensor]:
-        values, space = [self._read(a) for a in _leaves(given)], self.space
-        if (shapes := [tuple(a.shape) for a in values]) != self.shapes:
-            raise ValueError(f"{self.name} must keep its shapes {self.shapes}, got {shapes}")
-        pairs = zip(values, self.sizes, strict=True)
-        return [a.to(space.device, space.wide).reshape(space.count, n) for a, n in pairs]
+        """The values, shaped as the user has them."""
+        values = [self._read(a) for a in _leaves(self._call(point))]
+        if (shapes := [a.shape for a in values]) != self.shapes:
+            got = [tuple(shape) for shape in shapes]
+            raise ValueError(f"{self.name} must keep its shapes {self.shapes}, got {got}")
+        return values
 
     def shaped(self, rows: Tensor) -> Any:
         """Numbers for the constraints, laid out as their values are."""
@@ -92,7 +91,7 @@ class Constraints:
         self.space = space
         self.groups = _Group("equality", equality, space), _Group("inequality", inequality, space)
         self.counts = [sum(group.sizes) for group in self.groups]
-        self.count = sum(self.counts)
+        self.count, self.sizes = sum(self.counts), [n for g in self.groups for n in g.sizes]
         numbers = torch.arange(self.count, device=space.device, dtype=space.wide)[None]
         #: Which are equalities, and weights under which no two cancel.
         self.equal, self.generic = numbers < self.counts[0], 1 + numbers.sin() / 2
@@ -104,8 +103,14 @@ class Constraints:
         return [a for group in self.groups if group.given is not None for a in group(point)]
 
     def of(self, point: Callable[[], Point]) -> Tensor:
-        parts = self.parts(point) or [self.space.column(0)[:, :0]]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).clamp_min(FAR_INSIDE)
+        return self.joined(self.parts(point))
+
+    def joined(self, parts: list[Tensor]) -> Tensor:
+        """The values, as rows."""
+        space = self.space
+        rows = [as_rows(a, space, n) for a, n in zip(parts, self.sizes, strict=True)]
+        rows = rows or [space.column(0)[:, :0]]
+        return (rows[0] if len(rows) == 1 else torch.cat(rows, -1)).clamp_min(FAR_INSIDE)
 
     def __call__(self, x: Tensor) -> Tensor:
         """A function may raise on NaN, so the start stands in for a point that is lost."""
@@ -117,8 +122,7 @@ class Constraints:
         """The values at a start, which are known if it is the first."""
         if not start.equal(self.space.start):
             return self(start)
-        parts = [a for group in self.groups for a in group.rows(group.layout)]
-        return torch.cat([self.space.column(0)[:, :0], *parts], -1).clamp_min(FAR_INSIDE)
+        return self.joined([a for group in self.groups for a in group.first])
 
     def traced(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
         """Fresh leaves for `x`, and the values with their graph."""
@@ -139,7 +143,8 @@ class Constraints:
         for group in self.groups:
             try:
                 with torch.enable_grad():
-                    parts = group(lambda: unflatten(space.manifold, [a.clone() for a in leaves]))
+                    values = group(lambda: unflatten(space.manifold, [a.clone() for a in leaves]))
+                    parts = [as_rows(a, space, n) for a, n in zip(values, group.sizes, strict=True)]
             except RuntimeError as error:
                 if "numpy()" not in str(error):
                     raise
@@ -171,13 +176,23 @@ class Constraints:
         return Multipliers(*(group.shaped(own) for group, own in pairs))
 
 
+def as_rows(a: Tensor, space: Space, width: int, *stack: int) -> Tensor:
+    return converted(a, space.device, space.wide).reshape(*stack, space.count, width)
+
+
+def converted(a: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """`a.to`, which is slow to find that it has nothing to do."""
+    return a if a.dtype is dtype and a.device == device else a.to(device, dtype)
+
+
 def backward(
     values: Sequence[Tensor], seeds: Sequence[Tensor], leaves: list[Tensor], graph: bool = False
 ) -> list[Tensor]:
     """The gradients of Σ seeds · values, which are zero where that does not depend on a leaf."""
-    live = [i for i, value in enumerate(values) if value.requires_grad]
-    outputs, weights = (tuple(a[i] for i in live) for a in (values, seeds))
-    grads = gradients_of(outputs, weights, leaves, graph) if live else [None] * len(leaves)
+    outputs = [value for value in values if value.requires_grad]
+    if len(outputs) < len(values):
+        seeds = [seed for seed, value in zip(seeds, values, strict=True) if value.requires_grad]
+    grads = gradients_of(outputs, seeds, leaves, graph) if outputs else [None] * len(leaves)
     return filled(grads, leaves)
 
 

@@ -13,7 +13,7 @@ from .._objective import Objective
 from .._space import fixed_generator, widened
 from ..problem import Problem
 from ..sample import Sample
-from ._constraints import FAR_INSIDE, ROUNDINGS, Constraints, backward
+from ._constraints import ROUNDINGS, Constraints, as_rows, backward, converted
 from ._quadratic import times, top, transposed
 
 # The random moves that show what rounding does as it leaves the manifold.
@@ -35,6 +35,12 @@ class Expansion(NamedTuple):
     hessian: Array
     #: What rounding the point may do to each constraint.
     rounding: Array
+
+    @property
+    def residual(self) -> Array:
+        """The gradient of the Lagrangian."""
+        total: Array = self.gradient + (self.multipliers[:, None] @ self.jacobian)[:, 0]
+        return total
 
     def vectors(self, coordinates: Array) -> Tensor:
         """The stack of tangent vectors with these coordinates of shape (count, vectors, dim)."""
@@ -59,29 +65,34 @@ class Trace:
     """One evaluation of the cost and the constraints, with autograd's graph."""
 
     def __init__(self, objective: Objective, constraints: Constraints, x: Tensor) -> None:
-        self.functions, self.space = objective.functions, objective.space
-        space = self.space
+        self.functions, self.sizes = objective.functions, constraints.sizes
+        self.space = space = objective.space
         # A function may raise on NaN, so the start stands in for a point that is lost.
         kept = x.isfinite().all(-1, keepdim=True) if space.limited else None
         self.x = x if kept is None else x.where(kept, space.start)
         self.leaves = leaves = [part.requires_grad_() for part in space.split(self.x.clone())]
         with torch.enable_grad():
-            cost = self.functions.value(unflatten(space.manifold, iter(leaves)))
+            cost = self.functions.value(unflatten(space.manifold, leaves))
             parts = constraints.parts(lambda: unflatten(space.manifold, map(torch.clone, leaves)))
-            cost = cost.to(space.device, space.wide).reshape(-1, 1)
             # A cost may answer a point outside its domain with a bare inf or NaN.
-            cost = cost if len(cost) == space.count else cost.expand(space.count, 1)
-            self.output = torch.cat([cost, *parts], -1)
-        output = self.output.detach()
-        output = output if kept is None else output.where(kept, torch.nan)
-        self.cost, self.values = output[:, :1], output[:, 1:].clamp_min(FAR_INSIDE)
+            cost = cost if cost.shape == space.batch else cost.expand(space.batch)
+        #: They become rows outside the graph, where that costs no backward pass anything.
+        self.outputs = [cost, *parts]
+        self.cost = as_rows(cost.detach().clone(), space, 1)
+        self.values = constraints.joined([a.detach() for a in parts])
+        if kept is not None:
+            self.cost, self.values = (a.where(kept, torch.nan) for a in (self.cost, self.values))
 
     def sample(self, multipliers: Tensor, graph: bool = False) -> Sample:
         """The cost, with the gradient of the Lagrangian."""
         space = self.space
         self.functions.calls["grad"] += 1
-        self._weights = torch.cat([space.column(1), multipliers], -1).requires_grad_(graph)
-        self._egrads = backward([self.output], [self._weights], self.leaves, graph)
+        weights = space.column(1), *multipliers.split_with_sizes(self.sizes, -1)
+        self._seeds = [
+            converted(y, a.device, a.dtype).reshape(a.shape).detach().requires_grad_(graph)
+            for y, a in zip(weights, self.outputs, strict=True)
+        ]
+        self._egrads = backward(self.outputs, self._seeds, self.leaves, graph)
         egrad = space.join(self._egrads).to(space.wide, copy=True)
         return Sample(self.x, self.cost, space.gradient(self.x, egrad), egrad)
 
@@ -113,16 +124,15 @@ class Trace:
         )
         sizes_ = np.where(lengths > 0, lengths, 1)
         # Autograd silently leaves out what it cannot differentiate twice.
-        weights, columns = np.hstack([np.ones_like(expansion.cost), multipliers]), transposed(rows)
-        gap = (times(columns[:, :n], weights) - square[..., n]) * sizes_
-        terms = times(abs(columns), abs(weights))
+        gap = (expansion.residual - square[..., n]) * sizes_
+        terms = abs(rows[:, 0]) + times(transposed(changes), abs(multipliers))
         terms[:, :n] = (terms[:, :n] + times(abs(expansion.hessian), sizes_)) * sizes_
         sound = (top(gap) <= space.eps**0.5 * top(terms)) & np.isfinite(top(hessian_) + top(values))
         return here, expansion.without_constants(sizes_) if curved else expansion, lengths, sound
 
     def _products(self, moves: Tensor) -> tuple[Tensor, Tensor]:
         """Along each of a stack, the changes of the Euclidean gradient and of the output."""
-        space, inputs = self.space, [*self.leaves, self._weights]
+        space, inputs = self.space, [*self.leaves, *self._seeds]
         self.functions.calls["hessp"] += len(moves)
         stacks = space.split(moves.to(space.dtype))
 
@@ -130,7 +140,9 @@ class Trace:
             return backward(self._egrads, parts, inputs)
 
         try:
-            *images, slopes = batched(product, *stacks)
+            images = batched(product, *stacks)
         except (RuntimeError, TypeError, ValueError):  # Any true fault shows in the loop.
-            *images, slopes = map(torch.stack, zip(*map(product, *stacks), strict=True))
-        return widened(space.join(images)), slopes
+            images = [*map(torch.stack, zip(*map(product, *stacks), strict=True))]
+        pairs = zip(images[len(stacks) :], [1, *self.sizes], strict=True)
+        slopes = torch.cat([as_rows(a, space, n, len(moves)) for a, n in pairs], -1)
+        return widened(space.join(images[: len(stacks)])), slopes

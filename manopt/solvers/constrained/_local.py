@@ -168,8 +168,7 @@ class SmallActive(Active):
         vectors, bend = model.vectors(offsets), times(model.hessian, offsets[:, 0])
         self.offset, self.offset_noise = vectors[0], vectors[1:]
         self.here = sample._replace(grad=normals.gradient(self._slopes(bend, scaling)))
-        residual = model.gradient + times(transposed(model.jacobian), model.multipliers)
-        fitted = model.multipliers - normals.fit(residual)
+        fitted = model.multipliers - normals.fit(model.residual)
         self.shares = fitted * abs(model.jacobian * scaling[:, None]).max(-1) / size
         self.fitted = fitted - normals.fit(bend)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...manifolds._linalg.krylov import conjugate_gradients
-from .._arrays import Array, read
+from .._arrays import Array, finite, read
 from .._space import Space, dot, widened
 from ..problem import Problem
 from ._constraints import Constraints, backward
@@ -92,7 +92,7 @@ class DenseNormals:
         lengths = np.linalg.norm(normals[:, : len(rows)], axis=-1)
         weights = np.where(active[:, rows] & (lengths > 0), 1 / lengths, 0)
         normals[:, : len(rows)] *= weights[..., None]
-        left, singular, right = np.linalg.svd(np.nan_to_num(normals), full_matrices=False)
+        left, singular, right = np.linalg.svd(finite(normals), full_matrices=False)
         free = singular <= max(_ROUNDINGS * space.eps, _DEPENDENT)
         left = left[:, : len(rows)] * weights[..., None] * np.where(free, 0, 1 / singular)[:, None]
         self._inverse = left @ right * scaling[:, None]
@@ -124,7 +124,7 @@ class DenseNormals:
 
     def steps(self, values: Array) -> Array:
         """The coordinates of `lift`, for values of shape (count, steps, constraints)."""
-        steps: Array = np.nan_to_num(values[..., self._rows]) @ self._inverse
+        steps: Array = finite(values[..., self._rows]) @ self._inverse
         return steps
 
     def lift(self, values: Tensor) -> Tensor:

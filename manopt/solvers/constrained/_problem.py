@@ -1,6 +1,7 @@
 """A problem with constraints, which keeps their multipliers."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,13 @@ class Constrained(Problem):
     def within_gtol(self, here: Sample) -> Array:
         flags: Array = self.met & super().within_gtol(here)
         return flags
+
+    def basis(self, x: Tensor) -> Tensor:
+        return self._axes if self.space.euclidean else super().basis(x)
+
+    @functools.cached_property
+    def _axes(self) -> Tensor:
+        return super().basis(self.start)
 
     def trace(self, x: Tensor) -> Trace:
         return Trace(self.objective, self.constraints, x)

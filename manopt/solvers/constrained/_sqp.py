@@ -27,48 +27,54 @@ _CONTRADICTION, _DAMPING = 1e-3, 1e-2
 _STAGNANT = 0.9
 
 
+class Conditions:
+    """How far the expansion's point is from the KKT conditions, where 1 is each variable's size."""
+
+    def __init__(self, model: Expansion, equal: Array) -> None:
+        self.model, self.equal = model, equal
+        #: The length of each constraint's gradient, and its violation.
+        self.lengths = np.sqrt(np.einsum("pij,pij->pi", model.jacobian, model.jacobian))
+        self.broken, self.residual = self.excess(model.values), top(model.residual)
+
+    def excess(self, values: Array) -> Array:
+        return np.where(self.equal, abs(values), np.maximum(values, 0))
+
+
 class Step:
-    """The solution of the quadratic programme, where 1 is the size of each variable.
+    """The solution of the quadratic programme.
 
     Curvature is raised to the slope over the `radius`. That bounds the step as a trust region
     would, and vanishes at a solution, so that convergence stays quadratic.
     """
 
-    def __init__(self, model: Expansion, equal: Array, radius: Array) -> None:
-        self.model, self.equal = model, equal
+    def __init__(self, at: Conditions, radius: Array) -> None:
+        self.at, model, equal = at, at.model, at.equal
+        self.model = model
         gradient, values, jacobian, y = model[2:6]
-        self.lengths = np.sqrt(np.einsum("pij,pij->pi", jacobian, jacobian))
-        per_length = np.where(self.lengths > 0, 1 / self.lengths, 0)
+        per_length = np.where(at.lengths > 0, 1 / at.lengths, 0)
         normals = jacobian * (per_length * (equal | (y > 0)))[..., None]
-        self.residual = top(gradient + (y[:, None] @ jacobian)[:, 0])
-        size = top(gradient) + top(model.hessian.reshape(len(y), -1))
-        least = np.minimum(self.residual + top(y * values), top(gradient)) / radius
+        slope, bend = top(gradient), top(model.hessian.reshape(len(y), -1))
+        size, least = slope + bend, np.minimum(at.residual + top(y * values), slope) / radius
         least = np.maximum(least, np.where(size > 0, SINGULAR * size, 1))
         inverse = positive_inverse(model.hessian, normals, least)
-        self.programme, self.broken = (
-            Programme(inverse, gradient, jacobian, equal),
-            self.excess(values),
-        )
+        self.programme = Programme(inverse, gradient, jacobian, equal)
         self._forgiven: Array | float = 0
         self._solve(y)
-        left = top((self.left - model.rounding).clip(0) * per_length)
-        relaxed = left > _CONTRADICTION * (top(self.broken * per_length) + top(self.direction))
+        left = top(np.maximum(self.left - model.rounding, 0) * per_length)
+        relaxed = left > _CONTRADICTION * (top(at.broken * per_length) + self.size)
         if some(relaxed):  # The normal step of Byrd and Omojokun.
             plain = Programme(np.eye(gradient.shape[-1]), 0 * gradient, jacobian, equal)
             rest = values + times(jacobian, plain.solve(values, 0 * y, _DAMPING)[0])
             self._forgiven = np.where(equal | (rest > 0), rest, 0) * relaxed
             self._solve(y * ~relaxed)
-        self.size = top(self.direction)
 
     def _solve(self, start: Array) -> None:
         model = self.model
         self.direction, self.multipliers = self.programme.solve(
             model.values - self._forgiven, start
         )
-        self.left = self.excess(model.values + times(model.jacobian, self.direction))
-
-    def excess(self, values: Array) -> Array:
-        return np.where(self.equal, abs(values), np.maximum(values, 0))
+        self.left = self.at.excess(model.values + times(model.jacobian, self.direction))
+        self.size = top(self.direction)
 
     def corrected(self, values: Array) -> Array:
         """With a second-order correction for the `values` at its end, against Maratos' effect."""
@@ -107,7 +113,14 @@ class SQP:
             model = Expansion(
                 model.basis, *((a.T * self.sound.T).T for a in map(finite, model[1:]))
             )
-        self.step = Step(model, problem.equal, self.radius)
+        self.at = Conditions(model, problem.equal)
+        self._step: Step | None = None
+
+    @property
+    def step(self) -> Step:
+        """A point that meets the conditions to rounding never asks for it."""
+        self._step = self._step or Step(self.at, self.radius)
+        return self._step
 
     def advance(self, mask: Array) -> Sample:
         problem, step = self.problem, self.step
@@ -129,22 +142,25 @@ class SQP:
 
     def _report(self, mask: Array, stood: Array, earlier: Array) -> None:
         """After a step of the `earlier` size, which those that `stood` could not take."""
-        problem, step, model, tol = self.problem, self.step, self.model, self.problem.feasibility
-        allowed = problem.allowed(step.lengths, model.rounding)
-        short = np.where(problem.equal | (model.multipliers > 0), abs(model.values), step.broken)
+        problem, at, model, tol = self.problem, self.at, self.model, self.problem.feasibility
+        allowed = problem.allowed(at.lengths, model.rounding)
+        short = np.where(problem.equal | (model.multipliers > 0), abs(model.values), at.broken)
         met = top(short > allowed) == 0
         # A step is also short where the curvature is huge, as that of x log x is near zero.
-        terms = top(abs(step.model.gradient) + times(abs(step.model.hessian), self.shares))
-        terms = terms + top(model.multipliers * step.lengths)
+        terms = top(abs(at.model.gradient) + times(abs(at.model.hessian), self.shares))
+        terms = terms + top(model.multipliers * at.lengths)
         self.most = np.fmax(self.most, terms)
-        stationary = step.residual <= np.maximum(tol**0.5 * terms, tol * self.most)
         # Along a flat direction, the step from a gradient that is only rounding need not be short.
-        done = step.residual <= ROUNDINGS * max(problem.eps, SINGULAR) * terms
+        done = at.residual <= ROUNDINGS * max(problem.eps, SINGULAR) * terms
+        if every(self.sound & met & done | ~mask):
+            problem.report(mask, True, True)
+            return
+        step, stationary = self.step, at.residual <= np.maximum(tol**0.5 * terms, tol * self.most)
         if some(close := met & stationary & ~done & (step.size <= tol)):
-            drift = top((step.next_multipliers - model.multipliers) * step.lengths)
+            drift = top((step.next_multipliers - model.multipliers) * at.lengths)
             done |= close & (drift <= OWN_UNITS * tol * terms)
         floor = (stood | (step.size >= _STAGNANT * earlier)) & (step.size <= problem.eps ** (1 / 3))
-        mends = ~(step.left > np.maximum(step.broken / 2, allowed)).any(-1, keepdims=True)
+        mends = top(step.left > np.maximum(at.broken / 2, allowed)) == 0
         settled = self.sound & ((met & done) | (floor & mends & stationary))
         failed = ~self.sound | stood | (floor & ~mends) | (self.steps >= _MOST_STEPS)
         problem.report(mask, met, settled)
@@ -156,14 +172,14 @@ class SQP:
 
     def _search(self, mask: Array) -> tuple[Trace, Array, Array]:
         """The point reached, and the multiple and the length of the step; or zeros."""
-        problem, step, model = self.problem, self.step, self.step.model
+        problem, step, at, model = self.problem, self.step, self.at, self.at.model
         # Powell's rule lets a weight fall slowly.
         needed = _MARGIN * abs(step.multipliers)
         self.weights = weights = np.where(
             mask, np.fmax(needed, (self.weights + needed) / 2), self.weights
         )
-        merit = model.cost + total(weights * step.broken)
-        predicted = total(weights * (step.broken - step.left)) - total(
+        merit = model.cost + total(weights * at.broken)
+        predicted = total(weights * (at.broken - step.left)) - total(
             model.gradient * step.direction
         )
         noise = ROUNDINGS * problem.eps * (abs(model.cost) + total(abs(model.gradient)))
@@ -173,7 +189,7 @@ class SQP:
         for trial in range(_TRIALS + 1):
             trace = self._trace(move)
             cost, values = read(trace.cost, trace.values)
-            fall = merit - cost - total(weights * step.excess(values))
+            fall = merit - cost - total(weights * at.excess(values))
             pending = pending & ~((fall >= _ARMIJO * t * predicted - noise) & (fall < np.inf))
             if trial == _TRIALS or not some(pending):
                 break
