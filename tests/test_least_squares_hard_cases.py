@@ -102,6 +102,19 @@ def test_such_a_cost_is_no_success_early_on():
     assert not result.success or result.cost < 1e-20
 
 
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("peak", [False, True])
+def test_tiny_amplitudes_from_a_start_of_ones(peak, dtype):
+    t, truth = torch.linspace(0, 4, 30, dtype=dtype), vector(2.5e-12, 1.6, 5e-13, dtype=dtype)
+
+    def model(b):
+        return b[0] * (-((t - b[1]) ** 2) if peak else -b[1] * t).exp() + b[2]
+
+    result = least_squares(lambda b: model(b) - model(truth), Euclidean(3), torch.ones_like(truth))
+    assert result.success
+    assert (result.x / truth - 1).abs().max() < (1e-4 if dtype == F32 else 1e-9)
+
+
 def powell(b):
     w, x, y, z = b.unbind(-1)
     rows = [w + 10 * x, 5**0.5 * (y - z), (x - 2 * y) ** 2, 10**0.5 * (w - z) ** 2]
