@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,11 +17,11 @@ from ...penalties import L1, GroupL1
 from .._hessian import Operator
 from .._invariance import is_invariant
 from .._objective import Functions, Objective
-from .._space import Space, magnitude
+from .._space import Space, dot, magnitude
 from ..problem import Problem
 from ..sample import Sample
 from ._linear import conjugate_gradients
-from ._penalty_terms import Custom, Norms, Prox, Term
+from ._penalty_terms import Custom, Norms, Prox, Term, soft_threshold
 
 # The roundings that a prox may add up to.
 _ROUNDINGS = 4
@@ -56,18 +55,19 @@ class RowPenalty:
 
     @functools.cached_property
     def weights(self) -> Tensor:
-        """Those of an `entrywise` penalty, as rows: its slopes far from zero."""
-        far, t = (
-            torch.full_like(self.space.start, math.inf, dtype=torch.float64),
-            self.space.column(1),
-        )
-        return self.subgradient(self.prox(far, t).shrinkage, t)
+        """Those of an `entrywise` penalty, as rows."""
+        pairs = zip(self.terms, self.space.split(self.space.start), strict=True)
+        return self.space.join([term.weights.expand(x.shape) for term, x in pairs])
 
     def value(self, x: Tensor) -> Tensor:
+        if self.entrywise:
+            return dot(self.weights, x.abs())
         parts = zip(self.terms, self.space.split(x), strict=True)
         return functools.reduce(torch.add, (term.value(a) for term, a in parts))
 
     def prox(self, w: Tensor, t: Tensor) -> Prox:
+        if self.entrywise:
+            return soft_threshold(w, t * self.displacement(self.weights))
         space, parts = self.space, []
         for term, a, divisor in zip(self.terms, space.split(w), self._divisors, strict=True):
             own = t.view(term.step_shape(a))
@@ -201,7 +201,7 @@ def _takes(function: Any, count: int) -> bool:
 
 def _term(given: Any, name: str, leaf: Manifold, x: Tensor, batch: tuple[int, ...]) -> Term:
     if given is None:
-        return Term(batch)
+        return Term(x, batch)
     if type(given) in (L1, GroupL1):
         return Norms(given, name, x, batch, len(leaf.shape))
     pair: Any = given if _is_pair(given) else [getattr(given, a, None) for a in ("value", "prox")]

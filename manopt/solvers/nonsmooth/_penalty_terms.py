@@ -31,6 +31,17 @@ class Prox(NamedTuple):
     inverse: Operator | None
 
 
+def soft_threshold(w: Tensor, threshold: Tensor) -> Prox:
+    """The proximal map of Σ threshold |wᵢ|."""
+    shrinkage = w.clamp(-threshold, threshold)
+    moves = functools.cache(lambda: (w.abs() >= threshold).to(w))
+
+    def restrict(a: Tensor) -> Tensor:
+        return moves() * a
+
+    return Prox(w - shrinkage, shrinkage, restrict, restrict)
+
+
 class Term:
     """No penalty."""
 
@@ -39,8 +50,8 @@ class Term:
     #: Whether it is a weighted sum of the sizes of real entries.
     entrywise = True
 
-    def __init__(self, batch: tuple[int, ...]) -> None:
-        self.batch = batch
+    def __init__(self, x: Tensor, batch: tuple[int, ...]) -> None:
+        self.batch, self.weights = batch, _wide(x.new_zeros(()))
 
     def value(self, x: Tensor) -> Tensor:
         """A column."""
@@ -73,7 +84,7 @@ class Norms(Term):
         self, penalty: _SumOfNorms, name: str, x: Tensor, batch: tuple[int, ...], rank: int
     ) -> None:
         """`rank` is the number of axes of one point of the manifold."""
-        super().__init__(batch)
+        super().__init__(x, batch)
         shape = list(x.shape)
         if isinstance(penalty, GroupL1):
             if not len(batch) - x.ndim <= penalty.axis < rank:
@@ -105,13 +116,7 @@ class Norms(Term):
     def prox(self, w: Tensor, t: Tensor) -> Prox:
         threshold = t * self.weights
         if self.entrywise:
-            shrinkage = w.clamp(-threshold, threshold)
-            moves = functools.cache(lambda: (w.abs() >= threshold).to(w))
-
-            def restrict(a: Tensor) -> Tensor:
-                return moves() * a
-
-            return Prox(w - shrinkage, shrinkage, restrict, restrict)
+            return soft_threshold(w, threshold)
         norms = self.penalty._norms(w)
         alive, norms = norms >= threshold, norms.where(norms > 0, 1)
         share, unit = (threshold / norms).where(alive, 1), (w / norms).where(alive, 0)
@@ -141,7 +146,7 @@ class Custom(Term):
         x: Tensor,
         batch: tuple[int, ...],
     ) -> None:
-        super().__init__(batch)
+        super().__init__(x, batch)
         self._value, self._prox, self.name = value, prox, name
         self.own, self.dtype = x.dtype, _wide(x).dtype
         if self.own != self.dtype and not self._works_in_double(x):
