@@ -44,7 +44,7 @@ _ILL_CONDITIONED = 1e4
 
 class _Record:
     def __init__(self, slope: Array, share: float, dense: bool, spare: int) -> None:
-        #: The gradient's norm at a long way from the minimiser, and whether the first test may wait.
+        #: The gradient's norm at a long way from the minimiser; whether the first test may wait.
         self.slope, self.deferrable, norm = slope, np.full(slope.shape, not dense), share * slope
         #: The spare products of Lanczos, and the Newton steps since all problems had their turn.
         self.spare, self.turns = spare, 0
@@ -57,6 +57,8 @@ class _Record:
         self.blind = self.polished
         #: Whether its step would gain less than the cost can show.
         self.spent = self.polished
+        #: A success must lie below this cost, at which there was a saddle or far too much noise.
+        self.refuted = np.full(norm.shape, np.inf)
         #: In float32, whether the cost has ever fallen along a direction that looked flat.
         self.misled = self.polished
         #: The last model while it may serve again, and its condition number.
@@ -116,7 +118,7 @@ class NewtonTest(Stopping):
         # At its floor a gradient falls no further, and yet it may creep and never stall.
         due = (due | (pausing & record.spent)) & alive
         if some(pausing):
-            due |= pausing & alive & near_boundary(problem, here.x)[1]
+            due |= pausing & alive & near_boundary(problem, here.x, True)[1]
         pausing = pausing & alive & ~due
         if some(pausing):
             if progress.hybrid and is_dense(problem, problem.space.most_dim, pausing):
@@ -149,9 +151,7 @@ def _defer(problem: Problem, record: _Record, here: Sample, ready: Array) -> Arr
 def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdict:
     progress, local = problem.progress, problem.local(here, mask)
     assessment, estimate = _assess(problem, record, local, mask)
-    # Of many tests, one would find a true slope within its noise by chance. So two in a row must.
-    blind, record.blind = estimate.blind | (record.blind & ~progress.stuck), estimate.blind & mask
-    estimate = estimate._replace(blind=blind | (record.misled & largest(assessment.model.doubtful)))
+    estimate = estimate._replace(blind=_doubts(problem, record, assessment, local, estimate, mask))
     judgement = Judgement(assessment, local, estimate, mask, record.length)
     slow = progress.iterations >= _CHECKPOINT
     # In float64, a solve that was quick has met nothing that could hide a curvature.
@@ -186,6 +186,30 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     if some(curved) and assessment.dense and local.whole:
         polish = polish._replace(correction=lambda there: model.correction(there)[0])
     return verdict._replace(waiting=~mask, polish=polish)
+
+
+def _doubts(
+    problem: Problem,
+    record: _Record,
+    assessment: Assessment,
+    local: Local,
+    estimate: Estimate,
+    mask: Array,
+) -> Array:
+    """Of many tests, one would pass by chance. So what earlier ones have found still counts."""
+    model, cost = assessment.model, problem.read(local.here).cost
+    blind = estimate.blind | (record.blind & ~problem.progress.stuck)
+    blind |= record.misled & largest(model.doubtful)
+    noise = CLEAR * problem.host_noise(local.here)
+    blind |= cost >= record.refuted - noise
+    hidden = estimate.noise_only & (estimate.of_scale > CLEAR * problem.eps ** (1 / 3))
+    saddle = largest(model.concave) & (estimate.gain > CLEAR * noise)
+    # A small curvature may yet turn out to be that of a flat direction.
+    known = ~largest(model.small) | (saddle & assessment.noise.rough)
+    found = mask & known & ((hidden & assessment.conclusive) | saddle)
+    record.blind = estimate.blind & mask
+    record.refuted = np.where(found, np.fmin(record.refuted, cost - noise), record.refuted)
+    return blind
 
 
 def _assess(

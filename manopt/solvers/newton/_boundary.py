@@ -10,16 +10,22 @@ from ..problem import Problem
 from ..sample import Sample
 from ._scales import entry_scale
 
+# Steps in the metric begin to crawl where it magnifies a rounding by this factor.
+_MAGNIFIED = 100
 # Each projected step is this share of the last one that was tried.
 _SHORTER = 0.25
 
 
-def near_boundary(problem: Problem, x: Tensor) -> tuple[Tensor, Array]:
-    """The variables whose rounding the metric magnifies by eps^(-1/3), and the problems with one."""
+def near_boundary(problem: Problem, x: Tensor, hard: bool) -> tuple[Tensor, Array]:
+    """The variables whose rounding the metric magnifies, and the problems that have one.
+
+    The factor is eps^(-1/3), or less for a solve that has been `hard`.
+    """
     variables = problem.variables
     if problem.space.ambient or variables.all_flat:
         return problem.nowhere, np.zeros((problem.count, 1), np.bool_)
-    near = variables.resolution(x) > problem.eps ** (2 / 3) * variables.sizes(x)
+    factor = _MAGNIFIED if hard else problem.eps ** (-1 / 3)
+    near = variables.resolution(x) > factor * problem.eps * variables.sizes(x)
     near = near & ~variables.flat & (variables.sizes(x) > 0)
     return near, read(near.any(-1, keepdim=True))[0] > 0
 

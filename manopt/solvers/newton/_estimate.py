@@ -292,7 +292,9 @@ def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Es
     of_scale, of_range, of_own, extent, newton_share, noise, step_length, total = read(
         *shares, norms[0], error
     )
-    quiet = (newton_share <= NOISE * noise) & (steps.gain <= NOISE**2 * steps.noise_gain + rounding)
+    # A start that an earlier solve has left at its floor must not fail by chance.
+    most = np.where(problem.progress.iterations == 0, SIGNIFICANT, NOISE)
+    quiet = (newton_share <= most * noise) & (steps.gain <= most**2 * steps.noise_gain + rounding)
     return Estimate(
         step, step_length, extent, steps.gain, total, of_scale, of_range, of_own, quiet, steps.blind
     )

@@ -12,8 +12,9 @@ from ..._gradient import filled
 from ...manifolds._torch import gradients
 from .._arrays import Array, finite, largest, read, some
 from .._variables import greatest_ratio
-from ..local import Local
+from ..local import Change, Local
 from ..problem import Problem
+from ..sample import Sample
 from ._estimate import Assessment
 from ._model import SIGNIFICANT, UNSURE
 from ._noise import CLEAR
@@ -30,6 +31,8 @@ _BISECTIONS = 7
 GROWN, GROWN_IN_VAIN = 50, 10
 # One step may take it there before the cost has settled. Beyond this factor the start is rounding.
 _LEAP = 1e16
+# A cost may refuse a far point, as a distribution does a scale of zero. That is no fault of it.
+_REFUSALS = (ValueError, ArithmeticError)
 # The derivatives that are taken to see whether a cost is a polynomial.
 _DEGREE = 5
 
@@ -63,7 +66,10 @@ def look_further(assessment: Assessment, local: Local, step: Tensor | None, leas
     def fall_along(move: Tensor) -> Array:
         nonlocal lower
         move = move.nan_to_num(0, 0, 0)
-        (fall,) = read(local.here.cost - local.cost(move))
+        try:
+            (fall,) = read(local.here.cost - local.cost(move))
+        except _REFUSALS:
+            return np.full_like(least, np.nan)
         lower = lower.or_take(local, move, fall, least)
         return fall
 
@@ -136,7 +142,7 @@ def _along_variables(
     def ray(t: Array) -> tuple[Array, Tensor, Array]:
         multiple = problem.column(t)
         move = u * multiple.where(variables.flat, multiple.clamp(-1, 1))
-        change = local.change(move)
+        change = _change(local, move)
         steepest = (variables.lengths(x, change.grad) * idle).amax(-1, keepdim=True)
         size, fall = read(steepest, local.here.cost - change.sample.cost)
         return np.where((size >= limits.tiny / limits.eps) & (size < np.inf), size, 0), move, fall
@@ -208,7 +214,7 @@ def _along_flat_directions(
     noise = steepness(assessment.noise.samples)
 
     def ray(t: Array) -> tuple[Array, Tensor, Array]:
-        change = local.change(move := u * problem.column(t))
+        change = _change(local, move := u * problem.column(t))
         size = steepness((change.grad - local.here.grad)[None])
         (fall,) = read(local.here.cost - change.sample.cost)
         # Rounding grows with the distance, and can make a constant cost fall.
@@ -239,6 +245,14 @@ def _along_flat_directions(
             break
         lower = lower.or_take(local, *ray(t * level)[1:], least)
     return lower, edged, travelled
+
+
+def _change(local: Local, move: Tensor) -> Change:
+    try:
+        return local.change(move)
+    except _REFUSALS:
+        lost = Sample.without_gradient(local.here.x, local.space.column(torch.nan))
+        return Change(lost, lost.grad, lost.cost)
 
 
 def _climb(

@@ -67,7 +67,7 @@ class Judgement:
         self.step, self.gain = estimate.step, estimate.gain
         self.concave = largest(assessment.model.concave)
         #: Whether the whole step is known to lead lower, and whether by a valley that looked flat.
-        self.proven = self.curved = self._cornered = np.zeros_like(mask)
+        self.proven = self.curved = np.zeros_like(mask)
         #: Lower points that no tangent vector of ordinary length leads to, and who has one.
         self.better: Sample | None = None
         self.moved = self.proven
@@ -75,7 +75,7 @@ class Judgement:
     def conclude(self, hard: Array) -> Array:
         """Returns the problems that go on. Those that were `hard` may hide a curvature."""
         progress, noise, model = self.problem.progress, self.assessment.noise, self.assessment.model
-        self._leave_the_boundary()
+        self._leave_the_boundary(some(hard & self.open))
         if some(rough := self.open & noise.rough):
             self._fail(rough & noise.random, Status.STALLED, Cause.RANDOM)
         if some(
@@ -97,15 +97,16 @@ class Judgement:
         going: Array = (self.open & ~self.success) | self.moved
         return going
 
-    def _leave_the_boundary(self) -> None:
+    def _leave_the_boundary(self, hard: bool) -> None:
         problem, here = self.problem, self.local.here
-        near, self._cornered = near_boundary(problem, here.x)
-        if some(mask := self._cornered & self.open) and self.local.whole:
+        near, cornered = near_boundary(problem, here.x, hard)
+        if some(mask := cornered & self.open) and self.local.whole:
             now, progress = problem.read(here), problem.progress
             rounding = CLEAR * problem.eps * (np.abs(now.cost) + now.sensitivity)
             # It must do better than a Newton step that can be believed.
             rival = self.gain * ~(self.concave | progress.stalled | progress.stuck)
-            least = np.where(mask, np.fmax(rounding, rival), np.inf)
+            noise = np.where(self.assessment.noise.rough, rounding, CLEAR * self.noise)
+            least = np.where(mask, np.fmax(noise, rival), np.inf)
             self.better = projected_step(problem, here, near, least)
         if self.better is not None:
             self.moved = problem.read(self.better).cost < problem.read(here).cost
@@ -185,7 +186,8 @@ class Judgement:
             self._fail(mask & (invisible | estimate.noise_only), Status.NO_DIGITS_LEFT)
         away = runs_away(problem, self.local.here.x, estimate.step, GROWN_IN_VAIN)
         self._fail(mask & away, Status.DIVERGING)
-        self._fail(mask & self._cornered, Status.STALLED, Cause.BOUNDARY)
+        cornered = near_boundary(problem, self.local.here.x, False)[1]
+        self._fail(mask & cornered, Status.STALLED, Cause.BOUNDARY)
         self._fail(mask & self.assessment.noise.rough, Status.STALLED, Cause.KINK)
         self._fail(mask & estimate.noise_only, Status.NO_DIGITS_LEFT, Cause.CONDITIONING)
         self._fail(mask & invisible, Status.NO_DIGITS_LEFT)

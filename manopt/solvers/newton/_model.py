@@ -207,7 +207,11 @@ class Model:
         noise = np.maximum(self.delta, usual / self.reach)
         noise = NOISE * np.where(straight, np.maximum(noise, largest(self.delta)), noise)
         leaning = SIGNIFICANT * self._tilt * largest(np.abs(slopes) / self.reach) * self.span
-        flags: Array = self.doubtful & (np.abs(slopes) <= noise + leaning)
+        # Noise that takes half the digits of the deepest direction would hide any slope.
+        whole = np.where(self.present, 1 / self._ranges, 0)
+        depth = largest(np.abs(self.subspace.curvatures) * whole**2 * ~self.doubtful)
+        loud = (self.delta * whole > self.local.space.eps**0.5 * depth) & (depth > 0)
+        flags: Array = self.doubtful & ~loud & (np.abs(slopes) <= noise + leaning)
         return flags
 
     def steps(self, slopes: Array) -> Steps:
