@@ -205,7 +205,7 @@ def _doubts(
     hidden = estimate.noise_only & (estimate.of_scale > CLEAR * problem.eps ** (1 / 3))
     saddle = largest(model.concave) & (estimate.gain > CLEAR * noise)
     # A small curvature may yet turn out to be that of a flat direction.
-    known = ~largest(model.small) | (saddle & assessment.noise.rough)
+    known = ~largest(model.small) & ~assessment.noise.rough
     found = mask & known & ((hidden & assessment.conclusive) | saddle)
     record.blind = estimate.blind & mask
     record.refuted = np.where(found, np.fmin(record.refuted, cost - noise), record.refuted)

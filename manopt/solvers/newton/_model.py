@@ -208,9 +208,12 @@ class Model:
         noise = NOISE * np.where(straight, np.maximum(noise, largest(self.delta)), noise)
         leaning = SIGNIFICANT * self._tilt * largest(np.abs(slopes) / self.reach) * self.span
         # Noise that takes half the digits of the deepest direction would hide any slope.
-        whole = np.where(self.present, 1 / self._ranges, 0)
+        whole, eps = np.where(self.present, 1 / self._ranges, 0), self.local.space.eps
         depth = largest(np.abs(self.subspace.curvatures) * whole**2 * ~self.doubtful)
-        loud = (self.delta * whole > self.local.space.eps**0.5 * depth) & (depth > 0)
+        rounding = UNSURE * eps * np.abs(self.local.problem.read(self.local.here).cost)
+        loud = (np.maximum(self.delta * whole, self.noise.cost - rounding) > eps**0.5 * depth) & (
+            depth > 0
+        )
         flags: Array = self.doubtful & ~loud & (np.abs(slopes) <= noise + leaning)
         return flags
 
