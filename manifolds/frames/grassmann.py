@@ -63,6 +63,10 @@ class Grassmann(Frames, reference=True):
         v = _lengthened(matmul(self._sines(here, there), left), overlap)
         return like_point(self._unchecked.norm(here, v), x)
 
+    def _toward(self, x: Tensor, y: Tensor) -> Tensor:
+        """The chord to the basis of `y` that is nearest to `x`."""
+        return matmul(y, polar(self._gram(y, x))) - x
+
     def _sines(self, x: Tensor, y: Tensor) -> Tensor:
         # y − x has the same tangent part as y, and is exact for close bases.
         return self._unchecked.to_tangent(x, self._unchecked.to_tangent(x, y - x))

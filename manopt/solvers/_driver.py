@@ -17,7 +17,7 @@ from torch import Tensor
 from .._looping import is_true, progress_bar
 from ..manifolds._inputs import integer, number
 from ..manifolds.base import Point
-from ._arrays import Array, every, on_host, some
+from ._arrays import Array, between, every, on_host, some
 from ._ending import Ending
 from .problem import Problem
 from .result import Cause, Entry, Result, Status, is_success
@@ -183,8 +183,9 @@ class Run:
         if isinstance(given, Tensor):
             given = problem.measure(new.here, given.expand(problem.count, 1))[0] > 0
         # A step to where the cost is not finite is no step.
-        finite = np.isfinite(problem.read(new.here).cost)
-        self._take(new.here if every(finite) else new.here.where(finite, self.here), active)
+        if not between(-math.inf, cost := problem.read(new.here).cost, math.inf):
+            new.here = new.here.where(np.isfinite(cost), self.here)
+        self._take(new.here, active)
         exhausted = self.progress.readings[-1].same(before) & active if given is None else given
         self.progress.stepped(active, exhausted, self.steady)
         self._filled = new.exhausted is None
