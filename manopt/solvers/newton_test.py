@@ -57,8 +57,9 @@ class _Record:
         self.blind = self.polished
         #: Whether its step would gain less than the cost can show.
         self.spent = self.polished
-        #: A success must lie below this cost, at which there was a saddle or far too much noise.
-        self.refuted = np.full(norm.shape, np.inf)
+        #: A success must lie below this cost, at which there was a saddle or far too much noise;
+        #: and not above the lowest that was tested.
+        self.refuted = self.lowest = np.full(norm.shape, np.inf)
         #: In float32, whether the cost has ever fallen along a direction that looked flat.
         self.misled = self.polished
         #: The last model while it may serve again, and its condition number.
@@ -202,8 +203,11 @@ def _doubts(
     blind |= record.misled & largest(model.doubtful)
     noise = CLEAR * problem.host_noise(local.here)
     blind |= cost >= record.refuted - noise
+    if local.whole and local.offset is None:  # Only noise that went unseen lets a descent rise.
+        blind |= cost > record.lowest + CLEAR * noise
+        record.lowest = np.fmin(record.lowest, cost + CLEAR * noise)
     hidden = estimate.noise_only & (estimate.of_scale > CLEAR * problem.eps ** (1 / 3))
-    saddle = largest(model.concave) & (estimate.gain > CLEAR * noise)
+    saddle = largest(model.concave) & (estimate.gain > CLEAR * noise) & (local.offset is None)
     # A small curvature may yet turn out to be that of a flat direction.
     known = ~largest(model.small) & ~assessment.noise.rough
     found = mask & known & ((hidden & assessment.conclusive) | saddle)

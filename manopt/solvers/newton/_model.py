@@ -29,6 +29,8 @@ _NEAR_FLOOR = 1e-6
 # A direction is soft if the cost rises along it by this power of eps of the most. Its noise is
 # then also sought over the long probe, and over this share of that.
 _SOFT, _NEARER = 0.25, 1 / 16
+# Noise of this power of eps beside the deepest direction could hide a slope, so none is flat.
+_LOUD = 0.6
 # The way out of a saddle is first tried over this share of a long way.
 _ESCAPE = 0.25
 # An error of so many long ways is as good as infinite, and stays in range.
@@ -207,11 +209,10 @@ class Model:
         noise = np.maximum(self.delta, usual / self.reach)
         noise = NOISE * np.where(straight, np.maximum(noise, largest(self.delta)), noise)
         leaning = SIGNIFICANT * self._tilt * largest(np.abs(slopes) / self.reach) * self.span
-        # Noise that takes half the digits of the deepest direction would hide any slope.
         whole, eps = np.where(self.present, 1 / self._ranges, 0), self.local.space.eps
         depth = largest(np.abs(self.subspace.curvatures) * whole**2 * ~self.doubtful)
         rounding = UNSURE * eps * np.abs(self.local.problem.read(self.local.here).cost)
-        loud = (np.maximum(self.delta * whole, self.noise.cost - rounding) > eps**0.5 * depth) & (
+        loud = (np.maximum(self.delta * whole, self.noise.cost - rounding) > eps**_LOUD * depth) & (
             depth > 0
         )
         flags: Array = self.doubtful & ~loud & (np.abs(slopes) <= noise + leaning)

@@ -97,6 +97,13 @@ class Noise:
         #: Whether the gradient jumps: within the short moves, or within differences for a Hessian.
         self.rough: Array = (pair.noise > _JUMP * wide + rounding) | ~np.isfinite(pair.noise)
         self.rough |= pair.predicted > CLEAR * pair.change + rounding
+        source = local.second_order
+        if local.objective.functions.automatic and some(source.checked):
+            # Differences that have refuted autograd may have measured one tooth of a saw.
+            exact, predicted = read(
+                source.exact, self._weighed(variables.lengths(here.x, self._long_image))
+            )
+            self.rough |= (exact == 0) & (predicted > CLEAR * wide + rounding)
         self.undefined: Array = ~np.isfinite(pair.noise)
         limits = torch.finfo(torch.float32 if space.single else space.dtype)
         #: Whether some variable has no slope, or one that underflows.
