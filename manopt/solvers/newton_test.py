@@ -155,8 +155,8 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     estimate = estimate._replace(blind=_doubts(problem, record, assessment, local, estimate, mask))
     judgement = Judgement(assessment, local, estimate, mask, record.length)
     slow = progress.iterations >= _CHECKPOINT
-    # In float64, a solve that was quick has met nothing that could hide a curvature.
-    going = judgement.conclude(slow | (problem.eps > DEPTH))
+    # In float64, a quick solve on a compact manifold has met nothing that could hide a curvature.
+    going = judgement.conclude(slow | (problem.eps > DEPTH) | problem.variables.any_flat)
     verdict = Verdict(
         mask & ~going, judgement.status, None, judgement.better, judgement.error, judgement.cause
     )

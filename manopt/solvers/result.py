@@ -53,6 +53,7 @@ class Cause(enum.IntEnum):
     UNSEARCHED = 7
     CONDITIONING = 8
     BOUNDARY = 9
+    LEVEL = 10
 
 
 def is_success(codes: Any) -> Any:
@@ -125,6 +126,10 @@ _CAUSES = {
     Cause.CONDITIONING: (
         "Rounding in the gradient leaves the point too few digits: it may be result.error from the "
         "minimum. Use float64, or centre and rescale the data."
+    ),
+    Cause.LEVEL: (
+        "Converged to one of many points, since the cost is constant to rounding along some "
+        "directions. If it has no such symmetry, this is a plateau; try another x0, or float64."
     ),
     Cause.BOUNDARY: (
         "The point is so close to the manifold's boundary, as a nearly singular matrix is, that it "

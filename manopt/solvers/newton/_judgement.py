@@ -67,7 +67,7 @@ class Judgement:
         self.step, self.gain = estimate.step, estimate.gain
         self.concave = largest(assessment.model.concave)
         #: Whether the whole step is known to lead lower, and whether by a valley that looked flat.
-        self.proven = self.curved = np.zeros_like(mask)
+        self.proven = self.curved = self._risen = np.zeros_like(mask)
         #: Lower points that no tangent vector of ordinary length leads to, and who has one.
         self.better: Sample | None = None
         self.moved = self.proven
@@ -94,6 +94,8 @@ class Judgement:
             self._fail(mask & away, Status.DIVERGING)
         if some(mask := self.open & ~self.success & progress.stuck):
             self._diagnose(mask)
+        level = self.open & self.success & largest(model.doubtful) & ~self._risen
+        self.cause[level] = Cause.LEVEL
         going: Array = (self.open & ~self.success) | self.moved
         return going
 
@@ -147,7 +149,7 @@ class Judgement:
         self._descend(*lower)
         if not problem.variables.compact and some(flat := self.success & largest(model.doubtful)):
             self._fail(
-                flat & runs_away(problem, local.here.x, model.flat_direction(), GROWN),
+                flat & runs_away(problem, local.here.x, model.flat_direction(), GROWN_IN_VAIN),
                 Status.DIVERGING,
             )
         if problem.objective.functions.differenced:
@@ -176,7 +178,7 @@ class Judgement:
             self._fail(
                 share * extent > problem.eps ** (1 / 3), Status.NO_DIGITS_LEFT, Cause.CONDITIONING
             )
-            self.success |= risen
+            self.success, self._risen = self.success | risen, risen
 
     def _diagnose(self, mask: Array) -> None:
         """Name the likeliest cause for problems that nothing improves."""

@@ -24,6 +24,8 @@ UNSURE = 100
 _ROUNDINGS, _BEYOND = 8, 4
 # A curvature is known once it is this multiple of its change.
 _KNOWN = 4
+# Flat directions lie below the least known curvature by this factor.
+_GAP = 2
 # Further from the floor than this, and than noise explains, true curvatures would pass for such.
 _NEAR_FLOOR = 1e-6
 # A direction is soft if the cost rises along it by this power of eps of the most. Its noise is
@@ -214,6 +216,11 @@ class Model:
         rounding = UNSURE * eps * np.abs(self.local.problem.read(self.local.here).cost)
         loud = (np.maximum(self.delta * whole, self.noise.cost - rounding) > eps**_LOUD * depth) & (
             depth > 0
+        )
+        # Without a gap above them, such curvatures may be the lower end of the true ones.
+        loud |= (
+            _GAP * largest(np.abs(self.subspace.curvatures) * self.doubtful)
+            > self.least_curvature()
         )
         flags: Array = self.doubtful & ~loud & (np.abs(slopes) <= noise + leaning)
         return flags

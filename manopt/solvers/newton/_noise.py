@@ -100,10 +100,10 @@ class Noise:
         source = local.second_order
         if local.objective.functions.automatic and some(source.checked):
             # Differences that have refuted autograd may have measured one tooth of a saw.
-            exact, predicted = read(
-                source.exact, self._weighed(variables.lengths(here.x, self._long_image))
-            )
-            self.rough |= (exact == 0) & (predicted > CLEAR * wide + rounding)
+            predicted, found = (variables.lengths(here.x, v) for v in (self._long_image, change))
+            missed = self._weighed((predicted - CLEAR * found).clamp_min(0))
+            exact, missed = read(source.exact, missed)
+            self.rough |= (exact == 0) & (missed > _MISMATCH * wide + rounding)
         self.undefined: Array = ~np.isfinite(pair.noise)
         limits = torch.finfo(torch.float32 if space.single else space.dtype)
         #: Whether some variable has no slope, or one that underflows.
