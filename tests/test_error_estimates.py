@@ -179,3 +179,14 @@ def test_a_rank_above_that_of_the_minimiser_is_no_wrong_gradient():
     result = minimize(lambda x: (manifold.to_dense(x) - target).square().sum(), manifold, start)
     assert result.success
     assert (manifold.to_dense(result.x) - target).norm() < 1e-8
+
+
+def test_a_free_gauge_is_named_and_a_single_minimiser_is_not():
+    c = torch.diag(torch.arange(1, 7, dtype=F64))
+    free, single = (
+        minimize(lambda x: -torch.trace(x.T @ c @ x), family(6, 2))
+        for family in (manopt.Stiefel, manopt.Grassmann)
+    )
+    assert free.success & single.success
+    assert "one of many points" in free.message
+    assert "one of many points" not in single.message

@@ -155,8 +155,10 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     estimate = estimate._replace(blind=_doubts(problem, record, assessment, local, estimate, mask))
     judgement = Judgement(assessment, local, estimate, mask, record.length)
     slow = progress.iterations >= _CHECKPOINT
-    # In float64, a quick solve on a compact manifold has met nothing that could hide a curvature.
-    going = judgement.conclude(slow | (problem.eps > DEPTH) | problem.variables.any_flat)
+    # In float64, a quick solve has met nothing that could hide a curvature, unless it has leapt
+    # far along a line. Only a dense model follows a valley cheaply enough to check that.
+    leapt = problem.variables.any_flat and assessment.dense
+    going = judgement.conclude(slow | (problem.eps > DEPTH) | leapt)
     verdict = Verdict(
         mask & ~going, judgement.status, None, judgement.better, judgement.error, judgement.cause
     )
@@ -169,6 +171,7 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
         progress.stalled | judgement.concave | (estimate.extent <= (_NEAR if cheap else _SHORT))
     )
     newton |= estimate.of_range <= problem.tolerance  # Its contraction decides.
+    newton |= estimate.noise_only  # The method has nothing to go by.
     newton |= (record.polished & (progress.taken >= 1)) | (local.offset is not None)
     newton = going & (newton | (slow & ill & progress.hybrid & assessment.dense))
     real = judgement.concave | ~(estimate.noise_only | assessment.noise.rough)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._arrays import Array, on_device, read, some
 from .._variables import greatest_ratio
-from ._estimate import Assessment
+from ._estimate import DEPTH, Assessment
 from ._noise import CLEAR
 
 # The length of the walk, as a share of each variable's own scale; and that of a second, if so many
@@ -70,6 +70,8 @@ def _walk(assessment: Assessment, mask: Array, noise: Array, length: float, scal
     visible = CLEAR * (noise + blur)
     # A valley is level enough if it curves by a few roundings of the stiff directions.
     slack = CLEAR * problem.eps * assessment.noise.stiffness * length**2
+    if not assessment.dense:  # Lanczos knows the valley's direction only to its depth.
+        visible = visible + DEPTH * assessment.noise.stiffness * length**2
     there, pending = local.sample(local.retract(move)), mask
     for remaining in reversed(range(_CORRECTIONS + 1)):
         rise = problem.read(there).cost - cost
