@@ -190,3 +190,13 @@ def test_a_free_gauge_is_named_and_a_single_minimiser_is_not():
     assert free.success & single.success
     assert "one of many points" in free.message
     assert "one of many points" not in single.message
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_second_test_at_the_floor_sees_no_saddle_off_the_manifold(seed):
+    torch.manual_seed(seed)
+    c = torch.cov(normal(60, 300) * torch.linspace(1, 3, 60)[:, None])
+    result = minimize(lambda x: -torch.trace(x.T @ c @ x), manopt.Stiefel(60, 4))
+    assert result.success
+    assert result.iterations < 80
+    assert result.cost + torch.linalg.eigvalsh(c)[-4:].sum() < 1e-12

@@ -27,7 +27,9 @@ from .stopping import Polish, State, Stopping, Verdict
 # The first test is due when the gradient suggests an error of a power of the default `tol`, from
 # which one Newton step will do; or of so many roundings. A product of Lanczos is cheaper than an
 # iteration, so it comes sooner than a dense Hessian.
-_DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.5, 0.65, 300
+_DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.75, 0.65, 300
+# Lanczos also waits until the error should be this share of the root of `tol`.
+_MARGIN = 0.1
 # If that was too early, the next is due after a fall by this factor.
 _FURTHER = 0.01
 # After so many iterations the variables' curvatures are measured; then at each doubling.
@@ -139,7 +141,7 @@ def _defer(problem: Problem, record: _Record, here: Sample, ready: Array) -> Arr
     """
     condition = problem.progress.condition(problem.host_noise(here))
     share = np.fmax(
-        _NEAR * (problem.tolerance or problem.default_tol) ** 0.5 / condition,
+        _MARGIN * (problem.tolerance or problem.default_tol) ** 0.5 / condition,
         _ROUNDINGS * problem.eps,
     )
     deferred = np.fmin(record.norm, record.slope * share)
@@ -201,7 +203,8 @@ def _doubts(
     mask: Array,
 ) -> Array:
     """Of many tests, one would pass by chance. So what earlier ones have found still counts."""
-    model, cost = assessment.model, problem.read(local.here).cost
+    model, now = assessment.model, problem.read(local.here)
+    cost = now.cost
     blind = estimate.blind | (record.blind & ~problem.progress.stuck)
     blind |= record.misled & largest(model.doubtful)
     noise = CLEAR * problem.host_noise(local.here)
@@ -210,7 +213,9 @@ def _doubts(
         blind |= cost > record.lowest + CLEAR * noise
         record.lowest = np.fmin(record.lowest, cost + CLEAR * noise)
     hidden = estimate.noise_only & (estimate.of_scale > CLEAR * problem.eps ** (1 / 3))
-    saddle = largest(model.concave) & (estimate.gain > CLEAR * noise) & (local.offset is None)
+    # Where terms cancel, a Hessian that is all noise has either sign.
+    cancels = assessment.noise.cost > _ROUNDINGS * problem.eps * (np.abs(cost) + now.sensitivity)
+    saddle = largest(model.concave) & (estimate.gain > CLEAR * noise) & cancels
     # A small curvature may yet turn out to be that of a flat direction.
     known = ~largest(model.small) & ~assessment.noise.rough
     found = mask & known & ((hidden & assessment.conclusive) | saddle)

@@ -143,7 +143,8 @@ class Assessment:
             multiple = problem.column(_BELOW_NOISE * size) / variables.extent(x, softest)
             lure = (multiple * softest * local.second_order.curvature).nan_to_num_(0, 0, 0)
             b = b + lure
-        b = b.where(problem.column(mask), 0)
+        # At its floor, a gradient's rounding has a normal part as large as itself.
+        b = local.project(problem.to_tangent(x, b)).where(problem.column(mask), 0)
         condition = np.fmax(condition, problem.progress.condition(problem.host_noise(local.here)))
         # Scaled, so that its squares stay in range.
         watched = noise.samples if lure is None else torch.cat([noise.samples, lure[None]])
