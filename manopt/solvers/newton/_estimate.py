@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, finite, largest, length, read, some
+from .._arrays import Array, finite, largest, length, on_host, read, some
 from .._variables import Variables, greatest_ratio
 from ..local import Local
 from ..problem import Problem
@@ -78,8 +78,11 @@ class Assessment:
         self._unresolved: Tensor | None = None
         self._hidden: Tensor | None = None
         subspace = self._prepare()
-        unproven = ~problem.second_order.checked | self.noise.undefined
-        if some(suspect := mask & self.noise.mismatched & unproven):
+        if some(suspect := mask & self.noise.mismatched):
+            source = problem.second_order
+            # Autograd may be right elsewhere, and miss the curvature of |r|² where r is exactly 0.
+            autograd = on_host(source.exact) & (problem.objective.functions.hessp is None)
+            suspect &= ~source.checked | self.noise.undefined | autograd
             if some(self.noise.rough):
                 suspect &= ~self.noise.random
             if some(suspect):

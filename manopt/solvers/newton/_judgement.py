@@ -174,11 +174,14 @@ class Judgement:
             lengths, scale = problem.variables.lengths(x, move), self.assessment.scales.scale
             length, extent = read(problem.norm(x, move), greatest_ratio(lengths, scale))
             self.error = np.where(risen, self.estimate.error + share * length, self.error)
-            self.status[risen & (share * extent > problem.tolerance)] = Status.ROUNDING_FLOOR
+            self.status[beyond := risen & (share * extent > problem.tolerance)] = (
+                Status.ROUNDING_FLOOR
+            )
             self._fail(
                 share * extent > problem.eps ** (1 / 3), Status.NO_DIGITS_LEFT, Cause.CONDITIONING
             )
-            self.success, self._risen = self.success | risen, risen
+            unfinished = beyond & ~(self.estimate.noise_only | problem.progress.stuck)
+            self.success, self._risen = (self.success | risen) & ~unfinished, risen
 
     def _diagnose(self, mask: Array) -> None:
         """Name the likeliest cause for problems that nothing improves."""
