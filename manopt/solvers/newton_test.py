@@ -13,6 +13,7 @@ from .newton import (
     CONTRACTION,
     DEPTH,
     Assessment,
+    Doubts,
     Effort,
     Estimate,
     Judgement,
@@ -55,15 +56,8 @@ class _Record:
         #: Whether the last test asked for a Newton step, and its length.
         self.polished = np.zeros(norm.shape, np.bool_)
         self.length = np.full(norm.shape, np.inf)
-        #: Whether it found a slope along a direction of unknown curvature.
-        self.blind = self.polished
         #: Whether its step would gain less than the cost can show.
-        self.spent = self.polished
-        #: A success must lie below this cost, at which there was a saddle or far too much noise;
-        #: and not above the lowest that was tested.
-        self.refuted = self.lowest = np.full(norm.shape, np.inf)
-        #: In float32, whether the cost has ever fallen along a direction that looked flat.
-        self.misled = self.polished
+        self.spent, self.doubts = self.polished, Doubts(len(norm))
         #: The last model while it may serve again, and its condition number.
         self.assessment: Assessment | None = None
         self.condition = np.ones(norm.shape)
@@ -154,7 +148,7 @@ def _defer(problem: Problem, record: _Record, here: Sample, ready: Array) -> Arr
 def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdict:
     progress, local = problem.progress, problem.local(here, mask)
     assessment, estimate = _assess(problem, record, local, mask)
-    estimate = estimate._replace(blind=_doubts(problem, record, assessment, local, estimate, mask))
+    estimate = estimate._replace(blind=record.doubts.weigh(assessment, local, estimate, mask))
     judgement = Judgement(assessment, local, estimate, mask, record.length)
     slow = progress.iterations >= _CHECKPOINT
     # In float64, a quick solve has met nothing that could hide a curvature, unless it has leapt
@@ -165,7 +159,7 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
         mask & ~going, judgement.status, None, judgement.better, judgement.error, judgement.cause
     )
     going = going & ~judgement.moved
-    record.misled = record.misled | (judgement.curved & (problem.eps > DEPTH))
+    record.doubts.fell(judgement.curved, problem.eps)
     model, ill = assessment.model, record.condition > _ILL_CONDITIONED
     # By Lanczos alone, a Newton step is worth its products only if it nearly ends the solve.
     cheap = assessment.dense or local.preconditioned or local.offset is not None
@@ -192,36 +186,6 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     if some(curved) and assessment.dense and local.whole:
         polish = polish._replace(correction=lambda there: model.correction(there)[0])
     return verdict._replace(waiting=~mask, polish=polish)
-
-
-def _doubts(
-    problem: Problem,
-    record: _Record,
-    assessment: Assessment,
-    local: Local,
-    estimate: Estimate,
-    mask: Array,
-) -> Array:
-    """Of many tests, one would pass by chance. So what earlier ones have found still counts."""
-    model, now = assessment.model, problem.read(local.here)
-    cost = now.cost
-    blind = estimate.blind | (record.blind & ~problem.progress.stuck)
-    blind |= record.misled & largest(model.doubtful)
-    noise = CLEAR * problem.host_noise(local.here)
-    blind |= cost >= record.refuted - noise
-    if local.whole and local.offset is None:  # Only noise that went unseen lets a descent rise.
-        blind |= cost > record.lowest + CLEAR * noise
-        record.lowest = np.fmin(record.lowest, cost + CLEAR * noise)
-    hidden = estimate.noise_only & (estimate.of_scale > CLEAR * problem.eps ** (1 / 3))
-    # Where terms cancel, a Hessian that is all noise has either sign.
-    cancels = assessment.noise.cost > _ROUNDINGS * problem.eps * (np.abs(cost) + now.sensitivity)
-    saddle = largest(model.concave) & (estimate.gain > CLEAR * noise) & cancels
-    # A small curvature may yet turn out to be that of a flat direction.
-    known = ~largest(model.small) & ~assessment.noise.rough
-    found = mask & known & ((hidden & assessment.conclusive) | saddle)
-    record.blind = estimate.blind & mask
-    record.refuted = np.where(found, np.fmin(record.refuted, cost - noise), record.refuted)
-    return blind
 
 
 def _assess(

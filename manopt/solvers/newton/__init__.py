@@ -1,6 +1,7 @@
 """The measurements behind the Newton test: a model of the cost, its noise, and what they show."""
 
 from ._boundary import near_boundary
+from ._doubts import Doubts
 from ._estimate import DEPTH, Assessment, Effort, Estimate, is_dense
 from ._judgement import CONTRACTION, Judgement, successes
 from ._noise import CLEAR
@@ -10,6 +11,7 @@ __all__ = [
     "CONTRACTION",
     "DEPTH",
     "Assessment",
+    "Doubts",
     "Effort",
     "Estimate",
     "Judgement",

@@ -101,8 +101,8 @@ class Noise:
         if local.objective.functions.automatic and some(source.checked):
             # Differences that have refuted autograd may have measured one tooth of a saw.
             predicted, found = (variables.lengths(here.x, v) for v in (self._long_image, change))
-            missed = self._weighed((predicted - CLEAR * found).clamp_min(0))
-            exact, missed = read(source.exact, missed)
+            excess = self._weighed((predicted - CLEAR * found).clamp_min(0))
+            exact, missed = read(source.exact, excess)
             self.rough |= (exact == 0) & (missed > _MISMATCH * wide + rounding)
         self.undefined: Array = ~np.isfinite(pair.noise)
         limits = torch.finfo(torch.float32 if space.single else space.dtype)

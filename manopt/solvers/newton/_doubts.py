@@ -1,0 +1,53 @@
+"""Of many tests, one would pass by chance. So what earlier ones have found still counts."""
+
+import numpy as np
+
+from .._arrays import Array, largest
+from ..local import Local
+from ._estimate import DEPTH, Assessment, Estimate
+from ._noise import CLEAR
+
+# Terms of a cost cancel if its measured noise is so many of its own roundings.
+_CANCELLING = 300
+
+
+class Doubts:
+    def __init__(self, count: int) -> None:
+        #: Whether the last test found a slope along a direction of unknown curvature.
+        self._blind: Array = np.zeros((count, 1), np.bool_)
+        #: In float32, whether the cost has ever fallen along a direction that looked flat.
+        self._misled = self._blind
+        #: A success must lie below the cost at which noise has hidden far too much, and not above
+        #: the lowest cost that was tested.
+        self._refuted = self._lowest = np.full((count, 1), np.inf)
+
+    def weigh(self, assessment: Assessment, local: Local, estimate: Estimate, mask: Array) -> Array:
+        """The problems whose error is only a lower bound, by this test or by earlier ones."""
+        problem, model = assessment.problem, assessment.model
+        cost, noise = problem.read(local.here).cost, CLEAR * problem.host_noise(local.here)
+        blind: Array = estimate.blind | (self._blind & ~problem.progress.stuck)
+        blind |= (self._misled & largest(model.doubtful)) | (cost >= self._refuted - noise)
+        if local.whole and local.offset is None:  # Only noise that went unseen lets a descent rise.
+            blind |= cost > self._lowest + CLEAR * noise
+            self._lowest = np.fmin(self._lowest, cost + CLEAR * noise)
+        noisy = mask & _is_drowned(assessment, local, estimate, noise)
+        self._refuted = np.where(noisy, np.fmin(self._refuted, cost - noise), self._refuted)
+        self._blind = estimate.blind & mask
+        return blind
+
+    def fell(self, mask: Array, eps: float) -> None:
+        """The cost of these problems has fallen along a direction that looked flat."""
+        self._misled = self._misled | (mask & (eps > DEPTH))
+
+
+def _is_drowned(assessment: Assessment, local: Local, estimate: Estimate, noise: Array) -> Array:
+    problem, model = assessment.problem, assessment.model
+    now, eps = problem.read(local.here), problem.eps
+    hidden = estimate.noise_only & (estimate.of_scale > CLEAR * eps ** (1 / 3))
+    # Where terms cancel, a Hessian that is all noise has either sign.
+    cancels = assessment.noise.cost > _CANCELLING * eps * (np.abs(now.cost) + now.sensitivity)
+    saddle = largest(model.concave) & (estimate.gain > CLEAR * noise) & cancels
+    # A small curvature may yet turn out to be that of a flat direction.
+    known = ~largest(model.small) & ~assessment.noise.rough
+    flags: Array = known & ((hidden & assessment.conclusive) | saddle)
+    return flags
