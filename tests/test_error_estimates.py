@@ -172,8 +172,9 @@ def test_a_minimum_on_the_boundary_of_the_covariances_is_reached_and_named():
     assert (result.x - vectors * values.clamp_min(0) @ vectors.T).norm() < 1e-5
 
 
-def test_a_rank_above_that_of_the_minimiser_is_no_wrong_gradient():
-    torch.manual_seed(1)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rank_above_that_of_the_minimiser(seed):
+    torch.manual_seed(seed)
     target, manifold = normal(10, 2) @ normal(2, 8), manopt.FixedRank(10, 8, 3)
     start = manifold.random_point(dtype=F64)
     result = minimize(lambda x: (manifold.to_dense(x) - target).square().sum(), manifold, start)

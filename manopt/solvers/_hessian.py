@@ -107,6 +107,12 @@ class Hessian:
 
         return riemannian if alone and space.eps == torch.finfo(space.wide).eps else rescaled
 
+    def give_up_formula(self) -> None:
+        """Difference the Riemannian gradient from now on, with the usual step."""
+        self.by_formula = self._all = self._any = False
+        self.exact = self.space.column(False)
+        self._step = self.space.column(self._noise ** (1 / 3 if self.central else 1 / 2))
+
     def trust_autograd(self) -> None:
         """Spare the first comparison with differences."""
         if self.by_formula and not self._checked:

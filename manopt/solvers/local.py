@@ -109,6 +109,11 @@ class Local:
         self.second_order.at(self.here, check=self.space.column(mask))
         vars(self).pop("hessian", None)
 
+    def give_up_formula(self) -> None:
+        """Use differences of the Riemannian gradient, and not the manifold's formula."""
+        self.second_order.give_up_formula()
+        vars(self).pop("hessian", None)
+
     def change(self, v: Tensor) -> Change:
         here, there = self.here, self.sample(self.retract(v))
         chord = widened(there.x) - here.x

@@ -25,13 +25,15 @@ class Doubts:
         """The problems whose error is only a lower bound, by this test or by earlier ones."""
         problem, model = assessment.problem, assessment.model
         cost, noise = problem.read(local.here).cost, CLEAR * problem.host_noise(local.here)
+        # A cost that halves has fallen, whatever the probes take for its noise.
+        margin = np.fmin(noise, np.abs(cost) / 2)
         blind: Array = estimate.blind | (self._blind & ~problem.progress.stuck)
-        blind |= (self._misled & largest(model.doubtful)) | (cost >= self._refuted - noise)
+        blind |= (self._misled & largest(model.doubtful)) | (cost >= self._refuted - margin)
         if local.whole and local.offset is None:  # Only noise that went unseen lets a descent rise.
             blind |= cost > self._lowest + CLEAR * noise
             self._lowest = np.fmin(self._lowest, cost + CLEAR * noise)
         noisy = mask & _is_drowned(assessment, local, estimate, noise)
-        self._refuted = np.where(noisy, np.fmin(self._refuted, cost - noise), self._refuted)
+        self._refuted = np.where(noisy, np.fmin(self._refuted, cost - margin), self._refuted)
         self._blind = estimate.blind & mask
         return blind
 

@@ -88,6 +88,11 @@ class Assessment:
             if some(suspect):
                 local.check_hessian(suspect)
                 subspace = self._prepare()
+        # At a deficient rank, the manifold's curvature is unbounded, but no move feels it.
+        source, space = problem.second_order, problem.space
+        if some(mask & self.noise.overrated) and source.by_formula and not space.ambient:
+            local.give_up_formula()
+            subspace = self._prepare()
         problem.note_noise(local.here, self.noise.cost)
         solved = mask
         if subspace is None:

@@ -82,11 +82,14 @@ class Noise:
             short_of := self.mismatched & local.problem.progress.running & np.isfinite(pair.noise)
         ):
             pair, wide = self._lengthen(pair, wide, short, short_of)
-        # Within a probe of a singular minimum, higher derivatives would pass for noise.
+        # Within a probe of a singular minimum or matrix, higher derivatives would pass for noise.
         steep = (pair.change > CLEAR * pair.predicted) & (wide > eps**-0.5 * pair.change)
-        if some(steep := steep & self.mismatched):
-            self.moves = self.sized(least, self.directions).where(space.column(steep), self.moves)
-            pair = self._try(self.moves)
+        if some(steep := steep & self.mismatched) or some(self.mismatched & (coarse < 1 / _FEW)):
+            moves = self.sized(least, self.directions)
+            shortest = self._try(moves)
+            smooth = self.mismatched & (shortest.noise < _JUMP * shortest.predicted)
+            steep, self.mismatched = steep | smooth, self.mismatched & ~smooth
+            pair = self._chosen(steep, moves, shortest, pair)
         # Beside the small noise along a valley, the second order of a move of few roundings shows.
         # The opposite moves cancel it.
         if some(few := (coarse > 1 / _FEW) & ~self.mismatched & ~steep):
@@ -96,7 +99,9 @@ class Noise:
         self.images, self.samples, self.cost = pair.images, pair.samples, pair.cost_noise
         #: Whether the gradient jumps: within the short moves, or within differences for a Hessian.
         self.rough: Array = (pair.noise > _JUMP * wide + rounding) | ~np.isfinite(pair.noise)
-        self.rough |= pair.predicted > CLEAR * pair.change + rounding
+        #: Whether the Hessian predicts far more than the gradient does.
+        self.overrated: Array = pair.predicted > CLEAR * pair.change + rounding
+        self.rough |= self.overrated
         source = local.second_order
         if local.objective.functions.automatic and some(source.checked):
             # Differences that have refuted autograd may have measured one tooth of a saw.
@@ -133,11 +138,19 @@ class Noise:
             images, samples.nan_to_num_(0, 0, 0), slopes, noise, change, predicted, cost_noise
         )
 
+    def _chosen(self, mask: Array, moves: Tensor, new: _Pair, old: _Pair) -> _Pair:
+        """The problems in `mask` go by these `moves` from now on."""
+        flags = self.local.space.column(mask)
+        self.moves = moves.where(flags, self.moves)
+        tensors = [a.where(flags, b) for a, b in zip(new[:3], old[:3], strict=True)]
+        arrays = [np.where(mask, a, b) for a, b in zip(new[3:], old[3:], strict=True)]
+        return _Pair._make([*tensors, *arrays])
+
     def _lengthen(
         self, pair: _Pair, wide: Array, short: Tensor, mask: Array
     ) -> tuple[_Pair, Array]:
         """Beside a longer move, a mismatch shrinks if it is rounding and not a wrong Hessian."""
-        column, pending = self.local.space.column, mask
+        pending = mask
         growth = (
             (self.local.space.eps ** (1 / 3) * self.scales.range / short)
             .nan_to_num_(1)
@@ -150,10 +163,7 @@ class Noise:
             longer = self._try(moves)
             share, earlier = (a.noise / np.maximum(a.change, a.predicted) for a in (longer, pair))
             better = pending & (share < earlier / 2)
-            flags = column(better)
-            tensors = [a.where(flags, b) for a, b in zip(longer[:3], pair[:3], strict=True)]
-            arrays = [np.where(better, a, b) for a, b in zip(longer[3:], pair[3:], strict=True)]
-            pair, self.moves = _Pair._make([*tensors, *arrays]), moves.where(flags, self.moves)
+            pair = self._chosen(better, moves, longer, pair)
             wide, self.mismatched = (
                 np.where(pending, np.fmax(wide, longer.change), wide),
                 self.mismatched & ~better,
