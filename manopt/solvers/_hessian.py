@@ -90,9 +90,7 @@ class Hessian:
         def euclidean(v: Tensor) -> Tensor:
             if exact is not None and alone:
                 return exact(v)
-            if v.ndim > 2:
-                return torch.stack([euclidean(one) for one in v])
-            image = self._differences(here, v)
+            image = _one_by_one(functools.partial(self._differences, here), v)
             return image if exact is None else exact(v).where(trusted, image)
 
         convert = space.hessian_at(x, here.egrad) if self.by_formula else None
@@ -134,13 +132,11 @@ class Hessian:
             return self._by_autograd(here)
 
         def product(v: Tensor) -> Tensor:
-            if v.ndim > 2:
-                return torch.stack([product(one) for one in v])
             calls["hessp"] += 1
             image = objective.functions.call(hessp, space.point(here.x), space.point(v))
             return objective.rows("hessp(x, v)", image).to(space.wide, copy=True)
 
-        return product
+        return functools.partial(_one_by_one, product)
 
     def autograd_agrees(self, here: Sample) -> bool:
         """Whether autograd has the derivative of the gradient, for most of the problems.
@@ -275,3 +271,8 @@ class Hessian:
         used, self.checked = self.exact, self.checked | mask.cpu().numpy()
         self._all, self._any, self._checked = bool(used.all()), bool(used.any()), True
         return exact if self._any else None
+
+
+def _one_by_one(product: Operator, v: Tensor) -> Tensor:
+    """A closure that called itself would be a cycle, and keep its graph until a collection."""
+    return torch.stack([_one_by_one(product, one) for one in v]) if v.ndim > 2 else product(v)

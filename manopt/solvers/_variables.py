@@ -22,6 +22,8 @@ _DRAWS = 4
 _BORROWED = 0.1
 # Up to so many entries in all, one product with a matrix is quicker than asking each factor.
 _SMALL = 128
+# Measuring a stack takes several copies of it, so a larger one is measured a vector at a time.
+_MOST_AT_ONCE = 2**20
 
 
 class Variables:
@@ -88,6 +90,8 @@ class Variables:
             return space.norm(x, widened(v))
         if space.moderate and x.ndim == 2 and self._whole is not None:
             return (space.coordinates(x, widened(v)).square() @ self._whole).sqrt_()
+        if v.ndim > x.ndim and v.numel() > _MOST_AT_ONCE:
+            return torch.stack([self.lengths(x, one) for one in v])
         size = magnitude(v)
         values = widened(space.join(space.each(_squares, x, v / size, wide=True))).abs()
         return size * (values if space.weights is None else values * space.weights).sqrt()

@@ -104,15 +104,19 @@ class Local:
     def hessian(self) -> Operator:
         return self.hessian_at(self.here)
 
+    def forget_hessian(self) -> None:
+        """Free its graph."""
+        vars(self).pop("hessian", None)
+
     def check_hessian(self, mask: Array) -> None:
         """Compare the Hessian with differences of the gradient, and use those if they disagree."""
         self.second_order.at(self.here, check=self.space.column(mask))
-        vars(self).pop("hessian", None)
+        self.forget_hessian()
 
     def give_up_formula(self) -> None:
         """Use differences of the Riemannian gradient, and not the manifold's formula."""
         self.second_order.give_up_formula()
-        vars(self).pop("hessian", None)
+        self.forget_hessian()
 
     def change(self, v: Tensor) -> Change:
         here, there = self.here, self.sample(self.retract(v))

@@ -99,6 +99,7 @@ class Assessment:
             subspace, solved = self._lanczos(effort)
         self.model = Model(subspace, self.noise, mask, problem.progress.stuck | self._quiet)
         self.conclusive = self.model.conclusive & solved
+        local.forget_hessian()
 
     def _prepare(self) -> Subspace | None:
         """Measure the variables' curvatures, which size the probes, and then the noise."""

@@ -11,7 +11,7 @@ from .._variables import greatest_ratio
 from ..local import Local
 from ..sample import Sample
 from ._noise import CLEAR, Noise
-from ._subspace import MOST_NUMBERS, Subspace, symmetric_eigh
+from ._subspace import Subspace, symmetric_eigh
 
 #: A number is told from its noise at this multiple of it; two samples of noise allow no less.
 SIGNIFICANT = 10
@@ -33,6 +33,8 @@ _NEAR_FLOOR = 1e-6
 _SOFT, _NEARER = 0.25, 1 / 16
 # Noise of this power of eps beside the deepest direction could hide a slope, so none is flat.
 _LOUD = 0.6
+# The numbers in the directions that are measured one by one, which takes several copies.
+_MOST_FORMED = 2**21
 # The way out of a saddle is first tried over this share of a long way.
 _ESCAPE = 0.25
 # An error of so many long ways is as good as infinite, and stays in range.
@@ -101,7 +103,7 @@ class Model:
         subspace, local = self.subspace, self.local
         x, k = local.here.x, subspace.curvatures.shape[-1]
         # In a large problem only the lowest directions are formed; the others are stiff.
-        formed = k if k >= local.dim else max(1, min(k, CLEAR, MOST_NUMBERS // x.numel()))
+        formed = k if k >= local.dim else max(1, min(k, CLEAR, _MOST_FORMED // x.numel()))
         directions = subspace.from_frame(subspace.weights[..., :formed].swapaxes(1, 2))
         lengths = local.objective.variables.lengths(x, directions)
         scales = self.noise.scales
