@@ -49,6 +49,7 @@ def _is_drowned(assessment: Assessment, local: Local, estimate: Estimate, noise:
     # Where terms cancel, a Hessian that is all noise has either sign.
     cancels = assessment.noise.cost > _CANCELLING * eps * (np.abs(now.cost) + now.sensitivity)
     saddle = largest(model.concave) & (estimate.gain > CLEAR * noise) & cancels
+    saddle &= local.offset is None  # A constraint may bar the way out.
     # A small curvature may yet turn out to be that of a flat direction.
     known = ~largest(model.small) & ~assessment.noise.rough
     flags: Array = known & ((hidden & assessment.conclusive) | saddle)

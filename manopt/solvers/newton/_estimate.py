@@ -141,6 +141,7 @@ class Assessment:
         size, self._quiet = np.fmax(pull, share * image), pull <= SIGNIFICANT * jitter
         self._guess = problem.column(share) * noise.moves[0]
         b = g + problem.column(share) * noise.images[0]
+        del images
         fresh, solved = problem.progress.iterations == 0, np.zeros_like(mask)
         if some(fresh):  # A start that is stationary may be a saddle, however gentle.
             plain = noise.sized(variables.lengths(x, noise.images[0]), noise.directions[1])

@@ -18,7 +18,7 @@ _ORTHOGONAL = 2048
 _TRIDIAGONAL = 100
 # The order at which the Ritz values are first looked at unasked; then at each doubling.
 _FIRST_LOOK = 32
-# Of a basis that is too long to keep, so many of the lowest Ritz vectors are kept.
+# Of a basis that is too long to keep, at most so many of the lowest Ritz vectors are kept.
 _LOWEST = 12
 
 
@@ -45,7 +45,8 @@ class Lanczos:
         #: The share of b that a solve in this space leaves, but for directions without curvature.
         self.residual: Array = np.ones(mask.shape)
         # Orthogonal vectors cannot be made anew without the earlier ones.
-        self._room = local.dim if self.orthogonal else max(1, MOST_NUMBERS // b.numel())
+        most = MOST_NUMBERS // (4 if local.preconditioned else 1)  # A factor takes the rest.
+        self._room = local.dim if self.orthogonal else max(1, most // b.numel())
         self._stored = b.new_empty(1 + self.orthogonal, min(_FIRST_LOOK, self._room), *b.shape)
         #: Where the vectors that were not kept begin, and their products with `watched`.
         self._unkept: _Place | None = None
@@ -127,14 +128,15 @@ class Lanczos:
         k, tail = len(self.alphas), self._vectors(self._unkept)
         products = [local.space.products(local.here.x, self.watched, kept), *self._products]
         sides = np.concatenate([slopes[:, None], on_host(torch.cat(products, -1)) @ vectors], 1)
-        ends = np.r_[: min(_LOWEST, k - 1), k - 1]
+        ends = np.r_[: min(_LOWEST, self._room // 4 + 1, k - 1), k - 1]
         steps = finite(sides / values[:, None]) * ~np.isin(np.arange(k), ends)
         axes = np.broadcast_to(np.eye(k)[ends], (len(values), len(ends), k))
         basis = np.linalg.qr(np.concatenate([axes, steps], 1).swapaxes(1, 2))[0]
         values, turn = symmetric_eigh(basis.swapaxes(1, 2) @ (values[..., None] * basis))
         multiples = local.space.column((vectors @ basis).swapaxes(1, 2))
         frame = combined(multiples[..., : len(kept)], kept)
-        for i, (z, *_) in zip(range(len(kept), k), tail, strict=False):
+        kept = self._stored = kept.new_empty(0)
+        for i, (z, *_) in zip(range(self._room, k), tail, strict=False):
             frame.addcmul_(multiples[..., i].T[..., None], z)
         return Subspace(local, frame, turn, values, (slopes[:, None] @ basis @ turn)[:, 0])
 

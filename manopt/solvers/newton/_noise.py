@@ -124,16 +124,19 @@ class Noise:
 
     def _try(self, moves: Tensor) -> _Pair:
         local, here = self.local, self.local.here
-        first, second = local.change(moves[0]), local.change(moves[1])
-        images, changes = local.hessian(moves), torch.stack([first.grad, second.grad]) - here.grad
+        grads, misfits = zip(*(local.change(move)[1:] for move in moves), strict=True)
+        changes, grads = torch.stack(grads) - here.grad, ()
+        images = local.hessian(moves)
         # A move that has left the cost's domain shows nothing.
         changes = changes.where(changes.isfinite(), images)
         samples = changes - images
-        lengths = local.objective.variables.lengths(here.x, torch.cat([samples, changes, images]))
-        *sizes, m, n = read(*self._weighed(lengths), first.misfit, second.misfit)
+        measure = functools.partial(local.objective.variables.lengths, here.x)
+        noises, predictions = self._weighed(measure(samples)), self._weighed(measure(images))
+        lengths = measure(changes)
+        *sizes, m, n = read(*noises, *self._weighed(lengths), *predictions, *misfits)
         noise, change, predicted = np.maximum(sizes[::2], sizes[1::2])
         cost_noise = finite(2 * np.fmax(np.abs(m), np.abs(n)))
-        slopes = lengths[2] + lengths[3]
+        slopes = lengths[0] + lengths[1]
         return _Pair(
             images, samples.nan_to_num_(0, 0, 0), slopes, noise, change, predicted, cost_noise
         )
