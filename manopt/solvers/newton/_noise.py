@@ -125,7 +125,8 @@ class Noise:
     def _try(self, moves: Tensor) -> _Pair:
         local, here = self.local, self.local.here
         grads, misfits = zip(*(local.change(move)[1:] for move in moves), strict=True)
-        changes, grads = torch.stack(grads) - here.grad, ()
+        changes = torch.stack(grads) - here.grad
+        del grads
         images = local.hessian(moves)
         # A move that has left the cost's domain shows nothing.
         changes = changes.where(changes.isfinite(), images)

@@ -58,11 +58,9 @@ def walk(assessment: Assessment, mask: Array, noise: Array) -> Walk:
 
 def _walk(assessment: Assessment, mask: Array, noise: Array, length: float, scale: Tensor) -> Walk:
     problem, local, model = assessment.problem, assessment.local, assessment.model
-    # The solve may have gone on since the model was made.
-    x, cost = (
-        local.here.x,
-        np.fmin(problem.read(local.here).cost, problem.progress.readings[-1].cost),
-    )
+    x, cost = local.here.x, problem.read(local.here).cost
+    if local.whole:  # The solve may have gone on since the model was made.
+        cost = np.fmin(cost, problem.progress.readings[-1].cost)
     slopes = model.subspace.slopes
     mixture = np.where(slopes > 0, -1, 1) * model.span * model.doubtful * mask
     move = model.subspace.combine(mixture[:, None])[0]
