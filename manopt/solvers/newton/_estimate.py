@@ -157,6 +157,7 @@ class Assessment:
         b = local.project(problem.to_tangent(x, b)).where(problem.column(mask), 0)
         condition = np.fmax(condition, problem.progress.condition(problem.host_noise(local.here)))
         # Scaled, so that its squares stay in range.
+        noise.images = noise.moves = b.new_empty(0)  # They have served, and may be large.
         watched = noise.samples if lure is None else torch.cat([noise.samples, lure[None]])
         lanczos = Lanczos(local, (b / problem.column(size)).nan_to_num_(0, 0, 0), watched, mask)
 
@@ -280,10 +281,13 @@ def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Es
         step = step * ~(((x + step).to(x.dtype) == x) & variables.flat)
     (newton, hidden), resolution = _errors(lengths), scales.resolution
     error, rounding = torch.add(*_errors(norms)), 0 * steps.gain
+    bound = np.zeros_like(steps.blind)
     if not space.ambient and some(spent := _is_spent(problem, local, steps.gain)):
         # The boundary of an open manifold is infinitely far in its metric. So entries measure the
         # way of the variables that are bound for it, once they have no decrease left to give.
         onward = (newton + hidden > _ONWARD * scales.scale) & ~variables.flat & space.column(spent)
+        bound = read(onward.any(-1, keepdim=True))[0] > 0
+    if some(bound):
         entries = _errors(vectors.abs())
         unit = scales.scale / entry_scale(variables, x)
         newton, hidden = (
@@ -292,13 +296,11 @@ def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Es
         resolution = resolution * ~onward
         error = torch.add(*_errors(space.norm(x, vectors * ~onward)))
         error = error + (torch.add(*entries) * onward).amax(-1, keepdim=True)
-        rounding = np.where(read(onward.any(-1, keepdim=True))[0] > 0, np.inf, 0)
+        rounding = np.where(bound, np.inf, 0)
     hidden = hidden.maximum(resolution / 2)
     errors, own = newton + hidden, scales.own.maximum(problem.default_tol * scales.range)
-    shares = greatest_ratio(
-        torch.stack(torch.broadcast_tensors(errors, errors, errors, lengths[0], newton, hidden)),
-        torch.stack([scales.scale, scales.range, own, *[scales.scale] * 3]),
-    )
+    shares = [greatest_ratio(errors, unit) for unit in (scales.scale, scales.range, own)]
+    shares += [greatest_ratio(a, scales.scale) for a in (lengths[0], newton, hidden)]
     error = error.maximum(resolution.amax(-1, keepdim=True) / 2)
     of_scale, of_range, of_own, extent, newton_share, noise, step_length, total = read(
         *shares, norms[0], error

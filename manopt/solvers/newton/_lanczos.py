@@ -45,8 +45,7 @@ class Lanczos:
         #: The share of b that a solve in this space leaves, but for directions without curvature.
         self.residual: Array = np.ones(mask.shape)
         # Orthogonal vectors cannot be made anew without the earlier ones.
-        most = MOST_NUMBERS // (4 if local.preconditioned else 1)  # A factor takes the rest.
-        self._room = local.dim if self.orthogonal else max(1, most // b.numel())
+        self._room = local.dim if self.orthogonal else max(1, MOST_NUMBERS // b.numel())
         self._stored = b.new_empty(1 + self.orthogonal, min(_FIRST_LOOK, self._room), *b.shape)
         #: Where the vectors that were not kept begin, and their products with `watched`.
         self._unkept: _Place | None = None
