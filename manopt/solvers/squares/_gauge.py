@@ -1,6 +1,7 @@
 """A preconditioner that does not magnify a free gauge."""
 
 import numpy as np
+import torch
 
 from ...manifolds._linalg.sparse_solves import Array, Map
 
@@ -31,9 +32,14 @@ def deflated(solve: Map, times: Map, shift: Array, squares: Array, least: float)
     dual = squares[:, None] * null
 
     def inverse(b: Array) -> Array:
-        along = null.T @ b
-        x = solve(b - dual @ along)
-        result: Array = x + null @ (along - dual.T @ x)
+        along = _product(null.T, b)
+        x = solve(b - _product(dual, along))
+        result: Array = x + _product(null, along - _product(dual.T, x))
         return result
 
     return inverse
+
+
+def _product(a: Array, b: Array) -> Array:
+    """By torch, since the threads of NumPy's BLAS would spin against its own."""
+    return (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()

@@ -6,10 +6,14 @@ from torch import Tensor
 from .._arrays import Array, every
 from ._chart import Chart
 
+# For longer rows NumPy's BLAS wakes its threads, which then spin against torch's.
+_SHORT = 8192
+
 
 def inner(u: Array, v: Array) -> Array:
     """The inner products of rows, as a column."""
-    products: Array = u.dot(v.T) if len(u) == 1 else np.einsum("ij,ij->i", u, v)[:, None]
+    short = len(u) == 1 and u.size <= _SHORT
+    products: Array = u.dot(v.T) if short else np.einsum("ij,ij->i", u, v)[:, None]
     return products
 
 
