@@ -179,7 +179,8 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     record.spent = np.where(mask, judgement.gain <= judgement.noise, record.spent)
     record.polished = newton & (cheap | ~judgement.concave | progress.stuck)
     record.length = np.where(record.polished, estimate.length, np.inf)
-    record.assessment = assessment if some(newton) else None
+    # A model that took a falling direction for flat is of no further use.
+    record.assessment = assessment if some(newton) and not some(judgement.curved) else None
     if not some(newton):
         return verdict
     polish = Polish(newton, judgement.step, judgement.gain, judgement.concave, real)
