@@ -77,9 +77,8 @@ class Assessment:
         self._guess: Tensor | None = None
         self._unresolved: Tensor | None = None
         self._hidden: Tensor | None = None
-        subspace = self._prepare()
+        source, subspace = problem.second_order, self._prepare()
         if some(suspect := mask & self.noise.mismatched):
-            source = problem.second_order
             # Autograd may be right elsewhere, and miss the curvature of |r|² where r is exactly 0.
             autograd = on_host(source.exact) & (problem.objective.functions.hessp is None)
             suspect &= ~source.checked | self.noise.undefined | autograd
@@ -89,8 +88,7 @@ class Assessment:
                 local.check_hessian(suspect)
                 subspace = self._prepare()
         # At a deficient rank, the manifold's curvature is unbounded, but no move feels it.
-        source, space = problem.second_order, problem.space
-        if some(mask & self.noise.overrated) and source.by_formula and not space.ambient:
+        if some(mask & self.noise.overrated) and source.by_formula and not problem.space.ambient:
             local.give_up_formula()
             subspace = self._prepare()
         problem.note_noise(local.here, self.noise.cost)
@@ -156,9 +154,9 @@ class Assessment:
         # At its floor, a gradient's rounding has a normal part as large as itself.
         b = local.project(problem.to_tangent(x, b)).where(problem.column(mask), 0)
         condition = np.fmax(condition, problem.progress.condition(problem.host_noise(local.here)))
-        # Scaled, so that its squares stay in range.
         noise.images = noise.moves = b.new_empty(0)  # They have served, and may be large.
         watched = noise.samples if lure is None else torch.cat([noise.samples, lure[None]])
+        # Scaled, so that its squares stay in range.
         lanczos = Lanczos(local, (b / problem.column(size)).nan_to_num_(0, 0, 0), watched, mask)
 
         def goals(lanczos: Lanczos, values: Array, vectors: Array) -> Array:

@@ -24,6 +24,7 @@ _LONG = 0.1
 # The multiples of its scale by which a variable without any slope is moved, to find one.
 _RUNG = 4.0
 _LADDER = [_RUNG**k for k in range(-2, 7)]
+# Multiples a tenth apart, which meet a well up to about twenty of its widths away.
 _COMB = [sign * 2 ** (k / 8) for k in range(8, -33, -1) for sign in (1, -1)]
 # After so many bisections, a slope that rises from the edge as a square is still above rounding.
 _BISECTIONS = 7
