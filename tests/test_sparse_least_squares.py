@@ -17,6 +17,7 @@ from support import F64, close, same
 
 import manopt
 from manopt import Euclidean, Product, Residuals, SpecialEuclidean, Status, least_squares
+from manopt.solvers.newton import _lanczos
 from manopt.solvers.squares import _cholesky, _pattern, _sparse
 
 slow = pytest.mark.slow
@@ -121,6 +122,17 @@ def test_a_pose_graph_with_a_free_gauge(device):
     assert_optimal(graph, result)
     with pytest.raises(ValueError, match="unbounded"):
         result.covariance(3)
+
+
+@pytest.mark.parametrize("fixed", [None, 0])
+def test_one_newton_step_ends_a_pose_graph(fixed):
+    """A free gauge must cost no more products than a fixed one."""
+    graph = pose_graph(100, 3, noise=0.005)
+    with spy(_lanczos.Lanczos, "run") as solves:
+        result = graph.solve(fixed=fixed)
+    assert_optimal(graph, result)
+    assert solves.call_count == 1
+    assert result.evaluations.hessp <= 10
 
 
 @slow

@@ -96,6 +96,10 @@ class Local:
     def precondition(self, v: Tensor) -> Tensor:
         return self.project(self.problem.precondition(self.here.x, v))
 
+    def shown_condition(self) -> Array | float:
+        """The condition number that the descent suggests for the preconditioned Hessian."""
+        return self.problem.progress.condition(self.problem.host_noise(self.here))
+
     def hessian_at(self, there: Sample) -> Operator:
         """The Hessian at `here`, or at a sample a few roundings from it."""
         return self.second_order.at(there, trust=True)

@@ -135,6 +135,10 @@ class Assessment:
             *(variables.extent(x, v) for v in images), local.accuracy
         )
         share = finite(np.fmax(pull, jitter) / image / 2)
+        if local.preconditioned:  # By extent alone, its stiff parts would drown a soft gradient.
+            pairs = zip((g, noise.samples[0], noise.images[0]), images, strict=True)
+            own, least, random = read(*(problem.inner(x, v, z) for v, z in pairs))
+            share = np.fmin(share, np.sqrt(np.fmax(own, least) / random))
         share = np.where(share > 0, share, problem.eps ** (1 / 3))
         size, self._quiet = np.fmax(pull, share * image), pull <= SIGNIFICANT * jitter
         self._guess = problem.column(share) * noise.moves[0]
@@ -153,7 +157,7 @@ class Assessment:
             b = b + lure
         # At its floor, a gradient's rounding has a normal part as large as itself.
         b = local.project(problem.to_tangent(x, b)).where(problem.column(mask), 0)
-        condition = np.fmax(condition, problem.progress.condition(problem.host_noise(local.here)))
+        condition = np.fmax(condition, local.shown_condition())
         noise.images = noise.moves = b.new_empty(0)  # They have served, and may be large.
         watched = noise.samples if lure is None else torch.cat([noise.samples, lure[None]])
         # Scaled, so that its squares stay in range.

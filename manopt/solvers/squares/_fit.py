@@ -22,7 +22,7 @@ from ._chart import Chart, Part
 from ._dense import Dense
 from ._evaluation import Evaluation
 from ._jacobian import Jacobian, Mode, fill_by_differences
-from ._local import Expanded, Preconditioned
+from ._local import Expanded, Factorised, Preconditioned
 from ._model import Model, inner
 from ._objective import Squares
 from ._selection import Layout, is_bounded, spread
@@ -230,7 +230,8 @@ class Fit(Problem):
             self.variables.bound_sizes(here.x, here.cost, curvature, self.column(mask))
         elif model.r is not None and self._is_plain() and sample.x.equal(here.x):
             return Expanded(self, here, model.r, functools.partial(self._second_term, here.x))
-        return Preconditioned(self, here)
+        by_blocks = self.algebra is not None and not self.algebra.direct
+        return Preconditioned(self, here) if by_blocks else Factorised(self, here)
 
     def _is_plain(self) -> bool:
         """Whether the model has JᵀJ by all the entries, with no loss and to full precision."""

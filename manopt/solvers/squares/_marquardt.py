@@ -7,10 +7,11 @@ import numpy as np
 from torch import Tensor
 
 from .._arrays import Array, largest, on_host, some
+from ..newton_test import NewtonTest
 from ..result import Status
 from ..sample import Sample
 from ..solver import Solver
-from ..stopping import State, Verdict
+from ..stopping import State, Stopping, Verdict
 from ._fit import NEAREST_TO_BOUND, Fit
 from ._model import Model, choose
 from ._runaway import RECEDING_STEPS, receding
@@ -32,7 +33,7 @@ _COLLAPSE, _CAUTIOUS = 1e-2, 1e3
 _NEAR, _ENDGAME = 0.1, 1e-2
 # A test is due at a step of this power of `tol`, beside the point or the residuals. Newton steps
 # with one dense Hessian then finish quickly; in a sparse problem a single one has to.
-_DENSE_DUE, _SPARSE_DUE = 0.4, 1.0
+_DENSE_DUE, _SPARSE_DUE = 0.4, 0.6
 # Toward a singular minimum it is due after so many negligible steps. One may be due to damping.
 _SHORT_STEPS = 3
 # If that was too early, the next is due when the predicted reduction has fallen by this factor.
@@ -83,6 +84,9 @@ class LevenbergMarquardt(Solver):
     """
 
     max_iterations: ClassVar[int] = 5000
+
+    # Preconditioned by JᵀJ, Lanczos ends within a few products. Deeper it would only meet a gauge.
+    stopping: Stopping = field(default=NewtonTest(spare_products=0), kw_only=True)
 
     @property
     def name(self) -> str:
