@@ -427,3 +427,31 @@ def test_a_rate_that_leaps_far_along_a_plateau_is_no_success():
         *(Euclidean(3), vector(0, 1000, 2000)),
     )
     assert result.cost < 1e-20 or result.status is Status.DIVERGING
+
+
+def curved_valley(softness, constant):
+    """Its floor is the parabola x₀ = x₁², and the minimum is at (1, 1)."""
+
+    def residual(x):
+        return torch.stack([x[0] - x[1] ** 2, softness * (x[1] - 1), 0 * x[0] + constant])
+
+    return least_squares(residual, Euclidean(2), torch.tensor([4.5, -2.0], dtype=F64))
+
+
+@pytest.mark.parametrize("softness", [1e-4, 1e-6])
+def test_repeated_corrections_follow_a_narrow_valley_in_long_steps(softness):
+    result = curved_valley(softness, 0)
+    assert result.success
+    assert result.iterations < 60
+    assert (result.x - 1).abs().max() < 1e-7
+
+
+def test_the_end_of_a_valley_is_found_where_the_hessian_has_no_digits_left():
+    assert (curved_valley(1e-8, 0).x - 1).abs().max() < 1e-7
+
+
+@pytest.mark.parametrize("softness", [1e-5, 3e-6, 1e-6])
+def test_a_valley_is_followed_although_a_constant_residual_dwarfs_its_fall(softness):
+    result = curved_valley(softness, 3)
+    assert result.success
+    assert (result.x - 1).abs().max() < 1e-7

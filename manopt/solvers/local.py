@@ -53,6 +53,8 @@ class Local:
     #: Whether `precondition` is about the inverse Hessian as it is, or else needs each variable's
     #: curvature measured first.
     preconditioned = False
+    #: Where its own steps have converged quickly, which shows that it is close to that inverse.
+    close: Array | bool = False
 
     def __init__(self, problem: Host, here: Sample) -> None:
         self.problem, self.here, self.second_order = problem, here, problem.second_order
@@ -95,10 +97,6 @@ class Local:
 
     def precondition(self, v: Tensor) -> Tensor:
         return self.project(self.problem.precondition(self.here.x, v))
-
-    def shown_condition(self) -> Array | float:
-        """The condition number that the descent suggests for the preconditioned Hessian."""
-        return self.problem.progress.condition(self.problem.host_noise(self.here))
 
     def hessian_at(self, there: Sample) -> Operator:
         """The Hessian at `here`, or at a sample a few roundings from it."""

@@ -127,7 +127,7 @@ class Assessment:
         """
         problem, local, noise, mask = self.problem, self.local, self.noise, self.mask
         x, g, variables = local.here.x, local.here.grad, problem.variables
-        spare, most, condition, softest = effort
+        _, most, condition, softest = effort
         images = [local.precondition(v) for v in (g, noise.samples[0], noise.images[0])]
         if local.preconditioned:
             self._hidden = torch.stack([images[1], local.precondition(noise.samples[1])])
@@ -157,7 +157,11 @@ class Assessment:
             b = b + lure
         # At its floor, a gradient's rounding has a normal part as large as itself.
         b = local.project(problem.to_tangent(x, b)).where(problem.column(mask), 0)
-        condition = np.fmax(condition, local.shown_condition())
+        # A close preconditioner takes out the condition number that the descent has shown, and
+        # below its few clustered eigenvalues spare products would only meet a gauge.
+        shown = problem.progress.condition(problem.host_noise(local.here))
+        condition = np.fmax(condition, np.where(local.close, 1, shown))
+        spare = np.where(local.close, 0, effort.spare)
         noise.images = noise.moves = b.new_empty(0)  # They have served, and may be large.
         watched = noise.samples if lure is None else torch.cat([noise.samples, lure[None]])
         # Scaled, so that its squares stay in range.

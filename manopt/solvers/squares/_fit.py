@@ -22,7 +22,7 @@ from ._chart import Chart, Part
 from ._dense import Dense
 from ._evaluation import Evaluation
 from ._jacobian import Jacobian, Mode, fill_by_differences
-from ._local import Expanded, Factorised, Preconditioned
+from ._local import Expanded, Preconditioned
 from ._model import Model, inner
 from ._objective import Squares
 from ._selection import Layout, is_bounded, spread
@@ -58,6 +58,8 @@ class Fit(Problem):
         self.longest: Array | float = 0.0
         #: What the rounding of the point does to the latest residuals.
         self.floor: Array | float = 0.0
+        #: Whether the latest Gauss–Newton step has left far less to gain than the one before.
+        self.quick: Array | bool = False
         self.first_entries = on_host(self.start)
         self._free, self._paths = on_host(self.free), [_path(leaf) for leaf in space.leaves]
         self._held = None if self._free.all() else (~self.free[0]).nonzero()[:, 0]
@@ -231,7 +233,7 @@ class Fit(Problem):
         elif model.r is not None and self._is_plain() and sample.x.equal(here.x):
             return Expanded(self, here, model.r, functools.partial(self._second_term, here.x))
         by_blocks = self.algebra is not None and not self.algebra.direct
-        return Preconditioned(self, here) if by_blocks else Factorised(self, here)
+        return Preconditioned(self, here, not by_blocks and self.quick)
 
     def _is_plain(self) -> bool:
         """Whether the model has JᵀJ by all the entries, with no loss and to full precision."""

@@ -15,19 +15,15 @@ class Preconditioned(Local):
 
     preconditioned = True
 
+    def __init__(self, problem: Host, here: Sample, close: Array | bool = False) -> None:
+        super().__init__(problem, here)
+        self.close = close
+
     def continues(self, earlier: Local) -> bool:
         return True
 
 
-class Factorised(Preconditioned):
-    """The preconditioner is the inverse of all of JᵀJ, and not of its diagonal blocks."""
-
-    def shown_condition(self) -> float:
-        """The descent shows the condition number of JᵀJ, which the preconditioner takes out."""
-        return 1.0
-
-
-class Expanded(Factorised):
+class Expanded(Preconditioned):
     """In flat space that is JᵀJ + Σ rᵢ∇²rᵢ, and the first term is RᵀR for the triangle `r`."""
 
     def __init__(self, problem: Host, here: Sample, r: Array, second: Callable[[], Tensor]) -> None:

@@ -7,11 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from .._arrays import Array, largest, on_host, some
-from ..newton_test import NewtonTest
 from ..result import Status
 from ..sample import Sample
 from ..solver import Solver
-from ..stopping import State, Stopping, Verdict
+from ..stopping import State, Verdict
 from ._fit import NEAREST_TO_BOUND, Fit
 from ._model import Model, choose
 from ._runaway import RECEDING_STEPS, receding
@@ -22,6 +21,8 @@ from ._secants import MOST_PAIRS, Pair, improved
 _FIRST_DENSE, _FIRST_WITH_LANDMARKS, _FIRST_OF_GRAPH = 1e-3, 1e-4, 1e-8
 # A step is accepted if it gains the first share of its predicted reduction, and good at the second.
 _ACCEPTED, _GOOD = 1e-4, 0.75
+# A step is corrected again if the last correction has left only this share of its shortfall.
+_NEARING = 0.25
 # After a step that gains within the first share of its prediction, the damping may fall this far.
 _EXACT, _QUICK_FALL = 0.1, 0.01
 # Unless it is that exact, a step of so many times the point tends to land on a far plateau.
@@ -32,8 +33,10 @@ _COLLAPSE, _CAUTIOUS = 1e-2, 1e3
 # Below these shares of ‖r‖², a predicted reduction calls for precise steps, and then for secants.
 _NEAR, _ENDGAME = 0.1, 1e-2
 # A test is due at a step of this power of `tol`, beside the point or the residuals. Newton steps
-# with one dense Hessian then finish quickly; in a sparse problem a single one has to.
+# with one dense Hessian then finish quickly; in a sparse problem a single one should.
 _DENSE_DUE, _SPARSE_DUE = 0.4, 0.6
+# It waits while a step of this share of the point has a visible reduction.
+_LONG = 1e-3
 # Toward a singular minimum it is due after so many negligible steps. One may be due to damping.
 _SHORT_STEPS = 3
 # If that was too early, the next is due when the predicted reduction has fallen by this factor.
@@ -56,6 +59,8 @@ class Linearised(State):
     predicted: Array
     #: The predicted reduction above which no test is due.
     bar: Array | float = np.inf
+    #: The problems whose cost has settled, but whose test waits for the end of a valley.
+    valley: Array | None = None
     #: How many steps in a row have been negligible, and yet slow to shrink.
     short: Array | int = 0
     #: How many have only taken landmarks further away.
@@ -85,9 +90,6 @@ class LevenbergMarquardt(Solver):
 
     max_iterations: ClassVar[int] = 5000
 
-    # Preconditioned by JᵀJ, Lanczos ends within a few products. Deeper it would only meet a gauge.
-    stopping: Stopping = field(default=NewtonTest(spare_products=0), kw_only=True)
-
     @property
     def name(self) -> str:
         return "levenberg-marquardt"
@@ -107,13 +109,16 @@ class LevenbergMarquardt(Solver):
         # Nielsen's rule, but quicker to trust a model that has proved exact.
         least = np.where(abs(found.ratio - 1) < _EXACT, _QUICK_FALL, 1 / 3)
         factor = np.maximum(1 - (2 * found.ratio - 1) ** 3, least)
+        if state.valley is not None:  # There a reduction may be hidden only by the damping.
+            hidden = state.valley & (state.predicted <= state.scales.noise)
+            factor = np.where(hidden, _QUICK_FALL, factor)
         damping = found.damping * choose(mask & ~found.exhausted, factor, 1)
         share = state.predicted / state.model.square
         scales = Scales(fit, found.model, state.scales)
         precise = not some(share >= _NEAR)
         after = _planned(found.sample, scales, np.maximum(damping, fit.eps**2), precise)
         slow = after.predicted > _SLOW * state.predicted
-        after.exhausted = found.exhausted
+        after.exhausted, fit.quick = found.exhausted, choose(mask, ~slow, fit.quick)
         _mark_ready(state, after, slow, mask)
         if fit.algebra and some(share < _ENDGAME):
             after.receding = receding(state.scales, scales, after.step, state.receding)
@@ -133,7 +138,7 @@ def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
     """Try the step of L-BFGS if there is one; then the planned step; then ever shorter ones.
 
     A step that falls short of its prediction is first corrected for the curve of the residuals
-    along it, which costs no factorisation and follows a narrow valley.
+    along it, by the chord method. That costs no factorisation, and follows a narrow valley.
     """
     model, scales, damping, chart = state.model, state.scales, state.damping, state.model.chart
     step, predicted, diagonal = state.step, state.predicted, state.diagonal
@@ -142,6 +147,7 @@ def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
     corrected = misled = np.zeros(active.shape, np.bool_)
     taken = turn = np.zeros(step.shape)
     ratio, growth = misled + 1.0, 2.0
+    earlier = ratio
     while True:
         hopeful = (predicted > 0) & (damping < (0 if late else _MOST_DAMPING))
         taken = choose(searching, choose(hopeful, move, 0), taken)
@@ -153,10 +159,10 @@ def _search(fit: Fit, state: Linearised, active: Array) -> _Found:
         hidden = np.maximum(predicted, -fall) <= scales.noise
         ratio = choose(searching, choose(~hidden, fall / predicted, 0.5), ratio)
         searching = searching & ~(hidden | (abs(ratio - 1) <= _EXACT))
-        corrected = searching & (ratio < _GOOD) & ~(corrected | secant)
-        if some(corrected):
-            residuals = evaluation.residuals(model.roots)
-            turn = -model.inverse(model.adjoint(residuals, corrected) + diagonal * step, diagonal)
+        nearing, earlier = ~corrected | (1 - ratio < _NEARING * (1 - earlier)), ratio
+        if some(corrected := searching & (ratio < _GOOD) & nearing & ~secant):
+            slopes = model.adjoint(evaluation.residuals(model.roots), corrected)
+            turn = move - step - model.inverse(slopes + diagonal * move, diagonal)
             corrected = corrected & (scales.square(turn) < scales.square(step) / 4)
         if some(doubtful := searching & (ratio > _ACCEPTED) & ~corrected):
             leaps = (scales.square(taken) > _LEAP**2 * scales.way) & (scales.way > 0)
@@ -205,6 +211,9 @@ def _mark_ready(before: Linearised, state: Linearised, slow: Array, active: Arra
     tol = fit.tolerance or fit.default_tol
     share = tol ** (2 * (_SPARSE_DUE if fit.algebra else _DENSE_DUE))
     ready = (state.predicted <= share * square) | (square <= scales.floor**2 + fit.underflow)
+    if some(ready) and not fit.algebra:
+        state.valley = ready & _is_in_a_valley(state, state.damping <= before.damping)
+        ready &= ~state.valley
     if some(slow):
         state.short = (before.short + 1) * (slow & scales.negligible(state.step, tol))
         futile = (state.predicted <= scales.floor**2) & (state.model.cost >= before.model.cost)
@@ -212,6 +221,19 @@ def _mark_ready(before: Linearised, state: Linearised, slow: Array, active: Arra
     # A problem that was ready and yet has taken a step has failed its test.
     state.bar = np.where(active & before.ready, _FURTHER * before.predicted, before.bar)
     state.ready = ready & (state.predicted <= state.bar)
+
+
+def _is_in_a_valley(state: Linearised, relaxing: Array) -> Array:
+    """Whether a long step still has something to gain, however little beside the cost.
+
+    Off the floor of a curved valley the true Hessian has a curvature along it that JᵀJ rightly
+    lacks, so Newton steps would crawl. Where the damping is `relaxing`, it is taken to vanish.
+    """
+    model, scales = state.model, state.scales
+    step = choose(relaxing, model.step(scales.damping(0), True), state.step)
+    long = scales.square(step) > _LONG**2 * scales.way
+    valley: Array = long & (model.predicted(step) > scales.noise)
+    return valley
 
 
 def _pairs(state: Linearised, found: _Found, after: Linearised, late: Array) -> list[Pair]:
