@@ -1,6 +1,8 @@
 """The smooth problem that the Newton test sees near a point."""
 
+import contextlib
 import functools
+import math
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -12,6 +14,9 @@ from ._hessian import Hessian, Operator
 from ._space import dot, widened
 from .progress import Progress
 from .sample import Reading, Sample
+
+# A cost may refuse a far point, as a distribution does a scale of zero. That is no fault of it.
+_REFUSALS = (ValueError, ArithmeticError)
 
 
 class Host(Protocol):
@@ -87,6 +92,23 @@ class Local:
         """The cost of `sample` at the point reached along `v`, if possible with no gradient."""
         x = self.retract(v)
         return self.objective.cost(x) if self.whole else self.sample(x).cost
+
+    def far_sample(self, x: Tensor) -> Sample:
+        """`sample`, but NaN where the cost refuses a point that is far from any iterate."""
+        with contextlib.suppress(*_REFUSALS):
+            return self.sample(x)
+        return Sample.without_gradient(x, self.space.column(math.nan))
+
+    def far_cost(self, v: Tensor) -> Tensor:
+        with contextlib.suppress(*_REFUSALS):
+            return self.cost(v)
+        return self.space.column(math.nan)
+
+    def far_change(self, v: Tensor) -> Change:
+        with contextlib.suppress(*_REFUSALS):
+            return self.change(v)
+        lost = Sample.without_gradient(self.here.x, self.space.column(math.nan))
+        return Change(lost, lost.grad, lost.cost)
 
     def retract(self, v: Tensor) -> Tensor:
         return self.space.retract(self.here.x, v)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._arrays import Array, largest
+from .._arrays import Array, largest, on_host, some
 from ..local import Local
 from ._estimate import DEPTH, Assessment, Estimate
 from ._noise import CLEAR
@@ -20,15 +20,21 @@ class Doubts:
         #: A success must lie below the cost at which noise has hidden far too much, and not above
         #: the lowest cost that was tested.
         self._refuted = self._lowest = np.full((count, 1), np.inf)
+        #: The same where the gradient has jumped. Differences take such jumps for a curvature.
+        self._jumped = self._refuted
 
     def weigh(self, assessment: Assessment, local: Local, estimate: Estimate, mask: Array) -> Array:
         """The problems whose error is only a lower bound, by this test or by earlier ones."""
         problem, model = assessment.problem, assessment.model
         cost, noise = problem.read(local.here).cost, CLEAR * problem.host_noise(local.here)
         # A cost that halves has fallen, whatever the probes take for its noise.
-        margin = np.fmin(noise, np.abs(cost) / 2)
+        margin = np.fmin(noise, np.where(cost < 0, np.inf, cost / 2))
         blind: Array = estimate.blind | (self._blind & ~problem.progress.stuck)
         blind |= (self._misled & largest(model.doubtful)) | (cost >= self._refuted - margin)
+        if some(rough := mask & assessment.noise.rough):
+            self._jumped = np.where(rough, np.fmin(self._jumped, cost - margin), self._jumped)
+        if some(level := cost >= self._jumped - margin) and problem.objective.functions.automatic:
+            blind |= level & ~on_host(local.second_order.exact)
         if local.whole and local.offset is None:  # Only noise that went unseen lets a descent rise.
             blind |= cost > self._lowest + CLEAR * noise
             self._lowest = np.fmin(self._lowest, cost + CLEAR * noise)

@@ -11,8 +11,9 @@ from ..result import Cause, Status
 from ..sample import Sample
 from ._boundary import near_boundary, projected_step
 from ._estimate import DEPTH, Assessment, Estimate
-from ._far import GROWN, GROWN_IN_VAIN, look_further, require_definite, runs_away, search_plateau
+from ._far import GROWN, GROWN_IN_VAIN, look_further, require_definite, runs_away
 from ._noise import CLEAR
+from ._plateau import search_plateau
 from ._valley import walk
 
 #: Steps converge quickly while each is within this share of the last.
@@ -43,6 +44,9 @@ def successes(
     spent = estimate.noise_only & ~((estimate.gain > share) & ((before - now > share) | untried))
     if some(progress.stuck):
         invisible = estimate.gain <= CLEAR * problem.host_noise(local.here)
+        # Steps that shrink at a steady rate have the sum of a geometric series still to go.
+        rate = np.where(progress.taken > 0, estimate.length / last, 0)
+        invisible &= estimate.of_scale <= np.abs(1 - rate) * problem.eps ** (1 / 3)
         spent = np.where(progress.stuck, estimate.noise_only | invisible, spent)
     return converged, spent & (estimate.of_scale <= problem.eps ** (1 / 3))
 

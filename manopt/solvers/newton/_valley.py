@@ -74,7 +74,7 @@ def _walk(assessment: Assessment, mask: Array, noise: Array, length: float, scal
     slack = CLEAR * problem.eps * assessment.noise.stiffness * length**2
     if not assessment.dense:  # Lanczos knows the valley's direction only to its depth.
         visible = visible + DEPTH * assessment.noise.stiffness * length**2
-    there, pending = local.sample(local.retract(move)), mask
+    there, pending = local.far_sample(local.retract(move)), mask
     for remaining in reversed(range(_CORRECTIONS + 1)):
         rise = problem.read(there).cost - cost
         step, slopes, height = model.correction(there)
@@ -83,7 +83,7 @@ def _walk(assessment: Assessment, mask: Array, noise: Array, length: float, scal
         if not (some(pending := pending & ~(fallen | risen | level)) and remaining):
             break
         step = step.where(problem.column(pending), 0)
-        there = local.sample(problem.retract(there.x, step)).where(pending, there)
+        there = local.far_sample(problem.retract(there.x, step)).where(pending, there)
     power = ((mixture * slopes).sum(-1, keepdims=True) / rise).clip(*_POWERS)
     share = ((fall + blur) / (power * (rise + fall))) ** (1 / (power - 1))
     return Walk(move, np.where(mask & fallen, -rise, 0), np.where(mask & risen, share, 0), pending)

@@ -1,0 +1,162 @@
+"""Whether a direction with no slope is a floor of the cost, or a plateau."""
+
+import contextlib
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._gradient import filled
+from ...manifolds._torch import gradients
+from .._arrays import Array, finite, largest, read, some
+from .._variables import greatest_ratio
+from ..local import Local
+from ._estimate import Assessment
+from ._far import LONG
+from ._model import SIGNIFICANT, UNSURE
+from ._noise import CLEAR
+from ._ray import RUNG, Lower, Ray, Side, first_rung
+
+# The derivatives that are taken to see whether a cost is a polynomial.
+_DEGREE = 5
+
+
+def search_plateau(
+    assessment: Assessment, lower: Lower, least: Array
+) -> tuple[Lower, Array, Array]:
+    """Move where the cost has no slope at or near the point, until it has one.
+
+    If it fades out, or the cost rises in stairs, that is a plateau. If it ends at an edge, or never
+    shows, that is the floor. Returns lower ground, the problems on a plateau, and those that have
+    travelled there.
+    """
+    lower, fades, travelled = _along_variables(assessment, lower, least)
+    pending = largest(assessment.model.doubtful) & (least < np.inf) & (lower.fall == 0) & ~fades
+    if assessment.problem.variables.any_flat and some(pending):
+        lower, oblique, moved = _along_flat_directions(assessment, lower, least, pending)
+        return lower, fades | oblique, np.where(oblique, moved, travelled)
+    return lower, fades, travelled
+
+
+def _along_variables(
+    assessment: Assessment, lower: Lower, least: Array
+) -> tuple[Lower, Array, Array]:
+    """The slope in a single variable is mixed with no noise, and shows until it underflows."""
+    problem, local, scales = assessment.problem, assessment.local, assessment.scales
+    variables, x, noise = problem.variables, local.here.x, assessment.noise
+    limits = torch.finfo(torch.float32 if problem.space.single else x.dtype)
+    idle = (noise.slopes < limits.tiny / limits.eps) & (variables.lengths(x, noise.long) > 0)
+    way = problem.start - x
+    found, travelled = (a > 0 for a in read(idle.any(-1, True), (idle & (way != 0)).any(-1, True)))
+    fades, pending = np.zeros_like(found), found & (least < np.inf)
+    if not some(pending):
+        return lower, fades, travelled
+    u = scales.scale * noise.directions[0] * idle
+    back = variables.flat & (way != 0)
+    # The start is one of the rungs, since a variable that has moved had a slope there.
+    rungs = (u.abs() / way.abs()).log().div_(math.log(RUNG)).round_()
+    u = local.project(problem.to_tangent(x, torch.where(back & idle, way * RUNG**rungs, u)))
+
+    def measure(t: Array) -> tuple[Array, Tensor, Array]:
+        multiple = problem.column(t)
+        move = u * multiple.where(variables.flat, multiple.clamp(-1, 1))
+        change = local.far_change(move)
+        steepest = (variables.lengths(x, change.grad) * idle).amax(-1, keepdim=True)
+        size, fall = read(steepest, local.here.cost - change.sample.cost)
+        return np.where((size >= limits.tiny / limits.eps) & (size < np.inf), size, 0), move, fall
+
+    # With no slope in any variable, only an edge shows a floor: even a zero may be an underflow.
+    movable = variables.lengths(x, noise.long) > 0
+    (busy,) = read(((movable & ~idle) | (local.here.egrad != 0)).any(-1, True))
+    # Under constraints it is the usual way to ask for any feasible point.
+    asked = (problem.read(local.here).cost == 0) & (problem.progress.decrease == 0)
+    barren = pending & (busy == 0) & ~(asked & (local.offset is not None))
+    ray, first = Ray(local, measure, lower, least), first_rung(problem, x, u) * pending
+    stairs = np.zeros_like(fades)
+    for sign in (1, -1):
+        side = ray.climb(sign * first)
+        barren &= side.high == 0
+        if some(edged := (side.high != 0) & (ray.lower.fall == 0)):
+            slope, jumps = ray.edge(side, edged)
+            faint = CLEAR * np.maximum(problem.eps * side.steepest, limits.tiny**0.5)
+            fades, stairs = fades | (edged & (slope < faint)), stairs | jumps
+    if some(barren) and not _is_polynomial(local):
+        fades |= barren
+    return ray.lower, fades | stairs, travelled & ~stairs
+
+
+def _is_polynomial(local: Local) -> bool:
+    """Whether autograd runs out of derivatives. Such a cost does not fade: flat is constant."""
+    if not local.objective.functions.automatic:
+        return False
+    leaves, _, derivatives = local.objective.differentiate(local.here.x, keep_graph=True)
+    with torch.enable_grad(), contextlib.suppress(RuntimeError):  # One may not be implemented.
+        for _ in range(_DEGREE):
+            if not (terms := [a.real.sum() for a in derivatives if a.requires_grad]):
+                return True
+            total = torch.stack(terms).sum()
+            derivatives = filled(gradients(total, torch.ones_like(total), leaves, True), leaves)
+    return False
+
+
+def _along_flat_directions(
+    assessment: Assessment, lower: Lower, least: Array, pending: Array
+) -> tuple[Lower, Array, Array]:
+    """Here the slope is soon lost in that of other directions, and so is that of a high power.
+
+    So a plateau must also be endless on one side, as neither that nor a curved set of minima is.
+    """
+    problem, local, model = assessment.problem, assessment.local, assessment.model
+    variables, x, scale = problem.variables, local.here.x, assessment.scales.range
+    # The way back to the start; or that to zero, where what saturates is steep; or any.
+    back, inward = (
+        model.flat_part(v)
+        for v in (
+            problem.toward(x, problem.start),
+            problem.to_tangent(x, -x.double() * variables.flat),
+        )
+    )
+    mixture = model.flat_direction()
+    *shares, length, accuracy = read(
+        *(greatest_ratio(variables.lengths(x, v), scale) for v in (back, inward, mixture)),
+        local.accuracy,
+    )
+    travelled, outlying = shares[0] > LONG, shares[1] > 1
+    u = inward.where(problem.column(outlying), mixture / problem.column(length))
+    u = back.where(problem.column(travelled), u).nan_to_num_(0, 0, 0)
+    # How long a way `u` is, and the slope over a long way in the stiffest direction.
+    extent = np.where(travelled, shares[0], np.where(outlying, shares[1], 1))
+    unit = largest(np.abs(model.subspace.curvatures)) * model.reach
+
+    def steepness(grads: Tensor) -> Array:
+        slopes = np.abs(model.subspace.coordinates(grads)).max(1)
+        return largest(np.where(model.present, slopes / unit, 0))
+
+    noise = steepness(assessment.noise.samples)
+
+    def measure(t: Array) -> tuple[Array, Tensor, Array]:
+        change = local.far_change(move := u * problem.column(t))
+        size = steepness((change.grad - local.here.grad)[None])
+        (fall,) = read(local.here.cost - change.sample.cost)
+        # Rounding grows with the distance, and can make a constant cost fall.
+        distance = 1 + extent * np.abs(t)
+        floor = (SIGNIFICANT * noise + UNSURE * accuracy) * distance
+        size = np.nan_to_num(size, nan=np.inf) / floor
+        real = (size > 1) | (fall > floor * distance * largest(finite(unit * model.span)))
+        return np.where(size > 1, size, 0), move, np.where(real, fall, 0)
+
+    ray, first = Ray(local, measure, lower, least), first_rung(problem, x, u)
+    # A curved set of minima has a slope at once, on both sides.
+    if some(steep := pending & (ray.at(-first * pending)[0] > 0)):
+        pending = pending & ~(steep & (ray.at(first * steep)[0] > 0))
+    behind = ray.climb(first * pending)
+    ahead = ray.climb(-first * (pending & ((behind.high != 0) | ~travelled)))
+    steeper = behind.steepest > ahead.steepest
+    side = Side(*(np.where(steeper, a, b) for a, b in zip(behind, ahead, strict=True)))
+    gentler = np.minimum(behind.steepest, ahead.steepest)
+    edged = (gentler <= CLEAR) & (side.steepest > CLEAR * np.maximum(gentler, 1))
+    if some(edged := edged & (ray.lower.fall == 0)):
+        edged &= ray.edge(side, edged)[0] < CLEAR
+    ray.comb(pending & outlying & (side.high == 0))
+    return ray.lower, edged, travelled
