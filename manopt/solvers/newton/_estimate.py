@@ -13,6 +13,7 @@ from ..problem import Problem
 from ._lanczos import Lanczos
 from ._model import NOISE, SIGNIFICANT, UNSURE, Model, Steps
 from ._noise import CLEAR, Noise
+from ._null import with_null_direction
 from ._scales import Scales, entry_scale
 from ._subspace import MOST_NUMBERS, Subspace, dense
 
@@ -208,7 +209,14 @@ class Assessment:
         if lure is not None:
             subspace.slopes -= subspace.coordinates(lure[None])[:, 0]
         self._unresolved = local.precondition(b) * problem.column(lanczos.residual)
-        return subspace, solved | (lanczos.residual == 0)
+        solved |= lanczos.residual == 0
+        # It may lead off a plateau. A fit of poses has one for its gauge, and is spared the search.
+        lines = variables.all_flat if local.preconditioned else variables.any_flat
+        if lines and local.whole and some(solved & mask):
+            start = noise.sized(self.scales.own, noise.directions[1])
+            steps = 2 * int(lanczos.orders.max()) + _QUICK
+            subspace = with_null_direction(subspace, start, solved & mask, steps)
+        return subspace, solved
 
     def estimate(self, local: Local) -> Estimate:
         """At the model's point, or at one nearby."""

@@ -62,6 +62,8 @@ class Model:
     def __init__(self, subspace: Subspace, noise: Noise, mask: Array, force: Array) -> None:
         """Small curvatures are measured again once the gradient is small, or by `force`."""
         self.subspace, self.noise, self.local = subspace, noise, subspace.local
+        #: In each direction, the noise that only longer moves have shown.
+        self._lasting = np.zeros_like(subspace.slopes)
         self._measure()
         self._listen_longer(mask)
         theta, slopes = np.abs(subspace.curvatures), np.abs(subspace.slopes)
@@ -119,6 +121,7 @@ class Model:
         self.reach = np.where(self.present, 1 / extents, np.inf)
         self.span = np.where(self.present, self.reach, 0)
         self.samples = subspace.coordinates(self.noise.samples)
+        self.samples[:, 1] += self._lasting
         self.delta = np.hypot(self.samples[:, 0], self.samples[:, 1]) / 2**0.5
 
     def _listen_longer(self, mask: Array) -> None:
@@ -132,17 +135,15 @@ class Model:
         depth = pull * self.span
         if not some(soft := mask & self.present & (depth < eps**_SOFT * largest(depth))):
             return
-        far = noise.unpredicted(1)
-        missed = np.abs(subspace.coordinates(far[None])[:, 0])
-        if not some(soft := soft & (missed > eps ** (1 / 3) * pull + NOISE * self.delta)):
+        far = subspace.coordinates(noise.unpredicted(1)[None])[:, 0]
+        # The change that the move itself makes is no noise, and nor is the rounding of that.
+        change = eps ** (1 / 3) * (pull + UNSURE * eps * largest(pull))
+        if not some(soft := soft & (np.abs(far) > change + NOISE * self.delta)):
             return
-        near = noise.unpredicted(_NEARER)
-        lasts = np.abs(subspace.coordinates(near[None])[:, 0]) > _NEARER**0.5 * missed
-        if some(noisy := largest(soft & lasts)):
-            sample = (near - _NEARER**2 * far).where(
-                self.local.space.column(noisy), noise.samples[1]
-            )
-            noise.samples = torch.stack([noise.samples[0], sample])
+        near = subspace.coordinates(noise.unpredicted(_NEARER)[None])[:, 0]
+        lasts = np.abs(near) > _NEARER**0.5 * np.abs(far)
+        if some(noisy := lasts & largest(soft & lasts)):
+            self._lasting = np.where(noisy, near, 0)
             self._measure()
 
     def _drowned(self) -> Array:
@@ -180,8 +181,11 @@ class Model:
             values, turn = symmetric_eigh(
                 first + np.eye(m) * (np.where(top > 0, top, 1) * ~chosen)[:, None]
             )
-            slopes = (subspace.slopes[rows, order][:, None] @ turn)[:, 0]
-            for whole, part in ((subspace.curvatures, values), (subspace.slopes, slopes)):
+            turned = [
+                (a, (a[rows, order][:, None] @ turn)[:, 0])
+                for a in (subspace.slopes, self._lasting)
+            ]
+            for whole, part in ((subspace.curvatures, values), *turned):
                 whole[rows, order] = np.where(chosen, part, whole[rows, order])
             subspace.weights[rows, :, order] = np.where(
                 chosen[..., None], turn.swapaxes(1, 2) @ weights, weights

@@ -37,8 +37,9 @@ class _Pair(NamedTuple):
     #: The Hessian's images of the moves, and the changes of the gradient less those.
     images: Tensor
     samples: Tensor
-    #: The change of the gradient in each variable, added up over both.
+    #: The change of the gradient in each variable, and what is predicted, added up over both.
     slopes: Tensor
+    expected: Tensor
     noise: Array
     change: Array
     predicted: Array
@@ -67,8 +68,12 @@ class Noise:
         pair, far = self._try(self.moves), local.change(self.long)
         change, slopes = far.grad - here.grad, variables.lengths(here.x, here.grad)
         self.slopes, self._long_change, self._long_end = pair.slopes + slopes, change, far.sample.x
-        wide, steepest, faintest, coarse, self.misfit, self.quadratic = read(
-            self._weighed(variables.lengths(here.x, change)),
+        # Within a probe of a singular minimum or matrix, higher derivatives would pass for noise.
+        growth = variables.lengths(here.x, change)
+        singular = (pair.slopes > CLEAR * pair.expected) & (growth > eps**-0.5 * pair.slopes)
+        wide, any_singular, steepest, faintest, coarse, self.misfit, self.quadratic = read(
+            self._weighed(growth),
+            singular.any(-1, keepdim=True),
             self._weighed(slopes),
             self.slopes.where(scales.own > 0, 1).amin(-1, keepdim=True),
             greatest_ratio(scales.resolution, short),
@@ -82,7 +87,6 @@ class Noise:
             short_of := self.mismatched & local.problem.progress.running & np.isfinite(pair.noise)
         ):
             pair, wide = self._lengthen(pair, wide, short, short_of)
-        # Within a probe of a singular minimum or matrix, higher derivatives would pass for noise.
         steep = (pair.change > CLEAR * pair.predicted) & (wide > eps**-0.5 * pair.change)
         if some(steep := steep & self.mismatched) or some(self.mismatched & (coarse < 1 / _FEW)):
             moves = self.sized(least, self.directions)
@@ -90,6 +94,10 @@ class Noise:
             smooth = self.mismatched & (shortest.noise < _JUMP * shortest.predicted)
             steep, self.mismatched = steep | smooth, self.mismatched & ~smooth
             pair = self._chosen(steep, moves, shortest, pair)
+        if some(partly := (any_singular > 0) & ~self.mismatched & ~steep):
+            moves = self.sized(least, self.directions).where(singular, self.moves)
+            moves = local.project(moves)
+            pair = self._chosen(partly, moves, self._try(moves), pair)
         # Beside the small noise along a valley, the second order of a move of few roundings shows.
         # The opposite moves cancel it.
         if some(few := (coarse > 1 / _FEW) & ~self.mismatched & ~steep):
@@ -132,22 +140,21 @@ class Noise:
         changes = changes.where(changes.isfinite(), images)
         samples = changes - images
         measure = functools.partial(local.objective.variables.lengths, here.x)
-        noises, predictions = self._weighed(measure(samples)), self._weighed(measure(images))
-        lengths = measure(changes)
-        *sizes, m, n = read(*noises, *self._weighed(lengths), *predictions, *misfits)
+        noises, lengths, predictions = map(measure, (samples, changes, images))
+        *sizes, m, n = read(
+            *(a for b in (noises, lengths, predictions) for a in self._weighed(b)), *misfits
+        )
         noise, change, predicted = np.maximum(sizes[::2], sizes[1::2])
         cost_noise = finite(2 * np.fmax(np.abs(m), np.abs(n)))
-        slopes = lengths[0] + lengths[1]
-        return _Pair(
-            images, samples.nan_to_num_(0, 0, 0), slopes, noise, change, predicted, cost_noise
-        )
+        rows = images, samples.nan_to_num_(0, 0, 0), lengths.sum(0), predictions.sum(0)
+        return _Pair(*rows, noise, change, predicted, cost_noise)
 
     def _chosen(self, mask: Array, moves: Tensor, new: _Pair, old: _Pair) -> _Pair:
         """The problems in `mask` go by these `moves` from now on."""
         flags = self.local.space.column(mask)
         self.moves = moves.where(flags, self.moves)
-        tensors = [a.where(flags, b) for a, b in zip(new[:3], old[:3], strict=True)]
-        arrays = [np.where(mask, a, b) for a, b in zip(new[3:], old[3:], strict=True)]
+        tensors = [a.where(flags, b) for a, b in zip(new[:4], old[:4], strict=True)]
+        arrays = [np.where(mask, a, b) for a, b in zip(new[4:], old[4:], strict=True)]
         return _Pair._make([*tensors, *arrays])
 
     def _lengthen(

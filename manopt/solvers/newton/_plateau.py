@@ -63,7 +63,8 @@ def _along_variables(
         move = u * multiple.where(variables.flat, multiple.clamp(-1, 1))
         change = local.far_change(move)
         steepest = (variables.lengths(x, change.grad) * idle).amax(-1, keepdim=True)
-        size, fall = read(steepest, local.here.cost - change.sample.cost)
+        size, fall = problem.measure(change.sample, steepest, local.here.cost - change.sample.cost)
+        fall = np.where(np.abs(fall) > CLEAR * problem.host_noise(change.sample), fall, 0)
         return np.where((size >= limits.tiny / limits.eps) & (size < np.inf), size, 0), move, fall
 
     # With no slope in any variable, only an edge shows a floor: even a zero may be an underflow.
@@ -129,15 +130,14 @@ def _along_flat_directions(
     extent = np.where(travelled, shares[0], np.where(outlying, shares[1], 1))
     unit = largest(np.abs(model.subspace.curvatures)) * model.reach
 
-    def steepness(grads: Tensor) -> Array:
-        slopes = np.abs(model.subspace.coordinates(grads)).max(1)
-        return largest(np.where(model.present, slopes / unit, 0))
+    def steepness(slopes: Array) -> Array:
+        return largest(np.where(model.present, np.abs(slopes).max(1) / unit, 0))
 
-    noise = steepness(assessment.noise.samples)
+    noise = steepness(model.samples)
 
     def measure(t: Array) -> tuple[Array, Tensor, Array]:
         change = local.far_change(move := u * problem.column(t))
-        size = steepness((change.grad - local.here.grad)[None])
+        size = steepness(model.subspace.coordinates((change.grad - local.here.grad)[None]))
         (fall,) = read(local.here.cost - change.sample.cost)
         # Rounding grows with the distance, and can make a constant cost fall.
         distance = 1 + extent * np.abs(t)
@@ -158,5 +158,5 @@ def _along_flat_directions(
     edged = (gentler <= CLEAR) & (side.steepest > CLEAR * np.maximum(gentler, 1))
     if some(edged := edged & (ray.lower.fall == 0)):
         edged &= ray.edge(side, edged)[0] < CLEAR
-    ray.comb(pending & outlying & (side.high == 0))
+    ray.comb(first, pending & outlying & (side.high == 0))
     return ray.lower, edged, travelled

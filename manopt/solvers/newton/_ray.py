@@ -14,10 +14,10 @@ from ._noise import CLEAR
 #: The multiples of a move that are tried are the powers of this, from the second to the third.
 RUNG = 4.0
 _LOWEST, _HIGHEST = RUNG**-2, RUNG**6
-# Multiples a tenth apart, which meet a well up to about twenty of its widths away.
-_COMB = [sign * 2 ** (k / 8) for k in range(8, -33, -1) for sign in (1, -1)]
+# Multiples in this ratio meet a well up to about twenty of its widths away.
+_COMB = 2 ** (1 / 8)
 # After so many bisections, a slope that rises from the edge as a square is still above rounding.
-# An edge that is very near takes up to the second number.
+# Up to the second number, they look for a narrow well or a jump.
 _BISECTIONS, _MOST_BISECTIONS = 7, 24
 
 
@@ -85,18 +85,17 @@ class Ray:
             low, high = np.where(sloped, low, middle), np.where(sloped, middle, high)
             if k == _BISECTIONS:
                 slope = np.where(low == 0, np.inf, self.at(2 * high - low)[0])
-            if k >= _BISECTIONS and not some(np.abs(high) < RUNG * CLEAR * np.abs(high - low)):
-                break
         # From a mere kink, the rise grows at least in proportion to the distance.
         near, far = (self.at(high + k * (high - low))[1] for k in (0, 2 * CLEAR))
         return slope, mask & (low != 0) & (near > self.least) & (far < CLEAR * near)
 
-    def comb(self, mask: Array) -> None:
-        """Look between the rungs for a narrow well."""
-        for t in _COMB:
-            if not some(mask := mask & (self.lower.fall == 0)):
-                break
+    def comb(self, first: Array, mask: Array) -> None:
+        """Look between the rungs for a narrow well, from twice the move down to `first`."""
+        t = 2.0
+        while some(mask := mask & (self.lower.fall == 0) & (t >= first)):
             self.at(t * mask)
+            self.at(-t * mask)
+            t /= _COMB
 
 
 def first_rung(problem: Problem, x: Tensor, move: Tensor) -> Array:
