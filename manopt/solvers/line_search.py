@@ -94,9 +94,10 @@ class LineSearch:
                 problem.objective.mends |= some(np.isnan(now.norm) & np.isfinite(rise))
                 rise[lost] = np.nan
             fell, flatter = self._wolfe(s, noise, step, rise, new_slope)
+            fell &= (unbeaten := rise <= lowest + noise)  # A longer step may have leapt a well.
             if every(fell & flatter):
                 return trial, step
-            level, moved = np.abs(rise) <= noise, ~now.same(start)
+            level, moved = unbeaten & (np.abs(rise) <= noise), ~now.same(start)
             done = searching & moved & (fell | (level & (new_slope <= -_OVERSHOOT * s)))
             if some(searching & ~(done & flatter)):
                 done &= flatter | (fell & (new_slope < 0) & bracket.spent(step, rise, new_slope))
