@@ -174,7 +174,9 @@ class Noise:
             longer = self._try(moves)
             share, earlier = (a.noise / np.maximum(a.change, a.predicted) for a in (longer, pair))
             better = pending & (share < earlier / 2)
-            pair = self._chosen(better, moves, longer, pair)
+            # A gradient that lags behind its prediction has yet to show the size of its roundings.
+            lagging = pending & (pair.change < pair.predicted) & (earlier > 1 / 2)
+            pair = self._chosen(better | lagging, moves, longer, pair)
             wide, self.mismatched = (
                 np.where(pending, np.fmax(wide, longer.change), wide),
                 self.mismatched & ~better,

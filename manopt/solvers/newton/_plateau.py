@@ -1,6 +1,7 @@
 """Whether a direction with no slope is a floor of the cost, or a plateau."""
 
 import contextlib
+import functools
 import math
 
 import numpy as np
@@ -126,8 +127,8 @@ def _along_flat_directions(
     travelled, outlying = shares[0] > LONG, shares[1] > 1
     u = inward.where(problem.column(outlying), mixture / problem.column(length))
     u = back.where(problem.column(travelled), u).nan_to_num_(0, 0, 0)
-    # How long a way `u` is, and the slope over a long way in the stiffest direction.
     extent = np.where(travelled, shares[0], np.where(outlying, shares[1], 1))
+    # The slope over a long way in the stiffest direction.
     unit = largest(np.abs(model.subspace.curvatures)) * model.reach
 
     def steepness(slopes: Array) -> Array:
@@ -135,7 +136,7 @@ def _along_flat_directions(
 
     noise = steepness(model.samples)
 
-    def measure(t: Array) -> tuple[Array, Tensor, Array]:
+    def measure(u: Tensor, extent: Array, t: Array) -> tuple[Array, Tensor, Array]:
         change = local.far_change(move := u * problem.column(t))
         size = steepness(model.subspace.coordinates((change.grad - local.here.grad)[None]))
         (fall,) = read(local.here.cost - change.sample.cost)
@@ -146,7 +147,8 @@ def _along_flat_directions(
         real = (size > 1) | (fall > floor * distance * largest(finite(unit * model.span)))
         return np.where(size > 1, size, 0), move, np.where(real, fall, 0)
 
-    ray, first = Ray(local, measure, lower, least), first_rung(problem, x, u)
+    ray = Ray(local, functools.partial(measure, u, extent), lower, least)
+    first = first_rung(problem, x, u)
     # A curved set of minima has a slope at once, on both sides.
     if some(steep := pending & (ray.at(-first * pending)[0] > 0)):
         pending = pending & ~(steep & (ray.at(first * steep)[0] > 0))
@@ -158,5 +160,7 @@ def _along_flat_directions(
     edged = (gentler <= CLEAR) & (side.steepest > CLEAR * np.maximum(gentler, 1))
     if some(edged := edged & (ray.lower.fall == 0)):
         edged &= ray.edge(side, edged)[0] < CLEAR
-    ray.comb(first, pending & outlying & (side.high == 0))
+    if some(level := pending & outlying & (side.high == 0)):
+        ray = Ray(local, functools.partial(measure, inward, shares[1]), ray.lower, least)
+        ray.comb(first_rung(problem, x, inward), level)
     return ray.lower, edged, travelled
