@@ -45,7 +45,7 @@ def successes(
     if some(progress.stuck):
         invisible = estimate.gain <= CLEAR * problem.host_noise(local.here)
         # Steps that shrink at a steady rate have the sum of a geometric series still to go.
-        rate = np.where(progress.taken > 0, estimate.length / last, 0)
+        rate = np.where((progress.taken > 0) & ~estimate.blind, estimate.length / last, 0)
         invisible &= estimate.of_scale <= np.abs(1 - rate) * problem.eps ** (1 / 3)
         spent = np.where(progress.stuck, estimate.noise_only | invisible, spent)
     return converged, spent & (estimate.of_scale <= problem.eps ** (1 / 3))

@@ -219,7 +219,8 @@ class Model:
         leaning = SIGNIFICANT * self._tilt * largest(np.abs(slopes) / self.reach) * self.span
         whole, eps = np.where(self.present, 1 / self._ranges, 0), self.local.space.eps
         depth = largest(np.abs(self.subspace.curvatures) * whole**2 * ~self.doubtful)
-        depth = np.where(depth > 0, depth, self.local.problem.progress.decrease)
+        if (progress := self.local.problem.progress).readings:  # With no curvature, the way down.
+            depth = np.where(depth > 0, depth, progress.decrease)
         rounding = UNSURE * eps * np.abs(self.local.problem.read(self.local.here).cost)
         loud = (np.maximum(self.delta * whole, self.noise.cost - rounding) > eps**_LOUD * depth) & (
             depth > 0

@@ -85,7 +85,7 @@ def _along_variables(
             fades, stairs = fades | (edged & (slope < faint)), stairs | jumps
     if some(barren) and not _is_polynomial(local):
         fades |= barren
-    return ray.lower, fades | stairs, travelled & ~stairs
+    return ray.lower, fades | stairs, travelled & fades
 
 
 def _is_polynomial(local: Local) -> bool:
@@ -157,9 +157,8 @@ def _along_flat_directions(
     steeper = behind.steepest > ahead.steepest
     side = Side(*(np.where(steeper, a, b) for a, b in zip(behind, ahead, strict=True)))
     gentler = np.minimum(behind.steepest, ahead.steepest)
-    edged = (gentler <= CLEAR) & (side.steepest > CLEAR * np.maximum(gentler, 1))
-    if some(edged := edged & (ray.lower.fall == 0)):
-        edged &= ray.edge(side, edged)[0] < CLEAR
+    if some(edged := (gentler <= CLEAR) & (side.high != 0) & (ray.lower.fall == 0)):
+        edged &= (ray.edge(side, edged)[0] < CLEAR) & (ray.steepest > CLEAR * gentler.clip(1))
     if some(level := pending & outlying & (side.high == 0)):
         ray = Ray(local, functools.partial(measure, inward, shares[1]), ray.lower, least)
         ray.comb(first_rung(problem, x, inward), level)

@@ -55,11 +55,14 @@ class Ray:
     ) -> None:
         """`measure` gives the slope, or zero if it is nil, the move and the cost's fall there."""
         self.local, self._measure, self.lower, self.least = local, measure, lower, least
+        #: The greatest slope that it has met.
+        self.steepest = np.zeros_like(least)
 
     def at(self, t: Array) -> tuple[Array, Array]:
         """The slope, and the cost's rise."""
         slope, move, fall = self._measure(t)
         self.lower = self.lower.or_take(self.local, move, fall, self.least)
+        self.steepest = np.maximum(self.steepest, slope)
         return slope, -fall
 
     def climb(self, first: Array) -> Side:
