@@ -214,8 +214,7 @@ class Assessment:
         lines = variables.all_flat if local.preconditioned else variables.any_flat
         if lines and local.whole and some(solved & mask):
             start = noise.sized(self.scales.own, noise.directions[1])
-            steps = 2 * int(lanczos.orders.max()) + _QUICK
-            subspace = with_null_direction(subspace, start, solved & mask, steps)
+            subspace = with_null_direction(subspace, start, solved & mask)
         return subspace, solved
 
     def estimate(self, local: Local) -> Estimate:
