@@ -46,6 +46,8 @@ class Hessian:
         self.curvature = space.ones
         #: The problems for which products have been compared with differences.
         self.checked = np.zeros((space.count, 1), np.bool_)
+        #: Whether it is known to be singular, so that Lanczos cannot be preconditioned well.
+        self.singular = False
         self._batches = True
         try:
             if not space.plain:

@@ -13,12 +13,12 @@ from ..problem import Problem
 from ._lanczos import Lanczos
 from ._model import NOISE, SIGNIFICANT, UNSURE, Model, Steps
 from ._noise import CLEAR, Noise
-from ._null import with_null_direction
 from ._scales import Scales, entry_scale
 from ._subspace import MOST_NUMBERS, Subspace, dense
 
 # The Hessian is dense up to the first dimension; up to the second if the graph of the cost holds
-# few numbers; and up to the third once the method has taken half as many iterations.
+# few numbers; and up to the third once the method has taken half as many iterations, or if it is
+# known to be singular.
 _ALWAYS_DENSE, _CHEAPLY_DENSE, _MOST_DENSE = 50, 128, 1000
 _FEW_NUMBERS = 4096
 # Lanczos leaves at most this share of its right-hand side, so that it meets every eigenvalue that
@@ -209,13 +209,7 @@ class Assessment:
         if lure is not None:
             subspace.slopes -= subspace.coordinates(lure[None])[:, 0]
         self._unresolved = local.precondition(b) * problem.column(lanczos.residual)
-        solved |= lanczos.residual == 0
-        # It may lead off a plateau. A fit of poses has one for its gauge, and is spared the search.
-        lines = variables.all_flat if local.preconditioned else variables.any_flat
-        if lines and local.whole and some(solved & mask):
-            start = noise.sized(self.scales.own, noise.directions[1])
-            subspace = with_null_direction(subspace, start, solved & mask)
-        return subspace, solved
+        return subspace, solved | (lanczos.residual == 0)
 
     def estimate(self, local: Local) -> Estimate:
         """At the model's point, or at one nearby."""
@@ -263,6 +257,7 @@ def is_dense(problem: Problem, dim: int, mask: Array) -> bool:
     functions = problem.objective.functions
     cheap = functions.hessp is None and 0 < (functions.graph_size or 0) <= _FEW_NUMBERS
     earned = min(2 * problem.progress.iterations[mask].max(initial=0), _MOST_DENSE)
+    earned = _MOST_DENSE if problem.second_order.singular else earned
     most = max(_CHEAPLY_DENSE if cheap else _ALWAYS_DENSE, earned)
     return dim <= most and dim * problem.start.numel() <= MOST_NUMBERS
 

@@ -13,7 +13,8 @@ from ._boundary import near_boundary, projected_step, vanished
 from ._estimate import DEPTH, Assessment, Estimate
 from ._far import GROWN, GROWN_IN_VAIN, look_further, require_definite, runs_away
 from ._noise import CLEAR
-from ._plateau import search_plateau
+from ._plateau import Plateau, search_null_space, search_plateau
+from ._ray import Lower
 from ._valley import walk
 
 #: Steps converge quickly while each is within this share of the last.
@@ -71,7 +72,9 @@ class Judgement:
         self.step, self.gain = estimate.step, estimate.gain
         self.concave = largest(assessment.model.concave)
         #: Whether the whole step is known to lead lower, and whether by a valley that looked flat.
-        self.proven = self.curved = self._risen = np.zeros_like(mask)
+        self.proven = self.curved = np.zeros_like(mask)
+        #: Whether some direction has looked flat, and no walk along it has risen.
+        self._level = largest(assessment.model.doubtful)
         #: Lower points that no tangent vector of ordinary length leads to, and who has one.
         self.better: Sample | None = None
         self.moved = self.proven
@@ -98,8 +101,7 @@ class Judgement:
             self._fail(mask & away, Status.DIVERGING)
         if some(mask := self.open & ~self.success & progress.stuck):
             self._diagnose(mask)
-        level = self.open & self.success & largest(model.doubtful) & ~self._risen
-        self.cause[level] = Cause.LEVEL
+        self.cause[self.open & self.success & self._level] = Cause.LEVEL
         going: Array = (self.open & ~self.success) | self.moved
         return going
 
@@ -149,10 +151,13 @@ class Judgement:
         if problem.preconditioner is not None and not assessment.dense:
             require_definite(assessment, local, np.where(self.success, least, np.inf))
         if some(model.doubtful) or some(assessment.noise.idle):
-            lower, fades, travelled = search_plateau(assessment, lower, least)
-            fades &= lower.fall == 0
-            self._fail(fades & travelled, Status.DIVERGING)
-            self._fail(fades, Status.NO_DIGITS_LEFT, Cause.PLATEAU)
+            lower = self._fail_on(search_plateau(assessment, lower, least))
+        # A fit that is singular gets a dense model, or has a gauge.
+        lines = problem.variables.any_flat and local.whole and not local.preconditioned
+        unseen = self.open & self.success & ~self._level & (lower.fall == 0)
+        if lines and not assessment.dense and some(unseen):
+            plateau, found = search_null_space(assessment, lower, least, unseen)
+            lower, self._level = self._fail_on(plateau), self._level | found
         self._descend(*lower)
         if not problem.variables.compact and some(flat := self.success & largest(model.doubtful)):
             self._fail(
@@ -163,6 +168,12 @@ class Judgement:
             rounding = problem.eps * np.abs(problem.read(local.here).cost)
             blind = assessment.noise.stiffness < _VISIBLE * rounding
             self._fail(self.success & blind, Status.NO_DIGITS_LEFT)
+
+    def _fail_on(self, plateau: Plateau) -> Lower:
+        fades = plateau.fades & (plateau.lower.fall == 0)
+        self._fail(fades & plateau.travelled, Status.DIVERGING)
+        self._fail(fades, Status.NO_DIGITS_LEFT, Cause.PLATEAU)
+        return plateau.lower
 
     def _walk(self, mask: Array) -> None:
         problem, x = self.problem, self.local.here.x
@@ -188,7 +199,7 @@ class Judgement:
                 share * extent > problem.eps ** (1 / 3), Status.NO_DIGITS_LEFT, Cause.CONDITIONING
             )
             unfinished = beyond & ~(self.estimate.noise_only | problem.progress.stuck)
-            self.success, self._risen = (self.success | risen) & ~unfinished, risen
+            self.success, self._level = (self.success | risen) & ~unfinished, self._level & ~risen
 
     def _diagnose(self, mask: Array) -> None:
         """Name the likeliest cause for problems that nothing improves."""

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, largest, read, some
+from .._arrays import Array, read, some
+from ..local import Local
 from ._noise import CLEAR
-from ._subspace import Subspace
 
 # A random vector has at least this share of its usual part along a given line, but for one time in
 # a hundred.
@@ -15,12 +15,10 @@ _LEAST_PART = 0.01
 _STEPS = 100
 
 
-def with_null_direction(subspace: Subspace, start: Tensor, mask: Array) -> Subspace:
-    """Conjugate gradients on ⟨u, Hu⟩ leave the part of `start` in the null space."""
-    local = subspace.local
+def null_part(local: Local, u: Tensor, mask: Array) -> tuple[Tensor, Array]:
+    """What conjugate gradients on ⟨u, Hu⟩ leave of `u`, and the problems for which that is null."""
     space, variables, x = local.space, local.objective.variables, local.here.x
-    u, image = start, local.hessian(start)
-    direction, last = torch.zeros_like(u), space.ones
+    image, direction, last = local.hessian(u), torch.zeros_like(u), space.ones
     square = space.inner(x, image, z := local.precondition(image))
     accuracy, whole, first = read(local.accuracy, variables.extent(x, u), square)
     going, found, goal = mask, np.zeros_like(mask), (CLEAR * accuracy) ** 2
@@ -33,16 +31,7 @@ def with_null_direction(subspace: Subspace, start: Tensor, mask: Array) -> Subsp
         extent, left = read(variables.extent(x, u), square)
         going = going & (extent > _LEAST_PART * whole / local.dim**0.5)
         found |= going & (left <= goal * first)
-        on_time = left <= CLEAR * first * goal ** (k / _STEPS)
-        if not some(going := going & ~found & on_time):
+        on_course = left <= CLEAR * first * goal ** (k / _STEPS)
+        if not some(going := going & ~found & on_course):
             break
-    if not some(found):
-        return subspace
-    # The other directions have length 1 in the metric of the inverse preconditioner.
-    (size,) = read(space.inner(x, u, u) / space.inner(x, u, local.precondition(u)).sqrt())
-    count, n, k = subspace.weights.shape
-    weights = np.zeros((count, n + 1, k + 1))
-    weights[:, 0, :1], weights[:, 1:, 1:] = np.where(found, 1 / size, 0), subspace.weights
-    frame = torch.cat([u.where(space.column(found), 0)[None], subspace.frame])
-    values = np.hstack([np.where(found, 0, largest(subspace.curvatures)), subspace.curvatures])
-    return Subspace(local, frame, weights, values, np.hstack([0 * goal, subspace.slopes]))
+    return u.where(space.column(found), 0), found

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,32 +19,71 @@ from ._estimate import Assessment
 from ._far import LONG
 from ._model import SIGNIFICANT, UNSURE
 from ._noise import CLEAR
+from ._null import null_part
 from ._ray import RUNG, Lower, Ray, Side, first_rung
 
 # The derivatives that are taken to see whether a cost is a polynomial.
 _DEGREE = 5
 
 
-def search_plateau(
-    assessment: Assessment, lower: Lower, least: Array
-) -> tuple[Lower, Array, Array]:
+class Plateau(NamedTuple):
+    lower: Lower
+    #: The problems that are on one, and those that have travelled there.
+    fades: Array
+    travelled: Array
+
+
+def search_plateau(assessment: Assessment, lower: Lower, least: Array) -> Plateau:
     """Move where the cost has no slope at or near the point, until it has one.
 
     If it fades out, or the cost rises in stairs, that is a plateau. If it ends at an edge, or never
-    shows, that is the floor. Returns lower ground, the problems on a plateau, and those that have
-    travelled there.
+    shows, that is the floor.
     """
+    problem, model = assessment.problem, assessment.model
     lower, fades, travelled = _along_variables(assessment, lower, least)
-    pending = largest(assessment.model.doubtful) & (least < np.inf) & (lower.fall == 0) & ~fades
-    if assessment.problem.variables.any_flat and some(pending):
-        lower, oblique, moved = _along_flat_directions(assessment, lower, least, pending)
-        return lower, fades | oblique, np.where(oblique, moved, travelled)
-    return lower, fades, travelled
+    pending = largest(model.doubtful) & (least < np.inf) & (lower.fall == 0) & ~fades
+    if not (problem.variables.any_flat and some(pending)):
+        return Plateau(lower, fades, travelled)
+    # The slope over a long way in the stiffest direction.
+    unit = largest(np.abs(model.subspace.curvatures)) * model.reach
+
+    def steepness(slopes: Array) -> Array:
+        return largest(np.where(model.present, np.abs(slopes).max(1) / unit, 0))
+
+    lines = _Lines(
+        *(model.flat_direction(), model.flat_part),
+        lambda grad: steepness(model.subspace.coordinates(grad[None])),
+        *(steepness(model.samples), largest(finite(unit * model.span))),
+    )
+    found = _along_lines(assessment, lines, lower, least, pending)
+    return Plateau(found.lower, fades | found.fades, np.where(fades, travelled, found.travelled))
 
 
-def _along_variables(
-    assessment: Assessment, lower: Lower, least: Array
-) -> tuple[Lower, Array, Array]:
+def search_null_space(
+    assessment: Assessment, lower: Lower, least: Array, mask: Array
+) -> tuple[Plateau, Array]:
+    """The same along a line that Lanczos could not see. Also the problems that have one."""
+    problem, local, noise = assessment.problem, assessment.local, assessment.noise
+    x, scales = local.here.x, assessment.scales
+    u, found = null_part(local, noise.sized(scales.own, noise.directions[1]), mask)
+    if not some(found):
+        local.forget_hessian()
+        return Plateau(lower, found, found), found
+
+    def steepness(grad: Tensor) -> Array:
+        return read(problem.extent(x, local.precondition(grad)))[0]
+
+    def along(v: Tensor) -> Tensor:
+        return u * (problem.inner(x, u, v) / problem.inner(x, u, u))
+
+    residual = local.hessian(u / problem.extent(x, u))
+    local.forget_hessian()
+    jitter = steepness(noise.samples[0]) + steepness(residual)
+    lines = _Lines(u, along, steepness, jitter, noise.stiffness)
+    return _along_lines(assessment, lines, lower, least, found), found
+
+
+def _along_variables(assessment: Assessment, lower: Lower, least: Array) -> Plateau:
     """The slope in a single variable is mixed with no noise, and shows until it underflows."""
     problem, local, scales = assessment.problem, assessment.local, assessment.scales
     variables, x, noise = problem.variables, local.here.x, assessment.noise
@@ -52,7 +93,7 @@ def _along_variables(
     found, travelled = (a > 0 for a in read(idle.any(-1, True), (idle & (way != 0)).any(-1, True)))
     fades, pending = np.zeros_like(found), found & (least < np.inf)
     if not some(pending):
-        return lower, fades, travelled
+        return Plateau(lower, fades, travelled)
     u = scales.scale * noise.directions[0] * idle
     back = variables.flat & (way != 0)
     # The start is one of the rungs, since a variable that has moved had a slope there.
@@ -85,7 +126,7 @@ def _along_variables(
             fades, stairs = fades | (edged & (slope < faint)), stairs | jumps
     if some(barren) and not _is_polynomial(local):
         fades |= barren
-    return ray.lower, fades | stairs, travelled & fades
+    return Plateau(ray.lower, fades | stairs, travelled & fades)
 
 
 def _is_polynomial(local: Local) -> bool:
@@ -102,24 +143,31 @@ def _is_polynomial(local: Local) -> bool:
     return False
 
 
-def _along_flat_directions(
-    assessment: Assessment, lower: Lower, least: Array, pending: Array
-) -> tuple[Lower, Array, Array]:
+class _Lines(NamedTuple):
+    """Oblique directions that look flat."""
+
+    #: One of them, and the projection on all.
+    mixture: Tensor
+    part: Callable[[Tensor], Tensor]
+    #: The size of a gradient, and of its noise, where 1 is that of a long way uphill.
+    steepness: Callable[[Tensor], Array]
+    noise: Array
+    #: What such a way adds to the cost.
+    depth: Array
+
+
+def _along_lines(
+    assessment: Assessment, lines: _Lines, lower: Lower, least: Array, pending: Array
+) -> Plateau:
     """Here the slope is soon lost in that of other directions, and so is that of a high power.
 
     So a plateau must also be endless on one side, as neither that nor a curved set of minima is.
     """
-    problem, local, model = assessment.problem, assessment.local, assessment.model
+    problem, local, mixture = assessment.problem, assessment.local, lines.mixture
     variables, x, scale = problem.variables, local.here.x, assessment.scales.range
     # The way back to the start; or that to zero, where what saturates is steep; or any.
-    back, inward = (
-        model.flat_part(v)
-        for v in (
-            problem.toward(x, problem.start),
-            problem.to_tangent(x, -x.double() * variables.flat),
-        )
-    )
-    mixture = model.flat_direction()
+    back = lines.part(problem.toward(x, problem.start))
+    inward = lines.part(problem.to_tangent(x, -x.double() * variables.flat))
     *shares, length, accuracy = read(
         *(greatest_ratio(variables.lengths(x, v), scale) for v in (back, inward, mixture)),
         local.accuracy,
@@ -128,23 +176,16 @@ def _along_flat_directions(
     u = inward.where(problem.column(outlying), mixture / problem.column(length))
     u = back.where(problem.column(travelled), u).nan_to_num_(0, 0, 0)
     extent = np.where(travelled, shares[0], np.where(outlying, shares[1], 1))
-    # The slope over a long way in the stiffest direction.
-    unit = largest(np.abs(model.subspace.curvatures)) * model.reach
-
-    def steepness(slopes: Array) -> Array:
-        return largest(np.where(model.present, np.abs(slopes).max(1) / unit, 0))
-
-    noise = steepness(model.samples)
 
     def measure(u: Tensor, extent: Array, t: Array) -> tuple[Array, Tensor, Array]:
         change = local.far_change(move := u * problem.column(t))
-        size = steepness(model.subspace.coordinates((change.grad - local.here.grad)[None]))
+        size = lines.steepness(change.grad - local.here.grad)
         (fall,) = read(local.here.cost - change.sample.cost)
         # Rounding grows with the distance, and can make a constant cost fall.
         distance = 1 + extent * np.abs(t)
-        floor = (SIGNIFICANT * noise + UNSURE * accuracy) * distance
+        floor = (SIGNIFICANT * lines.noise + UNSURE * accuracy) * distance
         size = np.nan_to_num(size, nan=np.inf) / floor
-        real = (size > 1) | (fall > floor * distance * largest(finite(unit * model.span)))
+        real = (size > 1) | (fall > floor * distance * lines.depth)
         return np.where(size > 1, size, 0), move, np.where(real, fall, 0)
 
     ray = Ray(local, functools.partial(measure, u, extent), lower, least)
@@ -162,4 +203,4 @@ def _along_flat_directions(
     if some(level := pending & outlying & (side.high == 0)):
         ray = Ray(local, functools.partial(measure, inward, shares[1]), ray.lower, least)
         ray.comb(first_rung(problem, x, inward), level)
-    return ray.lower, edged, travelled
+    return Plateau(ray.lower, edged, travelled)

@@ -224,6 +224,9 @@ class Fit(Problem):
         if self.algebra:
             self.algebra.deflate()
         sample, model = self._latest
+        if model.r is not None:
+            faint = abs(model.r.diagonal(0, 1, 2)) <= self.eps**0.5 * model.norms
+            self.second_order.singular = some(faint & (model.norms > 0) & mask)
         if not is_dense(self, self.dim, mask):  # A dense Hessian shows each variable's curvature.
             gaps = model.chart.gaps  # A positive entry is measured by itself.
             norms = model.norms * (1 if gaps is None else np.where(gaps < np.inf, gaps, 1))
