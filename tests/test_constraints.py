@@ -475,6 +475,20 @@ def test_a_tiny_ball_far_from_the_origin(seed, n, power):
     close(result.x, centre + 1e-6 * c / c.norm(), 1e-10)
 
 
+@pytest.mark.parametrize("linear", [True, False])
+@pytest.mark.parametrize(("n", "far", "radius"), [(2, 1e3, 1e-8), (5, 1e3, 1e-6), (2, 1, 1e-10)])
+def test_short_steps_around_a_tiny_ball_are_not_taken_for_rounding(n, far, radius, linear):
+    torch.manual_seed(0)
+    centre, c = far * torch.randn(n, dtype=F64), torch.randn(n, dtype=F64)
+
+    def cost(x):
+        return -c @ x if linear else (x - centre - c).square().sum()
+
+    result = minimize(cost, Euclidean(n), 0 * c, inequality=lambda x: (x - centre).norm() - radius)
+    assert result.success, result
+    assert (result.x - centre - radius * c / c.norm()).norm() < radius / 10
+
+
 @slow
 def test_a_constraint_without_digits_is_not_impossible():
     result = minimize(from_a, Euclidean(3), 0 * A, equality=lambda x: (x @ x + 1e9) - 1e9 - 1.3)

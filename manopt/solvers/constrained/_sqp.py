@@ -25,6 +25,10 @@ _MARGIN = 1.5
 _CONTRADICTION, _DAMPING = 1e-3, 1e-2
 # A short step is rounding if it is still this share of the last.
 _STAGNANT = 0.9
+# A fall of the merit function is visible at this multiple of its noise.
+_VISIBLE = 2
+# Constraints balance the gradient if what is left of it is within this share of their terms.
+_BALANCED = 1e-2
 
 
 class Conditions:
@@ -124,7 +128,7 @@ class SQP:
 
     def advance(self, mask: Array) -> Sample:
         problem, step = self.problem, self.step
-        trace, t, length = self._search(mask & self.sound & np.isfinite(step.size))
+        trace, t, length, gained = self._search(mask & self.sound & np.isfinite(step.size))
         longer = np.maximum(self.radius, _GROWTH * length)
         shorter = np.maximum(length, self.radius / _LONGEST)
         self.radius = np.where(
@@ -137,31 +141,37 @@ class SQP:
         problem.take(
             self.here.x, problem.column(self.model.multipliers), self.values, mask, self.model
         )
-        self._report(mask, t == 0, step.size)
+        self._report(mask, t == 0, step.size, gained)
         return self.here
 
-    def _report(self, mask: Array, stood: Array, earlier: Array) -> None:
-        """After a step of the `earlier` size, which those that `stood` could not take."""
+    def _report(self, mask: Array, stood: Array, earlier: Array, gained: Array) -> None:
+        """After a step of the `earlier` size, which those that `stood` could not take.
+
+        Around a tiny feasible set all steps are short, so one that has visibly `gained` is not
+        taken for rounding, nor for the last if the constraints do not yet balance the gradient.
+        """
         problem, at, model, tol = self.problem, self.at, self.model, self.problem.feasibility
         allowed = problem.allowed(at.lengths, model.rounding)
         short = np.where(problem.equal | (model.multipliers > 0), abs(model.values), at.broken)
         met = top(short > allowed) == 0
         # A step is also short where the curvature is huge, as that of x log x is near zero.
         terms = top(abs(at.model.gradient) + times(abs(at.model.hessian), self.shares))
-        terms = terms + top(model.multipliers * at.lengths)
+        terms = terms + (force := top(model.multipliers * at.lengths))
         self.most = np.fmax(self.most, terms)
+        early = gained & (force > 0) & (at.residual > _BALANCED * force)
         # Along a flat direction, the step from a gradient that is only rounding need not be short.
         done = at.residual <= ROUNDINGS * max(problem.eps, SINGULAR) * terms
-        if every(self.sound & met & done | ~mask):
+        if every(self.sound & met & done & ~early | ~mask):
             problem.report(mask, True, True)
             return
         step, stationary = self.step, at.residual <= np.maximum(tol**0.5 * terms, tol * self.most)
         if some(close := met & stationary & ~done & (step.size <= tol)):
             drift = top((step.next_multipliers - model.multipliers) * at.lengths)
             done |= close & (drift <= OWN_UNITS * tol * terms)
-        floor = (stood | (step.size >= _STAGNANT * earlier)) & (step.size <= problem.eps ** (1 / 3))
+        stagnant = ~gained & (step.size >= _STAGNANT * earlier)
+        floor = (stood | stagnant) & (step.size <= problem.eps ** (1 / 3))
         mends = top(step.left > np.maximum(at.broken / 2, allowed)) == 0
-        settled = self.sound & ((met & done) | (floor & mends & stationary))
+        settled = self.sound & ((met & done & ~early) | (floor & mends & stationary))
         failed = ~self.sound | stood | (floor & ~mends) | (self.steps >= _MOST_STEPS)
         problem.report(mask, met, settled)
         problem.by_rounds = problem.by_rounds | (mask & failed & ~settled)
@@ -170,8 +180,8 @@ class SQP:
         share: Array = np.fmin(1, _LONGEST * self.radius / self.step.size)
         return share
 
-    def _search(self, mask: Array) -> tuple[Trace, Array, Array]:
-        """The point reached, and the multiple and the length of the step; or zeros."""
+    def _search(self, mask: Array) -> tuple[Trace, Array, Array, Array]:
+        """The point reached, the multiple and length of the step, and whether its gain shows."""
         problem, step, at, model = self.problem, self.step, self.at, self.at.model
         # Powell's rule lets a weight fall slowly.
         needed = _MARGIN * abs(step.multipliers)
@@ -202,7 +212,7 @@ class SQP:
                 move, shrinking = np.where(full, corrected, move), pending & ~full
             t = np.where(shrinking, _BACKTRACK * t * (trial < _TRIALS - 1), t)
             move = np.where(shrinking, t * step.direction, move)
-        return trace, t, top(move)
+        return trace, t, top(move), fall > _VISIBLE * noise
 
     def _trace(self, move: Array) -> Trace:
         problem, x = self.problem, self.here.x
