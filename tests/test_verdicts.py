@@ -50,6 +50,16 @@ def test_generated_problems_of_each_kind(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seed", "method"),
+    [(10110, "trust-regions"), (10263, "trust-regions"), (10101, "lbfgs"), (10452, "lbfgs")],
+)
+def test_positive_entries_reach_zero_or_leave_it(seed, method):
+    case = known_optima.case_of(seed, method)
+    assert all(end.success and not end.misses for end in case.judge(case.solve()))
+
+
+@pytest.mark.slow
 def test_many_generated_problems():
     """Rounding differs between machines, and with it which of the hardest problems are missed."""
     misses, ends = misses_and_ends(range(36, 216))

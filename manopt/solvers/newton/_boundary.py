@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...manifolds import Positive
 from .._arrays import Array, read, some
 from .._variables import greatest_ratio
 from ..problem import Problem
@@ -26,7 +27,7 @@ def near_boundary(problem: Problem, x: Tensor, hard: bool) -> tuple[Tensor, Arra
         return problem.nowhere, np.zeros((problem.count, 1), np.bool_)
     factor = _MAGNIFIED if hard else problem.eps ** (-1 / 3)
     near = variables.resolution(x) > factor * problem.eps * variables.sizes(x)
-    near = near & ~variables.flat & (variables.sizes(x) > 0)
+    near = (near | _vanishing(problem, x)) & ~variables.flat & (variables.sizes(x) > 0)
     return near, read(near.any(-1, keepdim=True))[0] > 0
 
 
@@ -42,6 +43,19 @@ def vanished(problem: Problem, x: Tensor) -> Tensor:
     return ~(way <= sizes) & ~variables.flat & (sizes > 0)
 
 
+def _vanishing(problem: Problem, x: Tensor) -> Tensor:
+    """The entries of `Positive` that are far below the greatest.
+
+    Each is rounded by its own size, so only the others show how near it is to zero.
+    """
+    space = problem.space
+    flags = [isinstance(leaf, Positive) for leaf in space.leaves]
+    if not any(flags):
+        return problem.nowhere
+    tiny = x < problem.eps ** (1 / 3) * entry_scale(problem.variables, x)
+    return torch.cat([a & flag for a, flag in zip(space.parts(tiny), flags, strict=True)], -1)
+
+
 def projected_step(problem: Problem, here: Sample, near: Tensor, least: Array) -> Sample | None:
     """A step of the variables that are `near` against the Euclidean gradient, and a projection.
 
@@ -49,6 +63,8 @@ def projected_step(problem: Problem, here: Sample, near: Tensor, least: Array) -
     `here` for the problems whose cost it does not lower by `least`, and None if that is all.
     """
     space, x = problem.space, here.x
+    # A projection would raise an entry that is rightly on its way to zero.
+    near = near & ~(_vanishing(problem, x) & (here.egrad >= 0))
     slope = here.egrad.where(near, 0)
     step = (slope / greatest_ratio(slope.abs(), entry_scale(problem.variables, x))).nan_to_num_(
         0, 0, 0
@@ -65,4 +81,7 @@ def projected_step(problem: Problem, here: Sample, near: Tensor, least: Array) -
     if not some(fall > 0):
         return None
     there = problem.sample(best)
-    return there.where(np.isfinite(problem.read(there).norm), here)
+    there = there.where(np.isfinite(problem.read(there).norm), here)
+    if not problem.variables.alone:  # In the metric that was a leap, which outdates the curvatures.
+        problem.equilibrate(there, problem.column(fall > 0))
+    return there

@@ -10,6 +10,7 @@ from .._arrays import Array, finite, largest, length, on_host, read, some
 from .._variables import Variables, greatest_ratio
 from ..local import Local
 from ..problem import Problem
+from ._boundary import near_boundary
 from ._lanczos import Lanczos
 from ._model import NOISE, SIGNIFICANT, UNSURE, Model, Steps
 from ._noise import CLEAR, Noise
@@ -168,6 +169,8 @@ class Assessment:
         # Scaled, so that its squares stay in range.
         lanczos = Lanczos(local, (b / problem.column(size)).nan_to_num_(0, 0, 0), watched, mask)
 
+        endless = near_boundary(problem, x, False)[1]  # On the way there, steps never shrink.
+
         def goals(lanczos: Lanczos, values: Array, vectors: Array) -> Array:
             top = largest(np.abs(values))
             counted = np.abs(values) > CLEAR * accuracy * top
@@ -187,9 +190,8 @@ class Assessment:
             deep = np.fmin(_RESIDUAL, np.fmax(deep, _BELOW_NOISE * jitter / size))
             solved[:] = lanczos.residual <= deep
             # No solve is more accurate than the model is over its step.
-            goal = np.where(
-                step > SIGNIFICANT * deep, np.fmax(deep, np.fmin(_RESIDUAL, step)), deep
-            )
+            rough = (step > SIGNIFICANT * deep) & ~endless
+            goal = np.where(rough, np.fmax(deep, np.fmin(_RESIDUAL, step)), deep)
             # Where Lanczos is quick, a lone direction of little curvature hides best.
             bottom = np.fmin(goal, np.maximum(jitter, problem.eps) / size)
             needed = lanczos.orders * (

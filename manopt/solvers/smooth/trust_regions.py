@@ -30,6 +30,9 @@ class _State(State):
     #: In the inverse of the preconditioner, in which the first gradient had the square `first`.
     radius: NDArray[Any]
     first: Tensor
+    #: Whether the last step was accepted, and whether it was refused and more than a long way.
+    accepted: NDArray[Any] | bool = field(default=False, kw_only=True)
+    overshot: NDArray[Any] | bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,20 @@ class TrustRegions(Solver):
         return _State(here, np.sqrt(square) * np.maximum(_FIRST / extent, 1), first)
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
-        return self._step_with(problem.hessian(state.here), problem, state, active)
+        """A long step that fails after a good one shows that the variables' curvatures are stale.
+
+        One whose curvature has grown would otherwise shrink the radius for all the others.
+        """
+        hessian = problem.hessian(state.here)
+        new = self._step_with(hessian, problem, state, active)
+        divisors, stale = problem.divisors, np.logical_and(state.accepted, new.overshot)
+        if divisors is None or divisors.shape[-1] == 1 or not stale.any():
+            return new
+        (unequal,) = problem.measure(new.here, (divisors != divisors[:, :1]).any(-1, keepdim=True))
+        if (stale := stale & (unequal > 0)).any():
+            problem.equilibrate(state.here, problem.column(stale), hessian)
+            new.radius = np.where(stale, self.start(problem, new.here).radius, new.radius)
+        return new
 
     def _step_with(
         self, hessian: Callable[[Tensor], Tensor], problem: Problem, state: _State, active: Tensor
@@ -88,5 +104,7 @@ class TrustRegions(Solver):
         ratio = np.where(np.isfinite(ratio + new_slope) & (predicted > 0), ratio, 0)
         grown = state.radius * (1 + (ratio > _GOOD) * on_boundary)
         radius = np.where((stepped > 0) & (ratio < _POOR), length / 4, grown)
-        moved = (differs > 0) & (extent > problem.eps)
-        return _State(trial.where(ratio > _ACCEPTED, here), radius, state.first, exhausted=~moved)
+        moved, accepted = (differs > 0) & (extent > problem.eps), ratio > _ACCEPTED
+        new = _State(trial.where(accepted, here), radius, state.first, exhausted=~moved)
+        new.accepted, new.overshot = accepted, ~accepted & (extent > 1)
+        return new
