@@ -34,6 +34,13 @@ def dot(u: Tensor, v: Tensor) -> Tensor:
     return total(u * v)
 
 
+def host_dot(u: Array, v: Array) -> Array:
+    """The same for arrays. On long rows, the threads of NumPy's BLAS would spin against torch's."""
+    short = len(u) == len(v) == 1 and u.size <= _MOST_NUMBERS
+    products: Array = u.dot(v.T) if short else np.einsum("ij,ij->i", u, v)[:, None]
+    return products
+
+
 def total(rows: Tensor) -> Tensor:
     """The sum of each row, as a column."""
     if rows.numel() > _MANY and rows.shape[-1] <= _SHORT and rows.is_cpu:
@@ -95,10 +102,7 @@ class _ByNumPy(Algebra):
     fmin, fmax, where = np.fmin, np.fmax, staticmethod(np.where)
     view: Any = staticmethod(Tensor.numpy)
     tensor: Any = staticmethod(torch.from_numpy)
-
-    @staticmethod
-    def dot(u: Array, v: Array) -> Plain:
-        return u.dot(v.T) if len(u) == len(v) == 1 else np.einsum("ij,ij->i", u, v)[:, None]
+    dot: Any = staticmethod(host_dot)
 
     @staticmethod
     def read(*columns: Plain) -> list[Array]:

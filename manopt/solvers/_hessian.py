@@ -92,7 +92,7 @@ class Hessian:
         def euclidean(v: Tensor) -> Tensor:
             if exact is not None and alone:
                 return exact(v)
-            image = _one_by_one(functools.partial(self._differences, here), v)
+            image = one_by_one(functools.partial(self._differences, here), v)
             return image if exact is None else exact(v).where(trusted, image)
 
         convert = space.hessian_at(x, here.egrad) if self.by_formula else None
@@ -138,7 +138,7 @@ class Hessian:
             image = objective.functions.call(hessp, space.point(here.x), space.point(v))
             return objective.rows("hessp(x, v)", image).to(space.wide, copy=True)
 
-        return functools.partial(_one_by_one, product)
+        return functools.partial(one_by_one, product)
 
     def autograd_agrees(self, here: Sample) -> bool:
         """Whether autograd has the derivative of the gradient, for most of the problems.
@@ -275,6 +275,6 @@ class Hessian:
         return exact if self._any else None
 
 
-def _one_by_one(product: Operator, v: Tensor) -> Tensor:
+def one_by_one(product: Operator, v: Tensor) -> Tensor:
     """A closure that called itself would be a cycle, and keep its graph until a collection."""
-    return torch.stack([_one_by_one(product, one) for one in v]) if v.ndim > 2 else product(v)
+    return torch.stack([one_by_one(product, one) for one in v]) if v.ndim > 2 else product(v)

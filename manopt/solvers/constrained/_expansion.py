@@ -44,7 +44,7 @@ class Expansion(NamedTuple):
 
     def vectors(self, coordinates: Array) -> Tensor:
         """The stack of tangent vectors with these coordinates of shape (count, vectors, dim)."""
-        table = torch.from_numpy(coordinates).to(self.basis.device)
+        table = converted(torch.from_numpy(coordinates), self.basis.device, self.basis.dtype)
         return torch.bmm(table, self.basis.transpose(0, 1)).transpose(0, 1)
 
     def scaled(self, scaling: Array) -> "Expansion":
@@ -87,11 +87,10 @@ class Trace:
         """The cost, with the gradient of the Lagrangian."""
         space = self.space
         self.functions.calls["grad"] += 1
-        weights = space.column(1), *multipliers.split_with_sizes(self.sizes, -1)
-        self._seeds = [
-            converted(y, a.device, a.dtype).reshape(a.shape).detach().requires_grad_(graph)
-            for y, a in zip(weights, self.outputs, strict=True)
-        ]
+        weights = space.ones, *multipliers.split_with_sizes(self.sizes, -1)
+        pairs = zip(weights, self.outputs, strict=True)
+        seeds = [converted(y, a.device, a.dtype).reshape(a.shape) for y, a in pairs]
+        self._seeds = [seed.detach().requires_grad_() for seed in seeds] if graph else seeds
         self._egrads = backward(self.outputs, self._seeds, self.leaves, graph)
         egrad = space.join(self._egrads).to(space.wide, copy=True)
         return Sample(self.x, self.cost, space.gradient(self.x, egrad), egrad)
@@ -134,7 +133,7 @@ class Trace:
         """Along each of a stack, the changes of the Euclidean gradient and of the output."""
         space, inputs = self.space, [*self.leaves, *self._seeds]
         self.functions.calls["hessp"] += len(moves)
-        stacks = space.split(moves.to(space.dtype))
+        stacks = space.split(converted(moves, space.device, space.dtype))
 
         def product(*parts: Tensor) -> list[Tensor]:
             return backward(self._egrads, parts, inputs)

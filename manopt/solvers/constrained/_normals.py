@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...manifolds._linalg.krylov import conjugate_gradients
 from .._arrays import Array, finite, read
+from .._hessian import one_by_one
 from .._space import Space, dot, widened
 from ..problem import Problem
 from ._constraints import Constraints, backward
@@ -167,8 +168,9 @@ class LargeNormals:
         return self.jacobian.pull(self._solve(values))
 
     def project(self, v: Tensor) -> Tensor:
-        if v.ndim > 2:
-            return torch.stack([self.project(one) for one in v])
+        return one_by_one(self._project, v)
+
+    def _project(self, v: Tensor) -> Tensor:
         problem, x = self.jacobian.problem, self.jacobian.x
         rest = v - self.jacobian.pull(self.fit(v))
         # At a vertex nothing but rounding is left, which is no direction.

@@ -3,9 +3,10 @@
 import numpy as np
 from torch import Tensor
 
+from .._algebra import host_dot
 from .._arrays import Array, every, on_host
 from ._chart import Chart
-from ._model import Model, inner
+from ._model import Model
 from ._triangles import damped, solve, triangle
 
 #: A column that has no more than so many roundings beyond the span of others depends on them.
@@ -44,11 +45,11 @@ class Dense(Model):
 
     def energy(self, step: Array) -> Array:
         image = self._times(step)
-        return inner(image, image)
+        return host_dot(image, image)
 
     def predicted(self, step: Array) -> Array:
         image = self._times(step)  # The terms of Jᵀr·p would cancel where J is ill-conditioned.
-        return -inner(image, self.c + image / 2)
+        return -host_dot(image, self.c + image / 2)
 
     def inverse(self, b: Array, damping: Array) -> Array:
         return solve(self._factor(damping), b, twice=True)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ...manifolds import Euclidean, Manifold, SpecialEuclidean
 from ...manifolds._linalg.products import length, matmul
+from .._algebra import host_dot
 from .._arrays import Array, largest, on_host, some
-from .._hessian import Operator
+from .._hessian import Operator, one_by_one
 from .._objective import Functions, Objective
 from .._space import Space
 from ..local import Local
@@ -23,7 +24,7 @@ from ._dense import Dense
 from ._evaluation import Evaluation
 from ._jacobian import Jacobian, Mode, fill_by_differences
 from ._local import Expanded, Preconditioned
-from ._model import Model, inner
+from ._model import Model
 from ._objective import Squares
 from ._selection import Layout, is_bounded, spread
 from ._sparse import Algebra, Sparse, least_shift
@@ -133,7 +134,7 @@ class Fit(Problem):
         model.roots, model.count, model.cost = roots, evaluation.count, evaluation.reading[0]
         if mend or any(a.mode is not Mode.RESIDUALS for a in self.jacobians):
             lost = largest(~np.isfinite(on_host(egrad)))
-            if some(lost) and some(lost & np.isfinite(inner(model.gradient, model.gradient))):
+            if some(lost) and some(lost & np.isfinite(host_dot(model.gradient, model.gradient))):
                 egrad = chart.egrad(chart.put(model.gradient)).where(chart.put(lost), egrad)
                 self.squares.mended = lambda x: self.linearise(self.evaluate(x))[0]
         return model, egrad
@@ -173,8 +174,9 @@ class Fit(Problem):
 
     def inverse(self, v: Tensor) -> Tensor:
         """About the inverse of the latest JᵀJ, times a tangent vector at that point or near it."""
-        if v.ndim > 2:
-            return torch.stack([*map(self.inverse, v)])
+        return one_by_one(self._inverse, v)
+
+    def _inverse(self, v: Tensor) -> Tensor:
         assert self._latest is not None
         model = self._latest[1]
         damping = np.where(model.norms > 0, least_shift(self.eps) * model.norms**2, 1)

@@ -3,18 +3,9 @@
 import numpy as np
 from torch import Tensor
 
+from .._algebra import host_dot
 from .._arrays import Array, every
 from ._chart import Chart
-
-# For longer rows NumPy's BLAS wakes its threads, which then spin against torch's.
-_SHORT = 8192
-
-
-def inner(u: Array, v: Array) -> Array:
-    """The inner products of rows, as a column."""
-    short = len(u) == 1 and u.size <= _SHORT
-    products: Array = u.dot(v.T) if short else np.einsum("ij,ij->i", u, v)[:, None]
-    return products
 
 
 def choose(mask: Array, a: Array, b: Array | float) -> Array:
@@ -55,7 +46,7 @@ class Model:
 
     def predicted(self, step: Array) -> Array:
         """The reduction of ½‖r + Jp‖²."""
-        return -inner(self.gradient, step) - self.energy(step) / 2
+        return -host_dot(self.gradient, step) - self.energy(step) / 2
 
     def inverse(self, b: Array, damping: Array) -> Array:
         """A positive definite stand-in for (JᵀJ + d²)⁻¹b, for the last `damping` given."""

@@ -4,9 +4,10 @@ import functools
 
 import numpy as np
 
+from .._algebra import host_dot
 from .._arrays import Array, every, largest
 from ._fit import Fit
-from ._model import Model, inner
+from ._model import Model
 
 # A dense column's damping falls by no more than this an iteration, which keeps its variable off
 # plateaus. A sparse one's follows at once, or far landmarks would hold back all the rest.
@@ -38,7 +39,7 @@ class Scales:
 
         blur = eps * model.norms * chart.spans(abs(chart.entries))
         #: What the rounding of the point does to the residuals.
-        self.floor = floor = np.sqrt(inner(blur, blur))
+        self.floor = floor = np.sqrt(host_dot(blur, blur))
         #: How much of a change of the cost may be rounding.
         self.noise = _ROUNDINGS * eps * abs(model.cost) + floor * (np.sqrt(model.square) + floor)
 
@@ -50,7 +51,7 @@ class Scales:
     def square(self, step: Array) -> Array:
         """The squared length of a step, in which no variable's unit counts."""
         scaled = self.lengths * step
-        return inner(scaled, scaled)
+        return host_dot(scaled, scaled)
 
     def ranges(self) -> Array:
         """A long way for each coordinate: its distance to zero or to its start."""

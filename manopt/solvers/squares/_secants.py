@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._algebra import host_dot
 from .._arrays import Array
-from ._model import inner
 
 MOST_PAIRS = 4
 
@@ -24,8 +24,8 @@ class Pair(NamedTuple):
 
     @classmethod
     def of(cls, s: Array, y: Array, image: Array, mask: Array) -> "Pair":
-        rho = 1 / inner(s, y)
-        used = mask & (rho > 0) & np.isfinite(rho + inner(s, image))
+        rho = 1 / host_dot(s, y)
+        used = mask & (rho > 0) & np.isfinite(rho + host_dot(s, image))
         return cls(*(np.where(used, a, 0) for a in (s, y, image, rho)))
 
 
@@ -36,9 +36,9 @@ def improved(pairs: list[Pair], gradient: Array, planned: Array) -> tuple[Array,
         return planned, used
     g, r, alphas = gradient, -planned, []
     for s, y, image, rho in reversed(pairs):
-        alphas.append(rho * inner(s, g))
+        alphas.append(rho * host_dot(s, g))
         g, r, used = g - alphas[-1] * y, r - alphas[-1] * image, used | (rho > 0)
     for s, y, _, rho in pairs:
-        r = r + (alphas.pop() - rho * inner(y, r)) * s
-    used = used & np.isfinite(slope := inner(gradient, r)) & (slope > 0)
+        r = r + (alphas.pop() - rho * host_dot(y, r)) * s
+    used = used & np.isfinite(slope := host_dot(gradient, r)) & (slope > 0)
     return np.where(used, -r, planned), used
