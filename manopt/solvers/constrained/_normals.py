@@ -22,6 +22,8 @@ from ._quadratic import times
 _ROUNDINGS, _DEPENDENT = 100, 1e-8
 # The random vectors that size the gradients, and the most iterations of a projection.
 _DRAWS, _ITERATIONS = 8, 200
+# The logarithm of such a size errs by about the first number, and seldom by more than the second.
+_SPREAD, _FARTHEST = 0.3, 1.5
 
 
 class Jacobian:
@@ -139,6 +141,17 @@ class DenseNormals:
         return y
 
 
+def _pooled(lengths: Tensor, counted: Tensor) -> Tensor:
+    """Estimates drawn to their mean, as far as chance explains their spread (James and Stein).
+
+    Like constraints, such as bounds, then get like weights, and JJᵀ stays close to the identity.
+    """
+    logs = lengths.log().where(counted, torch.nan)
+    gaps = logs - logs.nanmean(-1, keepdim=True)
+    share = (_SPREAD**2 / gaps.square().nanmean(-1, keepdim=True)).clamp_max(1)
+    return (logs - (share * gaps).clamp(-_FARTHEST, _FARTHEST)).exp()
+
+
 class LargeNormals:
     """By conjugate gradients on JJᵀ. The projection is orthogonal."""
 
@@ -148,7 +161,7 @@ class LargeNormals:
         #: About the length of each gradient; zero for a constraint that the manifold implies.
         self.lengths = torch.stack([jacobian.times(v) for v in draws]).square().mean(0).sqrt()
         varies = self.lengths * problem.variables.sizes(x).amax(-1, keepdim=True) > rounding
-        self.weights = self.lengths.reciprocal().where(active & varies, 0)
+        self.weights = _pooled(self.lengths, active & varies).reciprocal().where(active & varies, 0)
         self.accuracy = math.sqrt(_ROUNDINGS) * problem.eps
 
     def _solve(self, values: Tensor) -> Tensor:
