@@ -2,9 +2,10 @@
 
 from ._boundary import near_boundary
 from ._doubts import Doubts
-from ._estimate import DEPTH, Assessment, Effort, Estimate, is_dense
+from ._estimate import DEPTH, Assessment, Effort, Estimate, is_cheap, is_dense
 from ._judgement import CONTRACTION, Judgement, successes
 from ._noise import CLEAR
+from ._subspace import dense
 
 __all__ = [
     "CLEAR",
@@ -15,6 +16,8 @@ __all__ = [
     "Effort",
     "Estimate",
     "Judgement",
+    "dense",
+    "is_cheap",
     "is_dense",
     "near_boundary",
     "successes",

@@ -31,18 +31,6 @@ def near_boundary(problem: Problem, x: Tensor, hard: bool) -> tuple[Tensor, Arra
     return near, read(near.any(-1, keepdim=True))[0] > 0
 
 
-def vanished(problem: Problem, x: Tensor) -> Tensor:
-    """The variables for which a rounding of their factor's largest entry is a long way.
-
-    The slope of such a positive number is lost in the metric, however steep it is in the entry.
-    """
-    variables = problem.variables
-    if problem.space.ambient or variables.all_flat:
-        return problem.nowhere
-    sizes, way = variables.sizes(x), variables.spanned(x, problem.eps * entry_scale(variables, x))
-    return ~(way <= sizes) & ~variables.flat & (sizes > 0)
-
-
 def _vanishing(problem: Problem, x: Tensor) -> Tensor:
     """The entries of `Positive` that are far below the greatest.
 

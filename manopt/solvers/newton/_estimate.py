@@ -256,12 +256,17 @@ class Assessment:
 
 
 def is_dense(problem: Problem, dim: int, mask: Array) -> bool:
-    functions = problem.objective.functions
-    cheap = functions.hessp is None and 0 < (functions.graph_size or 0) <= _FEW_NUMBERS
     earned = min(2 * problem.progress.iterations[mask].max(initial=0), _MOST_DENSE)
     earned = _MOST_DENSE if problem.second_order.singular else earned
-    most = max(_CHEAPLY_DENSE if cheap else _ALWAYS_DENSE, earned)
-    return dim <= most and dim * problem.start.numel() <= MOST_NUMBERS
+    most = max(_ALWAYS_DENSE, earned)
+    return (dim <= most or is_cheap(problem, dim)) and dim * problem.start.numel() <= MOST_NUMBERS
+
+
+def is_cheap(problem: Problem, dim: int) -> bool:
+    """Whether the dense Hessian takes one small pass of autograd."""
+    functions = problem.objective.functions
+    few = functions.hessp is None and 0 < (functions.graph_size or 0) <= _FEW_NUMBERS
+    return few and dim <= _CHEAPLY_DENSE
 
 
 def _anew(variables: Variables, x: Tensor) -> Tensor:

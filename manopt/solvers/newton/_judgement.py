@@ -9,7 +9,7 @@ from ..local import Local
 from ..problem import Problem
 from ..result import Cause, Status
 from ..sample import Sample
-from ._boundary import near_boundary, projected_step, vanished
+from ._boundary import near_boundary, projected_step
 from ._estimate import DEPTH, Assessment, Estimate
 from ._far import GROWN, GROWN_IN_VAIN, look_further, require_definite, runs_away
 from ._noise import CLEAR
@@ -41,7 +41,9 @@ def successes(
     share = _FALLING * np.abs(now)
     untried = (last == np.inf) & (progress.iterations > 0)
     if type(local) is Local:  # The first Newton step costs one evaluation, and doubles the digits.
-        converged &= ~untried | estimate.noise_only | progress.stuck
+        converged &= (
+            ~untried | (estimate.of_own <= CONTRACTION * tol) | estimate.noise_only | progress.stuck
+        )
     spent = estimate.noise_only & ~((estimate.gain > share) & ((before - now > share) | untried))
     if some(progress.stuck):
         invisible = estimate.gain <= CLEAR * problem.host_noise(local.here)
@@ -108,9 +110,6 @@ class Judgement:
     def _leave_the_boundary(self, hard: bool) -> None:
         problem, here = self.problem, self.local.here
         near, cornered = near_boundary(problem, here.x, hard)
-        if some(self.assessment.noise.idle | problem.progress.stuck | self.assessment.model.small):
-            near = near | vanished(problem, here.x)
-            cornered = read(near.any(-1, keepdim=True))[0] > 0
         if some(mask := cornered & self.open) and self.local.whole:
             now, progress = problem.read(here), problem.progress
             rounding = CLEAR * problem.eps * (np.abs(now.cost) + now.sensitivity)

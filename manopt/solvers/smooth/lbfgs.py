@@ -2,7 +2,8 @@
 
 With steps S and gradient changes Y, scaled so that each sᵀy is 1, and with R = triu(SᵀY), the
 inverse Hessian gives Hg = r + SR⁻ᵀ(α − Yᵀr), where α = R⁻¹Sᵀg and r = γP(g − Yα). That holds for
-any preconditioner P, which is therefore free to change.
+any preconditioner P, which is therefore free to change. In a small problem it becomes the inverse
+of the true Hessian.
 
 Where the metric has orthonormal coordinates, the pairs are kept in those. Under the metric of the
 surrounding space they are not even transported: H stays positive definite on all rows, so the
@@ -25,6 +26,7 @@ from ..problem import Problem
 from ..sample import Sample
 from ..solver import Solver
 from ..stopping import State
+from ._inverse_hessian import InverseHessian
 
 #: Rows as the space's `algebra` has them, or tensors.
 _Rows: TypeAlias = Any
@@ -54,6 +56,7 @@ class _State(State):
     kernel: Pairs | None
     #: The length of the longest step so far, on a manifold that is not compact.
     longest: _Rows = None
+    hessian: InverseHessian | None = None
 
 
 @dataclass(frozen=True)
@@ -89,14 +92,19 @@ class LBFGS(Solver):
             return _State(here, steps, changes, inverse, slot, y, None)
         y = space.coordinates(x, y).contiguous()
         kernel = select_pairs(space.algebra.view, steps, changes, inverse, y, slot)
-        return _State(here, steps, changes, inverse, slot, y, kernel)
+        hessian = InverseHessian.of(problem, here)
+        return _State(here, steps, changes, inverse, slot, y, kernel, None, hessian)
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
         here, x, space = state.here, state.here.x, problem.space
         if not space.orthonormal:
             return self._step_and_transport(problem, state, active)
         algebra, (_, g) = space.algebra, problem.plain(here)
-        view, tensor, scaling = algebra.view, algebra.tensor, _scaling(problem, x)
+        renewed = state.hessian and state.hessian.renew(problem, here)
+        view, tensor, scaling = algebra.view, algebra.tensor, _scaling(problem, x, state.hessian)
+        if renewed:  # It knows more than the pairs do.
+            state.inverse.zero_()
+            state.newest.copy_(tensor(g / algebra.dot(g, scaling(g)) ** 0.5))
         if state.kernel:
             ahead = tensor(_direction(state, g, algebra.dot, scaling))
         else:
@@ -136,9 +144,11 @@ class LBFGS(Solver):
         return state
 
 
-def _scaling(problem: Problem, x: Tensor) -> _Operator:
+def _scaling(problem: Problem, x: Tensor, hessian: InverseHessian | None) -> _Operator:
     """P in coordinates, but for a factor, which γ undoes."""
     space, algebra, divisors = problem.space, problem.space.algebra, problem.divisors
+    if hessian and hessian.root is not None:
+        return lambda w: algebra.view(hessian.times(algebra.tensor(w)))
     if divisors is not None:
         rows = None if divisors.shape[-1] == 1 else algebra.view(divisors)
         return lambda w: w if rows is None else w / rows
