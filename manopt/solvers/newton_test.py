@@ -44,6 +44,8 @@ _TURNS = 8
 _NEAR = 0.1
 # A step of under this share of each variable's scale does not feel a valley's bend.
 _SHORT = 1e-3
+# Over a longer step than this, a slope that vanishes may have underflowed with its curvature.
+_SAME = 5e-3
 # Beyond this condition number, Newton steps are quicker than a method of first order.
 _ILL_CONDITIONED = 1e4
 
@@ -230,7 +232,7 @@ def _serves(earlier: Assessment, local: Local, estimate: Estimate, last: Array) 
     (moved,) = read(problem.extent(old, problem.toward(old, local.here.x)))
     # Within this distance, the least curvature is taken to have stayed as it was.
     close = np.fmin(
-        _NEAR / model.condition() ** 0.5, np.where(largest(model.small), _SHORT / CLEAR, 1)
+        _NEAR / model.condition() ** 0.5, np.where(largest(model.small), _SHORT / CLEAR, _SAME)
     )
     valid = earlier.conclusive & (moved <= close) & ~estimate.blind
     if earlier.dense:

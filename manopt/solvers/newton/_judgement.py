@@ -41,9 +41,8 @@ def successes(
     share = _FALLING * np.abs(now)
     untried = (last == np.inf) & (progress.iterations > 0)
     if type(local) is Local:  # The first Newton step costs one evaluation, and doubles the digits.
-        converged &= (
-            ~untried | (estimate.of_own <= CONTRACTION * tol) | estimate.noise_only | progress.stuck
-        )
+        ample = estimate.of_own <= CONTRACTION * tol
+        converged &= ~untried | ample | estimate.noise_only | progress.stuck
     spent = estimate.noise_only & ~((estimate.gain > share) & ((before - now > share) | untried))
     if some(progress.stuck):
         invisible = estimate.gain <= CLEAR * problem.host_noise(local.here)
@@ -90,9 +89,7 @@ class Judgement:
         if some(
             suspect := self.open & (self.success | progress.stalled | progress.stuck | self.concave)
         ):
-            self._fail(
-                noise.wrong_gradient(suspect & ~rough, self.noise), Status.STALLED, Cause.GRADIENT
-            )
+            self._check_gradient(suspect & ~rough)
         if some(mask := self.open & (self.success | rough | progress.stuck)):
             self._look_further(mask)
         candidates = self.success | (self._within & progress.stuck)
@@ -106,6 +103,13 @@ class Judgement:
         self.cause[self.open & self.success & self._level] = Cause.LEVEL
         going: Array = (self.open & ~self.success) | self.moved
         return going
+
+    def _check_gradient(self, mask: Array) -> None:
+        if some(wrong := self.assessment.noise.wrong_gradient(mask, self.noise)):
+            # Far out, a stock loss rounds terms away that its gradient keeps.
+            away = runs_away(self.problem, self.local.here.x, self.step, GROWN_IN_VAIN)
+            self._fail(wrong & away, Status.DIVERGING)
+            self._fail(wrong, Status.STALLED, Cause.GRADIENT)
 
     def _leave_the_boundary(self, hard: bool) -> None:
         problem, here = self.problem, self.local.here
