@@ -17,6 +17,7 @@ from ..manifolds._torch import gradients
 from ..manifolds.base import Point
 from ..manifolds.product import flatten, leaves_of, unflatten
 from ._differences import gradient_by_differences
+from ._floor import Floor
 from ._space import Space, widened
 from ._variables import Variables
 from .sample import Sample as Sample
@@ -95,6 +96,7 @@ class Objective:
     def __init__(self, functions: Functions, space: Space) -> None:
         self.functions, self.space = functions, space
         self.variables = Variables(space, bounded=not functions.differenced)
+        self.floor = Floor.of(self.variables)
         self._ones: Tensor | None = None
         #: Whether autograd has been seen to give NaN where the cost is finite.
         self.mends = False

@@ -286,6 +286,11 @@ class Variables:
         sizes = self.sizes(x)
         return space.eps * (own + (sizes * ~self.flat if self.any_flat else sizes))
 
+    def entry_scale(self, x: Tensor) -> Tensor:
+        """For each entry, the largest of its factor, here or at the start."""
+        parts = self.space.parts(x.abs().maximum(self.space.start.abs()))
+        return torch.cat([a.amax(-1, True).expand_as(a) if a.numel() else a for a in parts], -1)
+
     def extent(self, x: Tensor, v: Tensor) -> Tensor:
         """The most that `v` moves any variable, as a share of its size."""
         sizes = self.sizes(x)

@@ -58,6 +58,8 @@ class Local:
     #: Whether `precondition` is about the inverse Hessian as it is, or else needs each variable's
     #: curvature measured first.
     preconditioned = False
+    #: The entries that count, or None for all.
+    moving: Tensor | None = None
     #: Where its own steps have converged quickly, which shows that it is close to that inverse.
     close: Array | bool = False
 
@@ -65,9 +67,16 @@ class Local:
         self.problem, self.here, self.second_order = problem, here, problem.second_order
         self.objective, self.space = self.second_order.objective, self.second_order.space
 
+    def hold_resting_entries(self) -> None:
+        """Those of `Positive` that lie on its floor are at a bound, and do not count."""
+        here, floor = self.here, self.objective.floor
+        if floor and (resting := floor.resting(here.x, here.cost, here.egrad)).any():
+            self.moving = ~resting
+            self.here = Sample(here.x, here.cost, here.grad * self.moving, here.egrad)
+
     def continues(self, earlier: "Local") -> bool:
         """Whether the same directions count as at an `earlier` point, so its Hessian may serve."""
-        return type(self) is Local
+        return type(self) is Local and self.moving is earlier.moving
 
     @property
     def whole(self) -> bool:
@@ -115,14 +124,15 @@ class Local:
 
     def project(self, v: Tensor) -> Tensor:
         """The part of the tangent vector `v` along the directions that count."""
-        return v
+        return v if self.moving is None else v * self.moving
 
     def precondition(self, v: Tensor) -> Tensor:
         return self.project(self.problem.precondition(self.here.x, v))
 
     def hessian_at(self, there: Sample) -> Operator:
         """The Hessian at `here`, or at a sample a few roundings from it."""
-        return self.second_order.at(there, trust=True)
+        product, moving = self.second_order.at(there, trust=True), self.moving
+        return product if moving is None else lambda v: product(v) * moving
 
     @functools.cached_property
     def hessian(self) -> Operator:
@@ -152,7 +162,8 @@ class Local:
 
     def frame(self) -> Tensor:
         """A stack of vectors that span the directions that count; zero vectors pad a batch."""
-        return self.basis.at(self.here.x, exact=False)
+        frame = self.basis.at(self.here.x, exact=False)
+        return frame if self.moving is None else frame * self.moving
 
     @property
     def basis(self) -> Basis:

@@ -20,6 +20,7 @@ from .newton import (
     is_dense,
     near_boundary,
     successes,
+    to_the_floor,
 )
 from .problem import Problem
 from .sample import Sample
@@ -160,6 +161,11 @@ def _defer(problem: Problem, record: _Record, here: Sample, ready: Array) -> Arr
 
 def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdict:
     progress, local = problem.progress, problem.local(here, mask)
+    if local.whole and problem.objective.floor:
+        if (better := to_the_floor(problem, local, mask)) is not None:
+            record.norm, record.assessment = np.where(mask, np.inf, record.norm), None
+            return Verdict(waiting=~mask, better=better)
+        local.hold_resting_entries()
     assessment, estimate = _assess(problem, record, local, mask)
     estimate = estimate._replace(blind=record.doubts.weigh(assessment, local, estimate, mask))
     judgement = Judgement(assessment, local, estimate, mask, record.length)
@@ -182,7 +188,8 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     newton |= estimate.of_range <= problem.tolerance  # Its contraction decides.
     newton |= estimate.noise_only  # The method has nothing to go by.
     newton |= (record.polished & (progress.taken >= 1)) | (local.offset is not None)
-    newton = going & (newton | (slow & ill & progress.hybrid & assessment.dense))
+    crawls = ill | judgement.cornered
+    newton = going & (newton | (slow & crawls & progress.hybrid & assessment.dense))
     real = judgement.concave | ~(estimate.noise_only | assessment.noise.rough)
     # While steps make much of the whole decrease, a line search that can lengthen them is better.
     valley = ill & real & (estimate.extent > _SHORT) & (judgement.gain < _NEAR * progress.decrease)

@@ -221,6 +221,12 @@ class Problem:
         """The point reached from `x` along `v`."""
         return self.space.retract(x, v)
 
+    def advance(self, here: Sample, v: Tensor) -> Tensor:
+        """The same from an iterate, where an entry of `Positive` does not collapse for nothing."""
+        if floor := self.objective.floor:
+            v = v.maximum(floor.least_step(here.x, here.cost, here.egrad))
+        return self.space.retract(here.x, v)
+
     def toward(self, x: Tensor, y: Tensor) -> Tensor:
         """A tangent vector at `x` that leads to `y`, to first order in their distance."""
         return self.to_tangent(x, self.space.toward(x, y))

@@ -1,6 +1,6 @@
 """The measurements behind the Newton test: a model of the cost, its noise, and what they show."""
 
-from ._boundary import near_boundary
+from ._boundary import near_boundary, to_the_floor
 from ._doubts import Doubts
 from ._estimate import DEPTH, Assessment, Effort, Estimate, is_cheap, is_dense
 from ._judgement import CONTRACTION, Judgement, successes
@@ -21,4 +21,5 @@ __all__ = [
     "is_dense",
     "near_boundary",
     "successes",
+    "to_the_floor",
 ]

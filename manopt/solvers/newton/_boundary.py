@@ -4,17 +4,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...manifolds import Positive
 from .._arrays import Array, read, some
 from .._variables import greatest_ratio
+from ..local import Local
 from ..problem import Problem
 from ..sample import Sample
-from ._scales import entry_scale
 
 # Steps in the metric begin to crawl where it magnifies a rounding by this factor.
 _MAGNIFIED = 100
 # Each projected step is this share of the last one that was tried.
 _SHORTER = 0.25
+# Beside the greatest, an entry is small below the first power of eps, and sunk below the second.
+_SMALL, _SUNK = 1 / 6, 2
+# The sets of entries that are tried on the floor.
+_TRIES = 3
 
 
 def near_boundary(problem: Problem, x: Tensor, hard: bool) -> tuple[Tensor, Array]:
@@ -36,12 +39,34 @@ def _vanishing(problem: Problem, x: Tensor) -> Tensor:
 
     Each is rounded by its own size, so only the others show how near it is to zero.
     """
-    space = problem.space
-    flags = [isinstance(leaf, Positive) for leaf in space.leaves]
-    if not any(flags):
-        return problem.nowhere
-    tiny = x < problem.eps ** (1 / 3) * entry_scale(problem.variables, x)
-    return torch.cat([a & flag for a, flag in zip(space.parts(tiny), flags, strict=True)], -1)
+    floor = problem.objective.floor
+    return floor.below(x, 1 / 3) if floor else problem.nowhere
+
+
+def to_the_floor(problem: Problem, local: Local, mask: Array) -> Sample | None:
+    """Small entries of `Positive` moved to its floor, or from it to `tol`, as their slopes say.
+
+    They must still slope so there, and the cost must not rise. Steps in the metric would change
+    them only by a constant factor. None if no problem has such entries.
+    """
+    floor, here, x = problem.objective.floor, local.here, local.here.x
+    assert floor is not None
+    falling = floor.below(x, _SMALL) & ~floor.below(x, 1) & (here.egrad > 0)
+    rising, sunk = floor.resting(x, here.cost, here.egrad) & (here.egrad < 0), floor.below(x, _SUNK)
+    raised = problem.default_tol / 2 * problem.variables.entry_scale(x)
+    for _ in range(_TRIES):
+        chosen = (falling | rising | sunk) & problem.column(mask)
+        if not some(mask := read(chosen.any(-1, True))[0] > 0):
+            return None
+        there = local.far_sample(raised.where(rising, floor.height(x)).where(chosen, x))
+        turned = (falling | rising) & ~(there.egrad * here.egrad.sign() > 0)
+        lift = ((there.x - x) * here.egrad).clamp_min(0).sum(-1, True)
+        any_turned, lift = problem.measure(there, turned.any(-1, True), lift)
+        rise = problem.read(there).cost - problem.read(here).cost
+        if some(done := mask & (any_turned == 0) & (rise <= problem.host_noise(here) + 2 * lift)):
+            return there.where(done, here)
+        mask, falling, rising = mask & (any_turned > 0), falling & ~turned, rising & ~turned
+    return None
 
 
 def projected_step(problem: Problem, here: Sample, near: Tensor, least: Array) -> Sample | None:
@@ -54,7 +79,7 @@ def projected_step(problem: Problem, here: Sample, near: Tensor, least: Array) -
     # A projection would raise an entry that is rightly on its way to zero.
     near = near & ~(_vanishing(problem, x) & (here.egrad >= 0))
     slope = here.egrad.where(near, 0)
-    step = (slope / greatest_ratio(slope.abs(), entry_scale(problem.variables, x))).nan_to_num_(
+    step = (slope / greatest_ratio(slope.abs(), problem.variables.entry_scale(x))).nan_to_num_(
         0, 0, 0
     )
     (promise,) = read((step * slope).sum(-1, keepdim=True))

@@ -14,7 +14,7 @@ from ._boundary import near_boundary
 from ._lanczos import Lanczos
 from ._model import NOISE, SIGNIFICANT, UNSURE, Model, Steps
 from ._noise import CLEAR, Noise
-from ._scales import Scales, entry_scale
+from ._scales import Scales
 from ._subspace import MOST_NUMBERS, Subspace, dense
 
 # The Hessian is dense up to the first dimension; up to the second if the graph of the cost holds
@@ -304,7 +304,7 @@ def _measure(problem: Problem, local: Local, steps: Steps, scales: Scales) -> Es
         bound = read(onward.any(-1, keepdim=True))[0] > 0
     if some(bound):
         entries = _errors(vectors.abs())
-        unit = scales.scale / entry_scale(variables, x)
+        unit = scales.scale / variables.entry_scale(x)
         newton, hidden = (
             a.mul(unit).where(onward, b) for a, b in zip(entries, (newton, hidden), strict=True)
         )

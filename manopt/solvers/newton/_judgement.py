@@ -79,6 +79,8 @@ class Judgement:
         #: Lower points that no tangent vector of ordinary length leads to, and who has one.
         self.better: Sample | None = None
         self.moved = self.proven
+        #: Whether the point is near the boundary of an open manifold.
+        self.cornered = self.proven
 
     def conclude(self, hard: Array) -> Array:
         """Returns the problems that go on. Those that were `hard` may hide a curvature."""
@@ -113,8 +115,8 @@ class Judgement:
 
     def _leave_the_boundary(self, hard: bool) -> None:
         problem, here = self.problem, self.local.here
-        near, cornered = near_boundary(problem, here.x, hard)
-        if some(mask := cornered & self.open) and self.local.whole:
+        near, self.cornered = near_boundary(problem, here.x, hard)
+        if some(mask := self.cornered & self.open) and self.local.whole:
             now, progress = problem.read(here), problem.progress
             rounding = CLEAR * problem.eps * (np.abs(now.cost) + now.sensitivity)
             # It must do better than a Newton step that can be believed.

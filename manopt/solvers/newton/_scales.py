@@ -43,10 +43,3 @@ class Scales(NamedTuple):
         # The square of a probe stays in range.
         least = torch.finfo(torch.float32 if variables.space.single else x.dtype).tiny ** 0.25
         return cls(scale, bounded, sizes.clamp(least * bounded, bounded), resolution)
-
-
-def entry_scale(variables: Variables, x: Tensor) -> Tensor:
-    """For each entry, the largest of its factor, here or at the start."""
-    space = variables.space
-    parts = space.parts(x.abs().maximum(space.start.abs()))
-    return torch.cat([a.amax(-1, keepdim=True).expand_as(a) if a.numel() else a for a in parts], -1)

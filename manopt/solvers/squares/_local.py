@@ -20,7 +20,7 @@ class Preconditioned(Local):
         self.close = close
 
     def continues(self, earlier: Local) -> bool:
-        return True
+        return self.moving is earlier.moving
 
 
 class Expanded(Preconditioned):

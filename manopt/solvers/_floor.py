@@ -1,0 +1,54 @@
+"""Entries of `Positive` whose minimiser is zero, which the metric puts infinitely far away."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from ..manifolds import Positive
+from ._algebra import widened
+from ._arrays import on_device
+from ._variables import Variables
+
+# The floor, in roundings of the greatest entry.
+_HEIGHT = 0.1
+
+
+class Floor:
+    """An entry stops at a rounding of the greatest, and goes on only while the cost feels it.
+
+    Further down it would be lost in the rounding of every model, and soon underflow.
+    """
+
+    def __init__(self, variables: Variables, entries: Tensor) -> None:
+        self.variables = variables
+        #: A row of flags for the entries of `Positive`.
+        self.entries = entries
+
+    @classmethod
+    def of(cls, variables: Variables) -> "Floor | None":
+        space = variables.space
+        flags = [isinstance(leaf, Positive) for leaf in space.leaves]
+        if not any(flags):
+            return None
+        return cls(variables, on_device(np.repeat(flags, space.sizes)[None], space.device))
+
+    def below(self, x: Tensor, power: float) -> Tensor:
+        """The entries that are below the greatest by this power of eps."""
+        return (x < self.variables.space.eps**power * self.variables.entry_scale(x)) & self.entries
+
+    def height(self, x: Tensor) -> Tensor:
+        return _HEIGHT * self.variables.space.eps * self.variables.entry_scale(x)
+
+    def _felt(self, x: Tensor, cost: Tensor, egrad: Tensor) -> Tensor:
+        return (x * egrad).abs() > self.variables.space.eps * cost.abs()
+
+    def resting(self, x: Tensor, cost: Tensor, egrad: Tensor) -> Tensor:
+        """The entries that lie on the floor."""
+        return self.below(x, 1) & ~self._felt(x, cost, egrad)
+
+    def least_step(self, x: Tensor, cost: Tensor, egrad: Tensor) -> Tensor:
+        """For each entry of a tangent vector."""
+        free = ~self.entries | (self.below(x, 1) & self._felt(x, cost, egrad))
+        x = widened(x)
+        return (x * (self.height(x) / x).log_().clamp_max_(0)).where(~free, -math.inf)
