@@ -221,7 +221,7 @@ class Problem:
         """The point reached from `x` along `v`."""
         return self.space.retract(x, v)
 
-    def advance(self, here: Sample, v: Tensor) -> Tensor:
+    def retract_from(self, here: Sample, v: Tensor) -> Tensor:
         """The same from an iterate, where an entry of `Positive` does not collapse for nothing."""
         if floor := self.objective.floor:
             v = v.maximum(floor.least_step(here.x, here.cost, here.egrad))

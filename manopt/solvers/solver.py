@@ -93,14 +93,14 @@ def _corrected(
     noise, cost = problem.host_noise(here), problem.read(here).cost
     goal = cost - _SUFFICIENT * polish.gain + noise
     trial = problem.sample(
-        problem.advance(here, polish.step.where(problem.column(polish.mask), 0))
+        problem.retract_from(here, polish.step.where(problem.column(polish.mask), 0))
     )
     pending = polish.mask & np.isfinite(problem.read(trial).cost + problem.read(trial).norm)
     for _ in range(_CORRECTIONS):
         if not some(pending):
             break
         step = correction(trial).where(problem.column(pending), 0).nan_to_num_(0, 0, 0)
-        further = problem.sample(problem.advance(trial, step))
+        further = problem.sample(problem.retract_from(trial, step))
         now, last = problem.read(further), problem.read(trial)
         pending = pending & (now.cost < last.cost + noise) & np.isfinite(now.norm)
         trial = further.where(pending, trial)

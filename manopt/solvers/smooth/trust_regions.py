@@ -86,7 +86,7 @@ class TrustRegions(Solver):
             radius=state.radius,
         )
         step = found.step
-        trial = problem.sample(problem.advance(here, step))
+        trial = problem.sample(problem.retract_from(here, step))
         along = step if problem.ambient_metric else problem.transport(x, trial.x, step)
         slope, left, new_slope, extent, differs, length, on_boundary, stepped = problem.measure(
             trial,
