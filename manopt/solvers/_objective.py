@@ -29,6 +29,8 @@ NO_AUTOGRAD = (
 )
 # Each entry of a gradient that is mended takes four costs or more.
 _MOST_MENDED = 100
+# A graph of up to so many numbers is small.
+_FEW_NUMBERS = 4096
 _FailedFactorisation = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
@@ -56,6 +58,11 @@ class Functions:
         #: The numbers in autograd's graph of the cost, or None if they were not counted.
         self.graph_size: int | None = None
         self._warnings: Any = np.geterr()
+
+    @property
+    def small_graph(self) -> bool:
+        """Whether autograd takes many Hessian products at once for little more than one."""
+        return self.hessp is None and 0 < (self.graph_size or 0) <= _FEW_NUMBERS
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """A solve silences NumPy's warnings for its own numbers, and not for the user's."""

@@ -129,7 +129,9 @@ class _Line:
         """The sample at this multiple, and the slope there."""
         problem, x, w = self.problem, self.here.x, self.w
         space, algebra = problem.space, problem.space.algebra
-        trial = problem.sample(problem.retract_from(self.here, algebra.tensor(algebra.finite(t * self.d))))
+        trial = problem.sample(
+            problem.retract_from(self.here, algebra.tensor(algebra.finite(t * self.d)))
+        )
         if not space.orthonormal:
             return trial, space.inner(trial.x, trial.grad, space.transport(x, trial.x, w))
         w = space.carry(x, trial.x, w) if space.turns else w

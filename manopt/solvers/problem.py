@@ -15,6 +15,7 @@ from ._arrays import Array, between, read, some
 from ._bounds import Bounds
 from ._equilibration import equilibrate
 from ._hessian import Hessian, Operator
+from ._inverse_hessian import InverseHessian
 from ._objective import Objective
 from ._space import magnitude, seeded_from
 from .local import Local
@@ -59,6 +60,7 @@ class Problem:
         #: Columns of ones, of True and of False. Do not write into them.
         self.ones, self.everywhere, self.nowhere = space.ones, *map(space.column, (True, False))
         self._factor, self.bounds = self.ones, Bounds(self.variables)
+        self._inverse: InverseHessian | None = None
         self._measured: tuple[Array, Array] | None = None
         #: The manifold, and the number of problems.
         self.manifold: Manifold = space.manifold
@@ -190,6 +192,8 @@ class Problem:
         It is a multiple of the user's preconditioner, or else divides each variable by the cost's
         curvature in it. It is positive definite, and may change between iterations.
         """
+        if self._inverse and self._inverse.factor is not None:
+            return self.to_tangent(x, self._inverse.times(v))
         if self.preconditioner is None:
             return v / self.second_order.curvature
         v = self.to_tangent(x, v)
@@ -203,7 +207,23 @@ class Problem:
     def divisors(self) -> Tensor | None:
         """What `precondition` divides the entries by, if it does no more."""
         plain = self.preconditioner is None and type(self).precondition is Problem.precondition
-        return self.second_order.curvature if plain else None
+        inverted = self._inverse and self._inverse.factor is not None
+        return self.second_order.curvature if plain and not inverted else None
+
+    def renew_inverse(self, here: Sample) -> Tensor | None:
+        """Let `precondition` be the inverse of the Hessian at `here`, if that pays by now.
+
+        Returns the flags of the problems for which it has changed so, or None for none.
+        """
+        if self._inverse is None:
+            return None
+        progress, norm = self.progress, self.read(here).norm
+        renewed = self._inverse.renew(here, norm, progress.iterations, progress.running)
+        return self.column(renewed) if some(renewed) else None
+
+    def forget_inverse(self) -> None:
+        if self._inverse:
+            self._inverse.factor = None
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """The inner product of tangent vectors at `x`."""
@@ -302,6 +322,9 @@ class Problem:
         x, space, norm = first.x, self.space, self.read(first).norm
         view, tensor, finite = space.algebra.view, space.algebra.tensor, space.algebra.finite
         self._factor, h = self.ones, math.sqrt(self.eps)
+        own = type(self) is Problem and self.preconditioner is None
+        if own and InverseHessian.pays(self.second_order):
+            self._inverse = InverseHessian(self.second_order, norm)
         v = unit = tensor(finite(view(first.grad) / view(self.column(norm))))
         if self.preconditioner is not None:
             v = self.precondition(x, unit)
@@ -330,6 +353,7 @@ class Problem:
     def equilibrate(self, here: Sample, mask: Tensor, hessian: Operator | None = None) -> Operator:
         """Estimate each variable's curvature anew; returns the Hessian, by default checked."""
         source = self.second_order
+        self.forget_inverse()
         hessian = hessian or source.at(here, check=mask)
         source.curvature = equilibrate(self.variables, here, hessian, source.curvature, mask)
         return hessian

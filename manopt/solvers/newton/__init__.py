@@ -2,10 +2,9 @@
 
 from ._boundary import near_boundary, to_the_floor
 from ._doubts import Doubts
-from ._estimate import DEPTH, Assessment, Effort, Estimate, is_cheap, is_dense
+from ._estimate import DEPTH, Assessment, Effort, Estimate, is_dense
 from ._judgement import CONTRACTION, Judgement, successes
 from ._noise import CLEAR
-from ._subspace import dense
 
 __all__ = [
     "CLEAR",
@@ -16,8 +15,6 @@ __all__ = [
     "Effort",
     "Estimate",
     "Judgement",
-    "dense",
-    "is_cheap",
     "is_dense",
     "near_boundary",
     "successes",

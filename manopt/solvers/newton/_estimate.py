@@ -21,7 +21,6 @@ from ._subspace import MOST_NUMBERS, Subspace, dense
 # few numbers; and up to the third once the method has taken half as many iterations, or if it is
 # known to be singular.
 _ALWAYS_DENSE, _CHEAPLY_DENSE, _MOST_DENSE = 50, 128, 1000
-_FEW_NUMBERS = 4096
 # Lanczos leaves at most this share of its right-hand side, so that it meets every eigenvalue that
 # stands apart. To conclude it also leaves no slope beyond the second share of the greatest
 # curvature, or else the third share of the noise.
@@ -79,6 +78,8 @@ class Assessment:
         self._guess: Tensor | None = None
         self._unresolved: Tensor | None = None
         self._hidden: Tensor | None = None
+        if effort.softest is not None:  # By then the matrix may be stale.
+            problem.forget_inverse()
         source, subspace = problem.second_order, self._prepare()
         if some(suspect := mask & self.noise.mismatched):
             # Autograd may be right elsewhere, and miss the curvature of |r|² where r is exactly 0.
@@ -258,15 +259,8 @@ class Assessment:
 def is_dense(problem: Problem, dim: int, mask: Array) -> bool:
     earned = min(2 * problem.progress.iterations[mask].max(initial=0), _MOST_DENSE)
     earned = _MOST_DENSE if problem.second_order.singular else earned
-    most = max(_ALWAYS_DENSE, earned)
-    return (dim <= most or is_cheap(problem, dim)) and dim * problem.start.numel() <= MOST_NUMBERS
-
-
-def is_cheap(problem: Problem, dim: int) -> bool:
-    """Whether the dense Hessian takes one small pass of autograd."""
-    functions = problem.objective.functions
-    few = functions.hessp is None and 0 < (functions.graph_size or 0) <= _FEW_NUMBERS
-    return few and dim <= _CHEAPLY_DENSE
+    most = max(_CHEAPLY_DENSE if problem.objective.functions.small_graph else _ALWAYS_DENSE, earned)
+    return dim <= most and dim * problem.start.numel() <= MOST_NUMBERS
 
 
 def _anew(variables: Variables, x: Tensor) -> Tensor:

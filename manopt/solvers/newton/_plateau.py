@@ -42,7 +42,8 @@ def search_plateau(assessment: Assessment, lower: Lower, least: Array) -> Platea
     problem, model = assessment.problem, assessment.model
     lower, fades, travelled = _along_variables(assessment, lower, least)
     pending = largest(model.doubtful) & (least < np.inf) & (lower.fall == 0) & ~fades
-    if not (problem.variables.any_flat and some(pending)):
+    gauge = assessment.local.preconditioned and not assessment.dense  # As of a large pose graph.
+    if gauge or not (problem.variables.any_flat and some(pending)):
         return Plateau(lower, fades, travelled)
     # The slope over a long way in the stiffest direction.
     unit = largest(np.abs(model.subspace.curvatures)) * model.reach

@@ -56,7 +56,11 @@ def dense(local: Local, mask: Array) -> Subspace:
     scaling = local.scaling(matrix, gradient, mask)
     if scaling is not None:
         matrix = matrix * scaling[:, None] * scaling[..., None]
-    values, vectors = symmetric_eigh(matrix) if local.moving is None else _without(matrix, on_host(~frame.any(-1).T))
+    values, vectors = (
+        symmetric_eigh(matrix)
+        if local.moving is None
+        else _without(matrix, on_host(~frame.any(-1).T))
+    )
     weights = vectors if scaling is None else scaling[..., None] * vectors
     return Subspace(local, frame, weights, values, (table[:, -1:] @ weights)[:, 0])
 
@@ -65,7 +69,9 @@ def _without(matrix: Array, absent: Array) -> tuple[Array, Array]:
     """Rounding would mix the rows of zero vectors into the eigenvectors, so they are set apart."""
     bound = largest(np.abs(matrix).sum(-1))
     bound = np.where(bound > 0, bound, 1)
-    values, vectors = symmetric_eigh(matrix + np.eye(absent.shape[-1]) * (2 * bound * absent)[:, None])
+    values, vectors = symmetric_eigh(
+        matrix + np.eye(absent.shape[-1]) * (2 * bound * absent)[:, None]
+    )
     kept = values < 1.5 * bound
     return np.where(kept, values, largest(values * kept)), vectors * kept[:, None]
 

@@ -26,7 +26,6 @@ from ..problem import Problem
 from ..sample import Sample
 from ..solver import Solver
 from ..stopping import State
-from ._inverse_hessian import InverseHessian
 
 #: Rows as the space's `algebra` has them, or tensors.
 _Rows: TypeAlias = Any
@@ -56,7 +55,6 @@ class _State(State):
     kernel: Pairs | None
     #: The length of the longest step so far, on a manifold that is not compact.
     longest: _Rows = None
-    hessian: InverseHessian | None = None
 
 
 @dataclass(frozen=True)
@@ -92,19 +90,19 @@ class LBFGS(Solver):
             return _State(here, steps, changes, inverse, slot, y, None)
         y = space.coordinates(x, y).contiguous()
         kernel = select_pairs(space.algebra.view, steps, changes, inverse, y, slot)
-        hessian = InverseHessian.of(problem, here)
-        return _State(here, steps, changes, inverse, slot, y, kernel, None, hessian)
+        return _State(here, steps, changes, inverse, slot, y, kernel)
 
     def step(self, problem: Problem, state: _State, active: Tensor) -> _State:
         here, x, space = state.here, state.here.x, problem.space
         if not space.orthonormal:
             return self._step_and_transport(problem, state, active)
         algebra, (_, g) = space.algebra, problem.plain(here)
-        renewed = state.hessian and state.hessian.renew(problem, here)
-        view, tensor, scaling = algebra.view, algebra.tensor, _scaling(problem, x, state.hessian)
-        if renewed:  # It knows more than the pairs do.
-            state.inverse.zero_()
-            state.newest.copy_(tensor(g / algebra.dot(g, scaling(g)) ** 0.5))
+        renewed = problem.renew_inverse(here)
+        view, tensor, scaling = algebra.view, algebra.tensor, _scaling(problem, x)
+        if renewed is not None:  # It knows more than the pairs do.
+            state.inverse.masked_fill_(renewed.unsqueeze(-1), 0)
+            y = tensor(g / algebra.dot(g, scaling(g)) ** 0.5)
+            state.newest.copy_(y.where(renewed, state.newest))
         if state.kernel:
             ahead = tensor(_direction(state, g, algebra.dot, scaling))
         else:
@@ -144,11 +142,9 @@ class LBFGS(Solver):
         return state
 
 
-def _scaling(problem: Problem, x: Tensor, hessian: InverseHessian | None) -> _Operator:
+def _scaling(problem: Problem, x: Tensor) -> _Operator:
     """P in coordinates, but for a factor, which γ undoes."""
     space, algebra, divisors = problem.space, problem.space.algebra, problem.divisors
-    if hessian and hessian.root is not None:
-        return lambda w: algebra.view(hessian.times(algebra.tensor(w)))
     if divisors is not None:
         rows = None if divisors.shape[-1] == 1 else algebra.view(divisors)
         return lambda w: w if rows is None else w / rows
