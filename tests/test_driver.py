@@ -18,7 +18,8 @@ START = torch.zeros(4, dtype=F64)
 
 
 def bowl(x):
-    return (WEIGHTS * (x - 1) ** 2).sum(-1)
+    """Not a quadratic, which one Newton step would solve."""
+    return (WEIGHTS * ((x - 1) ** 2 + (x - 1) ** 4)).sum(-1)
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,9 @@ def test_a_rule_that_never_ends_gets_gtol_the_limits_and_stagnation():
 @pytest.mark.parametrize("n", [4, 300])
 def test_an_ending_by_something_else_has_an_error_too(options, n):
     weights = torch.linspace(1, 30, n, dtype=F64)
+    start = torch.zeros(n, dtype=F64)
     result = minimize(
-        lambda x: weights @ (x - 1) ** 2, Euclidean(n), torch.zeros(n, dtype=F64), **options
+        lambda x: weights @ (2 * (x - 1)).cosh().sub(1), Euclidean(n), start, **options
     )
     assert 0.5 < result.error / (result.x - 1).norm() < 2
 

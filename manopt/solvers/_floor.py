@@ -35,7 +35,8 @@ class Floor:
 
     def below(self, x: Tensor, power: float) -> Tensor:
         """The entries that are below the greatest by this power of eps."""
-        return (x < self.variables.space.eps**power * self.variables.entry_scale(x)) & self.entries
+        share: float = self.variables.space.eps**power
+        return (x < share * self.variables.entry_scale(x)) & self.entries
 
     def height(self, x: Tensor) -> Tensor:
         return _HEIGHT * self.variables.space.eps * self.variables.entry_scale(x)

@@ -60,7 +60,7 @@ class Problem:
         #: Columns of ones, of True and of False. Do not write into them.
         self.ones, self.everywhere, self.nowhere = space.ones, *map(space.column, (True, False))
         self._factor, self.bounds = self.ones, Bounds(self.variables)
-        self._inverse: InverseHessian | None = None
+        self._cholesky: InverseHessian | None = None
         self._measured: tuple[Array, Array] | None = None
         #: The manifold, and the number of problems.
         self.manifold: Manifold = space.manifold
@@ -192,8 +192,8 @@ class Problem:
         It is a multiple of the user's preconditioner, or else divides each variable by the cost's
         curvature in it. It is positive definite, and may change between iterations.
         """
-        if self._inverse and self._inverse.factor is not None:
-            return self.to_tangent(x, self._inverse.times(v))
+        if self._cholesky and self._cholesky.factor is not None:
+            return self.to_tangent(x, self._cholesky.times(v))
         if self.preconditioner is None:
             return v / self.second_order.curvature
         v = self.to_tangent(x, v)
@@ -207,7 +207,7 @@ class Problem:
     def divisors(self) -> Tensor | None:
         """What `precondition` divides the entries by, if it does no more."""
         plain = self.preconditioner is None and type(self).precondition is Problem.precondition
-        inverted = self._inverse and self._inverse.factor is not None
+        inverted = self._cholesky and self._cholesky.factor is not None
         return self.second_order.curvature if plain and not inverted else None
 
     def renew_inverse(self, here: Sample) -> Tensor | None:
@@ -215,15 +215,15 @@ class Problem:
 
         Returns the flags of the problems for which it has changed so, or None for none.
         """
-        if self._inverse is None:
+        if self._cholesky is None:
             return None
         progress, norm = self.progress, self.read(here).norm
-        renewed = self._inverse.renew(here, norm, progress.iterations, progress.running)
+        renewed = self._cholesky.renew(here, norm, progress.iterations, progress.running)
         return self.column(renewed) if some(renewed) else None
 
     def forget_inverse(self) -> None:
-        if self._inverse:
-            self._inverse.factor = None
+        if self._cholesky:
+            self._cholesky.factor = None
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """The inner product of tangent vectors at `x`."""
@@ -324,7 +324,7 @@ class Problem:
         self._factor, h = self.ones, math.sqrt(self.eps)
         own = type(self) is Problem and self.preconditioner is None
         if own and InverseHessian.pays(self.second_order):
-            self._inverse = InverseHessian(self.second_order, norm)
+            self._cholesky = InverseHessian(self.second_order, norm)
         v = unit = tensor(finite(view(first.grad) / view(self.column(norm))))
         if self.preconditioner is not None:
             v = self.precondition(x, unit)

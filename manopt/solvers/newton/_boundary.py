@@ -60,8 +60,8 @@ def to_the_floor(problem: Problem, local: Local, mask: Array) -> Sample | None:
             return None
         there = local.far_sample(raised.where(rising, floor.height(x)).where(chosen, x))
         turned = (falling | rising) & ~(there.egrad * here.egrad.sign() > 0)
-        lift = ((there.x - x) * here.egrad).clamp_min(0).sum(-1, True)
-        any_turned, lift = problem.measure(there, turned.any(-1, True), lift)
+        lifts = ((there.x - x) * here.egrad).clamp_min(0).sum(-1, True)
+        any_turned, lift = problem.measure(there, turned.any(-1, True), lifts)
         rise = problem.read(there).cost - problem.read(here).cost
         if some(done := mask & (any_turned == 0) & (rise <= problem.host_noise(here) + 2 * lift)):
             return there.where(done, here)
