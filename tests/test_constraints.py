@@ -15,6 +15,7 @@ from support import F64, MANIFOLDS, close, invariants, over
 import manopt
 from manopt import Euclidean, Product, Sphere, Status, Stiefel, minimize
 from manopt.solvers import LBFGS, ConjugateGradient, TrustRegions
+from manopt.solvers.constrained import _normals
 
 slow = pytest.mark.slow
 
@@ -711,3 +712,14 @@ def test_the_multiplier_of_a_small_cap_in_float32():
     exact = (1 - along**2).sqrt() * height / math.sqrt(1 - height**2) - along
     assert result.success.all()
     assert (result.multipliers.inequality / exact - 1).abs().max() < 0.03
+
+
+def test_projections_on_many_bounds_take_few_products(monkeypatch):
+    calls, times = [], _normals.Jacobian.times
+    monkeypatch.setattr(_normals.Jacobian, "times", lambda *a: calls.append(1) or times(*a))
+    target = torch.randn(600, dtype=F64)
+    start = torch.full_like(target, 600**-0.5)
+    result = minimize(lambda x: -target @ x, manopt.Sphere(600), start, inequality=torch.neg)
+    assert result.success
+    assert (result.x - target.relu() / target.relu().norm()).norm() < 1e-8
+    assert 0 < len(calls) < 250

@@ -118,6 +118,30 @@ def test_a_positive_entry_does_not_stay_at_zero_against_its_slope(seeds, method)
     assert sum(success for success, _ in ends.values()) >= 0.9 * len(seeds)
 
 
+@fits
+@pytest.mark.parametrize("seed", [1, 3, 34, 38])
+def test_a_nonnegative_mixture_of_overlapping_peaks(fit, seed, dtype):
+    rng = np.random.default_rng(seed)
+    a = np.exp(-25 * (np.linspace(0, 1, 200)[:, None] - np.linspace(0, 1, 10)) ** 2)
+    weights = rng.random(10) * (rng.random(10) < 0.4)
+    b = a @ weights / weights.sum() + 0.005 * rng.normal(size=200)
+    best = torch.from_numpy(scipy.optimize.nnls(a, b)[0])
+    a, b = (torch.tensor(array, dtype=dtype) for array in (a, b))
+    result = fit(lambda x: a @ x - b, manopt.Positive(10), torch.ones(10, dtype=dtype))
+    assert result.success
+    assert (result.x - best).norm() < 10 * result.error + 1e-13
+    assert result.error < (1e-8 if dtype == F64 else 1e-2)
+
+
+def test_positive_entries_of_very_different_sizes_are_each_found():
+    best = vector(1e-40, 1e-20, 1e-3, 1)
+    result = minimize(
+        lambda x: (x / best).log().square().sum() + 1, manopt.Positive(4), torch.ones(4, dtype=F64)
+    )
+    assert result.success
+    assert near(result.x, best, 1e-7)
+
+
 def test_a_start_at_the_point_farthest_from_the_target(dtype):
     sphere, north = Sphere(3), vector(0, 0, 1, dtype=dtype)
     result = minimize(lambda x: sphere.dist(x, -north) ** 2, sphere, north)
@@ -194,6 +218,18 @@ def test_a_detached_term_under_a_penalty():
         penalty=manopt.penalties.L1(0.1),
     )
     assert fails_naming(result, "gradient")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_kinks_of_a_small_network_are_named(seed):
+    a, b = torch.randn(60, 2, dtype=F64, generator=seeded(9)), torch.linspace(-1, 1, 60, dtype=F64)
+
+    def cost(w):
+        outputs = (a @ w[:8].view(2, 4) + w[8:12]).relu() @ w[12:16] + w[16]
+        return (outputs - b).square().mean() + 1e-3 * w @ w
+
+    start = torch.randn(17, dtype=F64, generator=seeded(seed))
+    assert fails_naming(minimize(cost, Euclidean(17), start), "has a kink")
 
 
 def test_a_kink_is_named_to_a_smooth_method():

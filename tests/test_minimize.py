@@ -38,6 +38,7 @@ from manopt import (
     Status,
     minimize,
 )
+from manopt.solvers._inverse_hessian import InverseHessian
 
 SMOOTH = ["lbfgs", "cg", "gradient-descent", "trust-regions"]
 DIRECT = ["nelder-mead", "particle-swarm"]
@@ -658,3 +659,19 @@ def test_float32_eigenproblems_whose_cost_cancels(method):
     )
     assert result.success.all()
     close(result.cost, torch.linalg.eigvalsh(b)[:, 0], 1e-4)
+
+
+@pytest.mark.parametrize("manifold", [manopt.Stiefel(12, 3), manopt.Grassmann(60, 4)], ids=repr)
+def test_a_small_hessian_preconditions_lbfgs(manifold, monkeypatch):
+    n, p = manifold.shape
+    weights, start = torch.linspace(1, 2, n, dtype=F64)[:, None], manifold.random_point(dtype=F64)
+
+    def solve():
+        return minimize(lambda x: (weights * x * x).sum(), manifold, start)
+
+    quick = solve()
+    monkeypatch.setattr(InverseHessian, "pays", lambda hessian: False)
+    plain = solve()
+    assert quick.success
+    assert quick.x[p:].norm() < 1e-9
+    assert quick.iterations < 0.8 * plain.iterations

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import F64
+from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 from torch.nn.functional import one_hot, softplus
 
 import manopt
@@ -144,3 +145,22 @@ def test_a_positive_entry_whose_square_underflows_leaves_zero(n, tiny):
     result = minimize(lambda x: (a @ (x - best)).square().sum(), manopt.Positive(n), start)
     assert result.success
     assert (result.x - best).abs().max() < 1e-8
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_dummy_variable_that_saturates_a_stock_loss(seed, dtype):
+    """Its slope is rounded to exactly zero, one Newton step after a point that had a curvature."""
+    torch.manual_seed(seed)
+    a = torch.randn(200, 5, dtype=dtype)
+    a[:, 0], a[:, 4] = 1, torch.arange(200) < 8
+    y = ((torch.rand(200) < a[:, 1].sigmoid()) | (a[:, 4] > 0)).to(dtype)
+    result = minimize(lambda w: cross_entropy(a @ w, y), Euclidean(5), torch.zeros(5, dtype=dtype))
+    assert result.status == Status.DIVERGING
+
+
+def test_separable_classes_under_a_stock_loss_do_not_blame_the_gradient():
+    torch.manual_seed(1)
+    a = torch.randn(60, 3, dtype=F64)
+    y = (a[:, 0] + a[:, 1] > 0).double()
+    result = minimize(lambda w: cross_entropy(a @ w, y), Euclidean(3), torch.zeros(3, dtype=F64))
+    assert result.status in NO_MINIMUM

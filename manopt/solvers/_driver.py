@@ -82,7 +82,7 @@ class Run:
             while self._goes_on():
                 verdict = solver.judge(problem, state, self._column(self.running))
                 improved = verdict.better is not None and self._accept(verdict.better)
-                active = self._apply(verdict)
+                active = self._apply(verdict, improved or verdict.polish is not None)
                 if verdict.polish is not None:
                     self._polish(verdict.polish)
                 if improved or verdict.polish is not None:
@@ -128,7 +128,7 @@ class Run:
         self.progress.restarted(moved)
         return some(moved)
 
-    def _apply(self, verdict: Verdict) -> Array:
+    def _apply(self, verdict: Verdict, moves: bool) -> Array:
         """End problems by the verdict, by stagnation and by the limits; returns those to step."""
         problem = self.problem
         if verdict.ended is not None:
@@ -137,7 +137,7 @@ class Run:
         active = self.running
         if verdict.waiting is not None:
             active = active & ~flags(problem, verdict.waiting)
-            if verdict.polish is None and not some(active):  # Not all can wait for the others.
+            if not (moves or some(active)):  # All can wait only if the verdict `moves` some.
                 active = self.running
         if not self.steady:  # Such a method may go on searching, and never stall.
             self._end(active & self._overflows(), Status.STALLED)

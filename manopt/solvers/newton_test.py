@@ -164,7 +164,7 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     if local.whole and problem.objective.floor:
         if (better := to_the_floor(problem, local, mask)) is not None:
             record.norm, record.assessment = np.where(mask, np.inf, record.norm), None
-            return Verdict(waiting=~mask, better=better)
+            return Verdict(waiting=progress.running, better=better)
         local.hold_resting_entries()
     assessment, estimate = _assess(problem, record, local, mask)
     estimate = estimate._replace(blind=record.doubts.weigh(assessment, local, estimate, mask))

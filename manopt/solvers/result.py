@@ -84,8 +84,9 @@ _MESSAGES = {
     ),
     Status.DIVERGING: (
         "The cost has settled, but some variables run away to a plateau where it no longer depends "
-        "on them, as a landmark does whose rays do not meet. If that is expected, the others are "
-        "good; else add a weak prior on them, or try another x0."
+        "on them. So do the coefficients of separable classes or of nearly collinear columns, and "
+        "a landmark whose rays do not meet. If that is expected, the others are good; else add a "
+        "weak prior on them, or try another x0."
     ),
     Status.INFEASIBLE: (
         "No point was found that meets the constraints; x is where they are broken least. Look for "
@@ -125,7 +126,7 @@ _CAUSES = {
     ),
     Cause.CONDITIONING: (
         "Rounding in the gradient leaves the point too few digits: it may be result.error from the "
-        "minimum. Use float64, or centre and rescale the data."
+        "minimum, or more. Centre and rescale the data, start nearer, or leave float32."
     ),
     Cause.LEVEL: (
         "Converged to one of many points, since the cost is constant to rounding along some "

@@ -14,8 +14,8 @@ from ..sample import Sample
 _MAGNIFIED = 100
 # Each projected step is this share of the last one that was tried.
 _SHORTER = 0.25
-# Beside the greatest, an entry is small below the first power of eps, and sunk below the second.
-_SMALL, _SUNK = 1 / 6, 2
+# Beside the greatest, an entry is small below this power of eps.
+_SMALL = 1 / 6
 # The sets of entries that are tried on the floor.
 _TRIES = 3
 
@@ -52,18 +52,17 @@ def to_the_floor(problem: Problem, local: Local, mask: Array) -> Sample | None:
     floor, here, x = problem.objective.floor, local.here, local.here.x
     assert floor is not None
     falling = floor.below(x, _SMALL) & ~floor.below(x, 1) & (here.egrad > 0)
-    rising, sunk = floor.resting(x, here.cost, here.egrad) & (here.egrad < 0), floor.below(x, _SUNK)
+    rising = floor.resting(x, here.cost, here.egrad) & (here.egrad < 0)
     raised = problem.default_tol / 2 * problem.variables.entry_scale(x)
     for _ in range(_TRIES):
-        chosen = (falling | rising | sunk) & problem.column(mask)
+        chosen = (falling | rising) & problem.column(mask)
         if not some(mask := read(chosen.any(-1, True))[0] > 0):
             return None
         there = local.far_sample(raised.where(rising, floor.height(x)).where(chosen, x))
         turned = (falling | rising) & ~(there.egrad * here.egrad.sign() > 0)
-        lifts = ((there.x - x) * here.egrad).clamp_min(0).sum(-1, True)
-        any_turned, lift = problem.measure(there, turned.any(-1, True), lifts)
+        (any_turned,) = problem.measure(there, turned.any(-1, True))
         rise = problem.read(there).cost - problem.read(here).cost
-        if some(done := mask & (any_turned == 0) & (rise <= problem.host_noise(here) + 2 * lift)):
+        if some(done := mask & (any_turned == 0) & (rise <= problem.host_noise(here))):
             return there.where(done, here)
         mask, falling, rising = mask & (any_turned > 0), falling & ~turned, rising & ~turned
     return None

@@ -176,6 +176,9 @@ class Judgement:
 
     def _fail_on(self, plateau: Plateau) -> Lower:
         fades = plateau.fades & (plateau.lower.fall == 0)
+        self._fail(
+            fades & self.assessment.model.kinked() & ~self.success, Status.STALLED, Cause.KINK
+        )
         self._fail(fades & plateau.travelled, Status.DIVERGING)
         self._fail(fades, Status.NO_DIGITS_LEFT, Cause.PLATEAU)
         return plateau.lower
@@ -216,7 +219,8 @@ class Judgement:
         self._fail(mask & away, Status.DIVERGING)
         cornered = near_boundary(problem, self.local.here.x, False)[1]
         self._fail(mask & cornered, Status.STALLED, Cause.BOUNDARY)
-        self._fail(mask & self.assessment.noise.rough, Status.STALLED, Cause.KINK)
+        kinked = self.assessment.noise.rough | self.assessment.model.kinked()
+        self._fail(mask & kinked, Status.STALLED, Cause.KINK)
         self._fail(mask & estimate.noise_only, Status.NO_DIGITS_LEFT, Cause.CONDITIONING)
         self._fail(mask & invisible, Status.NO_DIGITS_LEFT)
         self._fail(mask, Status.STALLED)

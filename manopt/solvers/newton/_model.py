@@ -146,6 +146,11 @@ class Model:
             self._lasting = np.where(noisy, near, 0)
             self._measure()
 
+    def kinked(self) -> Array:
+        """Whether the gradient jumps nearby, at the short probes or at the long one."""
+        flags: Array = self.noise.kinked | (self.noise.abrupt & largest(self._lasting != 0))
+        return flags
+
     def _drowned(self) -> Array:
         """Whether noise can hide much of the variables' ranges."""
         flags: Array = np.abs(self.subspace.curvatures) <= SIGNIFICANT * self.delta * self._ranges

@@ -83,6 +83,12 @@ class Noise:
         rounding = _ROUNDINGS * eps * (local.problem.read(here).sensitivity + steepest)
         #: Whether the Hessian fails to predict the gradient, over moves of any length.
         self.mismatched: Array = ~(pair.noise <= (_MISMATCH + 2 * coarse) * pair.change + rounding)
+        #: Whether the gradient jumps within the short moves, if not within a few roundings.
+        self.kinked: Array = (
+            pair.noise > np.maximum(_JUMP * wide, CLEAR * pair.predicted) + rounding
+        )
+        #: Whether the long probe changes it by far more than the Hessian can.
+        self.abrupt: Array = wide > CLEAR * eps ** (-1 / 3) * pair.predicted + rounding
         if some(
             short_of := self.mismatched & local.problem.progress.running & np.isfinite(pair.noise)
         ):
