@@ -140,6 +140,13 @@ class Hessian:
 
         return functools.partial(one_by_one, product)
 
+    def by_autograd_alone(self, here: Sample, v: Tensor) -> Tensor:
+        """The Euclidean product, even if differences have refuted it; zero if there is none."""
+        with contextlib.suppress(RuntimeError):
+            if product := self._by_autograd(here):
+                return product(v)
+        return torch.zeros_like(v)
+
     def autograd_agrees(self, here: Sample) -> bool:
         """Whether autograd has the derivative of the gradient, for most of the problems.
 

@@ -28,7 +28,10 @@ class InverseHessian:
 
     @staticmethod
     def pays(hessian: Hessian) -> bool:
+        """In float32 few digits are left to gain, and rounding may be all that a curvature is."""
         space = hessian.space
+        if space.eps > torch.finfo(space.wide).eps:
+            return False
         most = _MOST_ALONE if hessian.variables.alone else _MOST_ENTRIES
         plain = space.plain and space.ambient and space.weights is None and space.free is None
         return plain and space.width <= most and hessian.objective.functions.small_graph

@@ -78,7 +78,7 @@ class Assessment:
         self._guess: Tensor | None = None
         self._unresolved: Tensor | None = None
         self._hidden: Tensor | None = None
-        if effort.softest is not None:  # By then the matrix may be stale.
+        if self.dense or effort.softest is not None:  # It serves only a first Lanczos solve.
             problem.forget_inverse()
         source, subspace = problem.second_order, self._prepare()
         if some(suspect := mask & self.noise.mismatched):

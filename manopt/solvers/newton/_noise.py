@@ -167,7 +167,8 @@ class Noise:
         self, pair: _Pair, wide: Array, short: Tensor, mask: Array
     ) -> tuple[_Pair, Array]:
         """Beside a longer move, a mismatch shrinks if it is rounding and not a wrong Hessian."""
-        pending = mask
+        # A gradient that lags behind its prediction has yet to show the size of its roundings.
+        pending, lagging = mask, pair.change < pair.predicted
         growth = (
             (self.local.space.eps ** (1 / 3) * self.scales.range / short)
             .nan_to_num_(1)
@@ -180,8 +181,7 @@ class Noise:
             longer = self._try(moves)
             share, earlier = (a.noise / np.maximum(a.change, a.predicted) for a in (longer, pair))
             better = pending & (share < earlier / 2)
-            # A gradient that lags behind its prediction has yet to show the size of its roundings.
-            lagging = pending & (pair.change < pair.predicted) & (earlier > 1 / 2)
+            lagging &= pending & (earlier > 1 / 2)
             pair = self._chosen(better | lagging, moves, longer, pair)
             wide, self.mismatched = (
                 np.where(pending, np.fmax(wide, longer.change), wide),

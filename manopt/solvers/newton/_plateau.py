@@ -36,14 +36,13 @@ class Plateau(NamedTuple):
 def search_plateau(assessment: Assessment, lower: Lower, least: Array) -> Plateau:
     """Move where the cost has no slope at or near the point, until it has one.
 
-    If it fades out, or the cost rises in stairs, that is a plateau. If it ends at an edge, or never
-    shows, that is the floor.
+    If it fades out, or rounding has made stairs of it, that is a plateau. If it ends at an edge, or
+    never shows, that is the floor.
     """
     problem, model = assessment.problem, assessment.model
     lower, fades, travelled = _along_variables(assessment, lower, least)
     pending = largest(model.doubtful) & (least < np.inf) & (lower.fall == 0) & ~fades
-    gauge = assessment.local.preconditioned and not assessment.dense  # As of a large pose graph.
-    if gauge or not (problem.variables.any_flat and some(pending)):
+    if not (problem.variables.any_flat and some(pending)):
         return Plateau(lower, fades, travelled)
     # The slope over a long way in the stiffest direction.
     unit = largest(np.abs(model.subspace.curvatures)) * model.reach
@@ -117,17 +116,18 @@ def _along_variables(assessment: Assessment, lower: Lower, least: Array) -> Plat
     asked = (problem.read(local.here).cost == 0) & (problem.progress.decrease == 0)
     barren = pending & (busy == 0) & ~(asked & (local.offset is not None))
     ray, first = Ray(local, measure, lower, least), first_rung(problem, x, u) * pending
-    stairs = np.zeros_like(fades)
     for sign in (1, -1):
         side = ray.climb(sign * first)
         barren &= side.high == 0
         if some(edged := (side.high != 0) & (ray.lower.fall == 0)):
-            slope, jumps = ray.edge(side, edged)
             faint = CLEAR * np.maximum(problem.eps * side.steepest, limits.tiny**0.5)
-            fades, stairs = fades | (edged & (slope < faint)), stairs | jumps
+            fades |= edged & (ray.edge(side, edged) < faint)
     if some(barren) and not _is_polynomial(local):
         fades |= barren
-    return Plateau(ray.lower, fades | stairs, travelled & fades)
+    # A slope that autograd expects to change, and that does not, has been rounded to a stair.
+    expected = local.second_order.by_autograd_alone(local.here, noise.moves[0] * idle)
+    stairs = read((expected.abs() * idle).amax(-1, True))[0] > limits.tiny**0.5
+    return Plateau(ray.lower, fades | (stairs & pending), travelled & fades)
 
 
 def _is_polynomial(local: Local) -> bool:
@@ -174,6 +174,8 @@ def _along_lines(
         local.accuracy,
     )
     travelled, outlying = shares[0] > LONG, shares[1] > 1
+    if local.preconditioned and not assessment.dense:  # A large fit is likely to have a gauge.
+        pending, outlying = pending & travelled, np.zeros_like(outlying)
     u = inward.where(problem.column(outlying), mixture / problem.column(length))
     u = back.where(problem.column(travelled), u).nan_to_num_(0, 0, 0)
     extent = np.where(travelled, shares[0], np.where(outlying, shares[1], 1))
@@ -192,15 +194,15 @@ def _along_lines(
     ray = Ray(local, functools.partial(measure, u, extent), lower, least)
     first = first_rung(problem, x, u)
     # A curved set of minima has a slope at once, on both sides.
-    if some(steep := pending & (ray.at(-first * pending)[0] > 0)):
-        pending = pending & ~(steep & (ray.at(first * steep)[0] > 0))
+    if some(steep := pending & (ray.at(-first * pending) > 0)):
+        pending = pending & ~(steep & (ray.at(first * steep) > 0))
     behind = ray.climb(first * pending)
     ahead = ray.climb(-first * (pending & ((behind.high != 0) | ~travelled)))
     steeper = behind.steepest > ahead.steepest
     side = Side(*(np.where(steeper, a, b) for a, b in zip(behind, ahead, strict=True)))
     gentler = np.minimum(behind.steepest, ahead.steepest)
     if some(edged := (gentler <= CLEAR) & (side.high != 0) & (ray.lower.fall == 0)):
-        edged &= (ray.edge(side, edged)[0] < CLEAR) & (ray.steepest > CLEAR * gentler.clip(1))
+        edged &= (ray.edge(side, edged) < CLEAR) & (ray.steepest > CLEAR * gentler.clip(1))
     if some(level := pending & outlying & (side.high == 0)):
         ray = Ray(local, functools.partial(measure, inward, shares[1]), ray.lower, least)
         ray.comb(first_rung(problem, x, inward), level)

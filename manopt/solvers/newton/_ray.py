@@ -9,7 +9,6 @@ from torch import Tensor
 from .._arrays import Array, read, some
 from ..local import Local
 from ..problem import Problem
-from ._noise import CLEAR
 
 #: The multiples of a move that are tried are the powers of this, from the second to the third.
 RUNG = 4.0
@@ -17,7 +16,7 @@ _LOWEST, _HIGHEST = RUNG**-2, RUNG**6
 # Multiples in this ratio meet a well up to about twenty of its widths away.
 _COMB = 2 ** (1 / 8)
 # After so many bisections, a slope that rises from the edge as a square is still above rounding.
-# Up to the second number, they look for a narrow well or a jump.
+# Up to the second number, they look for a narrow well.
 _BISECTIONS, _MOST_BISECTIONS = 7, 24
 
 
@@ -58,39 +57,34 @@ class Ray:
         #: The greatest slope that it has met.
         self.steepest = np.zeros_like(least)
 
-    def at(self, t: Array) -> tuple[Array, Array]:
-        """The slope, and the cost's rise."""
+    def at(self, t: Array) -> Array:
+        """The slope."""
         slope, move, fall = self._measure(t)
         self.lower = self.lower.or_take(self.local, move, fall, self.least)
         self.steepest = np.maximum(self.steepest, slope)
-        return slope, -fall
+        return slope
 
     def climb(self, first: Array) -> Side:
         """From the multiple `first`, unless that is zero, to one rung beyond the first slope."""
         low, steepest, high = 0 * first, 0 * first, np.full_like(first, np.inf)
         t, signs = np.abs(first), np.sign(first)
         while some(climbing := (t > 0) & (t <= np.minimum(_HIGHEST, RUNG * high))):
-            slope = self.at(signs * t * climbing)[0]
+            slope = self.at(signs * t * climbing)
             steepest = np.maximum(steepest, slope)
             high = np.where(climbing & (slope > 0), np.minimum(high, t), high)
             low, t = np.where(climbing & (high == np.inf), t, low), RUNG * t
         return Side(signs * low, signs * np.where(high < np.inf, high, 0), steepest)
 
-    def edge(self, side: Side, mask: Array) -> tuple[Array, Array]:
-        """The slope just past where it begins, or inf if it begins at once.
-
-        Also whether the cost jumps there, as it does from one rounding to the next.
-        """
+    def edge(self, side: Side, mask: Array) -> Array:
+        """The slope just past where it begins, or inf if it begins at once."""
         low, high = side.low * mask, side.high * mask
         for k in range(1, _MOST_BISECTIONS + 1):
             middle = (low + high) / 2
-            sloped = self.at(middle)[0] > 0
+            sloped = self.at(middle) > 0
             low, high = np.where(sloped, low, middle), np.where(sloped, middle, high)
             if k == _BISECTIONS:
-                slope = np.where(low == 0, np.inf, self.at(2 * high - low)[0])
-        # From a mere kink, the rise grows at least in proportion to the distance.
-        near, far = (self.at(high + k * (high - low))[1] for k in (0, 2 * CLEAR))
-        return slope, mask & (low != 0) & (near > self.least) & (far < CLEAR * near)
+                slope = np.where(low == 0, np.inf, self.at(2 * high - low))
+        return slope
 
     def comb(self, first: Array, mask: Array) -> None:
         """Look between the rungs for a narrow well, from twice the move down to `first`."""
