@@ -9,6 +9,7 @@ from .._variables import greatest_ratio
 from ..local import Local
 from ..problem import Problem
 from ..sample import Sample
+from ._noise import CLEAR
 
 # Steps in the metric begin to crawl where it magnifies a rounding by this factor.
 _MAGNIFIED = 100
@@ -44,28 +45,45 @@ def _vanishing(problem: Problem, x: Tensor) -> Tensor:
 
 
 def to_the_floor(problem: Problem, local: Local, mask: Array) -> Sample | None:
-    """Small entries of `Positive` moved to its floor, or from it to `tol`, as their slopes say.
+    """Small entries of `Positive` put on its floor, or else raised from it, as their slopes say.
 
-    They must still slope so there, and the cost must not rise. Steps in the metric would change
-    them only by a constant factor. None if no problem has such entries.
+    Steps in the metric would change them only by a constant factor. None if no problem moves.
     """
     floor, here, x = problem.objective.floor, local.here, local.here.x
     assert floor is not None
-    falling = floor.below(x, _SMALL) & ~floor.below(x, 1) & (here.egrad > 0)
-    rising = floor.resting(x, here.cost, here.egrad) & (here.egrad < 0)
-    raised = problem.default_tol / 2 * problem.variables.entry_scale(x)
+    falling = floor.below(x, _SMALL) & ~floor.below(x) & (here.egrad > 0)
     for _ in range(_TRIES):
-        chosen = (falling | rising) & problem.column(mask)
-        if not some(mask := read(chosen.any(-1, True))[0] > 0):
-            return None
-        there = local.far_sample(raised.where(rising, floor.height(x)).where(chosen, x))
-        turned = (falling | rising) & ~(there.egrad * here.egrad.sign() > 0)
+        if not some(trying := mask & (read(falling.any(-1, True))[0] > 0)):
+            break
+        there = local.far_sample(floor.height(x).where(falling & problem.column(trying), x))
+        turned = falling & ~(there.egrad > 0)
         (any_turned,) = problem.measure(there, turned.any(-1, True))
-        rise = problem.read(there).cost - problem.read(here).cost
-        if some(done := mask & (any_turned == 0) & (rise <= problem.host_noise(here))):
+        if some(done := trying & (any_turned == 0) & _is_no_higher(problem, there, here)):
             return there.where(done, here)
-        mask, falling, rising = mask & (any_turned > 0), falling & ~turned, rising & ~turned
-    return None
+        falling = falling & ~turned & turned.any(-1, True)
+    return _raised(problem, local, mask, floor.below(x, 1) & (here.egrad < 0))
+
+
+def _raised(problem: Problem, local: Local, mask: Array, rising: Tensor) -> Sample | None:
+    """The `rising` entries go to `tol` of the greatest, or to where their slopes vanish."""
+    here, x, rising = local.here, local.here.x, rising & problem.column(mask)
+    if not rising.any():
+        return None
+    way = (problem.default_tol * problem.variables.entry_scale(x) - x) * rising
+    change = local.far_sample(x + way).egrad - here.egrad
+    way = way * (-here.egrad / change).clamp_max_(1).where(change > 0, 1)
+    # A slope that is only rounding would gain about the square of that.
+    rising = rising & (way > CLEAR * x) & (-here.egrad * way > problem.eps**1.5 * here.cost.abs())
+    if not some(mask := read(rising.any(-1, True))[0] > 0):
+        return None
+    there = local.far_sample((x + way).to(x.dtype).where(rising, x))
+    done = mask & _is_no_higher(problem, there, here)
+    return there.where(done, here) if some(done) else None
+
+
+def _is_no_higher(problem: Problem, there: Sample, here: Sample) -> Array:
+    flags: Array = problem.read(there).cost - problem.read(here).cost <= problem.host_noise(here)
+    return flags
 
 
 def projected_step(problem: Problem, here: Sample, near: Tensor, least: Array) -> Sample | None:
