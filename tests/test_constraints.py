@@ -723,3 +723,15 @@ def test_projections_on_many_bounds_take_few_products(monkeypatch):
     assert result.success
     assert (result.x - target.relu() / target.relu().norm()).norm() < 1e-8
     assert 0 < len(calls) < 250
+
+
+@pytest.mark.parametrize("n", [2, 5])
+def test_a_vertex_of_the_simplex_on_positive(n, dtype):
+    target = torch.linspace(2, -1, n, dtype=dtype) ** 3
+    result = minimize(
+        lambda x: (x - target).square().sum(),
+        *(manopt.Positive(n), torch.full_like(target, 1 / n)),
+        equality=lambda x: x.sum() - 1,
+    )
+    assert result.success
+    assert (result.x - torch.eye(n)[0]).norm() < 1e-5

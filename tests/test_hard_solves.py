@@ -133,6 +133,19 @@ def test_a_nonnegative_mixture_of_overlapping_peaks(fit, seed, dtype):
     assert result.error < (1e-8 if dtype == F64 else 1e-2)
 
 
+@fits
+@pytest.mark.parametrize(("decades", "seed"), [(3, 13), (3, 18), (5, 54)])
+def test_a_tiny_positive_entry_of_a_steep_column_counts_in_float32(fit, decades, seed):
+    rng = np.random.default_rng(seed)
+    a = (rng.normal(size=(29, 12)) + 1) * 10 ** rng.uniform(-decades, decades, 12)
+    a, b = (torch.tensor(array, dtype=F32) for array in (a, rng.normal(size=29)))
+    units = a.double().norm(dim=0)
+    best = torch.from_numpy(scipy.optimize.nnls(a / units, b.double())[0]) / units
+    result = fit(lambda x: a @ x - b, manopt.Positive(12), torch.ones(12, dtype=F32))
+    assert result.success
+    assert (result.x / best)[best > 0].log().norm() < min(10 * result.error, 1e-2)
+
+
 def test_positive_entries_of_very_different_sizes_are_each_found():
     best = vector(1e-40, 1e-20, 1e-3, 1)
     result = minimize(

@@ -40,7 +40,9 @@ class Floor:
         return (x < share * self.variables.entry_scale(x)) & self.entries
 
     def height(self, x: Tensor) -> Tensor:
-        return self.variables.entry_scale(x) * (_HEIGHT * math.pow(self.variables.space.eps, _DEPTH))
+        return self.variables.entry_scale(x) * (
+            _HEIGHT * math.pow(self.variables.space.eps, _DEPTH)
+        )
 
     def _felt(self, x: Tensor, cost: Tensor, egrad: Tensor) -> Tensor:
         return (x * egrad).abs() > self.variables.space.eps * cost.abs()

@@ -126,7 +126,7 @@ _CAUSES = {
     ),
     Cause.CONDITIONING: (
         "Rounding in the gradient leaves the point too few digits: it may be result.error from the "
-        "minimum, or more. Centre and rescale the data, start nearer, or leave float32."
+        "minimum, or more. Centre and rescale the data, or start nearer; in float32, use float64."
     ),
     Cause.LEVEL: (
         "Converged to one of many points, since the cost is constant to rounding along some "
@@ -135,7 +135,7 @@ _CAUSES = {
     Cause.BOUNDARY: (
         "The point is so close to the manifold's boundary, as a nearly singular matrix is, that it "
         "can hardly move. If the minimum lies there, use a manifold of lower rank, such as "
-        "PSDFixedRank; else start further from it, or rescale the variables."
+        "PSDFixedRank, or bounds by inequality=; else start further from it, or rescale."
     ),
 }
 

@@ -80,9 +80,9 @@ class Model:
         unsure = self.present & ((theta <= sure) | self._drowned())
         # The curvature of the manifold adds a term whose rounding may be all that there is.
         rounding = UNSURE * accuracy * self.local.problem.read(self.local.here).sensitivity
-        self.least = np.where(
-            constant := largest(theta * self.span**2) <= rounding, np.inf, self.least
-        )
+        constant = largest(theta * self.span**2) <= rounding
+        constant &= length(slopes) <= UNSURE * length(self.delta)
+        self.least = np.where(constant, np.inf, self.least)
         unsure |= self.present & constant
         self.small = unsure | (self.present & (theta <= SIGNIFICANT * self.shift))
         self.doubtful: Array = np.zeros_like(unsure)
