@@ -9,6 +9,7 @@ from ..manifolds._inputs import integer
 from ._arrays import Array, every, largest, read, some
 from .local import Local
 from .newton import (
+    AMPLE,
     CLEAR,
     CONTRACTION,
     DEPTH,
@@ -33,8 +34,8 @@ _DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.75, 0.65, 300
 # Lanczos also waits until the error should be this share of the root of `tol`.
 _MARGIN = 0.1
 # While each step leaves under this share of the gradient, another is cheaper than a Newton step,
-# until the gradient suggests the second share of `tol`.
-_RACING, _ENOUGH = 0.05, 0.01
+# until the gradient suggests an ample accuracy.
+_RACING = 0.05
 # If that was too early, the next is due after a fall by this factor.
 _FURTHER = 0.01
 # After so many iterations the variables' curvatures are measured; then at each doubling.
@@ -137,7 +138,7 @@ _GO_ON = Verdict()
 
 
 def _is_racing(problem: Problem, record: _Record, norm: Array) -> Array:
-    enough = record.slope * max(_ENOUGH * problem.tolerance, _ROUNDINGS * problem.eps)
+    enough = record.slope * max(AMPLE * problem.tolerance, _ROUNDINGS * problem.eps)
     flags: Array = (norm <= _RACING * problem.progress.readings[-2:][0].norm) & (norm > enough)
     return flags
 

@@ -125,7 +125,7 @@ def _along_variables(assessment: Assessment, lower: Lower, least: Array) -> Plat
     if some(barren) and not _is_polynomial(local):
         fades |= barren
     # A slope that autograd expects to change, and that does not, has been rounded to a stair.
-    expected = local.second_order.by_autograd_alone(local.here, noise.moves[0] * idle)
+    expected = local.second_order.by_autograd_alone(local.here, noise.long * idle)
     stairs = read((expected.abs() * idle).amax(-1, True))[0] > limits.tiny**0.5
     return Plateau(ray.lower, fades | (stairs & pending), travelled & fades)
 
