@@ -9,7 +9,6 @@ from ..manifolds._inputs import integer
 from ._arrays import Array, every, largest, read, some
 from .local import Local
 from .newton import (
-    AMPLE,
     CLEAR,
     CONTRACTION,
     DEPTH,
@@ -33,9 +32,6 @@ from .stopping import Polish, State, Stopping, Verdict
 _DENSE_POWER, _LANCZOS_POWER, _ROUNDINGS = 0.75, 0.65, 300
 # Lanczos also waits until the error should be this share of the root of `tol`.
 _MARGIN = 0.1
-# While each step leaves under this share of the gradient, another is cheaper than a Newton step,
-# until the gradient suggests an ample accuracy.
-_RACING = 0.05
 # If that was too early, the next is due after a fall by this factor.
 _FURTHER = 0.01
 # After so many iterations the variables' curvatures are measured; then at each doubling.
@@ -109,10 +105,8 @@ class NewtonTest(Stopping):
                 return _test(problem, record, here, record.polished)
         if state.ready is not None:
             ready = state.ready | (record.norm == np.inf)
-        elif some(ready := norm <= record.norm):
-            if some(record.deferrable & ready):
-                ready = _defer(problem, record, here, ready)
-            ready &= ~_is_racing(problem, record, norm)
+        elif some(ready := norm <= record.norm) and some(record.deferrable & ready):
+            ready = _defer(problem, record, here, ready)
         due = ready | progress.stalled | progress.stuck | record.polished
         pausing = iterations >= record.checkpoint
         if not some(waiting := due | pausing):
@@ -135,12 +129,6 @@ class NewtonTest(Stopping):
 
 
 _GO_ON = Verdict()
-
-
-def _is_racing(problem: Problem, record: _Record, norm: Array) -> Array:
-    enough = record.slope * max(AMPLE * problem.tolerance, _ROUNDINGS * problem.eps)
-    flags: Array = (norm <= _RACING * problem.progress.readings[-2:][0].norm) & (norm > enough)
-    return flags
 
 
 def _defer(problem: Problem, record: _Record, here: Sample, ready: Array) -> Array:

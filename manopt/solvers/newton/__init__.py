@@ -3,11 +3,10 @@
 from ._boundary import near_boundary, to_the_floor
 from ._doubts import Doubts
 from ._estimate import DEPTH, Assessment, Effort, Estimate, is_dense
-from ._judgement import AMPLE, CONTRACTION, Judgement, successes
+from ._judgement import CONTRACTION, Judgement, successes
 from ._noise import CLEAR
 
 __all__ = [
-    "AMPLE",
     "CLEAR",
     "CONTRACTION",
     "DEPTH",

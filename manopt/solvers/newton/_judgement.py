@@ -19,8 +19,8 @@ from ._valley import walk
 
 #: Steps converge quickly while each is within this share of the last.
 CONTRACTION = 0.1
-#: Within this share of `tol`, a Newton step has little to add.
-AMPLE = 1e-3
+# Within this share of `tol`, a Newton step has little to add.
+_AMPLE = 1e-3
 # Noise has been overrated while steps still take this share off the cost.
 _FALLING = 0.1
 # Differences of a cost are blind unless a long move changes it by so many roundings.
@@ -43,7 +43,7 @@ def successes(
     share = _FALLING * np.abs(now)
     untried = (last == np.inf) & (progress.iterations > 0)
     if type(local) is Local:  # The first Newton step costs one evaluation, and doubles the digits.
-        ample = estimate.of_own <= AMPLE * tol
+        ample = estimate.of_own <= _AMPLE * tol
         converged &= ~untried | ample | estimate.noise_only | progress.stuck
     spent = estimate.noise_only & ~((estimate.gain > share) & ((before - now > share) | untried))
     if some(progress.stuck):
