@@ -16,6 +16,8 @@ _FALL, _SOONEST, _LIFE = 0.01, 7, 20
 # Its diagonal is raised by these shares of what is left of the gradient, in turn, until it is
 # positive definite. So its inverse does not magnify a symmetry of the cost.
 _DAMPINGS = (0.01, 0.3, 10.0)
+# The numbers that go through autograd at once. Larger temporaries would take fresh pages.
+_PIECE = 2**16
 
 
 class InverseHessian:
@@ -73,7 +75,8 @@ class InverseHessian:
         """With normal directions as stiff as any; and the sizes of its diagonal."""
         space, product = self.hessian.space, self.hessian.at(here, trust=True)
         tangents = space.tangent(here.x, space.axes.expand(-1, space.count, -1))
-        matrix = product(tangents).transpose(0, 1).clone()  # It may be a view of `tangents`.
+        pieces = tangents.split(max(_PIECE // tangents[0].numel(), 1))
+        matrix = torch.cat([product(piece) for piece in pieces]).transpose(0, 1)
         sizes = matrix.diagonal(0, 1, 2).abs()
         top = sizes.amax(-1, keepdim=True)
         if not space.euclidean:

@@ -192,7 +192,7 @@ class Problem:
         It is a multiple of the user's preconditioner, or else divides each variable by the cost's
         curvature in it. It is positive definite, and may change between iterations.
         """
-        if self._cholesky and self._cholesky.factor is not None:
+        if self._cholesky and self.has_inverse:
             return self.to_tangent(x, self._cholesky.times(v))
         if self.preconditioner is None:
             return v / self.second_order.curvature
@@ -207,8 +207,12 @@ class Problem:
     def divisors(self) -> Tensor | None:
         """What `precondition` divides the entries by, if it does no more."""
         plain = self.preconditioner is None and type(self).precondition is Problem.precondition
-        inverted = self._cholesky and self._cholesky.factor is not None
-        return self.second_order.curvature if plain and not inverted else None
+        return self.second_order.curvature if plain and not self.has_inverse else None
+
+    @property
+    def has_inverse(self) -> bool:
+        """Whether `precondition` is by an inverse Hessian from `renew_inverse`."""
+        return self._cholesky is not None and self._cholesky.factor is not None
 
     def renew_inverse(self, here: Sample) -> Tensor | None:
         """Let `precondition` be the inverse of the Hessian at `here`, if that pays by now.
@@ -222,6 +226,7 @@ class Problem:
         return self.column(renewed) if some(renewed) else None
 
     def forget_inverse(self) -> None:
+        """Let `precondition` go by each variable's curvature again."""
         if self._cholesky:
             self._cholesky.factor = None
 

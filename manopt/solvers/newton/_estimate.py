@@ -27,6 +27,8 @@ _ALWAYS_DENSE, _CHEAPLY_DENSE, _MOST_DENSE = 50, 128, 1000
 _RESIDUAL, DEPTH, _BELOW_NOISE = 1e-3, 1e-10, 0.01
 # The products that Lanczos may always spend, and those for which it goes on down to the noise.
 _PRODUCTS, _QUICK = 1000, 32
+# The share of a condition number that a damped inverse Hessian is taken to leave.
+_INVERTED = 1e-3
 # Successive tests probe along other directions, of which there are so many.
 _SEEDS = 7
 # What two samples of noise are multiplied by, to cover a third.
@@ -163,6 +165,7 @@ class Assessment:
         # A close preconditioner takes out the condition number that the descent has shown, and
         # below its few clustered eigenvalues spare products would only meet a gauge.
         shown = problem.progress.condition(problem.host_noise(local.here))
+        shown = shown * (_INVERTED if problem.has_inverse else 1)
         condition = np.fmax(condition, np.where(local.close, 1, shown))
         spare = np.where(local.close, 0, effort.spare)
         noise.images = noise.moves = b.new_empty(0)  # They have served, and may be large.
