@@ -164,3 +164,20 @@ def test_separable_classes_under_a_stock_loss_do_not_blame_the_gradient():
     y = (a[:, 0] + a[:, 1] > 0).double()
     result = minimize(lambda w: cross_entropy(a @ w, y), Euclidean(3), torch.zeros(3, dtype=F64))
     assert result.status in NO_MINIMUM
+
+
+@fits
+def test_a_tail_that_is_short_beside_the_distance_to_the_origin(fit):
+    q, origin = rotation(2), torch.tensor([2e5, 3e5], dtype=F64)
+    result = fit(
+        lambda x: first_through(lambda t: 1 + (-t).sigmoid(), (x - origin) @ q),
+        Euclidean(2),
+        origin,
+    )
+    assert result.status in NO_MINIMUM
+
+
+def test_a_minimum_far_down_a_tail_is_a_success():
+    result = minimize(lambda x: ((-x).exp() + 1e-20 * x).sum(), Euclidean(2), [0.0, 1], dtype=F64)
+    assert result.success
+    assert (result.x + torch.tensor(1e-20, dtype=F64).log()).abs().max() < 1e-8

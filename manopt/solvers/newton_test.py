@@ -158,6 +158,8 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     assessment, estimate = _assess(problem, record, local, mask)
     estimate = estimate._replace(blind=record.doubts.weigh(assessment, local, estimate, mask))
     judgement = Judgement(assessment, local, estimate, mask, record.length)
+    if problem.variables.all_flat and local.offset is None:
+        judgement.refuse(record.doubts.recedes(estimate, mask))
     slow = progress.iterations >= _CHECKPOINT
     # In float64, a quick solve has met nothing that could hide a curvature, unless it has leapt
     # far along a line. Only a dense model follows a valley cheaply enough to check that.

@@ -9,6 +9,8 @@ from ._noise import CLEAR
 
 # Terms of a cost cancel if its measured noise is so many of its own roundings.
 _CANCELLING = 300
+# Down an exponential tail, so many Newton steps in a row have lengths within this share.
+_IN_A_ROW, _STEADY = 3, 0.1
 
 
 class Doubts:
@@ -22,6 +24,9 @@ class Doubts:
         self._refuted = self._lowest = np.full((count, 1), np.inf)
         #: The same where the gradient has jumped. Differences take such jumps for a curvature.
         self._jumped = self._refuted
+        #: The last step's length and gain, and how many were as long while their gains fell.
+        self._length = self._gain = self._refuted
+        self._steady: Array = np.zeros((count, 1), np.int64)
 
     def weigh(self, assessment: Assessment, local: Local, estimate: Estimate, mask: Array) -> Array:
         """The problems whose error is only a lower bound, by this test or by earlier ones."""
@@ -42,6 +47,20 @@ class Doubts:
         self._refuted = np.where(noisy, np.fmin(self._refuted, cost - margin), self._refuted)
         self._blind = estimate.blind & mask
         return blind
+
+    def recedes(self, estimate: Estimate, mask: Array) -> Array:
+        """Whether steps have gone down a tail, and none above the noise has halved since.
+
+        The slope is then merely lost in rounding, and the direction may be lost with it.
+        """
+        real, ratio = mask & ~estimate.noise_only, estimate.length / self._length
+        steady = real & (np.abs(ratio - 1) < _STEADY) & (2 * estimate.gain < self._gain)
+        ended = real & ~steady & ((self._steady < _IN_A_ROW) | (ratio < 1 / 2))
+        self._steady = (self._steady + steady) * ~ended
+        self._length = np.where(real & (self._steady < _IN_A_ROW), estimate.length, self._length)
+        self._gain = np.where(real, estimate.gain, self._gain)
+        flags: Array = self._steady >= _IN_A_ROW
+        return flags
 
     def fell(self, mask: Array, eps: float) -> None:
         """The cost of these problems has fallen along a direction that looked flat."""

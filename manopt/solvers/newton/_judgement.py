@@ -84,6 +84,10 @@ class Judgement:
         #: Whether the point is near the boundary of an open manifold.
         self.cornered = self.proven
 
+    def refuse(self, receding: Array) -> None:
+        """Problems that are on their way to infinity do not succeed."""
+        self._fail(receding & self.success, Status.DIVERGING)
+
     def conclude(self, hard: Array) -> Array:
         """Returns the problems that go on. Those that were `hard` may hide a curvature."""
         progress, noise, model = self.problem.progress, self.assessment.noise, self.assessment.model
