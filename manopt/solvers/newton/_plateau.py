@@ -127,7 +127,9 @@ def _along_variables(assessment: Assessment, lower: Lower, least: Array) -> Plat
     # A slope that autograd expects to change, and that does not, has been rounded to a stair.
     expected = local.second_order.by_autograd_alone(local.here, noise.long * idle)
     stairs = read((expected.abs() * idle).amax(-1, True))[0] > limits.tiny**0.5
-    if some(stairs := stairs & pending):  # One that is narrow beside the scale does no harm.
+    if some(
+        stairs := stairs & pending & local.whole
+    ):  # One that is narrow beside the scale does no harm.
         stairs &= ray.at(problem.eps ** (2 / 3) * stairs) == 0
     return Plateau(ray.lower, fades | stairs, travelled & fades)
 
