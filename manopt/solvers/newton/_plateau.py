@@ -209,5 +209,6 @@ def _along_lines(
         edged &= (ray.edge(side, edged) < CLEAR) & (ray.steepest > CLEAR * gentler.clip(1))
     if some(level := pending & outlying & (side.high == 0)):
         ray = Ray(local, functools.partial(measure, inward, shares[1]), ray.lower, least)
-        ray.comb(first_rung(problem, x, inward), level)
+        whole, part = read(problem.norm(x, x * variables.flat), problem.norm(x, inward))
+        ray.comb(first_rung(problem, x, inward), np.fmin(2 * whole / part, RUNG**2), level)
     return Plateau(ray.lower, edged, travelled)

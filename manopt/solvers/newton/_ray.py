@@ -86,13 +86,13 @@ class Ray:
                 slope = np.where(low == 0, np.inf, self.at(2 * high - low))
         return slope
 
-    def comb(self, first: Array, mask: Array) -> None:
-        """Look between the rungs for a narrow well, from twice the move down to `first`."""
-        t = 2.0
+    def comb(self, first: Array, last: Array, mask: Array) -> None:
+        """Look between the rungs for a narrow well, from the multiple `last` down to `first`."""
+        t = np.where(mask, last, 0)
         while some(mask := mask & (self.lower.fall == 0) & (t >= first)):
             self.at(t * mask)
             self.at(-t * mask)
-            t /= _COMB
+            t = t / _COMB
 
 
 def first_rung(problem: Problem, x: Tensor, move: Tensor) -> Array:
