@@ -58,10 +58,10 @@ class Local:
     #: Whether `precondition` is about the inverse Hessian as it is, or else needs each variable's
     #: curvature measured first.
     preconditioned = False
-    #: The entries that count, or None for all.
-    moving: Tensor | None = None
     #: Where its own steps have converged quickly, which shows that it is close to that inverse.
     close: Array | bool = False
+    #: The entries that count, or None for all.
+    moving: Tensor | None = None
 
     def __init__(self, problem: Host, here: Sample) -> None:
         self.problem, self.here, self.second_order = problem, here, problem.second_order

@@ -88,7 +88,8 @@ def _along_variables(assessment: Assessment, lower: Lower, least: Array) -> Plat
     problem, local, scales = assessment.problem, assessment.local, assessment.scales
     variables, x, noise = problem.variables, local.here.x, assessment.noise
     limits = torch.finfo(torch.float32 if problem.space.single else x.dtype)
-    idle = (noise.slopes < limits.tiny / limits.eps) & (variables.lengths(x, noise.long) > 0)
+    movable = variables.lengths(x, noise.long) > 0
+    idle = (noise.slopes < limits.tiny / limits.eps) & movable
     way = problem.start - x
     found, travelled = (a > 0 for a in read(idle.any(-1, True), (idle & (way != 0)).any(-1, True)))
     fades, pending = np.zeros_like(found), found & (least < np.inf)
@@ -110,7 +111,6 @@ def _along_variables(assessment: Assessment, lower: Lower, least: Array) -> Plat
         return np.where((size >= limits.tiny / limits.eps) & (size < np.inf), size, 0), move, fall
 
     # With no slope in any variable, only an edge shows a floor: even a zero may be an underflow.
-    movable = variables.lengths(x, noise.long) > 0
     (busy,) = read(((movable & ~idle) | (local.here.egrad != 0)).any(-1, True))
     # Under constraints it is the usual way to ask for any feasible point.
     asked = (problem.read(local.here).cost == 0) & (problem.progress.decrease == 0)
@@ -125,11 +125,11 @@ def _along_variables(assessment: Assessment, lower: Lower, least: Array) -> Plat
     if some(barren) and not _is_polynomial(local):
         fades |= barren
     # A slope that autograd expects to change, and that does not, has been rounded to a stair.
-    expected = local.second_order.by_autograd_alone(local.here, noise.long * idle)
-    stairs = read((expected.abs() * idle).amax(-1, True))[0] > limits.tiny**0.5
-    if some(
-        stairs := stairs & pending & local.whole
-    ):  # One that is narrow beside the scale does no harm.
+    stairs = pending & local.whole
+    if some(stairs):
+        expected = local.second_order.by_autograd_alone(local.here, noise.long * idle)
+        stairs &= read((expected.abs() * idle).amax(-1, True))[0] > limits.tiny**0.5
+    if some(stairs):  # One that is narrow beside the scale does no harm.
         stairs &= ray.at(problem.eps ** (2 / 3) * stairs) == 0
     return Plateau(ray.lower, fades | stairs, travelled & fades)
 
