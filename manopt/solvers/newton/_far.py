@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array, read, some
+from .._space import magnitude
 from .._variables import greatest_ratio
 from ..local import Local
 from ..problem import Problem
@@ -76,3 +77,19 @@ def runs_away(problem: Problem, x: Tensor, direction: Tensor, factor: float) -> 
     own, leapt, whole = read(*((shares * (growth > a)).amax(-1, True) for a in (factor, _LEAP, -1)))
     moved: Array = own > LONG * whole
     return moved & (problem.progress.settled() | (leapt > LONG * whole)) if some(moved) else moved
+
+
+def has_drifted(assessment: Assessment, local: Local, noise: Array) -> Array:
+    """Whether the cost is no higher with the flat part of the point shrunk to the start's size.
+
+    So it is where steps have grown a variable whose scale, or offset, plays no part.
+    """
+    problem, x = assessment.problem, local.here.x
+    lines = x.double() * problem.variables.flat
+    inward = assessment.model.flat_part(problem.to_tangent(x, -lines))
+    share = 1 - magnitude(problem.start * problem.variables.flat).clamp_min(1) / magnitude(lines)
+    rise, kept, whole = read(
+        local.far_cost(share * inward) - local.here.cost, magnitude(lines + inward), magnitude(lines)
+    )
+    flags: Array = (np.abs(rise) <= noise) & (GROWN_IN_VAIN * kept < whole)
+    return flags

@@ -19,9 +19,8 @@ SIGNIFICANT = 10
 NOISE = 3
 #: Beside the greatest, a curvature of so many times the accuracy of a product is measured again.
 UNSURE = 100
-# The second measurement is this many roundings away, and that many times the way to the floor of
-# the valley, so that a curvature which is only due to those changes by more than itself.
-_ROUNDINGS, _BEYOND = 8, 4
+# A curvature of under the square of so many roundings of the greatest is none.
+_ROUNDINGS = 8
 # A curvature is known once it is this multiple of its change.
 _KNOWN = 4
 # Flat directions lie below the least known curvature by this factor.
@@ -55,8 +54,9 @@ class Model:
     """Curvatures, slopes and noise along the directions of a subspace.
 
     Near a set of equivalent minima, the Hessian has eigenvalues of either sign that are as small
-    as the gradient. They are measured again at a second point. A direction is *flat*, and does not
-    count, if its curvature is no greater than the change, and its slope is noise.
+    as the gradient. They are measured again on the floor of the valley. A direction is *flat*, and
+    does not count, if its curvature there is no greater than rounding explains, and its slope is
+    noise.
     """
 
     def __init__(self, subspace: Subspace, noise: Noise, mask: Array, force: Array) -> None:
@@ -68,7 +68,7 @@ class Model:
         self._listen_longer(mask)
         theta, slopes = np.abs(subspace.curvatures), np.abs(subspace.slopes)
         (accuracy,) = read(self.local.accuracy)
-        top = largest(theta)
+        top, self._accuracy = largest(theta), accuracy
         self.least = (_ROUNDINGS * accuracy) ** 2 * top
         # Were this added to each curvature, no step would be longer than a long way. The second
         # bound keeps a variable that is far from its end, and of no weight, from slowing the rest.
@@ -85,6 +85,7 @@ class Model:
         self.least = np.where(constant, np.inf, self.least)
         unsure |= self.present & constant
         self.small = unsure | (self.present & (theta <= SIGNIFICANT * self.shift))
+        self._unsure = unsure
         self.doubtful: Array = np.zeros_like(unsure)
         # A set of minima has no slope along it, so a curvature beside a like slope is real.
         own = ~unsure & (NOISE * np.minimum(theta, slopes / self.reach) >= self.shift)
@@ -92,12 +93,11 @@ class Model:
         #: Whether the model can show the point to be a minimum.
         self.conclusive = ~largest(unsure | (self.present & (subspace.curvatures < 0)))
         self.curvature = np.maximum(theta, self.shift)
-        near = (steepest <= _NEAR_FLOOR * top) | (
-            length(slopes) <= SIGNIFICANT * length(self.delta)
-        )
+        near = steepest <= max(_NEAR_FLOOR, self.local.space.eps**0.5 / CLEAR) * top
+        near |= length(slopes) <= SIGNIFICANT * length(self.delta)
         near |= largest(unsure) & ~largest(unsure & (slopes > 0))  # Going on would show no more.
         if some(again := self.small & mask & (near | force) & ~largest(self.concave)):
-            self._measure_again(again, some(again & unsure))
+            self._measure_again(again)
         self.conclusive &= ~noise.rough
 
     def _measure(self) -> None:
@@ -156,70 +156,79 @@ class Model:
         flags: Array = np.abs(self.subspace.curvatures) <= SIGNIFICANT * self.delta * self._ranges
         return flags
 
-    def _measure_again(self, small: Array, refine: bool) -> None:
-        """Compare small curvatures with those at a second point.
+    def _measure_again(self, small: Array) -> None:
+        """Take small curvatures on the floor of the valley, and see how they change beside it.
 
-        A product with such a direction is small, and so is its rounding. So new products also
-        `refine` those that the rounding of the whole Hessian has left unsure.
+        A product with such a direction is small, and so is its rounding. So the new products also
+        refine those that the rounding of the whole Hessian has left unsure.
         """
         subspace, local, space = self.subspace, self.local, self.local.space
         x, m = local.here.x, int(small.sum(-1).max())
         rows, order = np.arange(len(small))[:, None], np.argsort(~small, -1, kind="stable")[:, :m]
         chosen, weights = small[rows, order], subspace.weights[rows, :, order]
-        stiff = np.where(self.present & ~small, -subspace.slopes / self.curvature, 0)
-        way = _BEYOND * stiff[:, None] @ subspace.weights.swapaxes(1, 2)
-        vectors = subspace.from_frame(np.concatenate([way, weights * chosen[..., None]], 1))
-        nudge = self.noise.sized(
-            _ROUNDINGS * self.noise.scales.resolution, self.noise.directions[1]
+        yielding = np.where(self.present & ~self.small, 1 / self.curvature, 0)[:, None]
+        down = -(subspace.slopes[:, None] * yielding) @ subspace.weights.swapaxes(1, 2)
+        vectors = subspace.from_frame(np.concatenate([down, weights * chosen[..., None]], 1))
+        way, directions = vectors[0], vectors[1:]
+
+        def block_at(there: Sample) -> Array:
+            moved = space.transport(x, there.x, directions)
+            return finite(on_host(space.products(there.x, moved, local.hessian_at(there)(moved))))
+
+        floor = local.sample(local.retract(way))
+        first = block_at(floor)
+        # Directions that are not chosen stay last, as greater than any that is.
+        top = 2 * m * largest(np.abs(first).reshape(len(first), -1))
+        values, turn = symmetric_eigh(
+            first + np.eye(m) * (np.where(top > 0, top, 1) * ~chosen)[:, None]
         )
-        there, directions = local.sample(local.retract(vectors[0] + nudge)), vectors[1:]
-        moved = space.transport(x, there.x, directions)
-        second = finite(on_host(space.products(there.x, moved, local.hessian_at(there)(moved))))
-        first, turn = (
-            np.eye(m) * (subspace.curvatures[rows, order] * chosen)[:, None],
-            np.eye(m)[None],
+        turned = [
+            (a, (a[rows, order][:, None] @ turn)[:, 0]) for a in (subspace.slopes, self._lasting)
+        ]
+        for whole, part in ((subspace.curvatures, values), *turned):
+            whole[rows, order] = np.where(chosen, part, whole[rows, order])
+        subspace.weights[rows, :, order] = np.where(
+            chosen[..., None], turn.swapaxes(1, 2) @ weights, weights
         )
-        if refine:
-            first = finite(on_host(space.products(x, directions, local.hessian(directions))))
-            # Directions that are not chosen stay last, as greater than any that is.
-            top = 2 * m * largest(np.abs(first).reshape(len(first), -1))
-            values, turn = symmetric_eigh(
-                first + np.eye(m) * (np.where(top > 0, top, 1) * ~chosen)[:, None]
-            )
-            turned = [
-                (a, (a[rows, order][:, None] @ turn)[:, 0])
-                for a in (subspace.slopes, self._lasting)
-            ]
-            for whole, part in ((subspace.curvatures, values), *turned):
-                whole[rows, order] = np.where(chosen, part, whole[rows, order])
-            subspace.weights[rows, :, order] = np.where(
-                chosen[..., None], turn.swapaxes(1, 2) @ weights, weights
-            )
-            self._measure()
-        doubt, theta = np.zeros_like(self.reach), np.abs(subspace.curvatures)
-        doubt[rows, order] = np.linalg.norm(turn.swapaxes(1, 2) @ (second - first), axis=-1)
-        doubt = _KNOWN * doubt + self.least
+        self._measure()
+        theta = np.abs(subspace.curvatures)
         # Noise may drown a curvature that is as great as any, and that direction is not flat.
-        drowned = self._drowned() & (theta <= self.local.space.eps**_SOFT * largest(theta))
+        drowned = self._drowned() & (theta <= space.eps**_SOFT * largest(theta))
+        doubt = theta.copy()
+        # The step to the floor is right to first order only.
+        extent = length(subspace.slopes * yielding[:, 0] / self.reach)
+        least = self.least + SIGNIFICANT * largest(theta) * extent**2
+        if some(small & self.present & ~drowned & (theta > least)):
+            # The floor is uncertain by a rounding, and by what is left of the gradient there.
+            left = space.norm(floor.x, local.project(floor.grad)) / space.norm(x, local.here.grad)
+            off = self.noise.sized(self.noise.scales.resolution, self.noise.directions[1])
+            off = off + way * left.nan_to_num_(0).clamp_max_(1)
+            change = block_at(local.sample(local.retract(way + _ROUNDINGS * off))) - first
+            doubt[rows, order] = np.linalg.norm(turn.swapaxes(1, 2) @ change, axis=-1)
+        # Above the roundings of the whole Hessian, the nudge overstates what rounding can do.
+        rounding = _ROUNDINGS * self._accuracy * largest(theta)
+        doubt = np.clip(rounding, doubt / 2, _KNOWN * doubt) + least
         self.doubtful = small & self.present & ((theta <= doubt) | drowned)
+        self._unsure = np.where(small, self.doubtful, self._unsure)
         self.concave |= small & self.present & ~self.doubtful & (subspace.curvatures < 0)
         self.conclusive = np.where(largest(small), ~largest(self.concave), self.conclusive)
         known = np.maximum(theta, np.abs(subspace.slopes) / self.reach)
         unknown = np.maximum(np.maximum(known, finite(doubt)), self.shift)
         self.curvature = np.where(small, np.where(self.doubtful, unknown, known), self.curvature)
 
+    def _pooled_noise(self, chosen: Array) -> Array:
+        """At least the median of these directions, since the samples of some are small by chance."""
+        usual = np.sort(np.where(chosen, self.delta * self.span, np.inf), -1)
+        usual = np.take_along_axis(usual, chosen.sum(-1, keepdims=True) // 2 % usual.shape[-1], 1)
+        return np.maximum(self.delta, usual / self.reach)
+
     def flat(self, slopes: Array) -> Array:
         """The directions that do not count, at a gradient with these slopes."""
         if not some(self.doubtful):
             return self.doubtful
-        # Among many directions, the samples of some are small by chance.
-        usual = np.sort(np.where(self.doubtful, self.delta * self.span, np.inf), -1)
-        usual = np.take_along_axis(
-            usual, self.doubtful.sum(-1, keepdims=True) // 2 % usual.shape[-1], 1
-        )
         # Along a straight line of minima, the data's own rounding leaves a slope that never varies.
         straight = np.abs(self.subspace.curvatures) <= self.least
-        noise = np.maximum(self.delta, usual / self.reach)
+        noise = self._pooled_noise(self.doubtful)
         noise = NOISE * np.where(straight, np.maximum(noise, largest(self.delta)), noise)
         leaning = SIGNIFICANT * self._tilt * largest(np.abs(slopes) / self.reach) * self.span
         whole, eps = np.where(self.present, 1 / self._ranges, 0), self.local.space.eps
@@ -246,6 +255,9 @@ class Model:
         divisors = np.stack([self.curvature, theta, theta, theta], 1)
         multiples = np.where(counted[:, None] & (table != 0), -table / divisors, 0)
         multiples = np.clip(multiples, -self.span[:, None] * _FAR, self.span[:, None] * _FAR)
+        # A step for a slope that is noise would only wander along a symmetry, and lose digits.
+        if some(unsure := self._unsure):
+            multiples[:, 0] *= ~unsure | (np.abs(slopes) > SIGNIFICANT * self._pooled_noise(unsure))
         gains = -np.einsum("cvk,cvk->cv", multiples, table) / 2
         gain = gains[:, :1]
         if some(self.concave):
