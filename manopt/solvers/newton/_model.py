@@ -229,7 +229,9 @@ class Model:
         # Along a straight line of minima, the data's own rounding leaves a slope that never varies.
         straight = np.abs(self.subspace.curvatures) <= self.least
         noise = self._pooled_noise(self.doubtful)
-        noise = NOISE * np.where(straight, np.maximum(noise, largest(self.delta)), noise)
+        noise = np.where(straight, np.maximum(noise, largest(self.delta)), noise)
+        # No further test follows where nothing moves, so this one must not fail by chance.
+        noise = noise * np.where(self.local.problem.progress.stuck, SIGNIFICANT, NOISE)
         leaning = SIGNIFICANT * self._tilt * largest(np.abs(slopes) / self.reach) * self.span
         whole, eps = np.where(self.present, 1 / self._ranges, 0), self.local.space.eps
         depth = largest(np.abs(self.subspace.curvatures) * whole**2 * ~self.doubtful)
