@@ -670,7 +670,7 @@ def test_a_small_hessian_preconditions_lbfgs(manifold, monkeypatch):
         return minimize(lambda x: (weights * x * x).sum(), manifold, start)
 
     quick = solve()
-    monkeypatch.setattr(InverseHessian, "pays", lambda hessian: False)
+    monkeypatch.setattr(InverseHessian, "pays", staticmethod(lambda hessian: False))
     plain = solve()
     assert quick.success
     assert quick.x[p:].norm() < 1e-9

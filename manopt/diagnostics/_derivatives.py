@@ -12,8 +12,8 @@ from ..manifolds import Manifold
 from ..manifolds.base import Point
 from ..solvers._hessian import Hessian
 from ..solvers._objective import Functions, Objective
+from ..solvers._random import seeded_from
 from ..solvers._setup import given_start, random_start, space_of
-from ..solvers._space import seeded_from
 from .report import Report, Slope, measure_slope
 
 

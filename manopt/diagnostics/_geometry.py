@@ -14,7 +14,8 @@ from ..manifolds._linalg.factorisations import matrix_rank
 from ..manifolds.base import Device, Point
 from ..manifolds.product import flatten
 from ..solvers._objective import Functions
-from ..solvers._space import Space, dot, seeded_from
+from ..solvers._random import seeded_from
+from ..solvers._space import Space, dot
 from ._derivatives import Line
 from .report import Report, Slope, measure_slope
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ._arrays import Array, read, some
 from ._hessian import Hessian
+from .progress import Progress
 from .sample import Sample
 
 # The most entries of a point; and of a single curved variable, whose Lanczos solve gains as well.
@@ -21,12 +22,25 @@ _PIECE = 2**16
 
 
 class InverseHessian:
-    def __init__(self, hessian: Hessian, norm: Array) -> None:
-        """`norm` is that of the first gradient."""
-        self.hessian, self._first = hessian, norm
+    def __init__(self, hessian: Hessian) -> None:
+        self.hessian = hessian
         #: The Cholesky factors, or None as yet.
         self.factor: Tensor | None = None
-        self._norm, self._due = norm, np.full(norm.shape, _SOONEST)
+        #: The norm of the first gradient, once it is allowed.
+        self._first: Array | None = None
+
+    def allow(self, norm: Array) -> None:
+        """Let it be taken, if that pays. `norm` is that of the first gradient."""
+        self.forget()
+        if self.pays(self.hessian):
+            self._first, self._norm, self._due = norm, norm, np.full(norm.shape, _SOONEST)
+
+    @property
+    def known(self) -> bool:
+        return self.factor is not None
+
+    def forget(self) -> None:
+        self.factor = None
 
     @staticmethod
     def pays(hessian: Hessian) -> bool:
@@ -45,11 +59,14 @@ class InverseHessian:
         image: Tensor = torch.linalg.solve_triangular(self.factor.mT, half, upper=True)
         return image.permute(2, 0, 1) if v.ndim > 2 else image.squeeze(-1)
 
-    def renew(self, here: Sample, norm: Array, iterations: Array, running: Array) -> Array:
-        """Returns the problems that have a new matrix."""
-        due = running & (iterations >= self._due) & (norm <= _FALL * self._norm)
+    def renew(self, here: Sample, progress: Progress) -> Tensor | None:
+        """Take it at the latest iterate, if that is due. Flags the problems for which it was."""
+        if self._first is None:
+            return None
+        iterations, norm = progress.iterations, progress.readings[-1].norm
+        due = progress.running & (iterations >= self._due) & (norm <= _FALL * self._norm)
         if not some(due):
-            return due
+            return None
         self._norm = np.where(due, norm, self._norm)
         self._due = np.where(due, iterations + np.maximum(iterations, _LIFE), self._due)
         space = self.hessian.space
@@ -57,7 +74,7 @@ class InverseHessian:
             matrix, sizes = self._matrix(here)
         except RuntimeError:  # Autograd may have no second derivative.
             self._norm = 0 * norm
-            return np.zeros_like(due)
+            return None
         diagonal = matrix.diagonal(0, 1, 2)
         pending, left = due, np.fmax(norm / self._first, space.eps)
         for damping in _DAMPINGS:
@@ -68,8 +85,7 @@ class InverseHessian:
                 self._keep(factor, found)
             if not some(pending := pending & ~found):
                 break
-        flags: Array = due & ~pending
-        return flags
+        return space.column(due & ~pending) if some(due & ~pending) else None
 
     def _matrix(self, here: Sample) -> tuple[Tensor, Tensor]:
         """With normal directions as stiff as any; and the sizes of its diagonal."""

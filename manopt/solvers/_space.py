@@ -28,10 +28,11 @@ from ._algebra import widened as widened
 from ._arrays import Array, on_device
 from ._frame import Frame, framed
 from ._layout import Layout
+from ._random import fixed_generator, fixed_normals
 
 # On an accelerator a frame is retracted without reading any value, and is NaN after a longer step.
 _LONGEST_STEP = 100.0
-# Fixed random rows of up to so many numbers are kept, since seeding takes longer than a small step.
+# Fixed random rows of up to so many numbers are kept.
 _MOST_KEPT = 2**15
 _BROADCASTING = ("transport", "inner", "riemannian_hessian")
 # A step or a probe needs the frames of two points, and a line search those of one more.
@@ -340,7 +341,7 @@ class Space(Layout):
         """The same from `fixed_generator(seed)`. Do not write into it."""
         if math.prod(stack) * self.width > _MOST_KEPT:
             return self.noise(fixed_generator(seed), *stack)
-        row = on_device(_fixed_rows(seed, (*stack, 1, self.width)), self.device)
+        row = on_device(fixed_normals(seed, (*stack, 1, self.width)), self.device)
         return row if self.count == 1 else row.expand(*stack, self.count, -1)
 
     def long_tangent(self, x: Tensor, noise: Tensor) -> Tensor:
@@ -386,20 +387,3 @@ def magnitude(v: Tensor) -> Tensor:
 
 def _root_mean_square(rows: Tensor) -> Tensor:
     return rows.square().mean(-1, keepdim=True).sqrt()
-
-
-def fixed_generator(seed: int = 0) -> torch.Generator:
-    """For probes that must be the same in every run, and leave the user's random numbers alone."""
-    # Far from the seeds that people choose: a probe equal to a random point has no tangent part.
-    return torch.Generator().manual_seed(seed + 0x5DEECE66D)
-
-
-@functools.lru_cache(32)
-def _fixed_rows(seed: int, shape: tuple[int, ...]) -> Array:
-    return np.random.default_rng([seed, *shape]).standard_normal(shape)
-
-
-def seeded_from(generator: torch.Generator | None) -> torch.Generator:
-    """A CPU generator of our own, seeded by one draw from the user's or from torch's."""
-    device = generator.device if generator else "cpu"
-    return fixed_generator(int(torch.randint(2**62, (), generator=generator, device=device)))

@@ -13,8 +13,9 @@ from ..manifolds._linalg.factorisations import eigh
 from ..manifolds.base import Point
 from ._hessian import Hessian, Operator
 from ._objective import Functions, Objective, Sample
+from ._random import fixed_generator
 from ._setup import given_start, require_independence, space_of
-from ._space import Space, fixed_generator
+from ._space import Space
 from ._variables import Variables
 
 # The numbers that the basis may hold.

@@ -40,7 +40,8 @@ _CHECKPOINT = 40
 _TURNS = 8
 # A step of this share of each variable's scale is within reach of Newton's method.
 _NEAR = 0.1
-# A step of under this share of each variable's scale does not feel a valley's bend.
+# A step of under this share of each variable's scale does not feel a valley's bend, unless
+# that is very narrow.
 _SHORT = 1e-3
 # Over a longer step than this, a slope that vanishes may have underflowed with its curvature.
 _SAME = 5e-3
@@ -183,7 +184,8 @@ def _test(problem: Problem, record: _Record, here: Sample, mask: Array) -> Verdi
     newton = going & (newton | (slow & crawls & progress.hybrid & assessment.dense))
     real = judgement.concave | ~(estimate.noise_only | assessment.noise.rough)
     # While steps make much of the whole decrease, a line search that can lengthen them is better.
-    valley = ill & real & (estimate.extent > _SHORT) & (judgement.gain < _NEAR * progress.decrease)
+    bends = estimate.extent > np.fmin(_SHORT, record.condition**-0.5)
+    valley = ill & real & bends & (judgement.gain < _NEAR * progress.decrease)
     curved = newton & (judgement.proven | valley)
     record.norm = np.where(mask, _FURTHER * problem.read(here).norm, record.norm)
     record.norm[judgement.moved] = np.inf

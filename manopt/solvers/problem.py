@@ -15,9 +15,9 @@ from ._arrays import Array, between, read, some
 from ._bounds import Bounds
 from ._equilibration import equilibrate
 from ._hessian import Hessian, Operator
-from ._inverse_hessian import InverseHessian
 from ._objective import Objective
-from ._space import magnitude, seeded_from
+from ._preconditioner import Preconditioner
+from ._random import seeded_from
 from .local import Local
 from .progress import Progress
 from .result import Result
@@ -56,11 +56,11 @@ class Problem:
         self.objective, self.variables = objective, objective.variables
         self.space = space = objective.space
         self.second_order, self.deadline = Hessian(objective), deadline
-        self.preconditioner, self._generator = preconditioner, generator
+        #: What serves `precondition`.
+        self.scaling = Preconditioner(self.second_order, preconditioner)
         #: Columns of ones, of True and of False. Do not write into them.
         self.ones, self.everywhere, self.nowhere = space.ones, *map(space.column, (True, False))
-        self._factor, self.bounds = self.ones, Bounds(self.variables)
-        self._cholesky: InverseHessian | None = None
+        self.bounds, self._generator = Bounds(self.variables), generator
         self._measured: tuple[Array, Array] | None = None
         #: The manifold, and the number of problems.
         self.manifold: Manifold = space.manifold
@@ -192,43 +192,7 @@ class Problem:
         It is a multiple of the user's preconditioner, or else divides each variable by the cost's
         curvature in it. It is positive definite, and may change between iterations.
         """
-        if self._cholesky and self.has_inverse:
-            return self.to_tangent(x, self._cholesky.times(v))
-        if self.preconditioner is None:
-            return v / self.second_order.curvature
-        v = self.to_tangent(x, v)
-        size = magnitude(v)
-        call = self.objective.functions.call
-        image = call(self.preconditioner, self.to_point(x), self.to_point(v / size))
-        image = self.to_tangent(x, self.objective.rows("preconditioner(x, v)", image))
-        return self._factor * size * image
-
-    @property
-    def divisors(self) -> Tensor | None:
-        """What `precondition` divides the entries by, if it does no more."""
-        plain = self.preconditioner is None and type(self).precondition is Problem.precondition
-        return self.second_order.curvature if plain and not self.has_inverse else None
-
-    @property
-    def has_inverse(self) -> bool:
-        """Whether `precondition` is by an inverse Hessian from `renew_inverse`."""
-        return self._cholesky is not None and self._cholesky.factor is not None
-
-    def renew_inverse(self, here: Sample) -> Tensor | None:
-        """Let `precondition` be the inverse of the Hessian at `here`, if that pays by now.
-
-        Returns the flags of the problems for which it has changed so, or None for none.
-        """
-        if self._cholesky is None:
-            return None
-        progress, norm = self.progress, self.read(here).norm
-        renewed = self._cholesky.renew(here, norm, progress.iterations, progress.running)
-        return self.column(renewed) if some(renewed) else None
-
-    def forget_inverse(self) -> None:
-        """Let `precondition` go by each variable's curvature again."""
-        if self._cholesky:
-            self._cholesky.factor = None
+        return self.scaling(x, v)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """The inner product of tangent vectors at `x`."""
@@ -324,41 +288,15 @@ class Problem:
 
     def calibrate(self, first: Sample) -> None:
         """Scale `precondition` so that its step ends near the minimum along its line."""
-        x, space, norm = first.x, self.space, self.read(first).norm
-        view, tensor, finite = space.algebra.view, space.algebra.tensor, space.algebra.finite
-        self._factor, h = self.ones, math.sqrt(self.eps)
-        own = type(self) is Problem and self.preconditioner is None
-        if own and InverseHessian.pays(self.second_order):
-            self._cholesky = InverseHessian(self.second_order, norm)
-        v = unit = tensor(finite(view(first.grad) / view(self.column(norm))))
-        if self.preconditioner is not None:
-            v = self.precondition(x, unit)
-            self._require_ascent(first, unit, v)
-        moved = self.extent(x, v)
-        near = self.sample(self.retract(x, tensor(finite(view(v) * (-h / view(moved))))))
-        y = self.transport(near.x, x, near.grad) - first.grad
-        change, extent, length = self.measure(first, space.norm(x, y), moved, space.norm(x, v))
-        share = np.minimum(h * norm / change, 1)
-        # A gradient of zero, or a neighbour that has none, leaves the length of the probe.
-        multiple = np.where(share > 0, share, h) / extent
-        factor, curvature = multiple / norm, norm / (multiple * length)
-        self._factor, self.second_order.curvature = (
-            self.column(np.where((a > 0) & (a < np.inf), a, 1)) for a in (factor, curvature)
-        )
-
-    def _require_ascent(self, here: Sample, gradient: Tensor, image: Tensor) -> None:
-        ascent, largest = read(self.inner(here.x, gradient, image), magnitude(here.egrad))
-        norm = self.read(here).norm
-        if some((norm > _NEARBY * self.eps * largest) & np.isfinite(norm) & ~(ascent > 0)):
-            raise ValueError(
-                "preconditioner must be positive definite, but it turns the gradient into a "
-                "direction that does not ascend"
-            )
+        norm = self.read(first).norm
+        if type(self) is Problem and self.scaling.given is None:
+            self.scaling.inverse.allow(norm)
+        self.scaling.calibrate(first, norm)
 
     def equilibrate(self, here: Sample, mask: Tensor, hessian: Operator | None = None) -> Operator:
         """Estimate each variable's curvature anew; returns the Hessian, by default checked."""
         source = self.second_order
-        self.forget_inverse()
+        self.scaling.inverse.forget()
         hessian = hessian or source.at(here, check=mask)
         source.curvature = equilibrate(self.variables, here, hessian, source.curvature, mask)
         return hessian

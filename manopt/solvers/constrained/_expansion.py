@@ -10,7 +10,8 @@ from ...manifolds._torch import batched
 from ...manifolds.product import unflatten
 from .._arrays import Array
 from .._objective import Objective
-from .._space import fixed_generator, widened
+from .._random import fixed_generator
+from .._space import widened
 from ..problem import Problem
 from ..sample import Sample
 from ._constraints import ROUNDINGS, Constraints, as_rows, backward, converted

@@ -176,7 +176,7 @@ class Subproblem(Problem):
         if not self._calibrated:
             super().calibrate(first)
             # Rounds may all be too short for the test to measure the variables' units.
-            if not self.variables.alone and self.preconditioner is None:
+            if not self.variables.alone and self.scaling.given is None:
                 self.equilibrate(first, self.column(self.progress.running))
         self._calibrated = True
 

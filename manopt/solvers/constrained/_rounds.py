@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array, read, some
-from .._space import fixed_generator
+from .._random import fixed_generator
 from ..result import Status, is_success
 from ..sample import Sample
 from ..solver import Solver

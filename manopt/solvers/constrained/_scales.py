@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .._objective import Objective
-from .._space import Space, dot, fixed_generator
+from .._random import fixed_generator
+from .._space import Space, dot
 from .._variables import Variables
 from ..sample import Sample
 from ._constraints import ROUNDINGS, Constraints

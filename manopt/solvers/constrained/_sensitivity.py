@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...manifolds._linalg.krylov import conjugate_gradients
 from .._implicit import InverseHessian, attach_gradients, where
-from .._space import dot, fixed_generator
+from .._random import fixed_generator
+from .._space import dot
 from ..result import Result
 from ._lagrangian import Terms
 from ._normals import Jacobian

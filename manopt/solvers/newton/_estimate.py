@@ -81,7 +81,7 @@ class Assessment:
         self._unresolved: Tensor | None = None
         self._hidden: Tensor | None = None
         if self.dense or effort.softest is not None:  # It serves only a first Lanczos solve.
-            problem.forget_inverse()
+            problem.scaling.inverse.forget()
         source, subspace = problem.second_order, self._prepare()
         if some(suspect := mask & self.noise.mismatched):
             # Autograd may be right elsewhere, and miss the curvature of |r|² where r is exactly 0.
@@ -154,7 +154,7 @@ class Assessment:
             plain = noise.sized(variables.lengths(x, noise.images[0]), noise.directions[1])
             b = b + problem.column(fresh * share * _BELOW_NOISE) * plain
         lure = None
-        if softest is not None and problem.preconditioner is None and not local.preconditioned:
+        if softest is not None and problem.scaling.given is None and not local.preconditioned:
             # A step along it has left too little slope there for Lanczos to meet it again.
             softest = local.project(problem.to_tangent(x, softest))
             multiple = problem.column(_BELOW_NOISE * size) / variables.extent(x, softest)
@@ -165,7 +165,7 @@ class Assessment:
         # A close preconditioner takes out the condition number that the descent has shown, and
         # below its few clustered eigenvalues spare products would only meet a gauge.
         shown = problem.progress.condition(problem.host_noise(local.here))
-        shown = shown * (_INVERTED if problem.has_inverse else 1)
+        shown = shown * (_INVERTED if problem.scaling.inverse.known else 1)
         condition = np.fmax(condition, np.where(local.close, 1, shown))
         spare = np.where(local.close, 0, effort.spare)
         noise.images = noise.moves = b.new_empty(0)  # They have served, and may be large.

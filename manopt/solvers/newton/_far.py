@@ -1,5 +1,7 @@
 """What derivatives at one point cannot show: lower ground and runaway variables."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -79,17 +81,21 @@ def runs_away(problem: Problem, x: Tensor, direction: Tensor, factor: float) -> 
     return moved & (problem.progress.settled() | (leapt > LONG * whole)) if some(moved) else moved
 
 
-def has_drifted(assessment: Assessment, local: Local, noise: Array) -> Array:
-    """Whether the cost is no higher with the flat part of the point shrunk to the start's size.
+def ignores_scale(
+    assessment: Assessment, flat_part: Callable[[Tensor], Tensor], v: Tensor
+) -> Array:
+    """Whether `v` moves only entries whose common scale plays no part, as in a cosine.
 
-    So it is where steps have grown a variable whose scale, or offset, plays no part.
+    Steps let such entries grow, and their slopes fade as they do, but that is no plateau. It shows
+    by Euler's identity, at a point that has a gradient.
     """
-    problem, x = assessment.problem, local.here.x
-    lines = x.double() * problem.variables.flat
-    inward = assessment.model.flat_part(problem.to_tangent(x, -lines))
-    share = 1 - magnitude(problem.start * problem.variables.flat).clamp_min(1) / magnitude(lines)
-    rise, kept, whole = read(
-        local.far_cost(share * inward) - local.here.cost, magnitude(lines + inward), magnitude(lines)
+    problem, local = assessment.problem, assessment.local
+    x = local.here.x.double() * problem.variables.flat
+    scaled = (flat_part(problem.to_tangent(local.here.x, x)) - x).abs() < LONG * x.abs()
+    there = local.far_sample(local.retract(LONG * x * scaled * assessment.noise.directions[0]))
+    terms = there.egrad * there.x * scaled
+    total, size, rest, whole = read(
+        terms.sum(-1, True), terms.abs().sum(-1, True), magnitude(v * ~scaled), magnitude(v)
     )
-    flags: Array = (np.abs(rise) <= noise) & (GROWN_IN_VAIN * kept < whole)
+    flags: Array = (np.abs(total) < problem.eps**0.5 * size) & (rest < LONG * whole)
     return flags

@@ -11,7 +11,7 @@ from ..result import Cause, Status
 from ..sample import Sample
 from ._boundary import near_boundary, projected_step
 from ._estimate import DEPTH, Assessment, Estimate
-from ._far import GROWN, GROWN_IN_VAIN, has_drifted, look_further, require_definite, runs_away
+from ._far import GROWN, GROWN_IN_VAIN, ignores_scale, look_further, require_definite, runs_away
 from ._noise import CLEAR
 from ._plateau import Plateau, search_null_space, search_plateau
 from ._ray import Lower
@@ -159,7 +159,7 @@ class Judgement:
         lower = look_further(
             assessment, local, self.step if local is assessment.local else None, least
         )
-        if problem.preconditioner is not None and not assessment.dense:
+        if problem.scaling.given is not None and not assessment.dense:
             require_definite(assessment, local, np.where(self.success, least, np.inf))
         if some(model.doubtful) or some(assessment.noise.idle):
             lower = self._fail_on(search_plateau(assessment, lower, least))
@@ -171,9 +171,9 @@ class Judgement:
             lower, self._level = self._fail_on(plateau), self._level | found
         self._descend(*lower)
         if not problem.variables.compact and some(flat := self.success & largest(model.doubtful)):
-            away = flat & runs_away(problem, local.here.x, model.flat_direction(), GROWN_IN_VAIN)
-            if some(away):
-                self._fail(away & ~has_drifted(assessment, local, least), Status.DIVERGING)
+            v = model.flat_direction()
+            if some(away := flat & runs_away(problem, local.here.x, v, GROWN_IN_VAIN)):
+                self._fail(away & ~ignores_scale(assessment, model.flat_part, v), Status.DIVERGING)
         if problem.objective.functions.differenced:
             rounding = problem.eps * np.abs(problem.read(local.here).cost)
             blind = assessment.noise.stiffness < _VISIBLE * rounding

@@ -217,10 +217,11 @@ class Model:
         self.curvature = np.where(small, np.where(self.doubtful, unknown, known), self.curvature)
 
     def _pooled_noise(self, chosen: Array) -> Array:
-        """At least the median of these directions, since the samples of some are small by chance."""
+        """At least the median of these directions, since some samples are small by chance."""
         usual = np.sort(np.where(chosen, self.delta * self.span, np.inf), -1)
         usual = np.take_along_axis(usual, chosen.sum(-1, keepdims=True) // 2 % usual.shape[-1], 1)
-        return np.maximum(self.delta, usual / self.reach)
+        pooled: Array = np.maximum(self.delta, usual / self.reach)
+        return pooled
 
     def flat(self, slopes: Array) -> Array:
         """The directions that do not count, at a gradient with these slopes."""

@@ -16,7 +16,7 @@ from .._arrays import Array, finite, largest, read, some
 from .._variables import greatest_ratio
 from ..local import Local
 from ._estimate import Assessment
-from ._far import LONG
+from ._far import LONG, ignores_scale
 from ._model import SIGNIFICANT, UNSURE
 from ._noise import CLEAR
 from ._null import null_part
@@ -24,8 +24,6 @@ from ._ray import RUNG, Lower, Ray, Side, first_rung
 
 # The derivatives that are taken to see whether a cost is a polynomial.
 _DEGREE = 5
-# A slope is one along a line if that part is this share of the whole.
-_ALONG = 0.02
 
 
 class Plateau(NamedTuple):
@@ -186,17 +184,13 @@ def _along_lines(
     u = back.where(problem.column(travelled), u).nan_to_num_(0, 0, 0)
     extent = np.where(travelled, shares[0], np.where(outlying, shares[1], 1))
 
-    # Toward the origin, a cost that ignores scale has ever greater slopes, but none along the line.
-    climbs = np.zeros_like(pending)
-
     def measure(u: Tensor, extent: Array, t: Array) -> tuple[Array, Tensor, Array]:
         change = local.far_change(move := u * problem.column(t))
-        size = lines.steepness(grad := change.grad - local.here.grad)
-        fall, along = read(local.here.cost - change.sample.cost, problem.inner(x, grad, u))
+        size = lines.steepness(change.grad - local.here.grad)
+        (fall,) = read(local.here.cost - change.sample.cost)
         # Rounding grows with the distance, and can make a constant cost fall.
         distance = 1 + extent * np.abs(t)
         floor = (SIGNIFICANT * lines.noise + UNSURE * accuracy) * distance
-        climbs[~(np.abs(along) <= np.fmax(_ALONG * size, floor) * lines.depth * extent)] = True
         size = np.nan_to_num(size, nan=np.inf) / floor
         real = (size > 1) | (fall > floor * distance * lines.depth)
         return np.where(size > 1, size, 0), move, np.where(real, fall, 0)
@@ -210,9 +204,16 @@ def _along_lines(
     ahead = ray.climb(-first * (pending & ((behind.high != 0) | ~travelled)))
     steeper = behind.steepest > ahead.steepest
     side = Side(*(np.where(steeper, a, b) for a, b in zip(behind, ahead, strict=True)))
-    gentler = np.minimum(behind.steepest, ahead.steepest)
-    if some(edged := climbs & (gentler <= CLEAR) & (side.high != 0) & (ray.lower.fall == 0)):
+    other = Side(*(np.where(steeper, b, a) for a, b in zip(behind, ahead, strict=True)))
+    # Far enough out, any line leaves its floor. The other side counts as endless beyond this.
+    end = RUNG * np.fmax(RUNG * np.abs(side.high), 1 / extent)
+    gentler = np.where(np.abs(other.high) <= end, other.steepest, 0)
+    if some(edged := (gentler <= CLEAR) & (side.high != 0) & (ray.lower.fall == 0)):
+        if some(edged & (gentler > 0)):
+            gentler = np.maximum(gentler, ray.at(-RUNG * side.high * edged))
         edged &= (ray.edge(side, edged) < CLEAR) & (ray.steepest > CLEAR * gentler.clip(1))
+    if some(edged):
+        edged &= ~ignores_scale(assessment, lines.part, u)
     if some(level := pending & outlying & (side.high == 0)):
         ray = Ray(local, functools.partial(measure, inward, shares[1]), ray.lower, least)
         whole, part = read(problem.norm(x, x * variables.flat), problem.norm(x, inward))

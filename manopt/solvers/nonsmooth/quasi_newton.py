@@ -303,7 +303,7 @@ def _refuse_options(problem: Problem) -> None:
     functions = problem.objective.functions
     reasons = {
         "hessp=": (functions.hessp, "a kink has no Hessian"),
-        "preconditioner=": (problem.preconditioner, "it learns a metric of its own"),
+        "preconditioner=": (problem.scaling.given, "it learns a metric of its own"),
         'grad="finite-differences"': (
             functions.differenced or None,
             'a difference across a kink is no gradient; try method="nelder-mead"',

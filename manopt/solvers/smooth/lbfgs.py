@@ -97,7 +97,7 @@ class LBFGS(Solver):
         if not space.orthonormal:
             return self._step_and_transport(problem, state, active)
         algebra, (_, g) = space.algebra, problem.plain(here)
-        renewed = problem.renew_inverse(here)
+        renewed = problem.scaling.inverse.renew(here, problem.progress)
         view, tensor, scaling = algebra.view, algebra.tensor, _scaling(problem, x)
         if renewed is not None:  # It knows more than the pairs do.
             state.inverse.masked_fill_(renewed.unsqueeze(-1), 0)
@@ -144,7 +144,7 @@ class LBFGS(Solver):
 
 def _scaling(problem: Problem, x: Tensor) -> _Operator:
     """P in coordinates, but for a factor, which γ undoes."""
-    space, algebra, divisors = problem.space, problem.space.algebra, problem.divisors
+    space, algebra, divisors = problem.space, problem.space.algebra, problem.scaling.divisors
     if divisors is not None:
         rows = None if divisors.shape[-1] == 1 else algebra.view(divisors)
         return lambda w: w if rows is None else w / rows

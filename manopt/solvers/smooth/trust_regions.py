@@ -60,7 +60,7 @@ class TrustRegions(Solver):
         """
         hessian = problem.hessian(state.here)
         new = self._step_with(hessian, problem, state, active)
-        divisors, stale = problem.divisors, np.logical_and(state.accepted, new.overshot)
+        divisors, stale = problem.scaling.divisors, np.logical_and(state.accepted, new.overshot)
         if divisors is None or divisors.shape[-1] == 1 or not stale.any():
             return new
         (unequal,) = problem.measure(new.here, (divisors != divisors[:, :1]).any(-1, keepdim=True))

@@ -12,7 +12,8 @@ from ...manifolds._linalg.products import largest, length
 from ...manifolds._torch import gradients, gradients_of
 from .._arrays import Array
 from .._hessian import Operator
-from .._space import Space, dot, fixed_generator, magnitude, widened
+from .._random import fixed_generator
+from .._space import Space, dot, magnitude, widened
 from ..sample import Sample
 from ._chart import from_real_rows
 from ._terms import SparseTerm, Term

@@ -1,0 +1,52 @@
+"""A cost with a set of equivalent minima succeeds, and a gentle curvature is no such symmetry."""
+
+import pytest
+import torch
+from support import F64
+from torch.nn.functional import cross_entropy
+
+from manopt import Euclidean, Stiefel, minimize
+
+
+def error_bound(result):
+    return 10 * float(result.error) + 10 * torch.finfo(result.x.dtype).eps
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_cosine_is_maximised_along_the_whole_ray(power, dtype):
+    for seed in range(12):
+        torch.manual_seed(seed)
+        u, start = 3 * torch.randn(6, dtype=dtype), torch.randn(6, dtype=dtype)
+        result = minimize(lambda x, u=u: -((x @ u / x.norm()) ** power), Euclidean(6), start)
+        assert result.success, seed
+        x, u = result.x.to(F64), u.to(F64)
+        assert (x - u * (x @ u) / (u @ u)).norm() < error_bound(result) + 1e-6 * x.norm()
+
+
+def test_softmax_regression_does_not_wander_along_its_offsets():
+    for seed in range(12):
+        torch.manual_seed(seed)
+        a, y, start = torch.randn(100, 4), torch.randint(3, (100,)), torch.randn(4, 3)
+        result = minimize(lambda w, a=a, y=y: cross_entropy(a @ w, y), Euclidean(4, 3), start)
+        assert result.success, seed
+        assert (result.x - start).mean(1).abs().max() < 1, seed
+        w = result.x.to(F64).requires_grad_()
+        assert torch.autograd.grad(cross_entropy(a.to(F64) @ w, y), w)[0].norm() < 1e-5
+
+
+@pytest.mark.parametrize("roundings", [15, 40, 150])
+def test_a_gap_of_few_roundings_is_not_taken_for_the_rotations_of_a_frame(roundings, dtype):
+    gap, successes = roundings * torch.finfo(dtype).eps, 0
+    values = torch.tensor([1, 1.3 * gap, 0.2 * gap, 0.1 * gap, 0], dtype=F64)
+    for seed in range(4):
+        torch.manual_seed(seed)
+        q = torch.linalg.qr(torch.randn(5, 5, dtype=F64)).Q
+        c = (q * values @ q.T).to(dtype)
+        start = Stiefel(5, 2).random_point(dtype=dtype)
+        result = minimize(lambda x, c=c: -(x * (c @ x)).sum(), Stiefel(5, 2), start)
+        # Rounding the matrix turns the answer by about one rounding over the gap.
+        sine = torch.linalg.matrix_norm(q[:, 2:].T @ result.x.to(F64), 2)
+        assert not result.success or (sine < 0.3 / roundings + 10 * result.error), seed
+        assert not result.success or result.error > 0.01 / roundings, seed
+        successes += bool(result.success)
+    assert successes or dtype == F64 or roundings < 100
