@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import F64
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, one_hot
 
 from manopt import Euclidean, Stiefel, minimize
 
@@ -50,3 +50,32 @@ def test_a_gap_of_few_roundings_is_not_taken_for_the_rotations_of_a_frame(roundi
         assert not result.success or result.error > 0.01 / roundings, seed
         successes += bool(result.success)
     assert successes or dtype == F64 or roundings < 100
+
+
+def squares(a, y):
+    return lambda w: (a @ w - y).square().mean()
+
+
+@pytest.mark.parametrize("unit", [1, 100])
+def test_regression_on_a_constant_and_every_level_of_a_factor(unit, dtype):
+    for seed in range(6):
+        torch.manual_seed(seed)
+        x = torch.randn(900, 3) * 10 ** torch.randn(3).clamp(-1, 1) + 3 * torch.randn(3)
+        a = torch.cat([x, one_hot(torch.arange(900) % 3), torch.ones(900, 1)], 1).to(dtype)
+        y = unit * (a @ torch.randn(7, dtype=dtype) + torch.randn(900, dtype=dtype))
+        result = minimize(squares(a, y), Euclidean(7), torch.zeros(7, dtype=dtype))
+        assert result.success, seed
+        slopes = torch.linalg.lstsq(a[:, :-1].to(F64), y.to(F64)).solution[:3]
+        assert (result.x[:3] - slopes).norm() < error_bound(result) + 1e-6 * unit, seed
+
+
+def test_a_parabola_in_the_year_has_a_least_curvature_that_float32_can_show():
+    for seed in range(8):
+        torch.manual_seed(seed)
+        year = 1990 + 30 * torch.rand(200)
+        a, y = year[:, None] ** torch.arange(3), (year - 2000) ** 2 / 50 + torch.randn(200)
+        result = minimize(squares(a, y), Euclidean(3), torch.zeros(3))
+        a, y = a.to(F64), y.to(F64)
+        best = torch.linalg.lstsq(a / a[0], y, driver="gels").solution / a[0]
+        assert (result.x - best).norm() < 10 * result.error, seed
+        assert squares(a, y)(result.x.to(F64)) < 1.001 * squares(a, y)(best), seed

@@ -161,8 +161,10 @@ class Judgement:
         )
         if problem.scaling.given is not None and not assessment.dense:
             require_definite(assessment, local, np.where(self.success, least, np.inf))
+        flat = largest(model.doubtful)
         if some(model.doubtful) or some(assessment.noise.idle):
-            lower = self._fail_on(search_plateau(assessment, lower, least))
+            plateau = search_plateau(assessment, lower, least)
+            lower, flat = self._fail_on(plateau), flat & np.logical_not(plateau.level)
         # A fit that is singular gets a dense model, or has a gauge.
         lines = problem.variables.any_flat and local.whole and not local.preconditioned
         unseen = self.open & self.success & ~self._level & (lower.fall == 0)
@@ -170,7 +172,7 @@ class Judgement:
             plateau, found = search_null_space(assessment, lower, least, unseen)
             lower, self._level = self._fail_on(plateau), self._level | found
         self._descend(*lower)
-        if not problem.variables.compact and some(flat := self.success & largest(model.doubtful)):
+        if not problem.variables.compact and some(flat := self.success & flat):
             v = model.flat_direction()
             if some(away := flat & runs_away(problem, local.here.x, v, GROWN_IN_VAIN)):
                 self._fail(away & ~ignores_scale(assessment, model.flat_part, v), Status.DIVERGING)

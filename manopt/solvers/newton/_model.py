@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, finite, largest, length, on_host, read, some
+from .._arrays import Array, finite, largest, length, read, some
 from .._variables import greatest_ratio
 from ..local import Local
 from ..sample import Sample
 from ._noise import CLEAR, Noise
-from ._subspace import Subspace, symmetric_eigh
+from ._refinement import Refinement
+from ._subspace import Subspace
 
 #: A number is told from its noise at this multiple of it; two samples of noise allow no less.
 SIGNIFICANT = 10
@@ -68,7 +69,7 @@ class Model:
         self._listen_longer(mask)
         theta, slopes = np.abs(subspace.curvatures), np.abs(subspace.slopes)
         (accuracy,) = read(self.local.accuracy)
-        top, self._accuracy = largest(theta), accuracy
+        top = largest(theta)
         self.least = (_ROUNDINGS * accuracy) ** 2 * top
         # Were this added to each curvature, no step would be longer than a long way. The second
         # bound keeps a variable that is far from its end, and of no weight, from slowing the rest.
@@ -97,7 +98,7 @@ class Model:
         near |= length(slopes) <= SIGNIFICANT * length(self.delta)
         near |= largest(unsure) & ~largest(unsure & (slopes > 0))  # Going on would show no more.
         if some(again := self.small & mask & (near | force) & ~largest(self.concave)):
-            self._measure_again(again)
+            self._measure_again(again, accuracy)
         self.conclusive &= ~noise.rough
 
     def _measure(self) -> None:
@@ -156,58 +157,32 @@ class Model:
         flags: Array = np.abs(self.subspace.curvatures) <= SIGNIFICANT * self.delta * self._ranges
         return flags
 
-    def _measure_again(self, small: Array) -> None:
-        """Take small curvatures on the floor of the valley, and see how they change beside it.
-
-        A product with such a direction is small, and so is its rounding. So the new products also
-        refine those that the rounding of the whole Hessian has left unsure.
-        """
-        subspace, local, space = self.subspace, self.local, self.local.space
-        x, m = local.here.x, int(small.sum(-1).max())
-        rows, order = np.arange(len(small))[:, None], np.argsort(~small, -1, kind="stable")[:, :m]
-        chosen, weights = small[rows, order], subspace.weights[rows, :, order]
-        yielding = np.where(self.present & ~self.small, 1 / self.curvature, 0)[:, None]
-        down = -(subspace.slopes[:, None] * yielding) @ subspace.weights.swapaxes(1, 2)
-        vectors = subspace.from_frame(np.concatenate([down, weights * chosen[..., None]], 1))
-        way, directions = vectors[0], vectors[1:]
-
-        def block_at(there: Sample) -> Array:
-            moved = space.transport(x, there.x, directions)
-            return finite(on_host(space.products(there.x, moved, local.hessian_at(there)(moved))))
-
-        floor = local.sample(local.retract(way))
-        first = block_at(floor)
-        # Directions that are not chosen stay last, as greater than any that is.
-        top = 2 * m * largest(np.abs(first).reshape(len(first), -1))
-        values, turn = symmetric_eigh(
-            first + np.eye(m) * (np.where(top > 0, top, 1) * ~chosen)[:, None]
-        )
-        turned = [
-            (a, (a[rows, order][:, None] @ turn)[:, 0]) for a in (subspace.slopes, self._lasting)
-        ]
-        for whole, part in ((subspace.curvatures, values), *turned):
-            whole[rows, order] = np.where(chosen, part, whole[rows, order])
-        subspace.weights[rows, :, order] = np.where(
-            chosen[..., None], turn.swapaxes(1, 2) @ weights, weights
-        )
+    def _measure_again(self, small: Array, accuracy: Array) -> None:
+        """Tell which of the `small` curvatures are real."""
+        subspace, local, noise = self.subspace, self.local, self.noise
+        theta, whole = np.abs(subspace.curvatures), subspace.curvatures.shape[-1] >= local.dim
+        top, chosen = largest(theta), small
+        if exact := whole and local.objective.variables.any_flat:
+            # Rounding has mixed them with these, and a product may be far better than the matrix.
+            chosen = small | (largest(small) & self.present & (theta <= accuracy**0.5 * top))
+        step = np.where(self.present & ~self.small, -subspace.slopes / self.curvature, 0)
+        refinement = Refinement(subspace, chosen, step)
+        refinement.turn(self._lasting)
+        least = self.least + _KNOWN * refinement.mixing() if exact else self.least
+        # The step to the floor is right to first order only.
+        missed = SIGNIFICANT * top * length(step / self.reach) ** 2
         self._measure()
         theta = np.abs(subspace.curvatures)
         # Noise may drown a curvature that is as great as any, and that direction is not flat.
-        drowned = self._drowned() & (theta <= space.eps**_SOFT * largest(theta))
-        doubt = theta.copy()
-        # The step to the floor is right to first order only.
-        extent = length(subspace.slopes * yielding[:, 0] / self.reach)
-        least = self.least + SIGNIFICANT * largest(theta) * extent**2
-        if some(small & self.present & ~drowned & (theta > least)):
-            # The floor is uncertain by a rounding, and by what is left of the gradient there.
-            left = space.norm(floor.x, local.project(floor.grad)) / space.norm(x, local.here.grad)
-            off = self.noise.sized(self.noise.scales.resolution, self.noise.directions[1])
-            off = off + way * left.nan_to_num_(0).clamp_max_(1)
-            change = block_at(local.sample(local.retract(way + _ROUNDINGS * off))) - first
-            doubt[rows, order] = np.linalg.norm(turn.swapaxes(1, 2) @ change, axis=-1)
-        # Above the roundings of the whole Hessian, the nudge overstates what rounding can do.
-        rounding = _ROUNDINGS * self._accuracy * largest(theta)
-        doubt = np.clip(rounding, doubt / 2, _KNOWN * doubt) + least
+        drowned, doubt = self._drowned() & (theta <= local.space.eps**_SOFT * top), theta.copy()
+        if some(small & self.present & (theta > least) & (exact | (~drowned & (theta > missed)))):
+            rounding = noise.sized(noise.scales.resolution, noise.directions[1])
+            refinement.vary(rounding, _ROUNDINGS, doubt)
+            # Neither matters to one that is known far better than the whole Hessian.
+            vague = ~(exact & (doubt < accuracy**1.5 * top))
+            drowned, missed = drowned & vague, missed * vague
+        # Above the roundings of the whole Hessian, that move overstates what rounding can do.
+        doubt = np.clip(_ROUNDINGS * accuracy * top, doubt / 2, _KNOWN * doubt) + least + missed
         self.doubtful = small & self.present & ((theta <= doubt) | drowned)
         self._unsure = np.where(small, self.doubtful, self._unsure)
         self.concave |= small & self.present & ~self.doubtful & (subspace.curvatures < 0)
