@@ -102,10 +102,14 @@ class Local:
         x = self.retract(v)
         return self.objective.cost(x) if self.whole else self.sample(x).cost
 
+    def settled_sample(self, x: Tensor) -> Sample:
+        """`sample`, for a point too far for what was fitted at `here` to hold."""
+        return self.sample(x)
+
     def far_sample(self, x: Tensor) -> Sample:
-        """`sample`, but NaN where the cost refuses a point that is far from any iterate."""
+        """That, but NaN where the cost refuses a point that is far from any iterate."""
         with contextlib.suppress(*_REFUSALS):
-            return self.sample(x)
+            return self.settled_sample(x)
         return Sample.without_gradient(x, self.space.column(math.nan))
 
     def far_cost(self, v: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, finite, read, some
+from .._arrays import Array, finite, on_host, read, some
 from .._equilibration import balance
 from .._hessian import Operator
-from .._space import dot, widened
+from .._space import dot, magnitude, widened
 from ..local import Change, Local
 from ..sample import Sample
 from ._constraints import ROUNDINGS
@@ -23,6 +23,8 @@ from ._scales import rounding
 _STRAIGHT = 2
 # A second Hessian is taken at this multiple of the way to the solution.
 _BEYOND = 4
+# The most corrections of the multipliers at a far point. Each gains about a digit.
+_REFITS = 16
 
 
 class Iterate(NamedTuple):
@@ -72,9 +74,28 @@ class Active(Local):
 
     def sample(self, x: Tensor) -> Sample:
         """Its gradient is carried back to `here`."""
-        there = self._with_constraints(*self.lagrangian.sample(x, self.multipliers))
-        change = self.space.transport(there.x, self.full.x, there.grad) - self.full.grad
+        there, change = self._sample(x, self.multipliers)
         return there._replace(grad=self.here.grad + self.normals.restrict(change))
+
+    def _sample(self, x: Tensor, multipliers: Tensor) -> tuple[Sample, Tensor]:
+        """Also the change of the whole gradient."""
+        there = self._with_constraints(*self.lagrangian.sample(x, multipliers))
+        return there, self.space.transport(there.x, self.full.x, there.grad) - self.full.grad
+
+    def settled_sample(self, x: Tensor) -> Sample:
+        """On the constraints, and with the multipliers that fit there."""
+        start, y, last = self.full.x, self.multipliers, np.inf
+        x = self.retract(self.project(self.space.tangent(start, self.space.toward(start, x))))
+        for _ in range(_REFITS):
+            there, change = self._sample(x, y)
+            (size,) = read(magnitude(error := self._fit(change)))
+            if not some(size < last / 2):
+                break
+            y, last = y - error, size
+        return there._replace(grad=self.here.grad + self.normals.restrict(change))
+
+    def _fit(self, gradient: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def change(self, v: Tensor) -> Change:
         """A probe that cannot be bent, as around a tiny ball, is cut until it need not be."""
@@ -103,7 +124,8 @@ class Active(Local):
             (length,) = read(extent(x, back))
             going, left = going & (length < left / 2), np.where(going, length, left)
             v = v - back.where(space.column(going), 0)
-            y, going = space.retract(x, v), going & (length > space.eps**0.5 * first)
+            # The multipliers there are off by about the move, which weighs what is left.
+            y, going = space.retract(x, v), going & (length * first > space.eps)
         if not some(lost := long & ~(left <= space.eps**0.5)):
             return y
         instead = (
@@ -185,6 +207,10 @@ class SmallActive(Active):
         model = Expansion(basis, cost, gradient, values, rows, y, self._full_matrix(basis), floor)
         return model.without_constants(lengths[:, self.basis.members])
 
+    def _fit(self, gradient: Tensor) -> Tensor:
+        coordinates = self.space.products(self.full.x, gradient[None], self.model.basis)[:, 0]
+        return self.space.column(self.normals.fit(on_host(coordinates)))
+
     def _full_matrix(self, basis: Tensor) -> Array:
         products = self.space.products(self.full.x, basis, self._full_hessian()(basis))
         return finite(products.cpu().numpy())
@@ -253,6 +279,9 @@ class LargeActive(Active):
         self.here = self._with_gradient(gradient * visible, of_cost)
         fitted = self.multipliers - normals.fit(full.grad)
         self.fitted, self.shares = read(fitted, fitted * normals.lengths / size)
+
+    def _fit(self, gradient: Tensor) -> Tensor:
+        return self.normals.fit(gradient)
 
 
 def _jitter(rounding: Array) -> Array:

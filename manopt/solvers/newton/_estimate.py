@@ -114,9 +114,8 @@ class Assessment:
             elif not (variables.alone or local.preconditioned):
                 problem.equilibrate(local.here, problem.column(self.mask), local.hessian)
             self.scales = Scales.at(variables, local.here.x)
-            self.noise = Noise(
-                local, self.scales, int(problem.progress.iterations[self.mask].max()) % _SEEDS
-            )
+            seed = int(problem.progress.iterations[self.mask].max()) % _SEEDS
+            self.noise = Noise(local, self.scales, seed, self.dense)
         except RuntimeError:  # Autograd may have no second derivative, which the check finds out.
             if not some(unchecked := self.mask & ~problem.second_order.checked):
                 raise

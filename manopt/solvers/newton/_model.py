@@ -160,9 +160,9 @@ class Model:
     def _measure_again(self, small: Array, accuracy: Array) -> None:
         """Tell which of the `small` curvatures are real."""
         subspace, local, noise = self.subspace, self.local, self.noise
-        theta, whole = np.abs(subspace.curvatures), subspace.curvatures.shape[-1] >= local.dim
+        theta, dense = np.abs(subspace.curvatures), subspace.curvatures.shape[-1] >= local.dim
         top, chosen = largest(theta), small
-        if exact := whole and local.objective.variables.any_flat:
+        if exact := dense and local.whole and local.objective.variables.any_flat:
             # Rounding has mixed them with these, and a product may be far better than the matrix.
             chosen = small | (largest(small) & self.present & (theta <= accuracy**0.5 * top))
         step = np.where(self.present & ~self.small, -subspace.slopes / self.curvature, 0)
@@ -182,7 +182,8 @@ class Model:
             vague = ~(exact & (doubt < accuracy**1.5 * top))
             drowned, missed = drowned & vague, missed * vague
         # Above the roundings of the whole Hessian, that move overstates what rounding can do.
-        doubt = np.clip(_ROUNDINGS * accuracy * top, doubt / 2, _KNOWN * doubt) + least + missed
+        enough = _ROUNDINGS * accuracy * top if local.whole else np.inf
+        doubt = np.clip(enough, doubt / 2, _KNOWN * doubt) + least + missed
         self.doubtful = small & self.present & ((theta <= doubt) | drowned)
         self._unsure = np.where(small, self.doubtful, self._unsure)
         self.concave |= small & self.present & ~self.doubtful & (subspace.curvatures < 0)
@@ -213,10 +214,10 @@ class Model:
         depth = largest(np.abs(self.subspace.curvatures) * whole**2 * ~self.doubtful)
         if (progress := self.local.problem.progress).readings:  # With no curvature, the way down.
             depth = np.where(depth > 0, depth, progress.decrease)
-        rounding = UNSURE * eps * np.abs(self.local.problem.read(self.local.here).cost)
-        loud = (np.maximum(self.delta * whole, self.noise.cost - rounding) > eps**_LOUD * depth) & (
-            depth > 0
-        )
+        cost = np.abs(self.local.problem.read(self.local.here).cost)
+        terms = np.fmin(cost, progress.decrease) if progress.readings else 0
+        excess = self.delta * whole - UNSURE * eps * terms, self.noise.cost - UNSURE * eps * cost
+        loud = (np.maximum(*excess) > eps**_LOUD * depth) & (depth > 0)
         # Without a gap above them, such curvatures may be the lower end of the true ones.
         loud |= (
             _GAP * largest(np.abs(self.subspace.curvatures) * self.doubtful)

@@ -54,7 +54,7 @@ class Noise:
     success, shows whether the gradient is smooth and is the cost's.
     """
 
-    def __init__(self, local: Local, scales: Scales, seed: int) -> None:
+    def __init__(self, local: Local, scales: Scales, seed: int, dense: bool) -> None:
         self.local, self.scales, here, space = local, scales, local.here, local.space
         variables, eps = local.objective.variables, space.eps
         #: Random directions with a length between 1/2 and 1 in each variable.
@@ -105,8 +105,9 @@ class Noise:
             moves = local.project(moves)
             pair = self._chosen(partly, moves, self._try(moves), pair)
         # Beside the small noise along a valley, the second order of a move of few roundings shows.
-        # The opposite moves cancel it.
-        if some(few := (coarse > 1 / _FEW) & ~self.mismatched & ~steep):
+        # The opposite moves cancel it, and the gradient's own noise too. But Lanczos takes its
+        # directions from that, so it needs samples that hold it.
+        if dense and some(few := (coarse > 1 / _FEW) & ~self.mismatched & ~steep):
             odd = pair.samples - self._try(-self.moves).samples
             pair = pair._replace(samples=(odd / 2**0.5).where(space.column(few), pair.samples))
         #: Two samples of the gradient's noise, and how much of a change of the cost may be noise.

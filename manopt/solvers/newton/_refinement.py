@@ -20,14 +20,16 @@ class Refinement:
 
     def __init__(self, subspace: Subspace, chosen: Array, step: Array) -> None:
         """The multiples of the directions in `step` lead to the floor."""
-        self.local, m = subspace.local, int(chosen.sum(-1).max())
+        self.local = local = subspace.local
+        m = int(chosen.sum(-1).max())
         order = np.argsort(~chosen, -1, kind="stable")[:, :m]
         self._places = rows, _ = np.arange(len(chosen))[:, None], order
         self._chosen, weights = chosen[rows, order], subspace.weights[rows, :, order]
         present, down = self._chosen[..., None], step[:, None] @ subspace.weights.swapaxes(1, 2)
         vectors = subspace.from_frame(np.concatenate([down, weights * present], 1))
         self._way, self._directions = vectors[0], vectors[1:]
-        self._floor = self.local.sample(self.local.retract(self._way))
+        # Multipliers would have to move too, so a problem that has some is measured where it is.
+        self._floor = local.sample(local.retract(self._way)) if local.whole else local.here
         self._block, self._images = self._block_at(self._floor, self._directions)
         self._subspace, self._others = subspace, ~chosen
         # Directions that are not chosen stay last, as greater than any that is.
@@ -45,7 +47,7 @@ class Refinement:
     def _block_at(self, there: Sample, directions: Tensor) -> tuple[Array, Tensor]:
         local, space = self.local, self.local.space
         moved = space.transport(local.here.x, there.x, directions)
-        images = local.hessian_at(there)(moved)
+        images = (local.hessian if there is local.here else local.hessian_at(there))(moved)
         return finite(on_host(space.products(there.x, moved, images))), images
 
     def mixing(self) -> Array:
