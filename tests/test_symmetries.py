@@ -1,11 +1,13 @@
 """A cost with a set of equivalent minima succeeds, and a gentle curvature is no such symmetry."""
 
+import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 from support import F64
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import cross_entropy, normalize, one_hot
 
-from manopt import Euclidean, Stiefel, minimize
+from manopt import Euclidean, Stiefel, least_squares, minimize
 
 
 def error_bound(result):
@@ -79,3 +81,60 @@ def test_a_parabola_in_the_year_has_a_least_curvature_that_float32_can_show():
         best = torch.linalg.lstsq(a / a[0], y, driver="gels").solution / a[0]
         assert (result.x - best).norm() < 10 * result.error, seed
         assert squares(a, y)(result.x.to(F64)) < 1.001 * squares(a, y)(best), seed
+
+
+@pytest.mark.parametrize("kind", ["equality", "inequality"])
+def test_four_charges_form_a_tetrahedron_in_any_orientation(kind, dtype):
+    def energy(x):
+        i, j = torch.triu_indices(4, 4, 1)
+        return (x[i] - x[j]).norm(dim=1).reciprocal().sum()
+
+    for seed in range(4):
+        torch.manual_seed(seed)
+        limit = {kind: lambda x: x.square().sum(1) - 1}
+        result = minimize(energy, Euclidean(4, 3), torch.randn(4, 3, dtype=dtype), **limit)
+        assert result.success, seed
+        assert (torch.pdist(result.x.to(F64)) - (8 / 3) ** 0.5).norm() < 2 * error_bound(result)
+
+
+def test_multipliers_that_turn_with_the_frame(dtype):
+    c = torch.tensor([9.0, 7, 3, 2, 1], dtype=dtype)[:, None]
+    for seed in range(4):
+        torch.manual_seed(seed)
+        result = minimize(
+            *(lambda x: -(c * x * x).sum(), Euclidean(5, 2), torch.randn(5, 2, dtype=dtype)),
+            equality=lambda x: x.T @ x - torch.eye(2, dtype=dtype),
+        )
+        assert result.success, seed
+        assert result.x[2:].norm() < error_bound(result), seed
+
+
+def test_the_noise_in_a_hundred_flat_directions_is_no_slope():
+    a = torch.randn(100, 10) @ torch.randn(10, 80) + 0.3 * torch.randn(100, 80)
+    start = 0.1 * torch.randn(180, 10)
+    result = minimize(lambda x: (x[:100] @ x[100:].T - a).square().sum(), Euclidean(180, 10), start)
+    assert result.success
+    assert result.iterations < 100
+    u, s, vh = torch.linalg.svd(a.to(F64))
+    assert (result.x[:100] @ result.x[100:].T - u[:, :10] * s[:10] @ vh[:10]).abs().max() < 1e-3
+
+
+def test_a_fit_that_falls_into_the_singularity_of_gram_and_schmidt_does_not_succeed(dtype):
+    def frame(x):
+        first = normalize(x[:3], dim=0)
+        second = normalize(x[3:] - (first @ x[3:]) * first, dim=0, eps=0)
+        return torch.stack([first, second, torch.linalg.cross(first, second)])
+
+    ends = []
+    for seed in (26, 33, 65, 77, 78, 89):
+        rng = np.random.default_rng(seed)
+        p = rng.normal(size=(30, 3))
+        y = Rotation.from_quat(rng.normal(size=4)).apply(p) + 0.05 * rng.normal(size=(30, 3))
+        best = Rotation.align_vectors(y, p)[0].as_matrix().T
+        p, y, start = (torch.tensor(a, dtype=dtype) for a in (p, y, [1, 0, 0, 0, 1, 0]))
+        result = least_squares(
+            lambda x, p=p, y=y: (p @ frame(x) - y).flatten(), Euclidean(6), start
+        )
+        ends.append((bool(result.success), np.abs(frame(result.x).numpy() - best).max() < 1e-3))
+    assert (True, False) not in ends
+    assert (False, False) in ends

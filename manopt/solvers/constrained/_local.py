@@ -1,5 +1,6 @@
 """What the Newton test sees: the Lagrangian, along the active constraints."""
 
+import abc
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ class Iterate(NamedTuple):
     model: Expansion | None
 
 
-class Active(Local):
+class Active(Local, abc.ABC):
     """The `offset` is the step to feasibility, and the gradient is the one at its end."""
 
     normals: DenseNormals | LargeNormals
@@ -84,7 +85,7 @@ class Active(Local):
 
     def settled_sample(self, x: Tensor) -> Sample:
         """On the constraints, and with the multipliers that fit there."""
-        start, y, last = self.full.x, self.multipliers, np.inf
+        start, y, last = self.full.x, self.multipliers, np.full(len(x), np.inf)[:, None]
         x = self.retract(self.project(self.space.tangent(start, self.space.toward(start, x))))
         for _ in range(_REFITS):
             there, change = self._sample(x, y)
@@ -94,8 +95,9 @@ class Active(Local):
             y, last = y - error, size
         return there._replace(grad=self.here.grad + self.normals.restrict(change))
 
+    @abc.abstractmethod
     def _fit(self, gradient: Tensor) -> Tensor:
-        raise NotImplementedError
+        """The multipliers whose pull is nearest to a gradient."""
 
     def change(self, v: Tensor) -> Change:
         """A probe that cannot be bent, as around a tiny ball, is cut until it need not be."""
@@ -258,6 +260,7 @@ class SmallActive(Active):
 class LargeActive(Active):
     """With products alone."""
 
+    normals: LargeNormals
     # By the curvatures that the augmented Lagrangian has left.
     preconditioned = True
 

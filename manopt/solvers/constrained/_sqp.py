@@ -129,7 +129,9 @@ class SQP:
     def advance(self, mask: Array) -> Sample:
         problem, step = self.problem, self.step
         trace, t, length, gained = self._search(mask & self.sound & np.isfinite(step.size))
-        longer = np.maximum(self.radius, _GROWTH * length)
+        # The radius holds a step back that is only a fraction as long, so it must grow by itself.
+        felt = _LONGEST * length > self.radius
+        longer = np.maximum(self.radius * (1 + felt), _GROWTH * length)
         shorter = np.maximum(length, self.radius / _LONGEST)
         self.radius = np.where(
             t >= self._first_trial(), longer, np.where(t > 0, shorter, self.radius)

@@ -92,10 +92,11 @@ def ignores_scale(
     problem, local = assessment.problem, assessment.local
     x = local.here.x.double() * problem.variables.flat
     scaled = (flat_part(problem.to_tangent(local.here.x, x)) - x).abs() < LONG * x.abs()
-    there = local.far_sample(local.retract(LONG * x * scaled * assessment.noise.directions[0]))
+    move = LONG * scaled * assessment.scales.range * assessment.noise.directions[0]
+    there = local.far_sample(local.retract(move))
     terms = there.egrad * there.x * scaled
     total, size, rest, whole = read(
         terms.sum(-1, True), terms.abs().sum(-1, True), magnitude(v * ~scaled), magnitude(v)
     )
-    flags: Array = (np.abs(total) < problem.eps**0.5 * size) & (rest < LONG * whole)
+    flags: Array = (np.abs(total) < problem.eps ** (1 / 3) * size) & (rest < LONG * whole)
     return flags

@@ -210,20 +210,24 @@ class Model:
         # No further test follows where nothing moves, so this one must not fail by chance.
         noise = noise * np.where(self.local.problem.progress.stuck, SIGNIFICANT, NOISE)
         leaning = SIGNIFICANT * self._tilt * largest(np.abs(slopes) / self.reach) * self.span
-        whole, eps = np.where(self.present, 1 / self._ranges, 0), self.local.space.eps
-        depth = largest(np.abs(self.subspace.curvatures) * whole**2 * ~self.doubtful)
-        if (progress := self.local.problem.progress).readings:  # With no curvature, the way down.
-            depth = np.where(depth > 0, depth, progress.decrease)
-        cost = np.abs(self.local.problem.read(self.local.here).cost)
-        terms = np.fmin(cost, progress.decrease) if progress.readings else 0
-        excess = self.delta * whole - UNSURE * eps * terms, self.noise.cost - UNSURE * eps * cost
-        loud = (np.maximum(*excess) > eps**_LOUD * depth) & (depth > 0)
+        flags: Array = self.doubtful & ~self._loud() & (np.abs(slopes) <= noise + leaning)
+        return flags
+
+    def _loud(self) -> Array:
+        """Whether noise could hide a slope that matters, beside how deep the cost is."""
+        problem, eps = self.local.problem, self.local.space.eps
+        theta, cost = np.abs(self.subspace.curvatures), np.abs(problem.read(self.local.here).cost)
+        fall = problem.progress.decrease if problem.progress.readings else 0 * cost
+        whole = np.where(self.present, 1 / self._ranges, 0)
+        depth = largest(theta * whole**2 * ~self.doubtful)
+        depth = np.where(depth > 0, depth, fall)
+        loud = self.delta * whole - UNSURE * eps * np.fmin(cost, fall) > eps**_LOUD * depth
+        # Beside a singularity the depth is overstated, but such noise outweighs the whole cost.
+        loud |= (self.delta * whole > cost + fall) & (fall > self.noise.cost)
+        loud |= self.noise.cost - UNSURE * eps * cost > eps**_LOUD * depth
         # Without a gap above them, such curvatures may be the lower end of the true ones.
-        loud |= (
-            _GAP * largest(np.abs(self.subspace.curvatures) * self.doubtful)
-            > self.least_curvature()
-        )
-        flags: Array = self.doubtful & ~loud & (np.abs(slopes) <= noise + leaning)
+        crowded = _GAP * largest(theta * self.doubtful) > self.least_curvature()
+        flags: Array = (loud & (depth > 0)) | crowded
         return flags
 
     def steps(self, slopes: Array) -> Steps:
@@ -260,8 +264,8 @@ class Model:
 
         Also the slopes there, and the height above the floor of the valley.
         """
-        local, space, x = self.local, self.local.space, self.local.here.x
-        grad = local.project(space.transport(there.x, x, there.grad))
+        space, x = self.local.space, self.local.here.x
+        grad = space.transport(there.x, x, there.grad)
         slopes = self.subspace.coordinates(grad[None])[:, 0]
         shift = SIGNIFICANT * largest(np.abs(slopes) / self.reach)
         theta = np.abs(self.subspace.curvatures) * ~self.doubtful

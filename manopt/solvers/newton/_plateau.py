@@ -133,7 +133,7 @@ def _along_variables(assessment: Assessment, lower: Lower, least: Array) -> Plat
         expected = local.second_order.by_autograd_alone(local.here, noise.long * idle)
         stairs &= read((expected.abs() * idle).amax(-1, True))[0] > limits.tiny**0.5
     if some(stairs):  # One that is narrow beside the scale does no harm.
-        stairs &= ray.at(problem.eps ** (2 / 3) * stairs) == 0
+        stairs &= ray.at(problem.eps ** (1 / 3) / CLEAR * stairs) == 0
     return Plateau(ray.lower, fades | stairs, travelled & fades)
 
 
