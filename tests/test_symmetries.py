@@ -135,6 +135,9 @@ def test_a_fit_that_falls_into_the_singularity_of_gram_and_schmidt_does_not_succ
         result = least_squares(
             lambda x, p=p, y=y: (p @ frame(x) - y).flatten(), Euclidean(6), start
         )
-        ends.append((bool(result.success), np.abs(frame(result.x).numpy() - best).max() < 1e-3))
+        # The frame turns by a move over the distance between the two vectors' directions.
+        apart = torch.linalg.svdvals(result.x.to(F64).view(2, 3))[1]
+        bound = 1e-5 + float(10 * result.error / apart if result.success else 1e-3)
+        ends.append((bool(result.success), np.abs(frame(result.x).numpy() - best).max() < bound))
     assert (True, False) not in ends
     assert (False, False) in ends

@@ -86,7 +86,7 @@ class Model:
         self.least = np.where(constant, np.inf, self.least)
         unsure |= self.present & constant
         self.small = unsure | (self.present & (theta <= SIGNIFICANT * self.shift))
-        self._unsure = unsure
+        self._unsure, self._singular = unsure, np.zeros_like(mask)
         self.doubtful: Array = np.zeros_like(unsure)
         # A set of minima has no slope along it, so a curvature beside a like slope is real.
         own = ~unsure & (NOISE * np.minimum(theta, slopes / self.reach) >= self.shift)
@@ -186,6 +186,9 @@ class Model:
         doubt = np.clip(enough, doubt / 2, _KNOWN * doubt) + least + missed
         self.doubtful = small & self.present & ((theta <= doubt) | drowned)
         self._unsure = np.where(small, self.doubtful, self._unsure)
+        if local.objective.variables.any_flat and some(self.doubtful):
+            # Beside a singularity, one huge curvature makes all the others look like none.
+            self._singular = noise.overstated()
         self.concave |= small & self.present & ~self.doubtful & (subspace.curvatures < 0)
         self.conclusive = np.where(largest(small), ~largest(self.concave), self.conclusive)
         known = np.maximum(theta, np.abs(subspace.slopes) / self.reach)
@@ -222,12 +225,10 @@ class Model:
         depth = largest(theta * whole**2 * ~self.doubtful)
         depth = np.where(depth > 0, depth, fall)
         loud = self.delta * whole - UNSURE * eps * np.fmin(cost, fall) > eps**_LOUD * depth
-        # Beside a singularity the depth is overstated, but such noise outweighs the whole cost.
-        loud |= (self.delta * whole > cost + fall) & (fall > self.noise.cost)
         loud |= self.noise.cost - UNSURE * eps * cost > eps**_LOUD * depth
         # Without a gap above them, such curvatures may be the lower end of the true ones.
         crowded = _GAP * largest(theta * self.doubtful) > self.least_curvature()
-        flags: Array = (loud & (depth > 0)) | crowded
+        flags: Array = (loud & (depth > 0)) | crowded | self._singular
         return flags
 
     def steps(self, slopes: Array) -> Steps:

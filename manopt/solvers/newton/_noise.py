@@ -200,6 +200,13 @@ class Noise:
         change = local.change(share * self.long).grad - local.here.grad
         return (change - share * self._long_image).nan_to_num_(0, 0, 0)
 
+    def overstated(self) -> Array:
+        """Whether the Hessian has far more curvature than the cost shows over the long probe."""
+        (predicted,) = read(self.local.space.inner(self.local.here.x, self.long, self._long_image))
+        rounding = self.local.space.eps * np.abs(self.local.problem.read(self.local.here).cost)
+        flags: Array = np.abs(predicted) > CLEAR * (np.abs(self.quadratic) + rounding)
+        return flags
+
     @functools.cached_property
     def _long_image(self) -> Tensor:
         return self.local.hessian(self.long)
