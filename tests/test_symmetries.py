@@ -119,6 +119,7 @@ def test_the_noise_in_a_hundred_flat_directions_is_no_slope():
     assert (result.x[:100] @ result.x[100:].T - u[:, :10] * s[:10] @ vh[:10]).abs().max() < 1e-3
 
 
+@pytest.mark.slow
 def test_a_fit_that_falls_into_the_singularity_of_gram_and_schmidt_does_not_succeed(dtype):
     def frame(x):
         first = normalize(x[:3], dim=0)

@@ -81,6 +81,18 @@ def runs_away(problem: Problem, x: Tensor, direction: Tensor, factor: float) -> 
     return moved & (problem.progress.settled() | (leapt > LONG * whole)) if some(moved) else moved
 
 
+def escaped(assessment: Assessment, local: Local, mask: Array, noise: Array) -> Array:
+    """Whether variables have run away along the directions that now look flat.
+
+    They have not if the cost is the same where those lead back to the start.
+    """
+    problem, model, x = assessment.problem, assessment.model, local.here.x
+    if some(mask := mask & runs_away(problem, x, v := model.flat_direction(), GROWN_IN_VAIN)):
+        back = model.flat_part(problem.toward(x, problem.start))
+        mask &= ~(np.abs(read(local.far_cost(back) - local.here.cost)[0]) <= noise)
+    return mask & ~ignores_scale(assessment, model.flat_part, v) if some(mask) else mask
+
+
 def ignores_scale(
     assessment: Assessment, flat_part: Callable[[Tensor], Tensor], v: Tensor
 ) -> Array:
@@ -92,11 +104,12 @@ def ignores_scale(
     problem, local = assessment.problem, assessment.local
     x = local.here.x.double() * problem.variables.flat
     scaled = (flat_part(problem.to_tangent(local.here.x, x)) - x).abs() < LONG * x.abs()
-    move = LONG * scaled * assessment.scales.range * assessment.noise.directions[0]
-    there = local.far_sample(local.retract(move))
-    terms = there.egrad * there.x * scaled
+    moves = scaled * assessment.scales.range * assessment.noise.directions / 2
+    samples = [local.far_sample(local.retract(move)) for move in moves]
+    terms = torch.stack([there.egrad * there.x * scaled for there in samples])
     total, size, rest, whole = read(
-        terms.sum(-1, True), terms.abs().sum(-1, True), magnitude(v * ~scaled), magnitude(v)
+        *(terms.sum(-1, True).abs().sum(0), terms.abs().sum(-1, True).sum(0)),
+        *(magnitude(v * ~scaled), magnitude(v)),
     )
-    flags: Array = (np.abs(total) < problem.eps ** (1 / 3) * size) & (rest < LONG * whole)
+    flags: Array = (total < problem.eps ** (1 / 3) * size) & (rest < LONG * whole)
     return flags

@@ -11,7 +11,7 @@ from ..result import Cause, Status
 from ..sample import Sample
 from ._boundary import near_boundary, projected_step
 from ._estimate import DEPTH, Assessment, Estimate
-from ._far import GROWN, GROWN_IN_VAIN, ignores_scale, look_further, require_definite, runs_away
+from ._far import GROWN, GROWN_IN_VAIN, escaped, look_further, require_definite, runs_away
 from ._noise import CLEAR
 from ._plateau import Plateau, search_null_space, search_plateau
 from ._ray import Lower
@@ -161,10 +161,8 @@ class Judgement:
         )
         if problem.scaling.given is not None and not assessment.dense:
             require_definite(assessment, local, np.where(self.success, least, np.inf))
-        flat = largest(model.doubtful)
         if some(model.doubtful) or some(assessment.noise.idle):
-            plateau = search_plateau(assessment, lower, least)
-            lower, flat = self._fail_on(plateau), flat & np.logical_not(plateau.level)
+            lower = self._fail_on(search_plateau(assessment, lower, least))
         # A fit that is singular gets a dense model, or has a gauge.
         lines = problem.variables.any_flat and local.whole and not local.preconditioned
         unseen = self.open & self.success & ~self._level & (lower.fall == 0)
@@ -172,10 +170,8 @@ class Judgement:
             plateau, found = search_null_space(assessment, lower, least, unseen)
             lower, self._level = self._fail_on(plateau), self._level | found
         self._descend(*lower)
-        if not problem.variables.compact and some(flat := self.success & flat):
-            v = model.flat_direction()
-            if some(away := flat & runs_away(problem, local.here.x, v, GROWN_IN_VAIN)):
-                self._fail(away & ~ignores_scale(assessment, model.flat_part, v), Status.DIVERGING)
+        if not problem.variables.compact and some(flat := self.success & largest(model.doubtful)):
+            self._fail(escaped(assessment, local, flat, least), Status.DIVERGING)
         if problem.objective.functions.differenced:
             rounding = problem.eps * np.abs(problem.read(local.here).cost)
             blind = assessment.noise.stiffness < _VISIBLE * rounding

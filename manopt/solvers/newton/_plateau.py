@@ -31,8 +31,6 @@ class Plateau(NamedTuple):
     #: The problems that are on one, and those that have travelled there.
     fades: Array
     travelled: Array
-    #: Those whose cost has no slope along a whole line, back to the start and beyond.
-    level: Array | bool = False
 
 
 def search_plateau(assessment: Assessment, lower: Lower, least: Array) -> Plateau:
@@ -42,7 +40,7 @@ def search_plateau(assessment: Assessment, lower: Lower, least: Array) -> Platea
     never shows, that is the floor.
     """
     problem, model = assessment.problem, assessment.model
-    lower, fades, travelled, _ = _along_variables(assessment, lower, least)
+    lower, fades, travelled = _along_variables(assessment, lower, least)
     pending = largest(model.doubtful) & (least < np.inf) & (lower.fall == 0) & ~fades
     if not (problem.variables.any_flat and some(pending)):
         return Plateau(lower, fades, travelled)
@@ -58,8 +56,7 @@ def search_plateau(assessment: Assessment, lower: Lower, least: Array) -> Platea
         *(steepness(model.samples), largest(finite(unit * model.span))),
     )
     found = _along_lines(assessment, lines, lower, least, pending)
-    travelled = np.where(fades, travelled, found.travelled)
-    return Plateau(found.lower, fades | found.fades, travelled, found.level)
+    return Plateau(found.lower, fades | found.fades, np.where(fades, travelled, found.travelled))
 
 
 def search_null_space(
@@ -214,11 +211,13 @@ def _along_lines(
     if some(edged := (gentler <= CLEAR) & (side.high != 0) & (ray.lower.fall == 0)):
         if some(edged & (gentler > 0)):
             gentler = np.maximum(gentler, ray.at(-RUNG * side.high * edged))
-        edged &= (ray.edge(side, edged) < CLEAR) & (ray.steepest > CLEAR * gentler.clip(1))
+        edged &= (ray.edge(side, edged) < CLEAR) & (
+            ray.steepest > CLEAR * (CLEAR * gentler).clip(1)
+        )
     if some(edged):
         edged &= ~ignores_scale(assessment, lines.part, u)
     if some(level := pending & outlying & (side.high == 0)):
         ray = Ray(local, functools.partial(measure, inward, shares[1]), ray.lower, least)
         whole, part = read(problem.norm(x, x * variables.flat), problem.norm(x, inward))
         ray.comb(first_rung(problem, x, inward), np.fmin(2 * whole / part, RUNG**2), level)
-    return Plateau(ray.lower, edged, travelled, pending & ((behind.high == 0) | (behind.low > 1)))
+    return Plateau(ray.lower, edged, travelled)

@@ -80,6 +80,11 @@ def _walk(assessment: Assessment, mask: Array, noise: Array, length: float, scal
         step, slopes, height = model.correction(there)
         fallen, risen = rise < -CLEAR * noise, (rise > visible) & (CLEAR * height < rise)
         level = (rise <= visible + slack) & (height <= np.maximum(rise, 0) + CLEAR * noise + slack)
+        if not assessment.dense and some(risen):  # The way down may lie outside the Krylov space.
+            grad = problem.transport(there.x, x, there.grad)
+            (square,) = read(problem.inner(x, grad, local.precondition(grad)))
+            unclear = risen & (square > rise * model.least_curvature())
+            risen, level = risen & ~unclear, level | unclear
         if not (some(pending := pending & ~(fallen | risen | level)) and remaining):
             break
         step = step.where(problem.column(pending), 0)
