@@ -211,6 +211,24 @@ def softmax(rng, n, dtype):
     )
 
 
+def ray(rng, n, dtype):
+    """A Rayleigh quotient in flat space. The start sets the scale, which plays no part."""
+    q, d, unit = frame(rng, n), grades(rng, n, 2), 10 ** rng.uniform(-2, 2)
+    mix = q[:, 1:] * d[1:]
+
+    def distance(x):
+        across = float((x @ q[:, 1:]).norm())
+        return across, across / float(x.norm())
+
+    return Known(
+        *(manopt.Euclidean(n), lambda: unit * normal(rng, n), distance),
+        residual=lambda x: x @ mix.to(x) / x.norm(dim=-1, keepdim=True),
+        condition=float(d[-1] ** -2),
+        floor=float(1 / d[-1]),
+        size=unit * n**0.5,
+    )
+
+
 def factorisation(rng, n, dtype, start=normal):
     """Of a matrix as X Xᵀ, where X may turn."""
     p = int(rng.integers(1, min(n, 3) + 1))
@@ -446,7 +464,7 @@ def widened(rng, n, dtype):
 
 KINDS = {
     "graded": (pca, pca, regression, valley),
-    "invariant": (null_space, softmax, factorisation, synchronisation, stiefel_trace),
+    "invariant": (null_space, softmax, ray, factorisation, synchronisation, stiefel_trace),
     "singular": (powers, powers, powers, quartic_on_a_sphere),
     "boundary": (bounded, bounded, on_a_simplex, nearly_singular_start),
     "symmetric": (other_eigenvectors, equal_factors, double_wells, antipode),

@@ -211,9 +211,8 @@ def _along_lines(
     if some(edged := (gentler <= CLEAR) & (side.high != 0) & (ray.lower.fall == 0)):
         if some(edged & (gentler > 0)):
             gentler = np.maximum(gentler, ray.at(-RUNG * side.high * edged))
-        edged &= (ray.edge(side, edged) < CLEAR) & (
-            ray.steepest > CLEAR * (CLEAR * gentler).clip(1)
-        )
+        edged &= ray.edge(side, edged) < CLEAR
+        edged &= ray.steepest > np.maximum(CLEAR, CLEAR**2 * gentler)
     if some(edged):
         edged &= ~ignores_scale(assessment, lines.part, u)
     if some(level := pending & outlying & (side.high == 0)):
