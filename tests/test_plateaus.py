@@ -181,3 +181,13 @@ def test_a_minimum_far_down_a_tail_is_a_success():
     result = minimize(lambda x: ((-x).exp() + 1e-20 * x).sum(), Euclidean(2), [0.0, 1], dtype=F64)
     assert result.success
     assert (result.x + torch.tensor(1e-20, dtype=F64).log()).abs().max() < 1e-8
+
+
+def test_a_saturated_level_among_two_hundred_redundant_dummies():
+    torch.manual_seed(13)
+    first, second = torch.arange(3000) % 100, torch.randint(100, (3000,))
+    rest = torch.ones(3000, 1), torch.randn(3000, 2, dtype=F64)
+    a = torch.cat([one_hot(first), one_hot(second), *rest], 1).float()
+    y = ((torch.rand(3000) < 0.5) | (first == 0)).float()
+    result = minimize(lambda w: cross_entropy(a @ w, y), Euclidean(203), torch.zeros(203))
+    assert result.status in NO_MINIMUM

@@ -142,3 +142,28 @@ def test_a_fit_that_falls_into_the_singularity_of_gram_and_schmidt_does_not_succ
         ends.append((bool(result.success), np.abs(frame(result.x).numpy() - best).max() < bound))
     assert (True, False) not in ends
     assert (False, False) in ends
+
+
+@pytest.mark.parametrize("seed", [5, 7, 9])
+@pytest.mark.parametrize(
+    "options", [{}, {"equality": lambda w: w[1, 1] - w[1, 2]}], ids=["free", "tied"]
+)
+def test_the_offsets_of_a_softmax_do_not_hide_a_separable_class(seed, options):
+    torch.manual_seed(seed)
+    a = torch.randn(400, 4, dtype=F64)
+    y = torch.multinomial((0.35 * a @ torch.randn(4, 4, dtype=F64)).softmax(1), 1)[:, 0]
+    a[:, 0] = (a[:, 0].abs() + 0.5) * torch.where(y == 0, 1, -1)
+    a = torch.cat([a, torch.ones(400, 1)], 1).float()
+    start = torch.zeros(5, 4)
+    result = minimize(lambda w: cross_entropy(a @ w, y), Euclidean(5, 4), start, **options)
+    assert not result.success
+
+
+def test_a_parabola_in_the_year_beside_every_level_of_a_factor():
+    year, level = 2000 + 20 * torch.rand(200, dtype=F64), torch.arange(200) % 4
+    a = torch.cat([one_hot(level), year[:, None] ** torch.arange(3)], 1)
+    y = 0.02 * (year - 2010) ** 2 + level + torch.randn(200, dtype=F64)
+    result = minimize(squares(a, y), Euclidean(7), torch.zeros(7, dtype=F64))
+    assert result.success
+    centred = torch.cat([one_hot(level), (year[:, None] - 2010) ** torch.arange(1, 3)], 1)
+    assert abs(result.x[-1] / torch.linalg.lstsq(centred, y).solution[-1] - 1) < 1e-6

@@ -83,6 +83,8 @@ class Model:
         rounding = UNSURE * accuracy * self.local.problem.read(self.local.here).sensitivity
         constant = largest(theta * self.span**2) <= rounding
         constant &= length(slopes) <= UNSURE * length(self.delta)
+        # Noise in a soft variable can shorten every span, but not the long probe.
+        constant &= np.abs(noise.quadratic) <= CLEAR * rounding * self.local.space.eps ** (1 / 3)
         self.least = np.where(constant, np.inf, self.least)
         unsure |= self.present & constant
         self.small = unsure | (self.present & (theta <= SIGNIFICANT * self.shift))
@@ -168,22 +170,25 @@ class Model:
         step = np.where(self.present & ~self.small, -subspace.slopes / self.curvature, 0)
         refinement = Refinement(subspace, chosen, step)
         refinement.turn(self._lasting)
-        least = self.least + _KNOWN * refinement.mixing() if exact else self.least
+        if exact:
+            self.least = self.least / _KNOWN + _KNOWN * refinement.mixing()
         # The step to the floor is right to first order only.
         missed = SIGNIFICANT * top * length(step / self.reach) ** 2
         self._measure()
         theta = np.abs(subspace.curvatures)
         # Noise may drown a curvature that is as great as any, and that direction is not flat.
         drowned, doubt = self._drowned() & (theta <= local.space.eps**_SOFT * top), theta.copy()
-        if some(small & self.present & (theta > least) & (exact | (~drowned & (theta > missed)))):
+        undecided = small & self.present & (theta > self.least)
+        if some(undecided & (exact | (~drowned & (theta > missed)))):
             rounding = noise.sized(noise.scales.resolution, noise.directions[1])
             refinement.vary(rounding, _ROUNDINGS, doubt)
-            # Neither matters to one that is known far better than the whole Hessian.
+            # One that is known far better than the whole Hessian needs only to exceed its change.
             vague = ~(exact & (doubt < accuracy**1.5 * top))
             drowned, missed = drowned & vague, missed * vague
+            doubt = np.where(vague, doubt, doubt / _KNOWN)
         # Above the roundings of the whole Hessian, that move overstates what rounding can do.
         enough = _ROUNDINGS * accuracy * top if local.whole else np.inf
-        doubt = np.clip(enough, doubt / 2, _KNOWN * doubt) + least + missed
+        doubt = np.clip(enough, doubt / 2, _KNOWN * doubt) + self.least + missed
         self.doubtful = small & self.present & ((theta <= doubt) | drowned)
         self._unsure = np.where(small, self.doubtful, self._unsure)
         if local.objective.variables.any_flat and some(self.doubtful):

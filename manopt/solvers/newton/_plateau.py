@@ -120,7 +120,8 @@ def _along_variables(assessment: Assessment, lower: Lower, least: Array) -> Plat
         side = ray.climb(sign * first)
         barren &= side.high == 0
         if some(edged := (side.high != 0) & (ray.lower.fall == 0)):
-            faint = CLEAR * np.maximum(problem.eps * side.steepest, limits.tiny**0.5)
+            steepest = np.maximum(side.steepest, ray.at(sign * 1.0 * edged))
+            faint = CLEAR * np.maximum(problem.eps * steepest, limits.tiny**0.5)
             fades |= edged & (ray.edge(side, edged) < faint)
     if some(barren) and not _is_polynomial(local):
         fades |= barren

@@ -55,7 +55,9 @@ class Refinement:
         subspace, owed = self._subspace, np.zeros_like(self._subspace.slopes)
         across = self._turn.swapaxes(1, 2) @ subspace.coordinates(self._images)
         terms = across**2 * (self._others / np.abs(subspace.curvatures))[:, None]
-        self._put(owed, finite(terms).sum(-1))
+        # The eigenvalues of the block are rounded as its greatest is.
+        rounding = 2 * np.finfo(owed.dtype).eps * largest(np.abs(self._values) * self._chosen)
+        self._put(owed, finite(terms).sum(-1) + rounding)
         return owed
 
     def turn(self, coordinates: Array) -> None:
