@@ -462,3 +462,9 @@ def test_tiny_data_of_low_rank_are_not_taken_for_zero(manifold, kind, scale):
     )
     assert result.success
     close(manifold.to_dense(result.x) / scale, truth, 1000 * torch.finfo(kind).eps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [30866, 80555])
+def test_a_tail_that_falls_as_a_power_is_no_minimum(seed):
+    assert not known_optima.case_of(seed).solve().success

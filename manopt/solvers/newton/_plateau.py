@@ -213,7 +213,11 @@ def _along_lines(
         if some(edged & (gentler > 0)):
             gentler = np.maximum(gentler, ray.at(-RUNG * side.high * edged))
         edged &= ray.edge(side, edged) < CLEAR
-        edged &= ray.steepest > np.maximum(CLEAR, CLEAR**2 * gentler)
+        clear = ray.steepest > np.maximum(CLEAR, CLEAR**2 * gentler)
+        # From far down a tail, the slope at the start is small beside a long way; its cost is not.
+        if some(faint := edged & ~clear & travelled & (gentler == 0) & (side.high == 1)):
+            clear |= faint & (read(local.far_cost(back) - local.here.cost)[0] > CLEAR * least)
+        edged &= clear
     if some(edged):
         edged &= ~ignores_scale(assessment, lines.part, u)
     if some(level := pending & outlying & (side.high == 0)):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array, every, finite, largest, on_host, some
-from ..newton import is_dense
+from ..newton import CLEAR, is_dense
 from ..sample import Sample
 from ..stopping import Polish
 from ._bending import bent_step
@@ -95,7 +95,9 @@ class Schedule:
 def search(problem: Penalised, here: Sample, polish: Polish) -> tuple[Sample, Array]:
     """Along the steps that the stopping rule has found, or else bent ones."""
     problem.t, mask = np.maximum(problem.t, problem.firm), polish.mask
-    new, taken = _backtrack(problem, here, polish.step, mask, ~polish.concave)
+    # A step whose gain would show must show one, or two could leap a kink back and forth.
+    trusted = ~polish.concave & (polish.gain <= CLEAR**2 * problem.host_noise(here))
+    new, taken = _backtrack(problem, here, polish.step, mask, trusted)
     expected = problem.ceiling(here) - _PAYS * polish.gain
     if some(poor := mask & ~polish.concave & ((taken < 1) | (problem.read(new).cost > expected))):
         new, more = _backtrack(problem, new, bent_step(problem, new, poor), poor, mask & False)
