@@ -11,6 +11,8 @@ from ._noise import CLEAR
 _CANCELLING = 300
 # Down an exponential tail, so many Newton steps in a row have lengths within this share.
 _IN_A_ROW, _STEADY = 3, 0.1
+# Two measurements of one curvature agree to this share.
+_REPEATED = 0.5
 
 
 class Doubts:
@@ -24,6 +26,8 @@ class Doubts:
         self._refuted = self._lowest = np.full((count, 1), np.inf)
         #: The same where the gradient has jumped. Differences take such jumps for a curvature.
         self._jumped = self._refuted
+        #: The least curvature that was ever shown to be real, far below the Hessian's rounding.
+        self._softest = self._refuted
         #: The last step's length and gain, and how many were as long while their gains fell.
         self._length = self._gain = self._refuted
         self._steady: Array = np.zeros((count, 1), np.int64)
@@ -36,6 +40,11 @@ class Doubts:
         margin = np.fmin(noise, np.where(cost < 0, np.inf, cost / 2))
         blind: Array = estimate.blind | (self._blind & ~problem.progress.stuck)
         blind |= (self._misled & largest(model.doubtful)) | (cost >= self._refuted - margin)
+        if some(model.small):  # One that comes out the same again is no rounding.
+            theta = np.abs(model.subspace.curvatures)
+            blind |= largest(model.doubtful & (np.abs(theta / self._softest - 1) < _REPEATED))
+            softest = np.where(model.resolved & mask, theta, np.inf).min(-1, keepdims=True)
+            self._softest = np.fmin(softest, self._softest)
         if some(rough := mask & assessment.noise.rough):
             self._jumped = np.where(rough, np.fmin(self._jumped, cost - margin), self._jumped)
         if some(level := cost >= self._jumped - margin) and problem.objective.functions.automatic:

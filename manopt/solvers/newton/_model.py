@@ -90,6 +90,8 @@ class Model:
         self.small = unsure | (self.present & (theta <= SIGNIFICANT * self.shift))
         self._unsure, self._singular = unsure, np.zeros_like(mask)
         self.doubtful: Array = np.zeros_like(unsure)
+        #: The small curvatures that new products have shown to be real, far below the rounding.
+        self.resolved: Array = self.doubtful
         # A set of minima has no slope along it, so a curvature beside a like slope is real.
         own = ~unsure & (NOISE * np.minimum(theta, slopes / self.reach) >= self.shift)
         self.concave = self.present & (~self.small | own) & (subspace.curvatures < 0)
@@ -185,12 +187,13 @@ class Model:
             # One that is known far better than the whole Hessian needs only to exceed its change.
             vague = ~(exact & (doubt < accuracy**1.5 * top))
             drowned, missed = drowned & vague, missed * vague
-            doubt = np.where(vague, doubt, doubt / _KNOWN)
+            doubt, self.resolved = np.where(vague, doubt, doubt / _KNOWN), small & ~vague
         # Above the roundings of the whole Hessian, that move overstates what rounding can do.
         enough = _ROUNDINGS * accuracy * top if local.whole else np.inf
         doubt = np.clip(enough, doubt / 2, _KNOWN * doubt) + self.least + missed
         self.doubtful = small & self.present & ((theta <= doubt) | drowned)
         self._unsure = np.where(small, self.doubtful, self._unsure)
+        self.resolved = self.resolved & ~self.doubtful & (theta > _KNOWN * self.least)
         if local.objective.variables.any_flat and some(self.doubtful):
             # Beside a singularity, one huge curvature makes all the others look like none.
             self._singular = noise.overstated()
