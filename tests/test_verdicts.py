@@ -465,6 +465,7 @@ def test_tiny_data_of_low_rank_are_not_taken_for_zero(manifold, kind, scale):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [30866, 80555])
-def test_a_tail_that_falls_as_a_power_is_no_minimum(seed):
-    assert not known_optima.case_of(seed).solve().success
+@pytest.mark.parametrize("seed", [30866, 80555, 90672, 90891])
+def test_slow_tails_wide_stairs_and_soft_valleys_do_not_mislead(seed):
+    case = known_optima.case_of(seed)
+    assert not any(end.false_success or end.underestimated for end in case.judge(case.solve()))

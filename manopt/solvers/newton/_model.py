@@ -70,6 +70,7 @@ class Model:
         theta, slopes = np.abs(subspace.curvatures), np.abs(subspace.slopes)
         (accuracy,) = read(self.local.accuracy)
         top = largest(theta)
+        #: Below this curvature, a direction is one of a straight line of minima.
         self.least = (_ROUNDINGS * accuracy) ** 2 * top
         # Were this added to each curvature, no step would be longer than a long way. The second
         # bound keeps a variable that is far from its end, and of no weight, from slowing the rest.
@@ -172,28 +173,31 @@ class Model:
         step = np.where(self.present & ~self.small, -subspace.slopes / self.curvature, 0)
         refinement = Refinement(subspace, chosen, step)
         refinement.turn(self._lasting)
+        least, precise = self.least, accuracy**1.5 * top
         if exact:
-            self.least = self.least / _KNOWN + _KNOWN * refinement.mixing()
+            least = least / _KNOWN + _KNOWN * refinement.mixing()
+            # A direction that owes much more than this to others is one of a curved valley.
+            self.least = np.minimum(least, np.maximum(precise, self.least))
         # The step to the floor is right to first order only.
         missed = SIGNIFICANT * top * length(step / self.reach) ** 2
         self._measure()
         theta = np.abs(subspace.curvatures)
         # Noise may drown a curvature that is as great as any, and that direction is not flat.
         drowned, doubt = self._drowned() & (theta <= local.space.eps**_SOFT * top), theta.copy()
-        undecided = small & self.present & (theta > self.least)
+        undecided = small & self.present & (theta > least)
         if some(undecided & (exact | (~drowned & (theta > missed)))):
             rounding = noise.sized(noise.scales.resolution, noise.directions[1])
             refinement.vary(rounding, _ROUNDINGS, doubt)
             # One that is known far better than the whole Hessian needs only to exceed its change.
-            vague = ~(exact & (doubt < accuracy**1.5 * top))
+            vague = ~(exact & (doubt < precise))
             drowned, missed = drowned & vague, missed * vague
             doubt, self.resolved = np.where(vague, doubt, doubt / _KNOWN), small & ~vague
         # Above the roundings of the whole Hessian, that move overstates what rounding can do.
         enough = _ROUNDINGS * accuracy * top if local.whole else np.inf
-        doubt = np.clip(enough, doubt / 2, _KNOWN * doubt) + self.least + missed
+        doubt = np.clip(enough, doubt / 2, _KNOWN * doubt) + least + missed
         self.doubtful = small & self.present & ((theta <= doubt) | drowned)
         self._unsure = np.where(small, self.doubtful, self._unsure)
-        self.resolved = self.resolved & ~self.doubtful & (theta > _KNOWN * self.least)
+        self.resolved = self.resolved & ~self.doubtful & (theta > _KNOWN * least)
         if local.objective.variables.any_flat and some(self.doubtful):
             # Beside a singularity, one huge curvature makes all the others look like none.
             self._singular = noise.overstated()

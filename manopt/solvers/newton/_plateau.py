@@ -130,8 +130,11 @@ def _along_variables(assessment: Assessment, lower: Lower, least: Array) -> Plat
     if some(stairs):
         expected = local.second_order.by_autograd_alone(local.here, noise.long * idle)
         stairs &= read((expected.abs() * idle).amax(-1, True))[0] > limits.tiny**0.5
-    if some(stairs):  # One that is narrow beside the scale does no harm.
-        stairs &= ray.at(problem.eps ** (1 / 3) / CLEAR * stairs) == 0
+    if some(stairs):
+        # A narrow one does no harm. Where all curvatures are known, the error includes its width.
+        unknown = largest(assessment.model.doubtful)
+        width = np.where(unknown, problem.eps ** (2 / 3), problem.eps ** (1 / 3) / CLEAR)
+        stairs &= ray.at(width * stairs) == 0
     return Plateau(ray.lower, fades | stairs, travelled & fades)
 
 
