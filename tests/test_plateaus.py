@@ -183,6 +183,7 @@ def test_a_minimum_far_down_a_tail_is_a_success():
     assert (result.x + torch.tensor(1e-20, dtype=F64).log()).abs().max() < 1e-8
 
 
+@pytest.mark.slow
 def test_a_saturated_level_among_two_hundred_redundant_dummies():
     torch.manual_seed(13)
     first, second = torch.arange(3000) % 100, torch.randint(100, (3000,))

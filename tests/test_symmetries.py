@@ -36,6 +36,7 @@ def test_softmax_regression_does_not_wander_along_its_offsets():
         assert torch.autograd.grad(cross_entropy(a.to(F64) @ w, y), w)[0].norm() < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("roundings", [15, 40, 150])
 def test_a_gap_of_few_roundings_is_not_taken_for_the_rotations_of_a_frame(roundings, dtype):
     gap, successes = roundings * torch.finfo(dtype).eps, 0
@@ -58,6 +59,7 @@ def squares(a, y):
     return lambda w: (a @ w - y).square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 100])
 def test_regression_on_a_constant_and_every_level_of_a_factor(unit, dtype):
     for seed in range(6):
@@ -71,6 +73,7 @@ def test_regression_on_a_constant_and_every_level_of_a_factor(unit, dtype):
         assert (result.x[:3] - slopes).norm() < error_bound(result) + 1e-6 * unit, seed
 
 
+@pytest.mark.slow
 def test_a_parabola_in_the_year_has_a_least_curvature_that_float32_can_show():
     for seed in range(8):
         torch.manual_seed(seed)
@@ -83,6 +86,7 @@ def test_a_parabola_in_the_year_has_a_least_curvature_that_float32_can_show():
         assert squares(a, y)(result.x.to(F64)) < 1.001 * squares(a, y)(best), seed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["equality", "inequality"])
 def test_four_charges_form_a_tetrahedron_in_any_orientation(kind, dtype):
     def energy(x):
@@ -144,6 +148,7 @@ def test_a_fit_that_falls_into_the_singularity_of_gram_and_schmidt_does_not_succ
     assert (False, False) in ends
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [5, 7, 9])
 @pytest.mark.parametrize(
     "options", [{}, {"equality": lambda w: w[1, 1] - w[1, 2]}], ids=["free", "tied"]
